@@ -1,0 +1,68 @@
+"""Times one AdamW step under Accelerate, as ../step.cpp does under accel."""
+
+import sys
+
+import torch
+from common import make_accelerator, make_mlp, median_milliseconds, report
+from torch import Tensor, nn
+from torch.nn import functional
+
+VOCABULARY = 256
+
+
+class Layer(nn.Module):
+    def __init__(self, width: int, heads: int) -> None:
+        super().__init__()
+        self.heads = heads
+        self.attention_in = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 3 * width))
+        self.attention_out = nn.Linear(width, width)
+        self.mlp = nn.Sequential(
+            nn.LayerNorm(width), nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width)
+        )
+
+    def forward(self, x: Tensor) -> Tensor:
+        heads = self.attention_in(x).unflatten(2, (3 * self.heads, -1)).transpose(1, 2)
+        query, key, value = heads.chunk(3, 1)
+        mixed = functional.scaled_dot_product_attention(query, key, value, is_causal=True)
+        x = x + self.attention_out(mixed.transpose(1, 2).flatten(2))
+        return x + self.mlp(x)
+
+
+class Gpt(nn.Module):
+    def __init__(self, context: int, width: int, heads: int, layers: int) -> None:
+        super().__init__()
+        self.embedding = nn.Parameter(torch.randn(VOCABULARY, width) * 0.02)
+        self.position = nn.Parameter(torch.randn(context, width) * 0.02)
+        self.body = nn.Sequential(
+            *(Layer(width, heads) for _ in range(layers)), nn.LayerNorm(width)
+        )
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        x = functional.embedding(tokens, self.embedding) + self.position
+        return functional.linear(self.body(x), self.embedding)
+
+
+def main(workload: str) -> None:
+    accelerator = make_accelerator()
+    if workload == "mlp":
+        model, repeats = make_mlp(), 300
+        inputs, targets = torch.randn(64, 784), torch.randint(10, (64,))
+    else:
+        big = workload == "big"
+        model, repeats = (Gpt(64, 768, 12, 12), 5) if big else (Gpt(128, 256, 4, 4), 20)
+        inputs = torch.randint(VOCABULARY, (1, 64) if big else (2, 128))
+        targets = inputs.roll(-1, 1).flatten()
+    adamw = torch.optim.AdamW(model.parameters(), 1e-3, fused=True)
+    model, optimizer = accelerator.prepare(model, adamw)
+
+    def step() -> None:
+        accelerator.backward(functional.cross_entropy(model(inputs).flatten(0, -2), targets))
+        optimizer.step()
+        optimizer.zero_grad()
+
+    report(ms=median_milliseconds(repeats, step))
+    accelerator.end_training()
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])

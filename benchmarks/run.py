@@ -1,0 +1,138 @@
+"""Runs accel beside its peers on 2 ranks and prints Markdown tables. Started by `./dev bench`.
+
+Contenders take turns within each round, and a ratio is the median of the rounds' ratios, so that a
+machine whose speed drifts favours none of them.
+"""
+
+import argparse
+import os
+import re
+import statistics
+import subprocess
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+PEERS = Path(__file__).parent / "peers"
+ENVIRONMENT = os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
+
+Command = list[str]
+Figures = dict[str, float]
+
+
+def measure(*commands: Command) -> Figures:
+    """Run the commands at once, and return the largest value printed for each `name=value`."""
+    processes = [
+        subprocess.Popen(command, env=ENVIRONMENT, stdout=subprocess.PIPE, text=True)
+        for command in commands
+    ]
+    figures: Figures = {}
+    for process in processes:
+        output = process.communicate(timeout=600)[0]
+        if process.returncode:
+            sys.exit(f"{process.args!r} exited with {process.returncode}")
+        for name, value in re.findall(r"(\w+)=([\d.e+-]+)", output):
+            figures[name] = max(figures.get(name, 0.0), float(value))
+    return figures
+
+
+def peer(script: str, *arguments: str) -> Command:
+    torchrun = ["torchrun", "--nproc-per-node=2", "--rdzv-backend=c10d"]
+    loopback = ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    return [*torchrun, *loopback, str(PEERS / script), *arguments]
+
+
+def print_row(*cells: str) -> None:
+    print("| " + " | ".join(cells) + " |", flush=True)
+
+
+def print_header(*cells: str) -> None:
+    print()
+    print_row(*cells)
+    print_row(*["---"] * len(cells))
+
+
+def median_of(rounds: list[Figures], name: str) -> str:
+    return f"{statistics.median(figures[name] for figures in rounds):.4g}"
+
+
+def ratio_of(rounds: list[Figures], name: str, other: str) -> str:
+    return f"{statistics.median(figures[name] / figures[other] for figures in rounds):.2f}"
+
+
+@dataclass
+class Bench:
+    build: Path
+    rounds: int
+    data: Path
+
+    def launch(self, program: str, *arguments: str) -> Command:
+        launch = [str(self.build / "bin/accel"), "launch", "--cpu", "--num_processes", "2"]
+        return [*launch, str(self.build / program), *arguments]
+
+    def step(self) -> None:
+        print_header("Step", "accel ms", "Accelerate ms", "Floor ms", "Speed-up", "Over the floor")
+        for workload in ("mlp", "gpt", "big"):
+            floor = [str(self.build / "benchmarks/step"), workload, "floor"]
+            rounds = [
+                {
+                    "accel": measure(self.launch("benchmarks/step", workload, "accel"))["ms"],
+                    "peer": measure(peer("step.py", workload))["ms"],
+                    "floor": measure(floor, floor)["ms"],
+                }
+                for _ in range(self.rounds)
+            ]
+            times = (median_of(rounds, name) for name in ("accel", "peer", "floor"))
+            ratios = ratio_of(rounds, "peer", "accel"), ratio_of(rounds, "accel", "floor")
+            print_row(workload, *times, *ratios)
+
+    def all_reduce(self) -> None:
+        columns = "In a window ms", "Copied in ms", "MPI ms", "Gloo ms", "MPI/window", "Gloo/window"
+        print_header("All-reduce", *columns)
+        for label, size in {"4 B": 4, "64 KiB": 2**16, "2 MiB": 2**21, "64 MiB": 2**26}.items():
+            rounds = [
+                measure(self.launch("benchmarks/all_reduce", str(size)))
+                | measure(peer("all_reduce.py", str(size)))
+                for _ in range(self.rounds)
+            ]
+            times = (median_of(rounds, name) for name in ("window", "staged", "mpi", "gloo"))
+            ratios = (ratio_of(rounds, name, "window") for name in ("mpi", "gloo"))
+            print_row(label, *times, *ratios)
+
+    def fashion_mnist(self) -> None:
+        rounds = []
+        for _ in range(self.rounds):
+            ours = measure(self.launch("examples/fashion_mnist", "--data", str(self.data)))
+            theirs = measure(peer("fashion_mnist.py", str(self.data)))
+            rounds.append(ours | {f"peer_{name}": value for name, value in theirs.items()})
+        print_header("Fashion-MNIST", "Test images", "Accuracy %", "Training s", "Speed-up")
+        for label, prefix in (("accel", ""), ("Accelerate", "peer_")):
+            images = f"{rounds[0][prefix + 'images']:.0f}"
+            figures = (median_of(rounds, prefix + name) for name in ("accuracy", "seconds"))
+            print_row(label, images, *figures, ratio_of(rounds, "peer_seconds", prefix + "seconds"))
+
+
+BENCHMARKS: dict[str, Callable[[Bench], None]] = {
+    "step": Bench.step,
+    "all_reduce": Bench.all_reduce,
+    "fashion_mnist": Bench.fashion_mnist,
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="./dev bench", description=__doc__)
+    parser.add_argument("build", type=Path, help=argparse.SUPPRESS)
+    parser.add_argument("names", nargs="*", help=f"any of {', '.join(BENCHMARKS)}; default all")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--data", type=Path, default=Path("/usr/share/datasets/fashion-mnist"))
+    arguments = parser.parse_intermixed_args()
+    if unknown := set(arguments.names) - set(BENCHMARKS):
+        parser.error(f"no benchmark is named {', '.join(sorted(unknown))}")
+    bench = Bench(arguments.build, arguments.rounds, arguments.data)
+    for name in arguments.names or BENCHMARKS:
+        BENCHMARKS[name](bench)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,79 @@
+// Times one AdamW step. peers/step.py does the same with Accelerate.
+//
+//     step mlp|gpt|big accel|floor
+//
+// The floor is plain LibTorch with the fused AdamW kernel and no communication.
+#include <accel/accelerator.hpp>
+
+#include <fmt/format.h>
+
+#include "gpt_model.hpp"
+#include "timing.hpp"
+
+namespace {
+
+struct Workload {
+  torch::nn::Sequential model;
+  torch::Tensor inputs, targets;
+  int repeats = 0;
+};
+
+Workload make_workload(std::string_view name) {
+  using namespace torch::nn;
+  if (name == "mlp") {
+    return {Sequential(Linear(784, 512), ReLU(), Linear(512, 256), ReLU(), Linear(256, 10)),
+            torch::randn({64, 784}), torch::randint(10, {64}, torch::kLong), 300};
+  }
+  if (name != "gpt" && name != "big") throw std::invalid_argument("no such workload");
+  const bool big = name == "big";
+  const auto size = big ? example::GptSize{.context = 64, .width = 768, .heads = 12, .layers = 12}
+                        : example::GptSize{.context = 128, .width = 256, .heads = 4, .layers = 4};
+  const auto tokens = torch::randint(size.vocabulary, {big ? 1 : 2, size.context}, torch::kLong);
+  return {Sequential(example::Gpt(size)), tokens, tokens.roll(-1, 1), big ? 5 : 20};
+}
+
+double time_accel(const Workload& work) {
+  accel::Accelerator accelerator;
+  torch::optim::AdamW adamw(work.model->parameters(), 1e-3);
+  const auto model = accelerator.prepare(work.model);
+  const auto optimizer = accelerator.prepare(adamw);
+  return median_milliseconds(work.repeats, [&] {
+    accelerator.backward(example::token_loss(model(work.inputs), work.targets));
+    optimizer.step();
+    optimizer.zero_grad();
+  });
+}
+
+double time_floor(Workload work) {
+  const auto weights = work.model->parameters();
+  const auto for_each_weight = [&](const auto& make) {
+    std::vector<torch::Tensor> tensors(weights.size());
+    std::ranges::transform(weights, tensors.begin(), make);
+    return tensors;
+  };
+  const auto zeros = [](const torch::Tensor& weight) { return torch::zeros_like(weight); };
+  const auto first_moments = for_each_weight(zeros);
+  const auto second_moments = for_each_weight(zeros);
+  const auto count = torch::zeros({});
+  return median_milliseconds(work.repeats, [&] {
+    example::token_loss(work.model->forward(work.inputs), work.targets).backward();
+    const torch::NoGradGuard no_grad;
+    at::_fused_adamw_(weights, for_each_weight([](const auto& weight) { return weight.grad(); }),
+                      first_moments, second_moments, {}, std::vector(weights.size(), count.add_(1)),
+                      1e-3, 0.9, 0.999, 1e-2, 1e-8, false, false);
+    work.model->zero_grad();
+  });
+}
+
+}  // namespace
+
+int main(int argc, char** argv) try {
+  if (argc != 3) throw std::invalid_argument("usage: step mlp|gpt|big accel|floor");
+  torch::set_num_threads(1);
+  torch::manual_seed(0);
+  const Workload work = make_workload(argv[1]);
+  fmt::print("ms={}\n", std::string_view(argv[2]) == "floor" ? time_floor(work) : time_accel(work));
+} catch (const std::exception& error) {
+  std::fputs(error.what(), stderr);
+  return 1;
+}

@@ -1,0 +1,36 @@
+# Compiler settings for the project's own targets. None of them reaches a user's program.
+
+function(accel_set_warnings target)
+  target_compile_options(${target} PRIVATE -Wall -Wextra -Wpedantic -Wshadow)
+  set_target_properties(${target} PROPERTIES CXX_EXTENSIONS OFF)
+  target_compile_features(${target} PRIVATE cxx_std_20)
+endfunction()
+
+# Parsing LibTorch's headers is most of a build, so all targets share one precompiled header. That
+# needs equal flags everywhere, which is why programs are compiled with -fPIC too.
+function(_accel_match_precompiled_header target)
+  accel_set_warnings(${target})
+  target_compile_options(${target} PRIVATE -fPIC -pthread
+    "$<$<CXX_COMPILER_ID:Clang>:SHELL:-Xclang -fno-pch-timestamp>") # Lets ccache keep it.
+  target_link_libraries(${target} PRIVATE ${ACCEL_FMT})
+  set_target_properties(${target} PROPERTIES DEFINE_SYMBOL "")
+endfunction()
+
+file(CONFIGURE OUTPUT precompiled_header.cpp CONTENT "")
+add_library(accel_precompiled_header OBJECT "${PROJECT_BINARY_DIR}/precompiled_header.cpp")
+_accel_match_precompiled_header(accel_precompiled_header)
+target_link_libraries(accel_precompiled_header PRIVATE accel::libtorch)
+target_precompile_headers(accel_precompiled_header PRIVATE <torch/torch.h> <fmt/format.h>)
+
+function(accel_compile_with_libtorch target)
+  _accel_match_precompiled_header(${target})
+  target_precompile_headers(${target} REUSE_FROM accel_precompiled_header)
+endfunction()
+
+# Adds a program that uses accel, built as `output` in the current binary folder.
+function(accel_add_program target output)
+  add_executable(${target} ${ARGN})
+  target_link_libraries(${target} PRIVATE accel::accel)
+  set_target_properties(${target} PROPERTIES OUTPUT_NAME ${output})
+  accel_compile_with_libtorch(${target})
+endfunction()

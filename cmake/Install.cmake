@@ -1,0 +1,17 @@
+# Installs the library, its headers, the command and the package for find_package(accel).
+include(CMakePackageConfigHelpers)
+
+set(package_dir "${CMAKE_INSTALL_LIBDIR}/cmake/accel")
+install(TARGETS accel accel_cli EXPORT accelTargets)
+install(DIRECTORY include/accel TYPE INCLUDE)
+install(EXPORT accelTargets NAMESPACE accel:: DESTINATION "${package_dir}")
+install(FILES LICENSE DESTINATION "${CMAKE_INSTALL_DOCDIR}")
+
+configure_package_config_file(cmake/accelConfig.cmake.in accelConfig.cmake
+  INSTALL_DESTINATION "${package_dir}")
+write_basic_package_version_file(accelConfigVersion.cmake COMPATIBILITY AnyNewerVersion)
+install(FILES
+  "${PROJECT_BINARY_DIR}/accelConfig.cmake"
+  "${PROJECT_BINARY_DIR}/accelConfigVersion.cmake"
+  third_party/FindLibTorch.cmake
+  DESTINATION "${package_dir}")

@@ -1,0 +1,185 @@
+#pragma once
+
+#include <accel/data_loader.hpp>
+#include <accel/detail/model_tensors.hpp>
+#include <accel/error.hpp>
+#include <accel/options.hpp>
+#include <accel/prepared.hpp>
+#include <accel/processes.hpp>
+#include <accel/schedules.hpp>
+#include <accel/state.hpp>
+
+#include <torch/torch.h>
+
+#include <functional>
+#include <optional>
+#include <tuple>
+
+namespace accel {
+
+namespace detail {
+struct LentCommunicator {
+  explicit LentCommunicator(int fortran_handle) : handle(fortran_handle) {}
+  int handle;
+};
+}  // namespace detail
+
+/// Keeps a mode switched on until it is destroyed.
+class [[nodiscard]] Scope {
+ public:
+  Scope(Scope&& other) noexcept : leave_(std::exchange(other.leave_, nullptr)) {}
+  Scope& operator=(Scope&&) = delete;
+  ~Scope() {
+    if (leave_) leave_();
+  }
+
+ private:
+  friend Accelerator;
+  explicit Scope(std::function<void()> leave) : leave_(std::move(leave)) {}
+
+  std::function<void()> leave_;
+};
+
+struct BackwardOptions {
+  /// As in `backward(loss, weight)`.
+  std::optional<double> weight{};
+  /// Keeps the graph for another backward.
+  bool retain_graph = false;
+};
+
+/// Runs one training loop on any number of ranks. The calls about processes and collectives are in
+/// `processes.hpp`. One thread at a time may use it and its handles.
+class Accelerator : public detail::Processes {
+ public:
+  /// Collective. Connects to the other ranks, and throws if there should be some and it cannot, or
+  /// if another `Accelerator` is alive.
+  explicit Accelerator(const Options& options = {});
+  /// See `borrow` in <accel/mpi.hpp>.
+  explicit Accelerator(detail::LentCommunicator communicator, const Options& options = {});
+  Accelerator(const Accelerator&) = delete;
+  Accelerator& operator=(const Accelerator&) = delete;
+  ~Accelerator();
+
+  /// The one that is alive. Throws if none is.
+  static Accelerator& instance();
+
+  /// Collective. Takes modules (a holder, a `shared_ptr` or TorchScript), optimizers, schedulers
+  /// and `DataLoader`s, and returns a handle for one argument or a tuple of handles for several.
+  /// All ranks get rank 0's weights and buffers. Preparing an object or a handle again changes
+  /// nothing.
+  template <typename... Objects>
+  [[nodiscard]] auto prepare(Objects&&... objects) {
+    // Models go first, so that an optimizer's weights are known by their names.
+    [[maybe_unused]] const std::array<std::shared_ptr<detail::Replica>, sizeof...(Objects)> models{
+        register_if_model(objects)...};
+    if constexpr (sizeof...(Objects) == 1) {
+      return prepare_one(std::forward<Objects>(objects)...);
+    } else {
+      return std::tuple{prepare_one(std::forward<Objects>(objects))...};
+    }
+  }
+
+  /// Opens a micro-batch. Every `gradient_accumulation_steps`-th one, and the one for a loader's
+  /// last batch, closes the window. One window over all ranks equals one batch in one process.
+  Scope accumulate();
+  /// Whether the current or last micro-batch closes its window, and so makes an update.
+  [[nodiscard]] bool sync_gradients() const;
+  [[nodiscard]] int64_t gradient_accumulation_steps() const;
+  /// Whether the innermost loop over a prepared loader is at its last batch.
+  [[nodiscard]] bool end_of_dataloader() const;
+
+  /// Inside, `backward` only adds to this rank's gradients. The next `backward` outside, or else
+  /// clipping or `step`, averages the sums.
+  Scope no_sync();
+
+  /// In place of `loss.backward()`. Collective when it closes a window; `grad()` then holds the
+  /// average over the window's micro-batches and ranks. Calls within one micro-batch add up.
+  void backward(const at::Tensor& loss, const BackwardOptions& options = {});
+  /// For a loss that is a mean over `weight` items, such as tokens: the result is the mean over all
+  /// items of the window on all ranks. With weight 0 the loss is not used, and may be NaN.
+  void backward(const at::Tensor& loss, double weight);
+
+  /// Scales the gradients down to a total norm of at most `max_norm`, and returns the norm that
+  /// they had. All ranks must call it. Before the window closes it clips nothing, and returns the
+  /// norm of what this rank has accumulated.
+  at::Tensor clip_grad_norm_(const std::vector<at::Tensor>& parameters, double max_norm,
+                             double norm_type = 2);
+  /// Clamps each element to ±`clip_value`. All ranks must call it; it waits for the window to
+  /// close.
+  void clip_grad_value_(const std::vector<at::Tensor>& parameters, double clip_value);
+
+  /// Copies of the parameters and buffers, on the CPU. All ranks should call it.
+  template <typename Model>
+  [[nodiscard]] torch::OrderedDict<std::string, at::Tensor> get_state_dict(
+      const PreparedModel<Model>& model) const {
+    return copy_tensors(detail::tensors_of(*detail::module_of(model.model_)));
+  }
+
+  /// The module as it was passed to `prepare`.
+  template <typename Model>
+  [[nodiscard]] Model unwrap_model(const PreparedModel<Model>& model) const {
+    return model.model_;
+  }
+
+  /// Makes the loader's next pass start after its first `num_batches` batches on each rank.
+  template <typename Batch>
+  DataLoader<Batch> skip_first_batches(const DataLoader<Batch>& loader, int64_t num_batches) const {
+    skip_batches(loader, num_batches);
+    return loader;
+  }
+
+ private:
+  template <typename T>
+  static constexpr bool is_model = std::same_as<T, torch::jit::Module> || requires(T model) {
+    static_cast<const torch::nn::Module*>(model.get());
+  };
+
+  template <typename T>
+  std::shared_ptr<detail::Replica> register_if_model(const T& object) {
+    if constexpr (is_model<T>) {
+      if constexpr (!std::same_as<T, torch::jit::Module>) {
+        if (!object) throw Error("accel: prepare() was given an empty module");
+      }
+      return register_model(detail::tensors_of(*detail::module_of(object)));
+    } else {
+      return nullptr;
+    }
+  }
+
+  template <typename Object>
+  auto prepare_one(Object&& object) {
+    using T = std::remove_cvref_t<Object>;
+    if constexpr (is_model<T>) {
+      auto replica = register_if_model(object);
+      return PreparedModel<T>(std::forward<Object>(object), std::move(replica));
+    } else if constexpr (detail::is_instance<T, PreparedModel>) {
+      return prepare_one(object.model_);
+    } else if constexpr (detail::is_instance<T, DataLoader>) {
+      prepare_loader(object);
+      return T(std::forward<Object>(object));
+    } else if constexpr (requires { this->prepare_object(std::forward<Object>(object)); }) {
+      return prepare_object(std::forward<Object>(object));
+    } else {
+      static_assert(
+          detail::never<T>,
+          "prepare() takes a module holder, a shared_ptr to a module, a TorchScript "
+          "module, an accel::DataLoader, or a reference to an optimizer or scheduler that "
+          "outlives its handle. In place of torch::data::make_data_loader(dataset), pass "
+          "accel::DataLoader(dataset, {...}).");
+    }
+  }
+
+  std::shared_ptr<detail::Replica> register_model(detail::ModelTensors tensors);
+  void prepare_loader(const detail::LoaderHandle& loader);
+  PreparedOptimizer prepare_object(torch::optim::Optimizer& optimizer);
+  PreparedOptimizer prepare_object(const PreparedOptimizer& optimizer);
+  PreparedScheduler prepare_object(torch::optim::LRScheduler& scheduler);
+  PreparedScheduler prepare_object(const PreparedScheduler& scheduler);
+  PreparedPlateauScheduler prepare_object(torch::optim::ReduceLROnPlateauScheduler& scheduler);
+  PreparedPlateauScheduler prepare_object(const PreparedPlateauScheduler& scheduler);
+  static void skip_batches(const detail::LoaderHandle& loader, int64_t batches);
+  static torch::OrderedDict<std::string, at::Tensor> copy_tensors(
+      const detail::ModelTensors& tensors);
+};
+
+}  // namespace accel

@@ -1,0 +1,115 @@
+// Values as bytes, on their way to other ranks of the same program. This is not a storage format.
+#pragma once
+
+#include <accel/detail/traits.hpp>
+
+#include <string>
+#include <string_view>
+
+namespace accel::detail {
+
+template <typename T>
+concept PlainBytes = std::is_trivially_copyable_v<T> && !std::is_pointer_v<T> &&
+                     !requires(T view) { view.data() + view.size(); };
+
+template <typename T>
+consteval bool is_encodable() {
+  if constexpr (std::is_void_v<T> || TensorType<T> || std::same_as<T, std::string>) {
+    return true;
+  } else if constexpr (ExampleType<T>) {
+    return is_encodable<typename T::DataType>() && is_encodable<typename T::TargetType>();
+  } else if constexpr (TupleType<T>) {
+    return []<size_t... Index>(std::index_sequence<Index...>) {
+      return (is_encodable<std::tuple_element_t<Index, T>>() && ...);
+    }(std::make_index_sequence<std::tuple_size_v<T>>());
+  } else if constexpr (MapType<T>) {
+    return is_encodable<typename T::key_type>() && is_encodable<typename T::mapped_type>();
+  } else if constexpr (VectorType<T> || OptionalType<T>) {
+    return is_encodable<typename T::value_type>();
+  } else {
+    return PlainBytes<T>;
+  }
+}
+
+class Encoder {
+ public:
+  template <typename T>
+  void put(const T& value) {
+    if constexpr (TensorType<T>) {
+      put_tensor(value);
+    } else if constexpr (ExampleType<T> || TupleType<T>) {
+      for_each_member(value, [this](const auto& member) { this->put(member); });
+    } else if constexpr (OptionalType<T>) {
+      put(value.has_value());
+      if (value) put(*value);
+    } else if constexpr (std::same_as<T, std::string>) {
+      put(value.size());
+      bytes += value;
+    } else if constexpr (VectorType<T> || MapType<T>) {
+      put(value.size());
+      for (const typename T::value_type& item : value) put(item);
+    } else {
+      bytes.append(reinterpret_cast<const char*>(&value), sizeof value);
+    }
+  }
+
+  std::string bytes;
+
+ private:
+  void put_tensor(const at::Tensor& tensor);
+};
+
+class Decoder {
+ public:
+  explicit Decoder(std::string_view bytes) : rest_(bytes) {}
+
+  template <typename T>
+  T get() {
+    T value{};
+    if constexpr (TensorType<T>) {
+      value = get_tensor();
+    } else if constexpr (ExampleType<T> || TupleType<T>) {
+      for_each_member(value,
+                      [this]<typename Member>(Member& member) { member = this->get<Member>(); });
+    } else if constexpr (OptionalType<T>) {
+      if (get<bool>()) value = get<typename T::value_type>();
+    } else if constexpr (std::same_as<T, std::string>) {
+      value = take(get<size_t>());
+    } else if constexpr (MapType<T>) {
+      for (auto left = get<size_t>(); left > 0; --left) {
+        value.insert(get<std::pair<typename T::key_type, typename T::mapped_type>>());
+      }
+    } else if constexpr (VectorType<T>) {
+      for (auto left = get<size_t>(); left > 0; --left) {
+        value.push_back(get<typename T::value_type>());
+      }
+    } else {
+      take(sizeof value).copy(reinterpret_cast<char*>(&value), sizeof value);
+    }
+    return value;
+  }
+
+ private:
+  std::string_view take(size_t count);
+  at::Tensor get_tensor();
+
+  std::string_view rest_;
+};
+
+template <typename T>
+std::string encode(const T& value) {
+  static_assert(
+      is_encodable<T>(),
+      "accel sends numbers, plain structs, std::string and tensors between ranks, alone or "
+      "in vectors, maps, tuples, optionals and Examples");
+  Encoder encoder;
+  encoder.put(value);
+  return std::move(encoder.bytes);
+}
+
+template <typename T>
+T decode(std::string_view bytes) {
+  return Decoder(bytes).get<T>();
+}
+
+}  // namespace accel::detail

@@ -1,0 +1,19 @@
+// For programs that own MPI. It is the only header of accel that needs MPI's.
+#pragma once
+
+#include <accel/accelerator.hpp>
+
+#include <mpi.h>
+
+namespace accel {
+
+/// Makes an `Accelerator` train on the ranks of `communicator`, all of which must construct one:
+///
+///     accel::Accelerator accelerator(accel::borrow(trainers), options);
+///
+/// accel works on a duplicate, and never frees the communicator or finalises MPI.
+inline detail::LentCommunicator borrow(MPI_Comm communicator) {
+  return detail::LentCommunicator(MPI_Comm_c2f(communicator));
+}
+
+}  // namespace accel

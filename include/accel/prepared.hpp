@@ -1,0 +1,121 @@
+// The handles that `Accelerator::prepare` returns. They are cheap to copy, and an object stays
+// prepared until its last handle dies.
+#pragma once
+
+#include <accel/detail/traits.hpp>
+
+#include <torch/csrc/jit/api/module.h>
+#include <torch/optim/optimizer.h>
+#include <torch/optim/schedulers/lr_scheduler.h>
+#include <torch/optim/schedulers/reduce_on_plateau_scheduler.h>
+
+#include <memory>
+#include <utility>
+#include <vector>
+
+namespace accel {
+
+class Accelerator;
+
+namespace detail {
+struct Replica;
+class ManagedOptimizer;
+class ManagedScheduler;
+
+/// The module behind a holder, a `shared_ptr` or a TorchScript module.
+template <typename Model>
+auto* module_of(Model& model) {
+  if constexpr (std::same_as<std::remove_const_t<Model>, torch::jit::Module>) {
+    return &model;
+  } else {
+    return model.get();
+  }
+}
+}  // namespace detail
+
+/// Keeps its module alive. `Model` is the type that was prepared.
+template <typename Model>
+class PreparedModel {
+ public:
+  /// Calls `forward`. A TorchScript module takes its inputs one by one, and returns an `IValue`.
+  template <typename... Inputs>
+  decltype(auto) operator()(Inputs&&... inputs) const {
+    if constexpr (std::same_as<Model, torch::jit::Module> &&
+                  !(std::same_as<std::decay_t<Inputs>, std::vector<c10::IValue>> && ... &&
+                    (sizeof...(Inputs) == 1))) {
+      return model_.forward({c10::IValue(std::forward<Inputs>(inputs))...});
+    } else {
+      return (*this)->forward(std::forward<Inputs>(inputs)...);
+    }
+  }
+
+  /// Reaches any member of the module. Do not store the result.
+  auto operator->() const { return detail::module_of(model_); }
+
+ private:
+  friend Accelerator;
+  PreparedModel(Model model, std::shared_ptr<detail::Replica> replica)
+      : model_(std::move(model)), replica_(std::move(replica)) {}
+
+  mutable Model model_;
+  std::shared_ptr<detail::Replica> replica_;
+};
+
+/// The optimizer must outlive its handles, and be stepped only through them.
+class PreparedOptimizer {
+ public:
+  /// Updates the weights if the accumulation window has closed, and otherwise does nothing. All
+  /// ranks must call it.
+  void step() const;
+
+  /// For optimizers such as LBFGS. The closure calls `Accelerator::backward` and returns the loss,
+  /// which is averaged over the ranks. Throws under gradient accumulation.
+  at::Tensor step(const torch::optim::Optimizer::LossClosure& closure) const;
+
+  /// Clears the gradients, except for what an unfinished window has accumulated.
+  void zero_grad(bool set_to_none = true) const;
+
+  [[nodiscard]] std::vector<torch::optim::OptimizerParamGroup>& param_groups() const;
+
+ private:
+  friend Accelerator;
+  explicit PreparedOptimizer(std::shared_ptr<detail::ManagedOptimizer> optimizer)
+      : optimizer_(std::move(optimizer)) {}
+
+  std::shared_ptr<detail::ManagedOptimizer> optimizer_;
+};
+
+/// The scheduler must outlive its handles.
+class PreparedScheduler {
+ public:
+  /// Advances once, whatever the number of ranks. Does nothing in a micro-batch that makes no
+  /// update.
+  void step() const;
+
+ private:
+  friend Accelerator;
+  PreparedScheduler(torch::optim::LRScheduler& scheduler,
+                    std::shared_ptr<detail::ManagedScheduler> managed)
+      : scheduler_(&scheduler), managed_(std::move(managed)) {}
+
+  torch::optim::LRScheduler* scheduler_;
+  std::shared_ptr<detail::ManagedScheduler> managed_;
+};
+
+/// The scheduler must outlive its handles.
+class PreparedPlateauScheduler {
+ public:
+  /// Steps on the mean of the ranks' metrics, so that all decide alike. All ranks must call it.
+  void step(double metric) const;
+
+ private:
+  friend Accelerator;
+  PreparedPlateauScheduler(torch::optim::ReduceLROnPlateauScheduler& scheduler,
+                           std::shared_ptr<detail::ManagedScheduler> managed)
+      : scheduler_(&scheduler), managed_(std::move(managed)) {}
+
+  torch::optim::ReduceLROnPlateauScheduler* scheduler_;
+  std::shared_ptr<detail::ManagedScheduler> managed_;
+};
+
+}  // namespace accel

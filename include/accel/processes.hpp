@@ -1,0 +1,197 @@
+// The part of `Accelerator` that concerns processes and collectives.
+#pragma once
+
+#include <accel/detail/codec.hpp>
+#include <accel/detail/leaves.hpp>
+#include <accel/state.hpp>
+
+#include <functional>
+#include <sstream>
+#include <typeinfo>
+
+namespace accel {
+
+enum class Reduction : std::uint8_t { Sum, Mean, Min, Max };
+
+struct PadOptions {
+  int64_t dim = 0;
+  double pad_index = 0;    ///< The value to pad with.
+  bool pad_first = false;  ///< Pads in front rather than behind.
+};
+
+struct SplitOptions {
+  /// Repeats the last item so that all ranks get as many, for a later `gather`.
+  bool apply_padding = false;
+};
+
+namespace detail {
+
+struct Runtime;
+
+/// Calls marked *collective* must be made by all ranks in the same order. They block, and throw
+/// `Error` on all ranks if the ranks' calls differ.
+///
+/// The tensor collectives take a tensor, or tensors in nested vectors, maps, tuples and Examples.
+/// They return the same structure with new tensors, outside autograd.
+class Processes {
+ public:
+  Processes(const Processes&) = delete;
+  Processes& operator=(const Processes&) = delete;
+
+  [[nodiscard]] const AcceleratorState& state() const;
+  [[nodiscard]] DistributedType distributed_type() const { return state().distributed_type; }
+  [[nodiscard]] c10::Device device() const { return state().device; }
+  [[nodiscard]] int num_processes() const { return state().num_processes; }
+  [[nodiscard]] int process_index() const { return state().process_index; }
+  [[nodiscard]] int local_process_index() const { return state().local_process_index; }
+  [[nodiscard]] bool use_distributed() const { return num_processes() > 1; }
+  [[nodiscard]] bool is_main_process() const { return process_index() == 0; }
+  [[nodiscard]] bool is_local_main_process() const { return local_process_index() == 0; }
+  [[nodiscard]] bool is_last_process() const { return process_index() == num_processes() - 1; }
+
+  /// Writes the values, separated by spaces, as one line of standard output, once per host.
+  template <typename... Values>
+  void print(const Values&... values) const {
+    if (!is_local_main_process()) return;
+    std::ostringstream line;
+    [[maybe_unused]] const char* separator = "";
+    ((line << std::exchange(separator, " ") << values), ...);
+    print_line(line.str());
+  }
+
+  /// Call `work` on the named ranks only. The others do not wait.
+  void on_main_process(const std::function<void()>& work) const { on_process(0, work); }
+  void on_local_main_process(const std::function<void()>& work) const { on_local_process(0, work); }
+  void on_last_process(const std::function<void()>& work) const;
+  void on_process(int process_index, const std::function<void()>& work) const;
+  void on_local_process(int local_process_index, const std::function<void()>& work) const;
+
+  /// Collective.
+  void wait_for_everyone() const;
+
+  /// Collective. Runs `work` on rank 0, or on each host's first rank, and then on the others. If it
+  /// throws there, the others throw too instead of running it.
+  void main_process_first(const std::function<void()>& work) const;
+  void local_main_process_first(const std::function<void()>& work) const;
+
+  /// This rank's contiguous part of a vector, of a tensor's rows, or of each value of a map. The
+  /// first ranks get one item more where the division is not even.
+  template <typename T>
+  [[nodiscard]] T split_between_processes(const T& items, SplitOptions options = {}) const {
+    if constexpr (TensorType<T>) {
+      return split_rows(items, options);
+    } else if constexpr (MapType<T>) {
+      T parts = items;
+      for (auto& entry : parts) entry.second = split_between_processes(entry.second, options);
+      return parts;
+    } else {
+      T part;
+      for (const int64_t index : own_items(std::ssize(items), options))
+        part.push_back(items[index]);
+      return part;
+    }
+  }
+
+  /// Raises a flag that the next `check_trigger` reports on all ranks.
+  void set_trigger();
+  /// Collective. Whether any rank has raised the flag, which it clears.
+  [[nodiscard]] bool check_trigger();
+
+  /// Collective. Concatenates the ranks' tensors, whose shapes must match, on dim 0.
+  template <typename T>
+  [[nodiscard]] T gather(T value) const {
+    gather_leaves(tensor_leaves(value));
+    return value;
+  }
+
+  /// Collective. Gathers results with one row per sample of the current batch, and drops the rows
+  /// that the loader added as padding. Also takes a vector of objects, one per sample.
+  template <typename T>
+  [[nodiscard]] T gather_for_metrics(T value) const {
+    if constexpr (VectorType<T> && !holds_tensors<T>()) {
+      value.erase(value.begin() + real_results(std::ssize(value)), value.end());
+      return gather_object(value);
+    } else {
+      gather_leaves_for_metrics(tensor_leaves(value));
+      return value;
+    }
+  }
+
+  /// Collective. Sums of integers are int64, and their means float64.
+  template <typename T>
+  [[nodiscard]] T reduce(T value, Reduction reduction = Reduction::Sum) const {
+    reduce_leaves(tensor_leaves(value), reduction);
+    return value;
+  }
+
+  /// Collective. One rank's tensors; all ranks pass tensors of the same shapes.
+  template <typename T>
+  [[nodiscard]] T broadcast(T value, int from_process = 0) const {
+    broadcast_leaves(tensor_leaves(value), from_process);
+    return value;
+  }
+
+  /// Collective. Pads each tensor that has the dim to the largest size that it has on any rank.
+  template <typename T>
+  [[nodiscard]] T pad_across_processes(T value, PadOptions options = {}) const {
+    pad_leaves(tensor_leaves(value), options);
+    return value;
+  }
+
+  /// Collective. A vector of every rank's object, or if the objects are vectors, their
+  /// concatenation. Objects are numbers, structs without pointers, strings and tensors, alone or in
+  /// vectors, maps, tuples, optionals and Examples, and may differ in size.
+  template <typename T>
+  [[nodiscard]] auto gather_object(const T& object) const {
+    if constexpr (VectorType<T>) {
+      T all;
+      for (const auto& bytes : gather_bytes(encode(object), typeid(T))) {
+        auto part = decode<T>(bytes);
+        all.insert(all.end(), part.begin(), part.end());
+      }
+      return all;
+    } else {
+      return gather_object(std::vector<T>(1, object));
+    }
+  }
+
+  /// Collective. One rank's object, of a kind that `gather_object` takes.
+  template <typename T>
+  [[nodiscard]] T broadcast_object(const T& object, int from_process = 0) const {
+    return decode<T>(broadcast_bytes(encode(object), typeid(T), from_process));
+  }
+
+ protected:
+  explicit Processes(std::unique_ptr<Runtime> runtime);
+  ~Processes();
+  [[nodiscard]] Runtime& runtime() const { return *runtime_; }
+
+ private:
+  template <typename T>
+  static Leaves tensor_leaves(T& value) {
+    static_assert(holds_tensors<T>(),
+                  "this value holds no tensor: use gather_object() or "
+                  "broadcast_object()");
+    return leaves_of(value);
+  }
+
+  static void print_line(std::string line);
+  void run_first_on(bool goes_first, const std::function<void()>& work) const;
+  [[nodiscard]] std::vector<int64_t> own_items(int64_t count, SplitOptions options) const;
+  [[nodiscard]] at::Tensor split_rows(const at::Tensor& rows, SplitOptions options) const;
+  [[nodiscard]] int64_t real_results(int64_t results) const;
+  void gather_leaves(const Leaves& leaves) const;
+  void gather_leaves_for_metrics(const Leaves& leaves) const;
+  void reduce_leaves(const Leaves& leaves, Reduction reduction) const;
+  void broadcast_leaves(const Leaves& leaves, int root) const;
+  void pad_leaves(const Leaves& leaves, const PadOptions& options) const;
+  [[nodiscard]] std::vector<std::string> gather_bytes(std::string_view bytes,
+                                                      const std::type_info& type) const;
+  [[nodiscard]] std::string broadcast_bytes(std::string bytes, const std::type_info& type,
+                                            int root) const;
+
+  std::unique_ptr<Runtime> runtime_;
+};
+
+}  // namespace detail
+}  // namespace accel

@@ -1,0 +1,58 @@
+#pragma once
+
+#include <c10/core/Device.h>
+
+#include <array>
+#include <cstdint>
+#include <string>
+
+namespace accel {
+
+/// What kind of job this is, under Accelerate's names.
+enum class DistributedType : std::uint8_t { NO, MULTI_CPU };
+
+/// The directions in which work is divided, from the outermost to the innermost.
+enum class Axis : std::uint8_t { Pipeline, Replicate, Shard, Tensor };
+
+/// The ranks as a grid, and one rank's place in it. Neighbours on an inner axis have adjacent
+/// ranks.
+class Mesh {
+ public:
+  /// `sizes` is in the order of `Axis`. Throws unless they multiply to `ranks`.
+  Mesh(std::array<int, 4> sizes, int rank, int ranks);
+
+  [[nodiscard]] int size(Axis axis) const;
+  [[nodiscard]] int coordinate(Axis axis) const;
+
+  /// Ranks that differ on the replicate or shard axis read different data.
+  [[nodiscard]] int data_size() const;
+  [[nodiscard]] int data_rank() const;
+
+ private:
+  std::array<int, 4> sizes_;
+  int rank_;
+};
+
+/// Where this process stands in the job.
+struct AcceleratorState {
+  DistributedType distributed_type = DistributedType::NO;
+  c10::Device device = c10::kCPU;
+  int num_processes = 1;
+  int process_index = 0;
+  int local_process_index = 0;  ///< Among the ranks of this host.
+  Mesh mesh{{1, 1, 1, 1}, 0, 1};
+  std::string backend;  ///< The transport in use, for people to read.
+};
+
+struct SeedOptions {
+  /// Adds the data rank to the seed, so that ranks draw different dropout masks. Needs an
+  /// `Accelerator`.
+  bool device_specific = false;
+  /// Also makes LibTorch refuse operations that have no deterministic implementation.
+  bool deterministic = false;
+};
+
+/// Seeds LibTorch's generators. Loaders prepared afterwards shuffle with this seed by default.
+void set_seed(uint64_t seed, SeedOptions options = {});
+
+}  // namespace accel

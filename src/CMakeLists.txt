@@ -1,0 +1,71 @@
+# What the library and the command share. It does not use LibTorch, so the command starts at once.
+add_library(accel_core OBJECT
+  base/machine.cpp
+  base/report.cpp
+  base/waiting.cpp
+  config/environment.cpp
+  config/settings.cpp
+  state/discovery.cpp
+)
+accel_set_warnings(accel_core)
+set_target_properties(accel_core PROPERTIES POSITION_INDEPENDENT_CODE ON)
+target_include_directories(accel_core PUBLIC . "${PROJECT_SOURCE_DIR}/include")
+target_link_libraries(accel_core PUBLIC ${ACCEL_FMT} Threads::Threads)
+
+add_library(accel SHARED
+  accelerator.cpp
+  processes.cpp
+  comm/background_reducer.cpp
+  comm/codec.cpp
+  comm/communicator.cpp
+  comm/host_group.cpp
+  comm/mpi_communicator.cpp
+  comm/mpi_runtime.cpp
+  comm/operations.cpp
+  comm/shared_segment.cpp
+  comm/shared_window_communicator.cpp
+  data/batch_plan.cpp
+  data/feeds.cpp
+  data/loader.cpp
+  data/metrics.cpp
+  data/order.cpp
+  data/pass.cpp
+  data/prefetcher.cpp
+  data/rounds.cpp
+  data/source.cpp
+  optim/fused_step.cpp
+  optim/schedules.cpp
+  parallel/data_parallel.cpp
+  parallel/gradient_reducer.cpp
+  parallel/model_tensors.cpp
+  parallel/plans.cpp
+  parallel/replica.cpp
+  parallel/shared_update.cpp
+  state/job.cpp
+  state/mesh.cpp
+  torch_internals/generators.cpp
+  torch_internals/gradient_hook.cpp
+  torch_internals/kernels.cpp
+  torch_internals/tensors.cpp
+  training/clipping.cpp
+  training/managed_optimizer.cpp
+  training/managed_scheduler.cpp
+  training/training_step.cpp
+  training/window.cpp
+)
+add_library(accel::accel ALIAS accel)
+accel_compile_with_libtorch(accel)
+target_include_directories(accel PUBLIC
+  "$<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>" "$<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>")
+target_link_libraries(accel PUBLIC accel::libtorch PRIVATE accel_core MPI::MPI_CXX)
+# Its exit handler must still be there when a program that loaded it with dlopen() ends.
+target_link_options(accel PRIVATE LINKER:-z,nodelete LINKER:--no-undefined)
+set_target_properties(accel PROPERTIES LIBRARY_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/lib")
+
+add_executable(accel_cli cli/main.cpp)
+add_executable(accel::cli ALIAS accel_cli)
+accel_set_warnings(accel_cli)
+target_link_libraries(accel_cli PRIVATE accel_core yaml-cpp::yaml-cpp)
+target_compile_definitions(accel_cli PRIVATE ACCEL_MPIEXEC="${MPIEXEC_EXECUTABLE}")
+set_target_properties(accel_cli PROPERTIES
+  OUTPUT_NAME accel EXPORT_NAME cli RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/bin")

@@ -1,0 +1,36 @@
+// Integer arithmetic that plans share.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+
+namespace accel::detail {
+
+constexpr int64_t divide_up(int64_t value, int64_t divisor) {
+  return (value + divisor - 1) / divisor;
+}
+
+constexpr int64_t round_up(int64_t value, int64_t multiple) {
+  return divide_up(value, multiple) * multiple;
+}
+
+struct Range {
+  int64_t begin = 0;
+  int64_t end = 0;
+
+  [[nodiscard]] constexpr int64_t size() const { return end - begin; }
+  constexpr bool operator==(const Range&) const = default;
+};
+
+/// Part `index` of `count` items cut into `parts` contiguous ranges at multiples of `granule`.
+/// The first parts get one granule more than the last where the division is not even.
+constexpr Range even_part(int64_t count, int64_t parts, int64_t index, int64_t granule = 1) {
+  const int64_t granules = divide_up(count, granule);
+  const auto boundary = [&](int64_t part) {
+    return std::min(count,
+                    ((granules / parts * part) + std::min(part, granules % parts)) * granule);
+  };
+  return {.begin = boundary(index), .end = boundary(index + 1)};
+}
+
+}  // namespace accel::detail

@@ -1,0 +1,20 @@
+// Waiting for other processes, with a deadline.
+#pragma once
+
+#include <atomic>
+#include <chrono>
+#include <cstdint>
+#include <functional>
+
+namespace accel::detail {
+
+using Seconds = std::chrono::duration<double>;
+
+enum class WaitResult : std::uint8_t { Ready, TimedOut, Cancelled };
+
+/// Polls `ready`. It spins for a moment, then yields, then sleeps, so that a short wait costs no
+/// latency and a long one leaves the core to the rank that is being waited for.
+WaitResult wait_until(const std::function<bool()>& ready, Seconds timeout,
+                      const std::atomic<bool>* cancelled = nullptr);
+
+}  // namespace accel::detail

@@ -1,0 +1,163 @@
+#include "comm/communicator.hpp"
+
+#include <ATen/ops/from_blob.h>
+#include <ATen/ops/zeros.h>
+
+#include <algorithm>
+
+#include "base/report.hpp"
+#include "torch_internals/tensors.hpp"
+
+namespace accel::detail {
+namespace {
+
+// FNV-1a. std::hash may differ between the builds that ranks run.
+int64_t fingerprint(std::string_view text) {
+  uint64_t hash = 0xcbf29ce484222325;
+  for (const char letter : text) hash = (hash ^ static_cast<uint8_t>(letter)) * 0x100000001b3;
+  return static_cast<int64_t>(hash);
+}
+
+std::string_view name_of(std::string_view operation) {
+  return operation.substr(0, operation.find(','));
+}
+
+// Shortens a long description to the stretch around `position`.
+std::string excerpt(std::string_view text, size_t position) {
+  constexpr size_t reach = 80;
+  const size_t begin = position > 2 * reach ? position - reach : 0;
+  const size_t end = std::max(position, reach) + reach;
+  return fmt::format("{}{}{}", begin > 0 ? fmt::format("{}, ...", name_of(text)) : "",
+                     text.substr(begin, end - begin), end < text.size() ? "..." : "");
+}
+
+std::string list_by_rank(const std::vector<std::string>& operations) {
+  std::vector<std::pair<std::string_view, std::vector<int>>> groups;
+  size_t first_difference = std::string::npos;
+  for (size_t rank = 0; rank < operations.size(); ++rank) {
+    const std::string& operation = operations[rank];
+    auto group =
+        std::ranges::find_if(groups, [&](auto& known) { return known.first == operation; });
+    if (group == groups.end()) group = groups.insert(group, {operation, {}});
+    group->second.push_back(static_cast<int>(rank));
+    if (operation == operations[0]) continue;
+    const auto common = std::ranges::mismatch(operation, operations[0]).in1 - operation.begin();
+    first_difference = std::min(first_difference, static_cast<size_t>(common));
+  }
+  std::string text;
+  for (const auto& [operation, ranks] : groups) {
+    text += fmt::format("  {}: {}\n", describe_ranks(ranks), excerpt(operation, first_difference));
+  }
+  return text;
+}
+
+class SingleCommunicator final : public Communicator {
+ public:
+  SingleCommunicator() : Communicator(0, 1) {}
+
+  [[nodiscard]] std::string transport() const override { return "none"; }
+  void barrier() override {}
+  void all_reduce(const at::Tensor& tensor, ReduceOp op) override { check_reducible(tensor, op); }
+  void broadcast(const at::Tensor& /*tensor*/, int /*root*/) override {}
+  void all_gather(const at::Tensor& whole, const at::Tensor& part) override {
+    whole.view(-1).copy_(part.view(-1));
+  }
+  void send(const at::Tensor& /*tensor*/, int destination) override {
+    fail("cannot send to rank {}: this is the only process", destination);
+  }
+  void receive(const at::Tensor& /*tensor*/, int source) override {
+    fail("cannot receive from rank {}: this is the only process", source);
+  }
+  std::shared_ptr<Communicator> split(int /*color*/) override { return make_single_communicator(); }
+};
+
+}  // namespace
+
+std::shared_ptr<Communicator> make_single_communicator() {
+  return std::make_shared<SingleCommunicator>();
+}
+
+void check_reducible(const at::Tensor& tensor, ReduceOp op) {
+  const auto dtype = tensor.scalar_type();
+  const bool real =
+      dtype == at::kFloat || dtype == at::kDouble || dtype == at::kHalf || dtype == at::kBFloat16;
+  const bool integer = dtype == at::kByte || dtype == at::kChar || dtype == at::kShort ||
+                       dtype == at::kInt || dtype == at::kLong;
+  if (real || (integer && op != ReduceOp::Mean)) return;
+  fail("cannot {} {} across ranks. Convert it to float32 first.",
+       op == ReduceOp::Mean ? "average" : "reduce", describe(tensor));
+}
+
+at::Tensor as_tensor(std::string& bytes) {
+  return at::from_blob(bytes.data(), {std::ssize(bytes)}, at::kByte);
+}
+
+at::Tensor Communicator::allocate(int64_t count, at::ScalarType dtype) {
+  return at::zeros({count}, dtype);
+}
+
+void Communicator::require_same(std::string_view operation, std::string_view remedy) {
+  ++operations_;
+  if (size_ == 1) return;
+  const int64_t own = fingerprint(operation);
+  if (std::ranges::count(all_gather_number(own), own) == size_) return;
+
+  const auto operations = all_gather_bytes(operation);
+  const bool same_call = std::ranges::all_of(
+      operations, [&](const auto& other) { return name_of(other) == name_of(operation); });
+  fail("{} (collective #{}) does not match across ranks\n{}{}", name_of(operation), operations_,
+       list_by_rank(operations),
+       same_call && !remedy.empty() ? remedy
+                                    : "Every rank must make the same calls in the same order.");
+}
+
+std::vector<int64_t> Communicator::all_gather_number(int64_t number) {
+  std::vector<int64_t> numbers(size_);
+  all_gather(at::from_blob(numbers.data(), {size_}, at::kLong),
+             at::from_blob(&number, {1}, at::kLong));
+  return numbers;
+}
+
+double Communicator::all_reduce_number(double number, ReduceOp op) {
+  all_reduce(at::from_blob(&number, {1}, at::kDouble), op);
+  return number;
+}
+
+std::vector<std::string> Communicator::all_gather_bytes(std::string_view bytes) {
+  const auto lengths = all_gather_number(std::ssize(bytes));
+  const auto longest = static_cast<size_t>(std::ranges::max(lengths));
+  std::string padded(bytes);
+  padded.resize(longest);
+  std::string whole(longest * size_, '\0');
+  all_gather(as_tensor(whole), as_tensor(padded));
+  std::vector<std::string> parts;
+  parts.reserve(lengths.size());
+  for (const int64_t length : lengths)
+    parts.push_back(whole.substr(parts.size() * longest, length));
+  return parts;
+}
+
+std::string Communicator::broadcast_bytes(std::string bytes, int root) {
+  int64_t length = std::ssize(bytes);
+  broadcast(at::from_blob(&length, {1}, at::kLong), root);
+  bytes.resize(length);
+  broadcast(as_tensor(bytes), root);
+  return bytes;
+}
+
+void Communicator::send_bytes(std::string bytes, int destination) {
+  int64_t length = std::ssize(bytes);
+  send(at::from_blob(&length, {1}, at::kLong).clone(), destination);
+  send(as_tensor(bytes).clone(), destination);
+}
+
+std::string Communicator::receive_bytes(int source) {
+  // Tensors that own their memory, since a transfer that times out keeps its buffer.
+  const auto length = at::zeros({1}, at::kLong);
+  receive(length, source);
+  const auto bytes = at::zeros({length.item<int64_t>()}, at::kByte);
+  receive(bytes, source);
+  return {static_cast<const char*>(bytes.data_ptr()), bytes.nbytes()};
+}
+
+}  // namespace accel::detail

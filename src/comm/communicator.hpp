@@ -1,0 +1,98 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace accel::detail {
+
+class HostGroup;
+
+enum class ReduceOp : std::uint8_t { Sum, Mean, Min, Max };
+
+/// A group of ranks and the transport between them.
+///
+/// Except for `send` and `receive`, all ranks make the same calls in the same order, with tensors
+/// of the same dtype and size; `require_same` checks that. Tensors are contiguous. Calls block, and
+/// throw `Error` when the other ranks do not arrive within the time-out. One thread at a time may
+/// use a communicator.
+class Communicator {
+ public:
+  Communicator(int rank, int size) : rank_(rank), size_(size) {}
+  Communicator(const Communicator&) = delete;
+  Communicator& operator=(const Communicator&) = delete;
+  virtual ~Communicator() = default;
+
+  [[nodiscard]] int rank() const { return rank_; }
+  [[nodiscard]] int size() const { return size_; }
+
+  /// For people: "none", "MPI", "shared windows" and so on.
+  [[nodiscard]] virtual std::string transport() const = 0;
+
+  virtual void barrier() = 0;
+
+  /// Reduces in place. All ranks get the same bits, and so does a rerun. Takes integers (but not
+  /// for `Mean`) and real floating types; 16-bit ones are added up in float32.
+  virtual void all_reduce(const at::Tensor& tensor, ReduceOp op) = 0;
+
+  virtual void broadcast(const at::Tensor& tensor, int root) = 0;
+
+  /// `whole` has `size()` times the elements of `part`, in rank order.
+  virtual void all_gather(const at::Tensor& whole, const at::Tensor& part) = 0;
+
+  /// Tensors between one pair of ranks arrive in order. `send` may block until they are received.
+  virtual void send(const at::Tensor& tensor, int destination) = 0;
+  virtual void receive(const at::Tensor& tensor, int source) = 0;
+
+  /// The group of the ranks that pass the same `color`, which is not negative, in their order here.
+  virtual std::shared_ptr<Communicator> split(int color) = 0;
+
+  /// A zeroed vector that `all_reduce` handles fastest, whole or in slices; all ranks must then
+  /// pass the same slice. It stays valid after the communicator is gone.
+  virtual at::Tensor allocate(int64_t count, at::ScalarType dtype);
+
+  /// The ranks that can share memory with this one, if the transport does that.
+  virtual HostGroup* host_group() { return nullptr; }
+
+  /// Whether ranks are on several hosts, so that a reduction mostly waits for the network.
+  [[nodiscard]] virtual bool spans_hosts() const { return false; }
+
+  /// Whether another thread may use a `split` of this communicator at the same time.
+  [[nodiscard]] virtual bool allows_threads() const { return true; }
+
+  /// Makes a wait on another thread throw. Any thread may call it; nothing may be called after it.
+  virtual void cancel() {}
+
+  /// Opens an operation: throws on all ranks unless all pass the same `operation`, and lists what
+  /// each passed. `remedy` ends the message when the ranks agree up to the first comma. Since every
+  /// operation opens with this one exchange, ranks that have gone different ways find out.
+  void require_same(std::string_view operation, std::string_view remedy = {});
+
+  /// Every rank's bytes, of any lengths.
+  std::vector<std::string> all_gather_bytes(std::string_view bytes);
+  std::string broadcast_bytes(std::string bytes, int root);
+  void send_bytes(std::string bytes, int destination);
+  std::string receive_bytes(int source);
+  std::vector<int64_t> all_gather_number(int64_t number);
+  double all_reduce_number(double number, ReduceOp op);
+
+ private:
+  int rank_;
+  int size_;
+  int64_t operations_ = 0;
+};
+
+/// The group of this process alone.
+std::shared_ptr<Communicator> make_single_communicator();
+
+/// Throws unless `all_reduce` takes this tensor.
+void check_reducible(const at::Tensor& tensor, ReduceOp op);
+
+/// A byte tensor over a string's memory, which must outlive it.
+at::Tensor as_tensor(std::string& bytes);
+
+}  // namespace accel::detail

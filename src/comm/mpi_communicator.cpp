@@ -1,0 +1,237 @@
+#include "comm/mpi_communicator.hpp"
+
+#include <ATen/ops/empty.h>
+#include <mpi.h>
+
+#include <array>
+
+#include "base/report.hpp"
+#include "comm/mpi_runtime.hpp"
+
+namespace accel::detail {
+namespace {
+
+// MPI counts in int, so larger tensors go in pieces.
+constexpr int64_t most_per_call = int64_t{1} << 30;
+// Up to this size a collective is started without blocking, which gives it a deadline. Open MPI's
+// non-blocking collectives are half as fast on large messages, so those block, after a barrier.
+constexpr size_t most_bytes_without_blocking = 4096;
+
+void check(int code) {
+  if (code == MPI_SUCCESS) return;
+  std::array<char, MPI_MAX_ERROR_STRING> text{};
+  int length = 0;
+  MPI_Error_string(code, text.data(), &length);
+  fail("MPI failed: {}", text.data());
+}
+
+int query(int (*function)(MPI_Comm, int*), MPI_Comm comm) {
+  int value = 0;
+  check(function(comm, &value));
+  return value;
+}
+
+MPI_Datatype mpi_type(at::ScalarType dtype) {
+  switch (dtype) {
+    case at::kByte:
+      return MPI_UINT8_T;
+    case at::kChar:
+      return MPI_INT8_T;
+    case at::kShort:
+      return MPI_INT16_T;
+    case at::kInt:
+      return MPI_INT32_T;
+    case at::kLong:
+      return MPI_INT64_T;
+    case at::kFloat:
+      return MPI_FLOAT;
+    default:
+      return MPI_DOUBLE;
+  }
+}
+
+MPI_Op mpi_op(ReduceOp op) {
+  if (op == ReduceOp::Min) return MPI_MIN;
+  return op == ReduceOp::Max ? MPI_MAX : MPI_SUM;
+}
+
+// Calls `function(data, count)` on pieces of a tensor, counted in items of `item_size` bytes.
+template <typename Function>
+void for_each_piece(const at::Tensor& tensor, int64_t item_size, Function function) {
+  const auto count = static_cast<int64_t>(tensor.nbytes()) / item_size;
+  for (int64_t done = 0; done < count; done += most_per_call) {
+    function(static_cast<std::byte*>(tensor.data_ptr()) + (done * item_size),
+             static_cast<int>(std::min(most_per_call, count - done)));
+  }
+}
+
+class MpiCommunicator final : public MpiTransport {
+ public:
+  /// Takes ownership of `comm`.
+  MpiCommunicator(MPI_Comm comm, Seconds timeout)
+      : MpiTransport(query(MPI_Comm_rank, comm), query(MPI_Comm_size, comm)),
+        comm_(comm),
+        timeout_(timeout),
+        host_(rank()) {
+    check(MPI_Comm_set_errhandler(comm_, MPI_ERRORS_RETURN));
+    MPI_Comm local = MPI_COMM_NULL;
+    check(MPI_Comm_split_type(comm_, MPI_COMM_TYPE_SHARED, rank(), MPI_INFO_NULL, &local));
+    check(MPI_Bcast(&host_, 1, MPI_INT, 0, local));
+    spans_hosts_ = query(MPI_Comm_size, local) < size();
+    MPI_Comm_free(&local);
+  }
+
+  // The standard calls MPI_Comm_free collective, but expects it to be local, as it is in Open MPI
+  // and MPICH.
+  ~MpiCommunicator() override {
+    if (!abandoned_ && mpi_is_running()) MPI_Comm_free(&comm_);
+  }
+
+  [[nodiscard]] std::string transport() const override { return "MPI"; }
+  [[nodiscard]] int host() const override { return host_; }
+  [[nodiscard]] Seconds timeout() const override { return timeout_; }
+  [[nodiscard]] bool spans_hosts() const override { return spans_hosts_; }
+  void cancel() override { cancelled_ = true; }
+
+  [[nodiscard]] bool allows_threads() const override {
+    int level = 0;
+    MPI_Query_thread(&level);
+    return level == MPI_THREAD_MULTIPLE;
+  }
+
+  void barrier() override {
+    run("a barrier", {}, [&](MPI_Request* request) { return MPI_Ibarrier(comm_, request); });
+  }
+
+  void all_reduce(const at::Tensor& tensor, ReduceOp op) override {
+    check_reducible(tensor, op);
+    if (tensor.is_floating_point() && tensor.element_size() == 2) {
+      const auto wide = tensor.to(at::kFloat);
+      all_reduce(wide, op);
+      tensor.copy_(wide);
+      return;
+    }
+    MPI_Datatype type = mpi_type(tensor.scalar_type());
+    if (is_small(tensor)) {
+      const auto staged = tensor.clone();
+      run("a reduction", staged, [&](MPI_Request* request) {
+        return MPI_Iallreduce(MPI_IN_PLACE, staged.data_ptr(), static_cast<int>(staged.numel()),
+                              type, mpi_op(op), comm_, request);
+      });
+      tensor.copy_(staged);
+    } else {
+      barrier();
+      for_each_piece(tensor, tensor.element_size(), [&](void* data, int count) {
+        check(MPI_Allreduce(MPI_IN_PLACE, data, count, type, mpi_op(op), comm_));
+      });
+    }
+    if (op == ReduceOp::Mean) tensor.div_(size());
+  }
+
+  void broadcast(const at::Tensor& tensor, int root) override {
+    barrier();
+    for_each_piece(tensor, 1, [&](void* data, int count) {
+      check(MPI_Bcast(data, count, MPI_BYTE, root, comm_));
+    });
+  }
+
+  void all_gather(const at::Tensor& whole, const at::Tensor& part) override {
+    if (part.nbytes() == 0) return;
+    if (part.nbytes() > most_per_call) {
+      const auto rows = whole.view({size(), -1});
+      rows[rank()].copy_(part.view(-1));
+      for (int root = 0; root < size(); ++root) broadcast(rows[root], root);
+      return;
+    }
+    const auto bytes = static_cast<int>(part.nbytes());
+    if (!is_small(part)) {
+      barrier();
+      check(MPI_Allgather(part.data_ptr(), bytes, MPI_BYTE, whole.data_ptr(), bytes, MPI_BYTE,
+                          comm_));
+      return;
+    }
+    const auto staged = at::empty({static_cast<int64_t>(whole.nbytes())}, at::kByte);
+    std::memcpy(staged.data_ptr<uint8_t>() + (rank() * part.nbytes()), part.data_ptr(), bytes);
+    run("a collective", staged, [&](MPI_Request* request) {
+      return MPI_Iallgather(MPI_IN_PLACE, 0, MPI_BYTE, staged.data_ptr(), bytes, MPI_BYTE, comm_,
+                            request);
+    });
+    std::memcpy(whole.data_ptr(), staged.data_ptr(), whole.nbytes());
+  }
+
+  void send(const at::Tensor& tensor, int destination) override {
+    for_each_piece(tensor, 1, [&](void* data, int count) {
+      run(fmt::format("a send to rank {}", destination), tensor, [&](MPI_Request* request) {
+        return MPI_Isend(data, count, MPI_BYTE, destination, 0, comm_, request);
+      });
+    });
+  }
+
+  void receive(const at::Tensor& tensor, int source) override {
+    for_each_piece(tensor, 1, [&](void* data, int count) {
+      run(fmt::format("a receive from rank {}", source), tensor, [&](MPI_Request* request) {
+        return MPI_Irecv(data, count, MPI_BYTE, source, 0, comm_, request);
+      });
+    });
+  }
+
+  std::shared_ptr<MpiTransport> split_mpi(int color) override {
+    barrier();
+    MPI_Comm part = MPI_COMM_NULL;
+    check(MPI_Comm_split(comm_, color, rank(), &part));
+    return std::make_shared<MpiCommunicator>(part, timeout_);
+  }
+
+ private:
+  static bool is_small(const at::Tensor& tensor) {
+    return tensor.nbytes() <= most_bytes_without_blocking;
+  }
+
+  // Starts a request on `buffer` and waits for it.
+  template <typename Start>
+  void run(std::string_view operation, const at::Tensor& buffer, Start start) {
+    if (abandoned_) fail("cannot start {}: an earlier wait for the other ranks failed", operation);
+    if (!mpi_is_running()) {
+      fail("cannot start {}: MPI has been finalised. Finish with accel before MPI_Finalize().",
+           operation);
+    }
+    MPI_Request request = MPI_REQUEST_NULL;
+    check(start(&request));
+    const auto complete = [&] {
+      int done = 0;
+      check(MPI_Test(&request, &done, MPI_STATUS_IGNORE));
+      return done != 0;
+    };
+    const WaitResult result = wait_until(complete, timeout_, &cancelled_);
+    if (result == WaitResult::Ready) return;
+    // A collective cannot be withdrawn, and may still write when the others arrive.
+    abandoned_ = true;
+    static_cast<void>(at::Tensor(buffer).unsafeReleaseTensorImpl());
+    if (result == WaitResult::Cancelled) fail("{} was cancelled", operation);
+    fail(
+        "waited {:g} s for the other ranks in {}. One has stopped or taken another path; if it is "
+        "only slow, raise the timeout option.",
+        timeout_.count(), operation);
+  }
+
+  MPI_Comm comm_;
+  Seconds timeout_;
+  int host_;
+  bool spans_hosts_ = false;
+  bool abandoned_ = false;
+  std::atomic<bool> cancelled_ = false;
+};
+
+}  // namespace
+
+std::shared_ptr<MpiTransport> make_mpi_communicator(std::optional<int> handle, Seconds timeout) {
+  MPI_Comm lent = handle ? MPI_Comm_f2c(*handle) : MPI_COMM_WORLD;
+  if (lent == MPI_COMM_NULL) {
+    fail("the lent communicator is MPI_COMM_NULL. Only its members may create an Accelerator.");
+  }
+  MPI_Comm own = MPI_COMM_NULL;
+  check(MPI_Comm_dup(lent, &own));
+  return std::make_shared<MpiCommunicator>(own, timeout);
+}
+
+}  // namespace accel::detail

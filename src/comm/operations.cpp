@@ -1,0 +1,173 @@
+#include "comm/operations.hpp"
+
+#include <ATen/Functions.h>
+#include <fmt/ranges.h>
+
+#include <algorithm>
+
+#include "base/report.hpp"
+#include "torch_internals/tensors.hpp"
+
+namespace accel::detail {
+namespace {
+
+std::optional<int64_t> wrap_dim(const at::Tensor& tensor, int64_t dim) {
+  if (dim < -tensor.dim() || dim >= tensor.dim()) return std::nullopt;
+  return dim < 0 ? dim + tensor.dim() : dim;
+}
+
+// "gather(), float32[8, 128]". The size of `free_dim` may differ between ranks and shows as "*".
+std::string signature(std::string_view call, const Leaves& leaves,
+                      std::optional<int64_t> free_dim = {}) {
+  std::string text(call);
+  for (const at::Tensor* tensor : leaves.tensors) {
+    if (tensor->layout() != at::kStrided) {
+      fail("{} takes no sparse tensors. Call to_dense() first.", call);
+    }
+    std::vector<std::string> sizes;
+    for (const int64_t size : tensor->sizes()) sizes.push_back(std::to_string(size));
+    if (const auto dim = free_dim ? wrap_dim(*tensor, *free_dim) : std::nullopt) sizes[*dim] = "*";
+    text += fmt::format(", {}[{}]", dtype_name(tensor->scalar_type()), fmt::join(sizes, ", "));
+  }
+  return leaves.structure == "T" ? text : fmt::format("{} in {}", text, leaves.structure);
+}
+
+at::Tensor dense_copy(const at::Tensor& tensor) {
+  return at::empty(tensor.sizes(), tensor.options()).copy_(tensor.detach());
+}
+
+at::Tensor concatenated(Communicator& ranks, const at::Tensor& tensor) {
+  const auto part = dense_copy(at::atleast_1d(tensor));
+  auto sizes = part.sizes().vec();
+  sizes[0] *= ranks.size();
+  auto whole = at::empty(sizes, part.options());
+  ranks.all_gather(whole, part);
+  return whole;
+}
+
+at::Tensor padded(const at::Tensor& tensor, int64_t size, const Padding& padding) {
+  auto sizes = tensor.sizes().vec();
+  sizes[padding.dim] = size;
+  auto result = at::full(sizes, padding.value, tensor.options());
+  const int64_t own = tensor.size(padding.dim);
+  result.narrow(padding.dim, padding.in_front ? size - own : 0, own).copy_(tensor.detach());
+  return result;
+}
+
+// The dtype in which a reduction of this tensor is meaningful.
+at::ScalarType reduction_dtype(const at::Tensor& tensor, ReduceOp op) {
+  if (tensor.is_floating_point() || tensor.is_complex()) return tensor.scalar_type();
+  if (op == ReduceOp::Mean) return at::kDouble;
+  return op == ReduceOp::Sum ? at::kLong : tensor.scalar_type();
+}
+
+}  // namespace
+
+void gather(Communicator& ranks, const Leaves& leaves) {
+  ranks.require_same(
+      signature("gather()", leaves),
+      "Use pad_across_processes() first, or gather_for_metrics() inside a loader's loop.");
+  for (at::Tensor* tensor : leaves.tensors) *tensor = concatenated(ranks, *tensor);
+}
+
+void gather_rows(Communicator& ranks, const Leaves& leaves, std::span<const int64_t> keep) {
+  ranks.require_same(signature("gather_for_metrics()", leaves, 0),
+                     "Use pad_across_processes() on the dims that differ.");
+  for (at::Tensor* tensor : leaves.tensors) {
+    auto own = at::atleast_1d(*tensor);
+    if (!keep.empty()) own = own.slice(0, 0, keep[ranks.rank()]);
+    const auto counts = ranks.all_gather_number(own.size(0));
+    const int64_t most = std::ranges::max(counts);
+    const auto whole = concatenated(ranks, padded(own, most, {}));
+    std::vector<at::Tensor> parts;
+    parts.reserve(counts.size());
+    for (const int64_t count : counts)
+      parts.push_back(whole.narrow(0, std::ssize(parts) * most, count));
+    *tensor = at::cat(parts);
+  }
+}
+
+void reduce(Communicator& ranks, const Leaves& leaves, ReduceOp op) {
+  constexpr std::array names{"sum", "mean", "min", "max"};
+  ranks.require_same(
+      signature(fmt::format("reduce(), {}", names.at(static_cast<size_t>(op))), leaves),
+      "Pass the same reduction, shapes and dtypes on all ranks.");
+  for (at::Tensor* tensor : leaves.tensors) {
+    const auto result = dense_copy(tensor->to(reduction_dtype(*tensor, op)));
+    if (result.is_complex() && (op == ReduceOp::Sum || op == ReduceOp::Mean)) {
+      ranks.all_reduce(at::view_as_real(result), op);
+    } else {
+      ranks.all_reduce(result.scalar_type() == at::kBool ? result.view(at::kByte) : result, op);
+    }
+    *tensor = result;
+  }
+}
+
+void check_root(const Communicator& ranks, std::string_view operation, int root) {
+  if (root >= 0 && root < ranks.size()) return;
+  fail("{} names rank {}, but the ranks are 0 to {}", operation, root, ranks.size() - 1);
+}
+
+void broadcast(Communicator& ranks, const Leaves& leaves, int root) {
+  ranks.require_same(signature(fmt::format("broadcast(), from rank {}", root), leaves),
+                     "Use broadcast_object() where only the sender knows the shapes.");
+  check_root(ranks, "broadcast()", root);
+  for (at::Tensor* tensor : leaves.tensors) {
+    *tensor = dense_copy(*tensor);
+    ranks.broadcast(*tensor, root);
+  }
+}
+
+void pad_across_processes(Communicator& ranks, const Leaves& leaves, const Padding& padding) {
+  std::string call = fmt::format("pad_across_processes(), dim {}", padding.dim);
+  for (const at::Tensor* tensor : leaves.tensors) call += fmt::format(", {} dims", tensor->dim());
+  ranks.require_same(call, "Pass tensors with the same number of dims on all ranks.");
+  bool padded_any = leaves.tensors.empty();
+  for (at::Tensor* tensor : leaves.tensors) {
+    // A batch may hold labels beside the sequences that have this dim.
+    const auto dim = wrap_dim(*tensor, padding.dim);
+    if (!dim) continue;
+    const int64_t most = std::ranges::max(ranks.all_gather_number(tensor->size(*dim)));
+    *tensor =
+        padded(*tensor, most, {.dim = *dim, .value = padding.value, .in_front = padding.in_front});
+    padded_any = true;
+  }
+  if (!padded_any) {
+    fail("pad_across_processes() was given dim {}, which {} does not have", padding.dim,
+         describe(*leaves.tensors.front()));
+  }
+}
+
+void copy_from_first_rank(Communicator& ranks, const std::vector<at::Tensor>& tensors) {
+  if (ranks.size() == 1) return;
+  constexpr size_t message_bytes = size_t{16} << 20;
+  for (size_t first = 0; first < tensors.size();) {
+    std::vector<at::Tensor> targets;
+    std::vector<at::Tensor> parts;
+    for (size_t bytes = 0; first < tensors.size() && bytes < message_bytes; ++first) {
+      if (tensors[first].numel() == 0) continue;
+      targets.push_back(untracked(tensors[first]));
+      parts.push_back(dense_copy(targets.back()).view(-1).view(at::kByte));
+      bytes += parts.back().nbytes();
+    }
+    if (parts.empty()) continue;
+    const auto message = parts.size() == 1 ? parts[0] : at::cat(parts);
+    ranks.broadcast(message, 0);
+    if (ranks.rank() == 0) continue;
+    int64_t offset = 0;
+    for (size_t index = 0; index < parts.size(); offset += parts[index++].numel()) {
+      // The message is not aligned for every dtype, so values come back through their own part.
+      const auto& part = parts[index].copy_(message.narrow(0, offset, parts[index].numel()));
+      auto values = part.view(targets[index].scalar_type()).view(targets[index].sizes());
+      // An expanded buffer, such as a mask, holds each value once and refuses a full write.
+      for (int64_t dim = 0; dim < values.dim(); ++dim) {
+        if (targets[index].stride(dim) != 0) continue;
+        targets[index] = targets[index].narrow(dim, 0, 1);
+        values = values.narrow(dim, 0, 1);
+      }
+      targets[index].copy_(values);
+    }
+  }
+}
+
+}  // namespace accel::detail

@@ -1,0 +1,17 @@
+#pragma once
+
+#include <memory>
+
+#include "comm/mpi_communicator.hpp"
+
+namespace accel::detail {
+
+/// The transport in which ranks of one host reduce straight out of each other's memory, and only
+/// each host's result crosses the network. Everything but reductions goes through `mpi`.
+///
+/// Collective. Ranks that pass the same `host` must be on one machine. Returns `mpi` itself on all
+/// ranks if no two share a host or memory cannot be shared.
+std::shared_ptr<Communicator> make_shared_window_communicator(std::shared_ptr<MpiTransport> mpi,
+                                                              int host);
+
+}  // namespace accel::detail

@@ -1,0 +1,66 @@
+#pragma once
+
+#include <accel/data_loader.hpp>
+
+#include <memory>
+
+#include "comm/communicator.hpp"
+#include "data/order.hpp"
+#include "data/pass.hpp"
+
+namespace accel::detail {
+
+/// What a prepared loader knows of the job.
+struct LoaderContext {
+  std::shared_ptr<Communicator> ranks = make_single_communicator();
+  std::optional<c10::Device> device{};
+  std::shared_ptr<ActivePasses> passes{};
+};
+
+/// The state behind all copies of a `DataLoader`.
+class Loader : public std::enable_shared_from_this<Loader> {
+ public:
+  /// Throws if the options contradict each other or the source.
+  Loader(Source source, DataLoaderOptions options);
+
+  /// Collective, unless the loader is already prepared in this context.
+  void prepare(LoaderContext context);
+
+  [[nodiscard]] int64_t epoch() const { return epoch_; }
+  void set_epoch(int64_t epoch);
+  [[nodiscard]] int64_t size() const;
+  [[nodiscard]] int64_t real_rows() const;
+
+  /// Makes the next pass, and only that one, start after this many of each rank's batches.
+  void skip_first_batches(int64_t batches);
+
+  /// Collective with a sampler, `dispatch_batches` or `pre_sharded`.
+  std::shared_ptr<Pass> start_pass();
+
+  // For the pass.
+  void complete_epoch() { ++epoch_; }
+  void place(const Erased& batch) const;
+
+ private:
+  [[nodiscard]] bool is_stream() const { return !source_.fetch; }
+  [[nodiscard]] bool dispatches() const;
+  [[nodiscard]] bool is_pre_sharded() const;
+  [[nodiscard]] bool reads_data() const { return !dispatches() || context_.ranks->rank() == 0; }
+  [[nodiscard]] uint64_t own_seed() const;
+  [[nodiscard]] Order own_order() const;
+  [[nodiscard]] BatchPlan plan_for(const Order& order) const;
+  [[nodiscard]] std::optional<BatchPlan> whole_plan() const;
+  void agree_on_size();
+
+  Source source_;
+  DataLoaderOptions options_;
+  LoaderContext context_;
+  uint64_t seed_;
+  int64_t epoch_ = 0;
+  int64_t batches_to_skip_ = 0;
+  /// Where this rank cannot tell from its own dataset. Negative if the length is unknown.
+  std::optional<int64_t> agreed_size_;
+  std::weak_ptr<Pass> pass_;
+};
+
+}  // namespace accel::detail

@@ -1,0 +1,63 @@
+#include "data/pass.hpp"
+
+#include "base/report.hpp"
+#include "data/loader.hpp"
+
+namespace accel::detail {
+
+Pass::Pass(std::shared_ptr<Loader> loader, std::unique_ptr<Feed> feed, int rank, bool may_be_uneven)
+    : loader_(std::move(loader)),
+      feed_(std::move(feed)),
+      rank_(rank),
+      may_be_uneven_(may_be_uneven),
+      upcoming_(feed_->peek()) {}
+
+bool Pass::has_rows(const std::vector<Share>& shares) const {
+  return !shares.empty() && shares[rank_].rows > 0;
+}
+
+Erased Pass::next() {
+  if (finished_) return nullptr;
+  if (!is_open()) {
+    fail(
+        "this pass over a DataLoader was ended by an error or by a newer pass over the same "
+        "loader. A nested loop needs a loader of its own.");
+  }
+  if (at_last_batch()) {
+    finished_ = true;
+    close();
+    loader_->complete_epoch();
+    return nullptr;
+  }
+  try {
+    Erased batch = feed_->take();
+    current_ = std::exchange(upcoming_, feed_->peek());
+    loader_->place(batch);
+    return batch;
+  } catch (...) {
+    close();
+    throw;
+  }
+}
+
+void Pass::require_even(std::string_view operation) const {
+  if (!may_be_uneven_) return;
+  fail(
+      "{} needs every rank, but with even_batches=false this DataLoader can give ranks different "
+      "numbers of batches. Set even_batches or drop_last.",
+      operation);
+}
+
+void ActivePasses::add(const std::shared_ptr<Pass>& pass) {
+  std::erase_if(passes_, [](const auto& known) { return known.expired(); });
+  passes_.push_back(pass);
+}
+
+std::shared_ptr<const Pass> ActivePasses::innermost() const {
+  for (size_t index = passes_.size(); index-- > 0;) {
+    if (auto pass = passes_[index].lock(); pass && pass->is_open()) return pass;
+  }
+  return nullptr;
+}
+
+}  // namespace accel::detail

@@ -1,0 +1,55 @@
+#pragma once
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "data/feeds.hpp"
+
+namespace accel::detail {
+
+class Loader;
+
+/// One loop over a loader. It looks one round ahead, to know when a batch is the last.
+class Pass {
+ public:
+  Pass(std::shared_ptr<Loader> loader, std::unique_ptr<Feed> feed, int rank, bool may_be_uneven);
+
+  /// This rank's next batch, or null at the end, which completes the loader's epoch.
+  Erased next();
+  /// Stops the workers. `next` throws from then on.
+  void close() { feed_.reset(); }
+
+  [[nodiscard]] bool is_open() const { return feed_ != nullptr; }
+  [[nodiscard]] bool at_last_batch() const { return !has_rows(upcoming_); }
+  /// Every rank's share of the current round.
+  [[nodiscard]] const std::vector<Share>& shares() const { return current_; }
+
+  /// Throws if some ranks may leave the loop before others, so that a collective in it could hang.
+  void require_even(std::string_view operation) const;
+
+ private:
+  [[nodiscard]] bool has_rows(const std::vector<Share>& shares) const;
+
+  std::shared_ptr<Loader> loader_;  // Before the feed, whose workers use its dataset.
+  std::unique_ptr<Feed> feed_;
+  int rank_;
+  bool may_be_uneven_;
+  bool finished_ = false;
+  std::vector<Share> current_;
+  std::vector<Share> upcoming_;
+};
+
+/// The passes over prepared loaders that are under way. An evaluation loop inside a training loop
+/// hides the outer pass only while it runs.
+class ActivePasses {
+ public:
+  void add(const std::shared_ptr<Pass>& pass);
+  /// The pass started last among those still open, or null.
+  [[nodiscard]] std::shared_ptr<const Pass> innermost() const;
+
+ private:
+  std::vector<std::weak_ptr<Pass>> passes_;
+};
+
+}  // namespace accel::detail

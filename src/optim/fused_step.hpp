@@ -1,0 +1,42 @@
+// One step of the user's own SGD, Adam or AdamW on LibTorch's fused kernels. State stays in the
+// optimizer, in its usual form, so `torch::save` and a plain `step()` keep working.
+#pragma once
+
+#include <torch/optim/optimizer.h>
+
+#include <span>
+#include <vector>
+
+#include "base/integers.hpp"
+
+namespace accel::detail {
+
+/// One weight that has a gradient.
+struct WeightUpdate {
+  at::Tensor weight;
+  at::Tensor gradient;
+  /// The optimizer's own state tensors for it, which are undefined before the first step and must
+  /// be zeros by the time of `apply_updates`.
+  std::vector<at::Tensor*> state;
+  size_t group = 0;
+  int64_t step = 0;  ///< This step's number, from 1.
+};
+
+/// Whether the class is exactly one of the three. A subclass may step differently.
+bool has_fused_kernel(const torch::optim::Optimizer& optimizer);
+
+/// Whether there is a kernel, and all weights and gradients are dense and real, as it needs.
+bool can_fuse(torch::optim::Optimizer& optimizer);
+
+/// Counts a step in the optimizer's state and lists its work, in rounds. There is one round unless
+/// a tied weight is listed several times, which LibTorch then updates as often.
+std::vector<std::vector<WeightUpdate>> begin_fused_step(torch::optim::Optimizer& optimizer);
+
+/// Updates elements `parts[i]`, counted in memory order, of `updates[i]`.
+void apply_updates(torch::optim::Optimizer& optimizer, std::span<const WeightUpdate> updates,
+                   std::span<const Range> parts);
+
+/// Creates missing state and updates every element.
+void apply_whole_updates(torch::optim::Optimizer& optimizer, std::span<const WeightUpdate> updates);
+
+}  // namespace accel::detail

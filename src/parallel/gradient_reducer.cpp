@@ -1,0 +1,197 @@
+#include "parallel/gradient_reducer.hpp"
+
+#include <ATen/ops/from_blob.h>
+#include <ATen/ops/view_as_real.h>
+
+#include <algorithm>
+#include <map>
+#include <unordered_map>
+
+#include "base/report.hpp"
+#include "parallel/plans.hpp"
+#include "torch_internals/tensors.hpp"
+
+namespace accel::detail {
+namespace {
+
+constexpr int64_t alignment_bytes = 64;
+
+template <typename Function>
+void for_each_parameter(const Replicas& replicas, Function function) {
+  for (const auto& replica : replicas) {
+    for (const auto& parameter : replica->parameters) function(*parameter);
+  }
+}
+
+}  // namespace
+
+// What holds for a parameter on any rank.
+struct GradientReducer::Usage {
+  uint8_t trainable = 0;
+  uint8_t has_gradient = 0;
+  uint8_t unreduced = 0;
+};
+
+GradientReducer::GradientReducer(std::shared_ptr<Communicator> ranks, Settings settings)
+    : ranks_(std::move(ranks)), traffic_(ranks_), settings_(settings) {
+  if (!settings_.overlap) return;
+  traffic_ = ranks_->split(0);
+  background_ = std::make_unique<BackgroundReducer>(traffic_);
+}
+
+void GradientReducer::begin(Replicas replicas) {
+  land();  // Of a reduction that was abandoned.
+  replicas_ = std::move(replicas);
+  for_each_parameter(replicas_, [](Parameter& parameter) { parameter.sent = false; });
+  reducing_ = true;
+  if (!background_) return;
+
+  // Ranks must start the same buckets before they can know what the others used, so they go by what
+  // they agreed on in the last two reductions. A wrong guess costs time, not correctness.
+  ranks_->require_same("backward()");
+  for (size_t index = replicas_.size(); index-- > 0;) {
+    for (const auto& bucket : replicas_[index]->buckets) {
+      if (!bucket->regular) continue;
+      bucket->waiting_for = std::ranges::count(bucket->members, true, &Parameter::expected);
+      queued_.push_back(bucket.get());
+    }
+  }
+}
+
+void GradientReducer::on_gradient(Parameter& parameter) {
+  const std::scoped_lock lock(mutex_);
+  if (parameter.weight.grad().defined()) parameter.touched = true;
+  if (parameter.bucket == nullptr || parameter.bucket->in_flight) return;
+  // Copying at once reads the gradient from the cache, and lets the next one reuse its memory.
+  parameter.move_gradient_to_slot();
+  if (!reducing_ || !background_) return;
+  if (std::exchange(parameter.expected, false)) --parameter.bucket->waiting_for;
+  while (!queued_.empty() && queued_.front()->waiting_for <= 0) {
+    start(*queued_.front());
+    queued_.pop_front();
+    ++overlapped_buckets_;
+  }
+}
+
+void GradientReducer::start(Bucket& bucket) {
+  for (Parameter* member : bucket.members) {
+    member->fill_slot();
+    // Should backward come by again, it must not write into memory that is being reduced.
+    member->weight.mutable_grad().reset();
+    member->touched = false;
+  }
+  bucket.in_flight = true;
+  flights_.push_back({&bucket, background_->start_all_reduce(bucket.memory, ReduceOp::Mean)});
+}
+
+void GradientReducer::land() {
+  for (auto& flight : std::exchange(flights_, {})) {
+    flight.done.get();
+    flight.bucket->in_flight = false;
+  }
+}
+
+void GradientReducer::abandon() {
+  reducing_ = false;
+  queued_.clear();
+}
+
+void GradientReducer::finish() {
+  reducing_ = false;
+  for (Bucket* bucket : std::exchange(queued_, {})) start(*bucket);
+  std::vector<Bucket*> started(flights_.size());
+  std::ranges::transform(flights_, started.begin(), &Flight::bucket);
+  land();
+
+  std::vector<Usage> usage;
+  for_each_parameter(replicas_, [&](const Parameter& parameter) {
+    usage.push_back(
+        {.trainable = static_cast<uint8_t>(parameter.weight.requires_grad()),
+         .has_gradient = static_cast<uint8_t>(parameter.sent || parameter.weight.grad().defined()),
+         .unreduced = static_cast<uint8_t>(parameter.has_local_gradient())});
+  });
+  ranks_->require_same(fmt::format("backward(), over {} prepared parameters", usage.size()),
+                       "Prepare the same objects, and keep their handles, on all ranks.");
+  ranks_->all_reduce(
+      at::from_blob(usage.data(), {std::ssize(usage) * int64_t{sizeof(Usage)}}, at::kByte),
+      ReduceOp::Max);
+
+  for (Bucket* bucket : started) {
+    for (Parameter* member : bucket->members) member->take_back_slot();
+  }
+  std::span<const Usage> rest = usage;
+  for (const auto& replica : replicas_) {
+    reduce_rest(*replica, rest.first(replica->parameters.size()), started);
+    rest = rest.subspan(replica->parameters.size());
+  }
+  replicas_.clear();
+}
+
+void GradientReducer::reduce_rest(Replica& replica, std::span<const Usage> usage,
+                                  const std::vector<Bucket*>& started) {
+  std::unordered_map<const Parameter*, Usage> usage_of;
+  std::vector<Parameter*> unplaced;
+  bool needs_buckets = false;
+  for (size_t index = 0; index < usage.size(); ++index) {
+    Parameter& parameter = *replica.parameters[index];
+    usage_of[&parameter] = usage[index];
+    if (parameter.bucket != nullptr) continue;
+    if (usage[index].trainable || usage[index].unreduced) unplaced.push_back(&parameter);
+    needs_buckets = needs_buckets || usage[index].unreduced;
+  }
+  // A model that is only evaluated never gets buckets, and a weight thawed later gets new ones.
+  if (needs_buckets) add_buckets(replica, unplaced);
+
+  for (const auto& bucket : replica.buckets) {
+    const auto any_member = [&](uint8_t Usage::* fact) {
+      return std::ranges::any_of(bucket->members,
+                                 [&](Parameter* member) { return usage_of[member].*fact != 0; });
+    };
+    const bool unreduced = any_member(&Usage::unreduced);
+    if (unreduced) {
+      for (Parameter* member : bucket->members) member->fill_slot();
+      traffic_->all_reduce(bucket->memory, ReduceOp::Mean);
+    }
+    const bool took_part = unreduced || std::ranges::count(started, bucket.get()) > 0;
+    const bool needed = took_part && any_member(&Usage::has_gradient);
+    bucket->regular = needed && bucket->reduced_last_time;
+    bucket->reduced_last_time = needed;
+    for (Parameter* member : bucket->members) {
+      member->touched = false;
+      if (!took_part) continue;
+      member->expected = usage_of[member].has_gradient != 0;
+      member->weight.mutable_grad() = member->expected ? member->slot : at::Tensor();
+    }
+  }
+}
+
+void GradientReducer::add_buckets(Replica& replica, const std::vector<Parameter*>& parameters) {
+  std::map<at::ScalarType, std::vector<Parameter*>> by_dtype;
+  for (Parameter* parameter : parameters) {
+    by_dtype[parameter->weight.scalar_type()].push_back(parameter);
+  }
+  for (const auto& [dtype, members] : by_dtype) {
+    // Transports know only real numbers.
+    const int64_t width = at::isComplexType(dtype) ? 2 : 1;
+    const auto real_dtype = c10::toRealValueType(dtype);
+    const auto item_bytes = static_cast<int64_t>(c10::elementSize(real_dtype));
+    std::vector<int64_t> sizes;
+    for (const Parameter* member : members) sizes.push_back(member->weight.numel() * width);
+    const BucketPlan plan =
+        plan_buckets(sizes, settings_.bucket_bytes / item_bytes, alignment_bytes / item_bytes);
+    const auto memory = traffic_->allocate(plan.total, real_dtype);
+
+    for (const auto& planned : plan.buckets) {
+      Bucket& bucket = *replica.buckets.emplace_back(std::make_unique<Bucket>());
+      bucket.memory = memory.narrow(0, planned.elements.begin, planned.elements.size());
+      for (const size_t index : planned.members) {
+        Parameter& member = *bucket.members.emplace_back(members[index]);
+        member.bucket = &bucket;
+        member.memory = memory.narrow(0, plan.offsets[index], sizes[index]);
+        member.slot = place_in(member.memory, member.weight);
+      }
+    }
+  }
+}
+
+}  // namespace accel::detail

@@ -1,0 +1,56 @@
+#include "parallel/replica.hpp"
+
+#include "base/report.hpp"
+#include "torch_internals/tensors.hpp"
+
+namespace accel::detail {
+
+bool Parameter::has_local_gradient() const {
+  return weight.grad().defined() && (touched || !weight.grad().is_same(slot));
+}
+
+void Parameter::make_slot_writable() {
+  if (slot.dtype() != weight.dtype() || slot.sizes() != weight.sizes()) {
+    fail(
+        "the weight {} was {} when training began and is now {}. Convert or resize a model before "
+        "prepare().",
+        name, describe(slot), describe(weight));
+  }
+  // In plain LibTorch a gradient that the program has kept survives zero_grad() and the next
+  // backward. So it moves out, rather than be overwritten.
+  if (is_referenced_elsewhere(slot)) {
+    move_to_own_memory(slot);
+    slot = place_in(memory, weight);
+  }
+}
+
+void Parameter::move_gradient_to_slot() {
+  at::Tensor& gradient = weight.mutable_grad();
+  if (!gradient.defined() || gradient.is_same(slot)) return;
+  make_slot_writable();
+  if (gradient.layout() == at::kStrided) {
+    slot.copy_(gradient.detach());
+  } else {
+    slot.zero_().add_(gradient.detach());
+  }
+  gradient = slot;
+}
+
+void Parameter::fill_slot() {
+  move_gradient_to_slot();
+  if (weight.grad().defined()) {
+    sent = true;
+  } else {
+    make_slot_writable();
+    slot.zero_();
+  }
+}
+
+void Parameter::take_back_slot() {
+  at::Tensor& late = weight.mutable_grad();
+  if (late.defined()) slot.add_(late.detach());
+  sent = sent || late.defined();
+  late = slot;
+}
+
+}  // namespace accel::detail

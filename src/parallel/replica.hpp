@@ -1,0 +1,71 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <functional>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "torch_internals/gradient_hook.hpp"
+
+namespace accel::detail {
+
+struct Bucket;
+
+/// A trainable tensor that all ranks hold alike, and its gradient's way through a reduction.
+struct Parameter {
+  std::string name;
+  at::Tensor weight;
+  std::unique_ptr<GradientHook> hook;
+
+  /// Its place in a bucket, from the first reduction on.
+  Bucket* bucket = nullptr;
+  at::Tensor memory;
+  /// `memory` in the weight's shape. After a reduction this tensor is `weight.grad()`.
+  at::Tensor slot;
+
+  /// Backward has added to the gradient since it was last sent.
+  bool touched = false;
+  /// Some rank's backward reached it in the last reduction, so an overlapped one waits for it.
+  bool expected = false;
+  /// What `slot` holds in the reduction under way includes a gradient of this rank's.
+  bool sent = false;
+  /// A gradient that an earlier window left, kept out of the open window's arithmetic.
+  at::Tensor set_aside;
+
+  /// Whether the gradient is something other than the result of the last reduction.
+  [[nodiscard]] bool has_local_gradient() const;
+  /// Makes `slot` the gradient, if there is one.
+  void move_gradient_to_slot();
+  /// Makes `slot` hold this rank's contribution: the gradient, or zeros.
+  void fill_slot();
+  /// After an overlapped reduction: adds what backward produced too late for it.
+  void take_back_slot();
+
+ private:
+  void make_slot_writable();
+};
+
+/// Gradients that are reduced in one call.
+struct Bucket {
+  at::Tensor memory;
+  std::vector<Parameter*> members;
+  /// It took part in the last reduction and the one before, so an overlapped one starts it unasked.
+  bool regular = false;
+  bool reduced_last_time = true;
+  /// Expected members that backward has not reached yet.
+  int64_t waiting_for = 0;
+  bool in_flight = false;
+};
+
+/// The tensors of one model, or those that an optimizer has outside any model.
+struct Replica {
+  std::vector<std::unique_ptr<Parameter>> parameters;
+  std::vector<std::unique_ptr<Bucket>> buckets;
+  std::function<std::vector<at::Tensor>()> buffers;
+  /// Replicas that were first to register parameters of this one.
+  std::vector<std::shared_ptr<Replica>> owners;
+};
+
+}  // namespace accel::detail

@@ -1,0 +1,59 @@
+#pragma once
+
+#include <map>
+#include <memory>
+
+#include "base/report.hpp"
+#include "config/settings.hpp"
+#include "data/pass.hpp"
+#include "state/job.hpp"
+#include "training/managed_optimizer.hpp"
+#include "training/managed_scheduler.hpp"
+#include "training/training_step.hpp"
+
+namespace accel::detail {
+
+/// What was prepared, by the address of the user's object, for as long as a handle holds it.
+template <typename Entry>
+class Registry {
+ public:
+  template <typename Make>
+  std::shared_ptr<Entry> find_or(const void* object, Make make) {
+    std::erase_if(entries_, [](const auto& entry) { return entry.second.expired(); });
+    if (const auto found = entries_.find(object); found != entries_.end()) {
+      return found->second.lock();
+    }
+    std::shared_ptr<Entry> entry = make();
+    entries_[object] = entry;
+    return entry;
+  }
+
+  template <typename Function>
+  void for_each(Function function) const {
+    for (const auto& [object, entry] : entries_) {
+      if (const auto alive = entry.lock()) function(*alive);
+    }
+  }
+
+ private:
+  std::map<const void*, std::weak_ptr<Entry>> entries_;
+};
+
+/// Everything that an `Accelerator` owns.
+struct Runtime {
+  Settings settings;
+  Job job;
+  std::shared_ptr<TrainingStep> step;
+  std::shared_ptr<ActivePasses> passes = std::make_shared<ActivePasses>();
+  Registry<Replica> models;
+  Registry<ManagedOptimizer> optimizers;
+  Registry<ManagedScheduler> schedulers;
+  bool trigger = false;
+  OneTimeWarning about_padded_scalars;
+
+  std::shared_ptr<ManagedScheduler> manage_scheduler(const void* scheduler) {
+    return schedulers.find_or(scheduler, [&] { return std::make_shared<ManagedScheduler>(step); });
+  }
+};
+
+}  // namespace accel::detail

@@ -1,0 +1,21 @@
+// Which launcher started this process, going by its variables.
+#pragma once
+
+#include <string_view>
+
+#include "config/environment.hpp"
+
+namespace accel::detail {
+
+struct LaunchedAs {
+  std::string_view launcher = "no launcher";
+  /// Whether the launcher can connect ranks through MPI. torchrun cannot.
+  bool serves_mpi = false;
+  int rank = 0;
+  int ranks = 1;
+};
+
+/// Throws if the variables are not numbers or contradict each other.
+LaunchedAs discover_launch(const Environment& environment);
+
+}  // namespace accel::detail

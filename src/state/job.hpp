@@ -1,0 +1,26 @@
+#pragma once
+
+#include <accel/state.hpp>
+
+#include <memory>
+#include <optional>
+
+#include "comm/communicator.hpp"
+#include "config/environment.hpp"
+#include "config/settings.hpp"
+
+namespace accel::detail {
+
+/// This process's place among the ranks, and its connection to them.
+struct Job {
+  AcceleratorState state;
+  std::shared_ptr<Communicator> world;
+};
+
+/// Connects to the other ranks: those of the lent MPI communicator if there is one, else those that
+/// the launcher or the host program's MPI started. Throws if there should be others and they cannot
+/// be reached. A process on its own does not start MPI.
+Job join_job(const Settings& settings, const Environment& environment,
+             std::optional<int> lent_communicator);
+
+}  // namespace accel::detail

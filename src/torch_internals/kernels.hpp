@@ -1,0 +1,33 @@
+// LibTorch's private multi-tensor kernels.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+#include <torch/optim/adam.h>
+#include <torch/optim/adamw.h>
+#include <torch/optim/sgd.h>
+
+#include <array>
+#include <vector>
+
+namespace accel::detail {
+
+/// Lists of equal length, on one device and of one dtype. Every tensor must be contiguous: the
+/// kernels are silently wrong otherwise. They do not bump version counters.
+struct FusedOperands {
+  std::vector<at::Tensor> weights;
+  std::vector<at::Tensor> gradients;
+  /// SGD: momentum. Adam: mean, variance and, with amsgrad, largest variance. The rest are empty.
+  std::array<std::vector<at::Tensor>, 3> state;
+};
+
+/// `step` counts from 1. SGD only asks whether it is 1, when momentum starts as the gradient.
+void fused_update(const torch::optim::SGDOptions& options, const FusedOperands& operands,
+                  int64_t step);
+void fused_update(const torch::optim::AdamOptions& options, const FusedOperands& operands,
+                  int64_t step);
+void fused_update(const torch::optim::AdamWOptions& options, const FusedOperands& operands,
+                  int64_t step);
+
+std::vector<at::Tensor> norm_each(at::TensorList tensors, double order);
+
+}  // namespace accel::detail

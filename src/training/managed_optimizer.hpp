@@ -1,0 +1,45 @@
+#pragma once
+
+#include <torch/optim/optimizer.h>
+
+#include <memory>
+#include <vector>
+
+#include "parallel/shared_update.hpp"
+#include "training/training_step.hpp"
+
+namespace accel::detail {
+
+/// The state behind all `PreparedOptimizer` handles to one optimizer.
+class ManagedOptimizer {
+ public:
+  /// Collective. Registers the optimizer's tensors that belong to no prepared model.
+  ManagedOptimizer(torch::optim::Optimizer& optimizer, const std::shared_ptr<TrainingStep>& step);
+
+  [[nodiscard]] torch::optim::Optimizer& optimizer() const { return optimizer_; }
+
+  void step();
+  at::Tensor step(const torch::optim::Optimizer::LossClosure& closure);
+  void zero_grad(bool set_to_none);
+
+  /// For when the Accelerator is gone, and the plain optimizer may be used again.
+  void release() { shared_update_.stop_sharing(); }
+
+ private:
+  [[nodiscard]] std::vector<at::Tensor> weights() const;
+  void register_weights(TrainingStep& step);
+  void require_same_rates(TrainingStep& step) const;
+  void update(TrainingStep& step);
+
+  torch::optim::Optimizer& optimizer_;
+  std::weak_ptr<TrainingStep> step_;
+  std::vector<at::Tensor> registered_;
+  std::shared_ptr<Replica> replica_;
+  int64_t last_reduction_ = 0;
+  SharedUpdate shared_update_;
+};
+
+/// Throws if the Accelerator that made a handle has been destroyed.
+std::shared_ptr<TrainingStep> lock_step(const std::weak_ptr<TrainingStep>& step);
+
+}  // namespace accel::detail

@@ -1,0 +1,150 @@
+#include "training/training_step.hpp"
+
+#include <ATen/ops/full_like.h>
+
+#include "torch_internals/tensors.hpp"
+
+namespace accel::detail {
+namespace {
+
+GradientReducer::Settings reducer_settings(Communicator& ranks, const Settings& settings) {
+  constexpr double mebibyte = 1 << 20;
+  constexpr double largest_cap = 1e9;  // Keeps "no limit" within an integer.
+  // On one host, backward and the reduction would only take turns on the same cores.
+  bool overlap = settings.overlap_communication.value_or(ranks.spans_hosts()) && ranks.size() > 1;
+  if (overlap && ranks.all_reduce_number(ranks.allows_threads() ? 1 : 0, ReduceOp::Min) == 0) {
+    if (settings.overlap_communication) {
+      fail(
+          "overlap_communication needs MPI_THREAD_MULTIPLE. Ask for it in MPI_Init_thread(), or "
+          "leave the option unset.");
+    }
+    overlap = false;
+  }
+  return {.bucket_bytes =
+              static_cast<int64_t>(std::min(settings.bucket_cap_mb, largest_cap) * mebibyte),
+          .overlap = overlap};
+}
+
+}  // namespace
+
+TrainingStep::TrainingStep(const std::shared_ptr<Communicator>& ranks, c10::Device device,
+                           const Settings& settings)
+    : settings_(settings),
+      engine_(ranks, device, reducer_settings(*ranks, settings)),
+      window_(settings.gradient_accumulation_steps) {}
+
+void TrainingStep::enter_micro_batch(bool ends_epoch) {
+  if (in_micro_batch_) fail("accumulate() is already open. Open one scope per micro-batch.");
+  in_micro_batch_ = true;
+  ever_accumulated_ = true;
+  reductions_before_micro_batch_ = reductions_;
+  window_.begin_micro_batch(ends_epoch && settings_.sync_with_dataloader);
+}
+
+void TrainingStep::backward(const at::Tensor& loss, std::optional<double> weight,
+                            bool retain_graph) {
+  if (!loss.defined() || loss.numel() != 1) {
+    fail("backward() needs a loss with one element, but was given {}. Take its mean.",
+         describe(loss));
+  }
+  if (weight && no_sync_depth_ > 0 && (!in_micro_batch_ || window_.closes())) {
+    fail("backward() cannot weigh a loss across ranks under no_sync(). Use accumulate() instead.");
+  }
+  if (!in_micro_batch_) {
+    if (settings_.gradient_accumulation_steps > 1 && !ever_accumulated_) {
+      about_scope_(fmt::format(
+          "gradient_accumulation_steps is {}, but backward() was called outside accumulate(), so "
+          "every batch makes an update. Open `const auto scope = accelerator.accumulate();` at the "
+          "top of the loop.",
+          settings_.gradient_accumulation_steps));
+    } else if (window_.is_open()) {
+      about_early_close_(
+          "backward() was called outside accumulate(), which closes the open window");
+    }
+    reductions_before_micro_batch_ = reductions_;
+    window_.begin_micro_batch(/*force_close=*/true);
+  }
+
+  const bool was_open = window_.is_open();
+  const bool was_closed = window_.is_closed();
+  const auto factors = window_.add_loss(weight, [&](double sum) { return mean_over_ranks(sum); });
+  apply(factors, was_open, was_closed);
+  last_loss_factor_ = factors.loss;
+  const auto run = [&] {
+    // A mean over no items is NaN, and stays NaN when multiplied by 0.
+    if (factors.loss != 0) loss.backward(at::full_like(loss.detach(), factors.loss), retain_graph);
+  };
+  if (window_.closes() && no_sync_depth_ == 0) return reduce(run);
+  owes_reduction_ = true;
+  run();
+}
+
+double TrainingStep::mean_over_ranks(double weight) {
+  engine_.ranks().require_same("backward(), with a weight or at the end of an accumulation window");
+  return engine_.ranks().all_reduce_number(weight, ReduceOp::Mean);
+}
+
+void TrainingStep::apply(const Window::Factors& factors, bool was_open, bool was_closed) {
+  if (was_open) {
+    if (const auto name = engine_.find_cleared_gradient()) {
+      about_clearing_(fmt::format(
+          "the gradient of {} was cleared inside an accumulation window, so earlier micro-batches "
+          "are lost. Call zero_grad() on the prepared optimizer, which waits for the window.",
+          *name));
+    }
+  }
+  if (factors.accumulated != 1) engine_.scale_gradients(factors.accumulated);
+  if (window_.is_open() && !was_open) engine_.set_gradients_aside();
+  if (was_open && !window_.is_open()) engine_.restore_gradients();
+  if (window_.is_closed() && !was_closed) ++closed_windows_;
+}
+
+void TrainingStep::reduce(const std::function<void()>& backward) {
+  engine_.reduce_gradients(backward);
+  if (settings_.broadcast_buffers) engine_.broadcast_buffers();
+  owes_reduction_ = false;
+  ++reductions_;
+}
+
+void TrainingStep::finish_gradients() {
+  if (!window_.is_closed()) {
+    const bool was_open = window_.is_open();
+    if (!was_open && settings_.gradient_accumulation_steps > 1 && engine_.has_local_gradients()) {
+      fail(
+          "these gradients did not come from accelerator.backward(), so they cannot be averaged "
+          "over the accumulation window. Replace loss.backward() by accelerator.backward(loss).");
+    }
+    apply(window_.close([&](double sum) { return mean_over_ranks(sum); }), was_open, false);
+    owes_reduction_ = true;
+  }
+  if (owes_reduction_ || engine_.has_local_gradients()) reduce([] {});
+}
+
+void TrainingStep::finish_gradients(int64_t& last_seen) {
+  finish_gradients();
+  if (reductions_ == last_seen) {
+    engine_.distrust_gradients();
+    reduce([] {});
+  }
+  last_seen = reductions_;
+}
+
+void TrainingStep::clear_gradients(std::span<const at::Tensor> weights, bool set_to_none,
+                                   int64_t last_seen) {
+  if (window_.is_open()) return engine_.drop_set_aside(weights);
+  // In a GAN's closing micro-batch the discriminator's backward has closed the window, while the
+  // generator's is yet to come and must find what earlier micro-batches accumulated.
+  const bool has_stepped = last_seen > reductions_before_micro_batch_;
+  if (in_micro_batch_ && window_.closes() && window_.expects_backward() && !has_stepped) return;
+  for (const at::Tensor& weight : weights) {
+    at::Tensor& gradient = weight.mutable_grad();
+    if (set_to_none) {
+      gradient.reset();
+    } else if (gradient.defined()) {
+      if (gradient.requires_grad()) gradient = gradient.detach();
+      gradient.zero_();
+    }
+  }
+}
+
+}  // namespace accel::detail

@@ -1,0 +1,72 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <memory>
+#include <optional>
+#include <span>
+
+#include "base/report.hpp"
+#include "comm/communicator.hpp"
+#include "config/settings.hpp"
+#include "parallel/data_parallel.hpp"
+#include "training/window.hpp"
+
+namespace accel::detail {
+
+/// Takes gradients from `backward` to the point where they are the same on all ranks, and tells
+/// optimizers and schedulers when that is. Its calls are collective wherever they close a window.
+class TrainingStep {
+ public:
+  /// Collective.
+  TrainingStep(const std::shared_ptr<Communicator>& ranks, c10::Device device,
+               const Settings& settings);
+
+  [[nodiscard]] DataParallel& engine() { return engine_; }
+  [[nodiscard]] const Window& window() const { return window_; }
+
+  void enter_micro_batch(bool ends_epoch);
+  void leave_micro_batch() { in_micro_batch_ = false; }
+  [[nodiscard]] bool in_micro_batch() const { return in_micro_batch_; }
+  void enter_no_sync() { ++no_sync_depth_; }
+  void leave_no_sync() { --no_sync_depth_; }
+
+  void backward(const at::Tensor& loss, std::optional<double> weight, bool retain_graph);
+
+  /// Reduces what `backward` has not: gradients made under `no_sync`, by a plain `loss.backward()`
+  /// or by assignment. The window must be due to close.
+  void finish_gradients();
+  /// The same for an optimizer that last stepped at reduction number `last_seen`, which it updates.
+  /// If nothing was reduced since then, the program has written the gradients itself.
+  void finish_gradients(int64_t& last_seen);
+
+  /// Clears the weights' gradients, except for what the window under way has accumulated.
+  void clear_gradients(std::span<const at::Tensor> weights, bool set_to_none, int64_t last_seen);
+
+  /// Counts windows that have closed.
+  [[nodiscard]] int64_t closed_windows() const { return closed_windows_; }
+  /// What the last loss was multiplied by before the ranks' gradients were averaged.
+  [[nodiscard]] double last_loss_factor() const { return last_loss_factor_; }
+
+ private:
+  double mean_over_ranks(double weight);
+  void apply(const Window::Factors& factors, bool was_open, bool was_closed);
+  void reduce(const std::function<void()>& backward);
+
+  Settings settings_;
+  DataParallel engine_;
+  Window window_;
+  bool in_micro_batch_ = false;
+  bool ever_accumulated_ = false;
+  int no_sync_depth_ = 0;
+  bool owes_reduction_ = false;
+  int64_t reductions_ = 0;
+  int64_t reductions_before_micro_batch_ = 0;
+  int64_t closed_windows_ = 0;
+  double last_loss_factor_ = 1;
+  OneTimeWarning about_scope_;
+  OneTimeWarning about_early_close_;
+  OneTimeWarning about_clearing_;
+};
+
+}  // namespace accel::detail

@@ -1,0 +1,65 @@
+// The arithmetic of gradient accumulation, free of tensors and communication.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <optional>
+
+namespace accel::detail {
+
+/// Counts micro-batches into windows and weighs their losses.
+///
+/// A window's gradient must come out as sum(weight x gradient) / sum(weight) over its micro-batches
+/// and ranks, but the total is known only at its end. So earlier micro-batches use a provisional
+/// scale, which is corrected before the last one's backward. With equal weights in a full window
+/// the provisional scale is the right one, and nothing is corrected.
+class Window {
+ public:
+  explicit Window(int64_t length) : length_(length) {}
+
+  /// Starts a micro-batch. It closes the window if that is full, or if `force_close` is set.
+  void begin_micro_batch(bool force_close);
+
+  /// Whether the current micro-batch, or else the last one, closes its window.
+  [[nodiscard]] bool closes() const { return closes_; }
+  /// Whether gradients are in the provisional scale.
+  [[nodiscard]] bool is_open() const { return scale_.has_value(); }
+  /// Whether a closing backward has run since the window began.
+  [[nodiscard]] bool is_closed() const { return closed_; }
+  /// Whether the window has more micro-batches than the current one.
+  [[nodiscard]] bool accumulates() const { return !closes_ || micro_batches_ > 1; }
+  /// Whether the closing micro-batch has made fewer backward calls so far than the one before it.
+  [[nodiscard]] bool expects_backward() const { return calls_ < earlier_calls_; }
+
+  struct Factors {
+    double accumulated = 1;  ///< To multiply this window's gradients by, before backward.
+    double loss = 1;         ///< To multiply the loss by.
+  };
+
+  /// Accounts for a backward call. Only in a closing micro-batch, and only if the ranks' totals can
+  /// differ, it calls `mean_over_ranks`. Throws if the weight is invalid or at odds with the
+  /// window.
+  Factors add_loss(std::optional<double> weight,
+                   const std::function<double(double)>& mean_over_ranks);
+
+  /// Closes a window whose closing micro-batch made no backward call.
+  Factors close(const std::function<double(double)>& mean_over_ranks);
+
+ private:
+  Factors rescale(double scale, double weight);
+  Factors close_with(double total, double weight);
+
+  int64_t length_;
+  int64_t position_ = 0;  // Micro-batches since the last one that was due to close a window.
+  bool closes_ = true;
+  bool closed_ = false;
+  int64_t micro_batches_ = 0;  // Since a window last closed.
+  int64_t calls_ = 0;
+  int64_t earlier_calls_ = 0;
+  std::optional<bool> weighted_;
+  double weight_ = 0;  // Of the current micro-batch.
+  double earlier_weight_ = 0;
+  std::optional<double> scale_;
+};
+
+}  // namespace accel::detail
