@@ -14,6 +14,7 @@ set(CMAKE_INSTALL_RPATH_USE_LINK_PATH ON)
 include(GNUInstallDirs)
 include(third_party/Dependencies.cmake)
 include(cmake/CompileSettings.cmake)
+include(cmake/accelTesting.cmake)
 
 add_subdirectory(src)
 include(cmake/Install.cmake)

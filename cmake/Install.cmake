@@ -13,5 +13,6 @@ write_basic_package_version_file(accelConfigVersion.cmake COMPATIBILITY AnyNewer
 install(FILES
   "${PROJECT_BINARY_DIR}/accelConfig.cmake"
   "${PROJECT_BINARY_DIR}/accelConfigVersion.cmake"
+  cmake/accelTesting.cmake
   third_party/FindLibTorch.cmake
   DESTINATION "${package_dir}")

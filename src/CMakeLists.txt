@@ -1,15 +1,19 @@
 # What the library and the command share. It does not use LibTorch, so the command starts at once.
 add_library(accel_core OBJECT
+  base/environment.cpp
   base/machine.cpp
+  base/process.cpp
   base/report.cpp
+  base/text.cpp
+  base/versions.cpp
   base/waiting.cpp
-  config/environment.cpp
   config/settings.cpp
   state/discovery.cpp
 )
 accel_set_warnings(accel_core)
 set_target_properties(accel_core PROPERTIES POSITION_INDEPENDENT_CODE ON)
 target_include_directories(accel_core PUBLIC . "${PROJECT_SOURCE_DIR}/include")
+set_property(SOURCE base/versions.cpp PROPERTY COMPILE_DEFINITIONS ACCEL_VERSION="${PROJECT_VERSION}")
 target_link_libraries(accel_core PUBLIC ${ACCEL_FMT} Threads::Threads)
 
 add_library(accel SHARED
@@ -24,6 +28,7 @@ add_library(accel SHARED
   comm/operations.cpp
   comm/shared_segment.cpp
   comm/shared_window_communicator.cpp
+  comm/window_kernel.cpp
   data/batch_plan.cpp
   data/feeds.cpp
   data/loader.cpp
@@ -41,8 +46,11 @@ add_library(accel SHARED
   parallel/plans.cpp
   parallel/replica.cpp
   parallel/shared_update.cpp
+  state/capabilities.cpp
   state/job.cpp
   state/mesh.cpp
+  testing/test_tools.cpp
+  torch_internals/cpu_loops.cpp
   torch_internals/generators.cpp
   torch_internals/gradient_hook.cpp
   torch_internals/kernels.cpp
@@ -57,7 +65,7 @@ add_library(accel::accel ALIAS accel)
 accel_compile_with_libtorch(accel)
 target_include_directories(accel PUBLIC
   "$<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>" "$<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>")
-target_link_libraries(accel PUBLIC accel::libtorch PRIVATE accel_core MPI::MPI_CXX)
+target_link_libraries(accel PUBLIC accel::libtorch PRIVATE accel_core MPI::MPI_CXX ${CMAKE_DL_LIBS})
 # Its exit handler must still be there when a program that loaded it with dlopen() ends.
 target_link_options(accel PRIVATE LINKER:-z,nodelete LINKER:--no-undefined)
 set_target_properties(accel PROPERTIES LIBRARY_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/lib")

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <accel/capabilities.hpp>
 #include <accel/data_loader.hpp>
 #include <accel/detail/model_tensors.hpp>
 #include <accel/error.hpp>

@@ -22,6 +22,12 @@ struct Range {
   constexpr bool operator==(const Range&) const = default;
 };
 
+/// Some elements of one tensor in a list.
+struct Piece {
+  size_t tensor = 0;
+  Range elements;
+};
+
 /// Part `index` of `count` items cut into `parts` contiguous ranges at multiples of `granule`.
 /// The first parts get one granule more than the last where the division is not even.
 constexpr Range even_part(int64_t count, int64_t parts, int64_t index, int64_t granule = 1) {

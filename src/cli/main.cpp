@@ -44,7 +44,7 @@ Launch parse(std::span<char*> words) {
       launch.ranks = std::stoi(words[++next]);
     } else if (flag == "--config_file") {
       config_file = words[++next];
-    } else if (flag != "--cpu") {
+    } else if (flag != "--cpu" && flag != "--no_default_config") {
       fail("unknown flag {}", flag);
     }
   }
@@ -61,6 +61,7 @@ int main(int argc, char** argv) try {
   Launch launch = parse(std::span(argv, argc).subspan(1));
   const int threads = std::max(1, accel::detail::usable_cores() / launch.ranks);
   setenv("OMP_NUM_THREADS", std::to_string(threads).c_str(), 0);
+  setenv("GLIBC_TUNABLES", "glibc.malloc.hugetlb=1:glibc.malloc.trim_threshold=100000000000:glibc.malloc.mmap_threshold=33554432", 0);
   setenv("OMPI_MCA_pml", "ob1", 0);
   setenv("OMPI_MCA_btl", "^tcp,ofi,uct,openib", 0);
   if (launch.ranks > 1) {

@@ -1,16 +1,19 @@
 #include "comm/host_group.hpp"
 
+#include <cstring>
+
 #include "base/report.hpp"
 
 namespace accel::detail {
 namespace {
 
-// Two cache lines, because processors fetch them in pairs.
+// A rank's counter and its two mailboxes. Processors fetch cache lines in pairs, so no less.
 constexpr int64_t counter_spacing = 128;
+constexpr uint32_t polls_per_progress = 256;
 
 }  // namespace
 
-std::unique_ptr<HostGroup> HostGroup::create(std::shared_ptr<Communicator> ranks, int job_rank,
+std::unique_ptr<HostGroup> HostGroup::create(std::shared_ptr<MpiTransport> ranks, int job_rank,
                                              Seconds timeout) {
   std::unique_ptr<HostGroup> group(new HostGroup);
   group->ranks_ = std::move(ranks);
@@ -26,21 +29,39 @@ std::atomic_ref<uint64_t> HostGroup::arrivals(int rank) const {
 }
 
 void HostGroup::barrier() {
+  if (cancelled_) fail("cannot go on: an earlier wait for the other ranks failed");
   const uint64_t count = arrivals(rank()).fetch_add(1) + 1;
   int arrived = 0;
+  uint32_t polls = 0;
   const auto all_arrived = [&] {
+    // The absent rank may be waiting for a message that the host program started on this one.
+    if (++polls % polls_per_progress == 0) ranks_->make_progress();
     while (arrived < size() && arrivals(arrived).load() >= count) ++arrived;
     return arrived == size();
   };
   const WaitResult result = wait_until(all_arrived, timeout_, &cancelled_);
   if (result == WaitResult::Ready) return;
   if (result == WaitResult::Cancelled) fail("a reduction was cancelled");
+  cancelled_ = true;  // This rank is now one barrier ahead for good.
   std::vector<int> absent;
   for (int other = 0; other < size(); ++other) {
     if (arrivals(other).load() < count) absent.push_back(static_cast<int>(job_ranks_[other]));
   }
   fail("waited {:g} s for {} on this host. If that is only slow, raise the timeout option.",
        timeout_.count(), describe_ranks(absent));
+}
+
+void HostGroup::exchange(void* whole, const void* part, size_t bytes) {
+  // Mailboxes alternate. One is written again two barriers later, when all have read it.
+  const size_t offset = sizeof(uint64_t) + (arrivals(rank()).load() % 2 * most_exchanged_bytes);
+  const auto mailbox = [&](int owner) {
+    return counters_->data() + (owner * counter_spacing) + offset;
+  };
+  std::memcpy(mailbox(rank()), part, bytes);
+  barrier();
+  for (int other = 0; other < size(); ++other) {
+    std::memcpy(static_cast<std::byte*>(whole) + (other * bytes), mailbox(other), bytes);
+  }
 }
 
 void HostGroup::cancel() {

@@ -4,7 +4,7 @@
 #include <memory>
 
 #include "base/waiting.hpp"
-#include "comm/communicator.hpp"
+#include "comm/mpi_communicator.hpp"
 #include "comm/shared_segment.hpp"
 
 namespace accel::detail {
@@ -13,7 +13,7 @@ namespace accel::detail {
 class HostGroup {
  public:
   /// Null on all of `ranks` if they cannot share memory. `job_rank` names this rank in errors.
-  static std::unique_ptr<HostGroup> create(std::shared_ptr<Communicator> ranks, int job_rank,
+  static std::unique_ptr<HostGroup> create(std::shared_ptr<MpiTransport> ranks, int job_rank,
                                            Seconds timeout);
 
   [[nodiscard]] int rank() const { return ranks_->rank(); }
@@ -21,6 +21,10 @@ class HostGroup {
 
   /// Also makes every rank's earlier writes to shared memory visible to the others.
   void barrier();
+
+  static constexpr size_t most_exchanged_bytes = 56;
+  /// An all-gather of a few bytes per rank, at the cost of one barrier.
+  void exchange(void* whole, const void* part, size_t bytes);
 
   /// Null on all ranks if the memory cannot be had.
   std::shared_ptr<SharedSegment> allocate(int64_t bytes) {
@@ -34,7 +38,7 @@ class HostGroup {
   HostGroup() = default;
   [[nodiscard]] std::atomic_ref<uint64_t> arrivals(int rank) const;
 
-  std::shared_ptr<Communicator> ranks_;
+  std::shared_ptr<MpiTransport> ranks_;
   std::shared_ptr<SharedSegment> counters_;
   std::vector<int64_t> job_ranks_;
   Seconds timeout_{};

@@ -99,6 +99,11 @@ class MpiCommunicator final : public MpiTransport {
     return level == MPI_THREAD_MULTIPLE;
   }
 
+  void make_progress() override {
+    int found = 0;
+    if (mpi_is_running()) MPI_Iprobe(MPI_ANY_SOURCE, MPI_ANY_TAG, comm_, &found, MPI_STATUS_IGNORE);
+  }
+
   void barrier() override {
     run("a barrier", {}, [&](MPI_Request* request) { return MPI_Ibarrier(comm_, request); });
   }

@@ -16,6 +16,8 @@ class MpiTransport : public Communicator {
   /// The lowest rank of this group that runs on this rank's host.
   [[nodiscard]] virtual int host() const = 0;
   [[nodiscard]] virtual Seconds timeout() const = 0;
+  /// Lets MPI advance this process's pending messages.
+  virtual void make_progress() = 0;
   virtual std::shared_ptr<MpiTransport> split_mpi(int color) = 0;
 
   std::shared_ptr<Communicator> split(int color) final { return split_mpi(color); }

@@ -1,9 +1,6 @@
 #include "comm/shared_window_communicator.hpp"
 
-#include <ATen/Parallel.h>
 #include <ATen/ops/from_blob.h>
-#include <ATen/ops/maximum.h>
-#include <ATen/ops/minimum.h>
 
 #include <algorithm>
 #include <map>
@@ -11,6 +8,8 @@
 #include "base/integers.hpp"
 #include "base/report.hpp"
 #include "comm/host_group.hpp"
+#include "comm/window_kernel.hpp"
+#include "torch_internals/cpu_loops.hpp"
 
 namespace accel::detail {
 namespace {
@@ -19,30 +18,8 @@ constexpr int64_t page_bytes = 4096;
 constexpr int64_t cache_line_bytes = 64;
 // Tensors from outside a window pass through one of this size per rank.
 constexpr int64_t scratch_bytes = int64_t{2} << 20;
-// Per thread, so that a block stays in the L2 cache from the first addition to the last copy.
-constexpr int64_t block_bytes = int64_t{256} << 10;
-
-// One stretch of memory per local rank, `stride` bytes apart.
-struct Window {
-  std::byte* first = nullptr;
-  int64_t stride = 0;
-  at::ScalarType dtype = at::kByte;
-
-  [[nodiscard]] at::Tensor part(int rank, Range range) const {
-    const auto offset = range.begin * static_cast<int64_t>(c10::elementSize(dtype));
-    return at::from_blob(first + (rank * stride) + offset, {range.size()}, dtype);
-  }
-};
-
-void combine(at::Tensor& result, const at::Tensor& operand, ReduceOp op) {
-  if (op == ReduceOp::Min) {
-    at::minimum_out(result, result, operand);
-  } else if (op == ReduceOp::Max) {
-    at::maximum_out(result, result, operand);
-  } else {
-    result.add_(operand);
-  }
-}
+// A block is still in the cache when its result is copied to the other ranks.
+constexpr int64_t block_bytes = int64_t{128} << 10;
 
 class SharedWindowCommunicator final : public Communicator {
  public:
@@ -72,6 +49,10 @@ class SharedWindowCommunicator final : public Communicator {
     parts_.mpi->broadcast(tensor, root);
   }
   void all_gather(const at::Tensor& whole, const at::Tensor& part) override {
+    // Every operation opens with one of these, twice in a training step.
+    if (!spans_hosts() && part.nbytes() > 0 && part.nbytes() <= HostGroup::most_exchanged_bytes) {
+      return parts_.local->exchange(whole.data_ptr(), part.data_ptr(), part.nbytes());
+    }
     parts_.mpi->all_gather(whole, part);
   }
   void send(const at::Tensor& tensor, int destination) override {
@@ -111,67 +92,67 @@ class SharedWindowCommunicator final : public Communicator {
     check_reducible(tensor, op);
     if (tensor.numel() == 0) return;
     if (const auto window = window_of(tensor)) return reduce_window(*window, tensor.numel(), op);
-    const Window scratch{
-        .first = parts_.scratch->data(), .stride = scratch_bytes, .dtype = tensor.scalar_type()};
-    for (const auto& piece : tensor.view(-1).split(scratch_bytes / tensor.element_size())) {
-      const auto staged = scratch.part(parts_.local->rank(), {.begin = 0, .end = piece.numel()});
-      staged.copy_(piece);
-      reduce_window(scratch, piece.numel(), op);
-      piece.copy_(staged);
+    const SharedWindow scratch = window_at(parts_.scratch->data(), scratch_bytes, tensor);
+    std::byte* staged = scratch.at(parts_.local->rank(), 0);
+    auto* data = static_cast<std::byte*>(tensor.data_ptr());
+    const auto bytes = static_cast<int64_t>(tensor.nbytes());
+    for (int64_t done = 0; done < bytes; done += scratch_bytes) {
+      const int64_t piece = std::min(scratch_bytes, bytes - done);
+      copy_bytes(staged, data + done, piece);
+      reduce_window(scratch, piece / tensor.element_size(), op);
+      copy_bytes(data + done, staged, piece);
     }
   }
 
  private:
-  [[nodiscard]] std::optional<Window> window_of(const at::Tensor& tensor) const {
+  SharedWindow window_at(std::byte* first, int64_t stride, const at::Tensor& tensor) const {
+    return {.first = first,
+            .stride = stride,
+            .parts = parts_.local->size(),
+            .dtype = tensor.scalar_type()};
+  }
+
+  [[nodiscard]] std::optional<SharedWindow> window_of(const at::Tensor& tensor) const {
     auto* data = static_cast<std::byte*>(tensor.data_ptr());
     for (const auto& known : segments_) {
       const auto segment = known.lock();
       if (!segment || data < segment->data() || data >= segment->data() + segment->size()) continue;
       const int64_t stride = segment->size() / parts_.local->size();
-      return Window{.first = data - (stride * parts_.local->rank()),
-                    .stride = stride,
-                    .dtype = tensor.scalar_type()};
+      return window_at(data - (stride * parts_.local->rank()), stride, tensor);
     }
     return std::nullopt;
   }
 
-  void reduce_window(const Window& window, int64_t count, ReduceOp op) {
+  // Between the two barriers, only a lane's owner touches that lane of any part.
+  void reduce_window(const SharedWindow& window, int64_t count, ReduceOp op) {
     HostGroup& local = *parts_.local;
     local.barrier();
     if (local.rank() < parts_.lanes) {
-      const auto item_bytes = static_cast<int64_t>(c10::elementSize(window.dtype));
-      const Range lane =
-          even_part(count, parts_.lanes, local.rank(), cache_line_bytes / item_bytes);
-      // The network prefers one large message to cache-sized ones.
-      const int64_t block =
-          spans_hosts() ? count : block_bytes * at::get_num_threads() / item_bytes;
-      for (int64_t begin = lane.begin; begin < lane.end; begin += block) {
-        reduce_block(window, {.begin = begin, .end = std::min(lane.end, begin + block)}, op);
-      }
+      const auto granule = cache_line_bytes / static_cast<int64_t>(c10::elementSize(window.dtype));
+      reduce_lane(window, even_part(count, parts_.lanes, local.rank(), granule), op);
     }
     local.barrier();
   }
 
-  // No other rank touches this range of any part between the two barriers.
-  void reduce_block(const Window& window, Range range, ReduceOp op) const {
-    const HostGroup& local = *parts_.local;
-    std::vector<at::Tensor> parts;
-    parts.reserve(local.size());
-    for (int rank = 0; rank < local.size(); ++rank) parts.push_back(window.part(rank, range));
-
-    // Additions go in rank order, so an element's sum does not depend on which lane it is in.
-    // The first one commutes, which lets rank 1 work in its own memory as rank 0 does.
-    if (local.rank() == 1) std::swap(parts[0], parts[1]);
-    const bool narrow = parts[0].is_floating_point() && parts[0].element_size() == 2;
-    at::Tensor result = narrow ? parts[0].to(at::kFloat) : parts[0];
-    for (size_t index = 1; index < parts.size(); ++index) combine(result, parts[index], op);
+  void reduce_lane(const SharedWindow& window, Range lane, ReduceOp op) const {
+    const int own = parts_.local->rank();
+    const double factor = op == ReduceOp::Mean ? 1.0 / size() : 1.0;
     if (spans_hosts()) {
-      parts_.across_hosts->all_reduce(result, op == ReduceOp::Mean ? ReduceOp::Sum : op);
+      for_each_range(lane, [&](Range part) { combine_parts(window, part, op, factor, own); });
+      parts_.across_hosts->all_reduce(
+          at::from_blob(window.at(own, lane.begin), {lane.size()}, window.dtype),
+          op == ReduceOp::Mean ? ReduceOp::Sum : op);
+      for_each_range(lane, [&](Range part) { spread_part(window, part, own); });
+      return;
     }
-    if (op == ReduceOp::Mean) result.div_(size());
-    for (const auto& part : parts) {
-      if (!part.is_same(result)) part.copy_(result);
-    }
+    const auto step = block_bytes / static_cast<int64_t>(c10::elementSize(window.dtype));
+    for_each_range(lane, [&](Range part) {
+      for (int64_t begin = part.begin; begin < part.end; begin += step) {
+        const Range block{.begin = begin, .end = std::min(part.end, begin + step)};
+        combine_parts(window, block, op, factor, own);
+        spread_part(window, block, own);
+      }
+    });
   }
 
   Parts parts_;
@@ -189,7 +170,7 @@ std::shared_ptr<Communicator> make_shared_window_communicator(std::shared_ptr<Mp
 
   SharedWindowCommunicator::Parts parts;
   parts.host = host;
-  parts.local = HostGroup::create(mpi->split(host), mpi->rank(), mpi->timeout());
+  parts.local = HostGroup::create(mpi->split_mpi(host), mpi->rank(), mpi->timeout());
   if (parts.local) parts.scratch = parts.local->allocate(scratch_bytes * parts.local->size());
   if (mpi->all_reduce_number(parts.scratch ? 1 : 0, ReduceOp::Min) == 0) return mpi;
 

@@ -7,7 +7,7 @@
 namespace accel::detail {
 
 /// The transport in which ranks of one host reduce straight out of each other's memory, and only
-/// each host's result crosses the network. Everything but reductions goes through `mpi`.
+/// each host's result crosses the network. Other bulk data goes through `mpi`.
 ///
 /// Collective. Ranks that pass the same `host` must be on one machine. Returns `mpi` itself on all
 /// ranks if no two share a host or memory cannot be shared.

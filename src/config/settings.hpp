@@ -5,7 +5,7 @@
 #include <string>
 
 #include "base/waiting.hpp"
-#include "config/environment.hpp"
+#include "base/environment.hpp"
 
 namespace accel::detail {
 

@@ -92,6 +92,7 @@ std::vector<std::vector<WeightUpdate>> begin_fused_step(Optimizer& optimizer) {
   for (size_t group = 0; group < optimizer.param_groups().size(); ++group) {
     for (const auto& weight : optimizer.param_groups()[group].params()) {
       if (!weight.grad().defined()) continue;
+      bump_version(weight);
       const size_t round = listings[identity(weight)]++;
       WeightUpdate update{.weight = weight,
                           .gradient = laid_out_like(weight.grad(), weight),
@@ -110,16 +111,13 @@ std::vector<std::vector<WeightUpdate>> begin_fused_step(Optimizer& optimizer) {
 }
 
 void apply_updates(Optimizer& optimizer, std::span<const WeightUpdate> updates,
-                   std::span<const Range> parts) {
+                   std::span<const Piece> pieces) {
   // One call takes one group's weights of one dtype, device and step number.
   using Key = std::tuple<size_t, int64_t, at::ScalarType, c10::DeviceType, c10::DeviceIndex>;
   std::map<Key, FusedOperands> calls;
-  for (size_t index = 0; index < updates.size(); ++index) {
-    const WeightUpdate& update = updates[index];
-    const Range part = parts[index];
-    bump_version(update.weight);
-    if (part.size() == 0) continue;
-    const auto cut = [&](const at::Tensor& tensor) { return flat_memory(tensor, part); };
+  for (const Piece& piece : pieces) {
+    const WeightUpdate& update = updates[piece.tensor];
+    const auto cut = [&](const at::Tensor& tensor) { return flat_memory(tensor, piece.elements); };
     const auto device = update.weight.device();
     auto& operands = calls[{update.group, update.step, update.weight.scalar_type(), device.type(),
                             device.index()}];
@@ -137,14 +135,15 @@ void apply_updates(Optimizer& optimizer, std::span<const WeightUpdate> updates,
 }
 
 void apply_whole_updates(Optimizer& optimizer, std::span<const WeightUpdate> updates) {
-  std::vector<Range> parts;
-  for (const WeightUpdate& update : updates) {
+  std::vector<Piece> pieces;
+  for (size_t index = 0; index < updates.size(); ++index) {
+    const WeightUpdate& update = updates[index];
     for (at::Tensor* state : update.state) {
       if (!state->defined()) *state = at::zeros_like(update.weight.detach());
     }
-    parts.push_back({.begin = 0, .end = update.weight.numel()});
+    if (update.weight.numel() > 0) pieces.push_back({index, {.end = update.weight.numel()}});
   }
-  apply_updates(optimizer, updates, parts);
+  apply_updates(optimizer, updates, pieces);
 }
 
 }  // namespace accel::detail

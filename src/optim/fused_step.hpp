@@ -32,9 +32,9 @@ bool can_fuse(torch::optim::Optimizer& optimizer);
 /// a tied weight is listed several times, which LibTorch then updates as often.
 std::vector<std::vector<WeightUpdate>> begin_fused_step(torch::optim::Optimizer& optimizer);
 
-/// Updates elements `parts[i]`, counted in memory order, of `updates[i]`.
+/// Updates some elements, counted in memory order, of some of `updates`.
 void apply_updates(torch::optim::Optimizer& optimizer, std::span<const WeightUpdate> updates,
-                   std::span<const Range> parts);
+                   std::span<const Piece> pieces);
 
 /// Creates missing state and updates every element.
 void apply_whole_updates(torch::optim::Optimizer& optimizer, std::span<const WeightUpdate> updates);

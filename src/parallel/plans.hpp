@@ -24,9 +24,10 @@ struct BucketPlan {
 /// has one member.
 BucketPlan plan_buckets(std::span<const int64_t> sizes, int64_t capacity, int64_t alignment);
 
-/// The elements of each tensor that fall to `rank` when all are laid end to end and cut into
-/// `ranks` nearly equal stretches. Within a tensor, cuts are at multiples of `granule`.
-std::vector<Range> divide_elements(std::span<const int64_t> sizes, int64_t ranks, int64_t rank,
-                                   int64_t granule);
+/// Lays tensors end to end and cuts them into nearly equal stretches of at most `most` elements.
+/// Their number is a multiple of `ranks`; the last may be empty. `most`, and the cuts within a
+/// tensor, are multiples of `granule`, and a stretch counts each piece rounded up to one.
+std::vector<std::vector<Piece>> plan_stretches(std::span<const int64_t> sizes, int64_t ranks,
+                                               int64_t most, int64_t granule);
 
 }  // namespace accel::detail

@@ -1,6 +1,7 @@
 #include "parallel/replica.hpp"
 
 #include "base/report.hpp"
+#include "torch_internals/cpu_loops.hpp"
 #include "torch_internals/tensors.hpp"
 
 namespace accel::detail {
@@ -28,7 +29,9 @@ void Parameter::move_gradient_to_slot() {
   at::Tensor& gradient = weight.mutable_grad();
   if (!gradient.defined() || gradient.is_same(slot)) return;
   make_slot_writable();
-  if (gradient.layout() == at::kStrided) {
+  if (is_dense(gradient) && same_memory_order(gradient, slot) && gradient.dtype() == slot.dtype()) {
+    copy_elements(slot, gradient, {.begin = 0, .end = slot.numel()});
+  } else if (gradient.layout() == at::kStrided) {
     slot.copy_(gradient.detach());
   } else {
     slot.zero_().add_(gradient.detach());

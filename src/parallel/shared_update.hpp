@@ -15,8 +15,8 @@ namespace accel::detail {
 /// Updates each weight once per host rather than once per rank.
 ///
 /// The ranks of a host keep one copy of the optimizer's state in shared memory, so each sees all of
-/// it and `torch::save` writes it whole. Each updates a stretch of the elements and publishes the
-/// new values, which the others copy. Weights stay private, so a program may write to them as it
+/// it and `torch::save` writes it whole. In each turn every rank updates a stretch of the elements
+/// and posts the new values in a mailbox, small enough to stay in the cache, for the others. Weights stay private, so a program may write to them as it
 /// would in one process.
 class SharedUpdate {
  public:
@@ -36,16 +36,18 @@ class SharedUpdate {
  private:
   struct Home {
     at::Tensor weight;  // Keeps the key from being reused.
-    at::Tensor published;
     std::vector<at::Tensor> state;
     std::vector<int64_t> versions;
   };
 
   bool make_homes(HostGroup& host, std::span<const WeightUpdate> updates);
-  static void move_state_home(const WeightUpdate& update, Home& home, Range own);
+  void move_state_home(HostGroup& host, std::span<const WeightUpdate> updates,
+                       const std::vector<std::vector<Piece>>& stretches);
 
   std::unordered_map<void*, Home> homes_;
   std::vector<std::shared_ptr<SharedSegment>> segments_;
+  std::shared_ptr<SharedSegment> mailboxes_;
+  int64_t turns_ = 0;
   bool out_of_memory_ = false;
 };
 

@@ -3,7 +3,7 @@
 
 #include <string_view>
 
-#include "config/environment.hpp"
+#include "base/environment.hpp"
 
 namespace accel::detail {
 

@@ -6,7 +6,7 @@
 #include <optional>
 
 #include "comm/communicator.hpp"
-#include "config/environment.hpp"
+#include "base/environment.hpp"
 #include "config/settings.hpp"
 
 namespace accel::detail {

@@ -77,10 +77,7 @@ void ManagedOptimizer::update(TrainingStep& step) {
     return;
   }
   HostGroup* host = step.engine().ranks().host_group();
-  bool is_first_round = true;
   for (const auto& updates : begin_fused_step(optimizer_)) {
-    // The others may still be copying the weights that the round before published.
-    if (host != nullptr && !std::exchange(is_first_round, false)) host->barrier();
     if (host != nullptr && shared_update_.apply(*host, optimizer_, updates)) continue;
     apply_whole_updates(optimizer_, updates);
   }

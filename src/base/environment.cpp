@@ -1,4 +1,4 @@
-#include "config/environment.hpp"
+#include "base/environment.hpp"
 
 #include <unistd.h>
 

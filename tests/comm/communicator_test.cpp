@@ -1,0 +1,218 @@
+// One conformance suite for every transport.
+#include "comm/communicator.hpp"
+
+#include <sys/resource.h>
+
+#include <thread>
+
+#include "comm/mpi_runtime.hpp"
+#include "comm/shared_window_communicator.hpp"
+#include "support/checks.hpp"
+
+namespace accel::tests {
+namespace {
+
+using detail::Communicator;
+using detail::ReduceOp;
+
+// "Two hosts" gives the even and the odd ranks a host each. With three ranks their sizes differ.
+std::shared_ptr<Communicator> connect(std::string_view transport, double timeout = 60) {
+  if (transport == "Single") return detail::make_single_communicator();
+  detail::start_mpi();
+  auto mpi = detail::make_mpi_communicator(std::nullopt, detail::Seconds(timeout));
+  if (transport == "Mpi") return mpi;
+  return make_shared_window_communicator(mpi, transport == "TwoHosts" ? mpi->rank() % 2 : 0);
+}
+
+// Small whole numbers, so that sums are exact in every dtype.
+at::Tensor contribution(int rank, int64_t count, at::ScalarType dtype) {
+  return (at::arange(count) * (rank + 3)).remainder(23).to(dtype);
+}
+
+at::Tensor all_contributions(int ranks, int64_t count, at::ScalarType dtype) {
+  std::vector<at::Tensor> parts(ranks);
+  for (int rank = 0; rank < ranks; ++rank) parts[rank] = contribution(rank, count, dtype);
+  return at::stack(parts);
+}
+
+class Transport : public ::testing::TestWithParam<const char*> {
+ protected:
+  std::shared_ptr<Communicator> group = connect(GetParam());
+  int rank = group->rank();
+  int size = group->size();
+};
+
+TEST_P(Transport, IsTheOneThatWasAskedFor) {
+  const std::string_view asked = GetParam();
+  std::string expected = asked == "Single" ? "none" : "MPI";
+  if (asked == "SharedWindows" && size > 1) expected = "shared windows";
+  if (asked == "TwoHosts" && size > 2) expected = "shared windows within hosts, MPI between them";
+  EXPECT_EQ(group->transport(), expected);
+  EXPECT_EQ(size, asked == "Single" ? 1 : detail::launched_ranks());
+}
+
+TEST_P(Transport, ReducesEveryDtypeWithEveryOperation) {
+  for (const auto dtype : {at::kByte, at::kChar, at::kShort, at::kInt, at::kLong, at::kHalf,
+                           at::kBFloat16, at::kFloat, at::kDouble}) {
+    for (const int64_t count : {0, 1, 5003}) {
+      const auto all = all_contributions(size, count, at::kDouble);
+      const auto reduced = [&](ReduceOp op) {
+        auto tensor = contribution(rank, count, dtype);
+        group->all_reduce(tensor, op);
+        return tensor;
+      };
+      EXPECT_TRUE(close(reduced(ReduceOp::Sum), all.sum(0), 0)) << dtype;
+      EXPECT_TRUE(close(reduced(ReduceOp::Min), all.amin(0), 0)) << dtype;
+      EXPECT_TRUE(close(reduced(ReduceOp::Max), all.amax(0), 0)) << dtype;
+      if (!at::isFloatingType(dtype)) continue;
+      const double tolerance = c10::elementSize(dtype) == 2 ? 0.07 : 1e-5;
+      EXPECT_TRUE(close(reduced(ReduceOp::Mean), all.mean(0), tolerance)) << dtype;
+    }
+  }
+}
+
+TEST_P(Transport, ReducesMoreThanItsScratchMemoryHolds) {
+  constexpr int64_t count = 1'300'007;
+  const auto tensor = contribution(rank, count, at::kFloat);
+  group->all_reduce(tensor, ReduceOp::Sum);
+  EXPECT_TRUE(close(tensor, all_contributions(size, count, at::kFloat).sum(0), 0));
+}
+
+TEST_P(Transport, ReducesASliceOfItsOwnMemoryAndNothingAroundIt) {
+  const auto memory = group->allocate(9000, at::kDouble);
+  EXPECT_TRUE(close(memory, at::zeros({9000}), 0));
+  auto expected = memory.copy_(contribution(rank, 9000, at::kDouble)).clone();
+  expected.slice(0, 17, 8001) = all_contributions(size, 9000, at::kDouble).sum(0).slice(0, 17, 8001);
+  group->all_reduce(memory.slice(0, 17, 8001), ReduceOp::Sum);
+  group.reset();
+  EXPECT_TRUE(close(memory, expected, 0));
+}
+
+TEST_P(Transport, GivesAllRanksAndEveryRerunTheSameBits) {
+  torch::manual_seed(rank);
+  const auto own = at::randn({40001});
+  const auto first = own.clone();
+  const auto second = own.clone();
+  group->all_reduce(first, ReduceOp::Mean);
+  group->all_reduce(second, ReduceOp::Mean);
+  EXPECT_TRUE(first.equal(second));
+  const auto all = at::empty({size, 40001});
+  group->all_gather(all, first);
+  EXPECT_TRUE(all.equal(first.expand_as(all)));
+}
+
+TEST_P(Transport, RefusesToAverageIntegers) {
+  EXPECT_TRUE(refuses([&] { group->all_reduce(at::ones({2}, at::kLong), ReduceOp::Mean); },
+                      {"cannot average int64[2]"}));
+}
+
+TEST_P(Transport, BroadcastsFromEachRankAndGathersInRankOrder) {
+  for (const int64_t count : {0, 1, 7, 8, 600, 70000}) {
+    const auto all = at::empty({size, count}, at::kLong);
+    group->all_gather(all, contribution(rank, count, at::kLong));
+    EXPECT_TRUE(close(all, all_contributions(size, count, at::kLong), 0));
+    for (int root = 0; root < size; ++root) {
+      const auto tensor = contribution(rank, count, at::kLong);
+      group->broadcast(tensor, root);
+      EXPECT_TRUE(close(tensor, all[root], 0));
+    }
+  }
+}
+
+TEST_P(Transport, KeepsManyQuickExchangesApart) {
+  for (int64_t round = 0; round < 500; ++round) {
+    ASSERT_EQ(group->all_gather_number((round * 10) + rank),
+              numbers_of(at::arange(size) + (round * 10)));
+  }
+}
+
+TEST_P(Transport, GathersBytesOfAnyLength) {
+  const auto parts = group->all_gather_bytes(std::string(size_t{3} * rank, '\0'));
+  ASSERT_EQ(std::ssize(parts), size);
+  for (int other = 0; other < size; ++other) {
+    EXPECT_EQ(parts[other], std::string(size_t{3} * other, '\0'));
+  }
+}
+
+TEST_P(Transport, DeliversMessagesInOrder) {
+  if (size == 1) {
+    EXPECT_TRUE(refuses([&] { connect("Single")->send_bytes("", 1); }, {"the only process"}));
+    return;
+  }
+  const std::vector<std::string> messages{"first", "", std::string(300000, 'x')};
+  for (const auto& message : messages) {
+    if (rank > 0) {
+      EXPECT_EQ(group->receive_bytes(rank - 1), message);
+    }
+    if (rank + 1 < size) group->send_bytes(message, rank + 1);
+  }
+}
+
+TEST_P(Transport, SplitsIntoGroupsThatWorkApart) {
+  const auto part = group->split(rank / 2);
+  const int first = rank / 2 * 2;
+  const int members = std::min(2, size - first);
+  EXPECT_EQ(part->rank(), rank - first);
+  EXPECT_EQ(part->all_gather_number(rank), numbers_of(at::arange(first, first + members)));
+  EXPECT_EQ(part->all_reduce_number(rank, ReduceOp::Max), first + members - 1);
+}
+
+TEST_P(Transport, LetsNoRankLeaveABarrierBeforeTheLastArrives) {
+  const auto now = [] { return std::chrono::steady_clock::now().time_since_epoch().count(); };
+  if (rank == size - 1) std::this_thread::sleep_for(std::chrono::milliseconds(50));
+  const int64_t arrived = now();
+  group->barrier();
+  const int64_t left = now();
+  EXPECT_GE(left, std::ranges::max(group->all_gather_number(arrived)));
+}
+
+INSTANTIATE_TEST_SUITE_P(, Transport,
+                         ::testing::Values("Single", "Mpi", "SharedWindows", "TwoHosts"),
+                         [](const auto& transport) { return transport.param; });
+
+// Shared memory is a file, so a limit on the size of files makes it short.
+class ShortMemory {
+ public:
+  ShortMemory() {
+    getrlimit(RLIMIT_FSIZE, &saved_);
+    const rlimit low{.rlim_cur = 1 << 20, .rlim_max = saved_.rlim_max};
+    setrlimit(RLIMIT_FSIZE, &low);
+  }
+  ~ShortMemory() { setrlimit(RLIMIT_FSIZE, &saved_); }
+
+ private:
+  rlimit saved_{};
+};
+
+TEST(SharedWindows, FallBackToMpiWhereMemoryIsShortFromTheStart) {
+  detail::start_mpi();
+  const ShortMemory shortage;
+  const auto group = connect("SharedWindows");
+  EXPECT_EQ(group->transport(), "MPI");
+  EXPECT_EQ(group->all_reduce_number(1, ReduceOp::Sum), group->size());
+}
+
+TEST(SharedWindows, UsePrivateMemoryAndSaySoWhereItRunsShortLater) {
+  ACCEL_REQUIRE_RANKS(2);
+  const auto group = connect("SharedWindows");
+  const ShortMemory shortage;
+  at::Tensor memory;
+  EXPECT_TRUE(contains(errors_of([&] { memory = group->allocate(1 << 20, at::kFloat); }),
+                       {"could not get 4 MiB of shared memory"}));
+  group->all_reduce(memory.fill_(1), ReduceOp::Sum);
+  EXPECT_TRUE(close(memory, at::full({1 << 20}, group->size()), 0));
+}
+
+TEST(SharedWindows, NameTheRankThatDoesNotArriveInTime) {
+  ACCEL_REQUIRE_RANKS(2);
+  const auto patient = connect("Mpi");
+  const auto group = connect("SharedWindows", 2);
+  if (group->rank() != 1) {
+    EXPECT_TRUE(refuses([&] { group->all_reduce_number(1, ReduceOp::Sum); },
+                        {"waited 2 s for rank 1", "timeout option"}));
+  }
+  patient->barrier();
+}
+
+}  // namespace
+}  // namespace accel::tests

@@ -1,0 +1,10 @@
+# A user's project. check.cmake builds it against an installed accel.
+cmake_minimum_required(VERSION 3.25)
+project(user LANGUAGES CXX)
+
+find_package(accel REQUIRED)
+add_executable(train train.cpp)
+target_link_libraries(train PRIVATE accel::accel)
+
+enable_testing()
+accel_add_test(NAME train COMMAND train RANKS 1 2)

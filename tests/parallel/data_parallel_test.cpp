@@ -1,0 +1,157 @@
+#include "parallel/data_parallel.hpp"
+
+#include "comm/mpi_communicator.hpp"
+#include "support/training.hpp"
+
+namespace accel::tests {
+namespace {
+
+using namespace torch::nn;
+
+class DataParallel : public RankTest {
+ protected:
+  /// The gradient of the mean loss over all ranks' batches.
+  void backward_alone(const Sequential& model, int64_t update) const {
+    for (int other = 0; other < ranks; ++other) {
+      (loss_of(model, batch_at({update, 0, other})) / ranks).backward();
+    }
+  }
+};
+
+Sequential normalised(uint64_t seed) {
+  torch::manual_seed(seed);
+  Sequential net(Linear(6, 3), BatchNorm1d(3));
+  net->to(at::kDouble);
+  return net;
+}
+
+TEST_F(DataParallel, GivesAllRanksRankZerosBuffersAtTheStartAndWhenAWindowCloses) {
+  restart({.gradient_accumulation_steps = 2});
+  const auto oracle = normalised(0);
+  const auto net = normalised(rank);
+  net->buffers()[0].fill_(rank);
+  const auto model = accelerator->prepare(net);
+  EXPECT_TRUE(match(net->buffers(), oracle->buffers()));
+  for (int64_t micro_batch = 0; micro_batch < 2; ++micro_batch) {
+    const auto scope = accelerator->accumulate();
+    accelerator->backward(loss_of(net, batch_at({0, micro_batch, rank})));
+    loss_of(oracle, batch_at({0, micro_batch, 0}));
+  }
+  EXPECT_TRUE(match(net->buffers(), oracle->buffers()));
+}
+
+TEST_F(DataParallel, LeavesBuffersAloneOnRequest) {
+  ACCEL_REQUIRE_RANKS(2);
+  restart({.broadcast_buffers = false});
+  const auto net = normalised(0);
+  const auto model = accelerator->prepare(net);
+  accelerator->backward(loss_of(net, batch_at({.rank = rank})));
+  EXPECT_FALSE(same_on_all_ranks(net->buffers()[0]));
+}
+
+TEST_F(DataParallel, CommunicatesNothingInForward) {
+  const auto model = accelerator->prepare(normalised(rank));
+  if (rank == 0) {
+    const auto inputs = batch_at({}).data;
+    EXPECT_TRUE(close(model(inputs), normalised(0)->forward(inputs)));
+  }
+  accelerator->wait_for_everyone();
+}
+
+TEST_F(DataParallel, NamesTheWeightThatDiffersBetweenRanks) {
+  ACCEL_REQUIRE_RANKS(2);
+  EXPECT_TRUE(refuses([&] { (void)accelerator->prepare(Linear(3, rank == 0 ? 4 : 5)); },
+                      {"weight float32[4, 3]", "weight float32[5, 3]", "the same model"}));
+}
+
+TEST_F(DataParallel, PreparingTwiceChangesNothing) {
+  const auto oracle = make_mlp();
+  const auto net = make_mlp();
+  const auto first = accelerator->prepare(net);
+  const auto [second, third] = accelerator->prepare(net, first);
+  EXPECT_EQ(accelerator->unwrap_model(third).ptr(), net.ptr());
+  accelerator->backward(loss_of(net, batch_at({.rank = rank})));
+  backward_alone(oracle, 0);
+  EXPECT_TRUE(match(gradients_of(net->parameters()), gradients_of(oracle->parameters())));
+}
+
+TEST_F(DataParallel, ForgetsAModelWithItsLastHandle) {
+  const auto net = make_mlp();
+  const auto twin = make_mlp();
+  (void)accelerator->prepare(net);
+  accelerator->backward(loss_of(net, batch_at({.rank = rank})));
+  loss_of(twin, batch_at({.rank = rank})).backward();
+  EXPECT_TRUE(close(net->parameters()[0].grad(), twin->parameters()[0].grad()));
+}
+
+TEST_F(DataParallel, LeavesAGradientThatTheProgramKeptIntact) {
+  const auto net = make_mlp();
+  const auto model = accelerator->prepare(net);
+  Weights kept;
+  Weights copies;
+  for (int64_t update = 0; update < 3; ++update) {
+    model->zero_grad();
+    accelerator->backward(loss_of(net, batch_at({update, 0, rank})));
+    kept.push_back(net->parameters()[0].grad());
+    copies.push_back(kept.back().clone());
+  }
+  EXPECT_TRUE(match(kept, copies, 0));
+  accelerator.reset();
+  EXPECT_TRUE(close(net->parameters()[0].grad(), copies.back(), 0));
+}
+
+TEST_F(DataParallel, StateDictIsACopyWithBuffers) {
+  const auto net = normalised(rank);
+  const auto state = accelerator->get_state_dict(accelerator->prepare(net));
+  net->parameters()[0].detach().zero_();
+  EXPECT_TRUE(close(state["0.weight"], normalised(0)->parameters()[0], 0));
+  EXPECT_TRUE(state.contains("1.running_var"));
+}
+
+TEST_F(DataParallel, TrainsATorchScriptModule) {
+  const auto scripted = [](uint64_t seed) {
+    torch::manual_seed(seed);
+    torch::jit::Module module("Net");
+    module.register_parameter("weight", at::randn({6, 3}, at::kDouble).requires_grad_(), false);
+    module.define("def forward(self, x):\n  return torch.tanh(x @ self.weight)\n");
+    return module;
+  };
+  auto oracle = scripted(0);
+  const auto module = scripted(rank);
+  const Weights expected{oracle.attr("weight").toTensor()};
+  const Weights actual{module.attr("weight").toTensor()};
+  const auto oracle_sgd = make_sgd(expected);
+  const auto sgd = make_sgd(actual);
+  const auto [model, optimizer] = accelerator->prepare(module, *sgd);
+  for (int64_t update = 0; update < 4; ++update) {
+    for (int other = 0; other < ranks; ++other) {
+      const auto output = oracle.forward({batch_at({update, 0, other}).data}).toTensor();
+      (output.square().mean() / ranks).backward();
+    }
+    oracle_sgd->step();
+    oracle_sgd->zero_grad();
+    accelerator->backward(model(batch_at({update, 0, rank}).data).toTensor().square().mean());
+    optimizer.step();
+    optimizer.zero_grad();
+  }
+  EXPECT_TRUE(match(actual, expected));
+}
+
+TEST_F(DataParallel, StartsReductionsWhileBackwardRunsWhenItOverlaps) {
+  ACCEL_REQUIRE_RANKS(2);
+  detail::DataParallel engine(detail::make_mpi_communicator(std::nullopt, detail::Seconds(60)),
+                              at::kCPU, {.bucket_bytes = 1, .overlap = true});
+  const auto net = make_mlp();
+  const auto replica = engine.replicate("test", net->named_parameters().pairs(), nullptr);
+  for (int64_t update = 0; update < 3; ++update) {
+    net.ptr()->zero_grad();
+    engine.reduce_gradients([&] { loss_of(net, batch_at({update, 0, rank})).backward(); });
+  }
+  EXPECT_EQ(engine.reducer().overlapped_buckets(), 2 * 6) << "all six, from the second step on";
+  const auto oracle = make_mlp();
+  backward_alone(oracle, 2);
+  EXPECT_TRUE(match(gradients_of(net->parameters()), gradients_of(oracle->parameters())));
+}
+
+}  // namespace
+}  // namespace accel::tests
