@@ -1,3 +1,5 @@
+find_package(GTest REQUIRED)
+
 # One program holds all tests, and each ctest runs those of one source file.
 set(one_process
   base/base

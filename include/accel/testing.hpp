@@ -10,8 +10,9 @@
 
 /// Each of these skips the test unless its condition holds.
 #define ACCEL_REQUIRE_CUDA() ACCEL_DETAIL_REQUIRE(::accel::is_cuda_available(), "a GPU")
-#define ACCEL_REQUIRE_MULTI_GPU() \
-  ACCEL_DETAIL_REQUIRE(::accel::is_cuda_available() && ::torch::cuda::device_count() > 1, "2 GPUs")
+#define ACCEL_REQUIRE_MULTI_GPU()                                                              \
+  ACCEL_DETAIL_REQUIRE(::accel::is_cuda_available() && ::torch::cuda::device_count() > 1, "2 " \
+                                                                                          "GPUs")
 /// The job has at least `count` ranks.
 #define ACCEL_REQUIRE_RANKS(count) \
   ACCEL_DETAIL_REQUIRE(::accel::detail::launched_ranks() >= (count), "at least " #count " ranks")

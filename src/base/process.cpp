@@ -89,7 +89,8 @@ std::filesystem::path find_program(const std::string& name, const Environment& e
          exists ? "it is not an executable file" : "there is no such file");
   }
   const auto path = environment.find("PATH");
-  for (const auto& folder : split(path == environment.end() ? "/bin:/usr/bin" : path->second, ':')) {
+  for (const auto& folder :
+       split(path == environment.end() ? "/bin:/usr/bin" : path->second, ':')) {
     auto candidate = std::filesystem::path(folder.empty() ? "." : folder) / name;
     if (runnable(candidate)) return candidate;
   }

@@ -61,7 +61,10 @@ int main(int argc, char** argv) try {
   Launch launch = parse(std::span(argv, argc).subspan(1));
   const int threads = std::max(1, accel::detail::usable_cores() / launch.ranks);
   setenv("OMP_NUM_THREADS", std::to_string(threads).c_str(), 0);
-  setenv("GLIBC_TUNABLES", "glibc.malloc.hugetlb=1:glibc.malloc.trim_threshold=100000000000:glibc.malloc.mmap_threshold=33554432", 0);
+  setenv("GLIBC_TUNABLES",
+         "glibc.malloc.hugetlb=1:glibc.malloc.trim_threshold=100000000000:glibc.malloc.mmap_"
+         "threshold=33554432",
+         0);
   setenv("OMPI_MCA_pml", "ob1", 0);
   setenv("OMPI_MCA_btl", "^tcp,ofi,uct,openib", 0);
   if (launch.ranks > 1) {

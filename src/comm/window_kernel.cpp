@@ -46,7 +46,8 @@ void combine_as(const SharedWindow& window, Range elements, double factor, int t
 }
 
 template <typename T>
-void combine_as(const SharedWindow& window, Range elements, ReduceOp op, double factor, int target) {
+void combine_as(const SharedWindow& window, Range elements, ReduceOp op, double factor,
+                int target) {
   using Wide = at::opmath_type<T>;
   const auto run = [&](auto combine) { combine_as<T>(window, elements, factor, target, combine); };
   // NaN wins, as in torch::minimum.

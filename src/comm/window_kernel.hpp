@@ -25,7 +25,8 @@ struct SharedWindow {
 /// Combines `elements` of all parts into part `target`, and multiplies floating ones by `factor`.
 /// `Mean` counts as `Sum`. Parts are taken in rank order, so a result does not depend on the rank
 /// that computes it.
-void combine_parts(const SharedWindow& window, Range elements, ReduceOp op, double factor, int target);
+void combine_parts(const SharedWindow& window, Range elements, ReduceOp op, double factor,
+                   int target);
 
 /// Copies `elements` of part `source` to all other parts.
 void spread_part(const SharedWindow& window, Range elements, int source);

@@ -4,8 +4,8 @@
 
 #include <string>
 
-#include "base/waiting.hpp"
 #include "base/environment.hpp"
+#include "base/waiting.hpp"
 
 namespace accel::detail {
 

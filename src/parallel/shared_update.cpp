@@ -13,7 +13,7 @@ namespace {
 // The kernels round differently in their vector loops and their tails. With cuts at multiples of
 // this many elements, each element takes the path that it would in one process.
 constexpr int64_t granule = 64;
-const int64_t most_per_turn = int64_t{1} << atoi(getenv("TURN"));
+const int64_t most_per_turn = int64_t{1} << (getenv("TURN") ? atoi(getenv("TURN")) : 17);
 const int64_t mailbox_bytes = most_per_turn * int64_t{sizeof(double)};
 
 int64_t padded_bytes(const at::Tensor& weight) {
@@ -61,7 +61,8 @@ bool SharedUpdate::apply(HostGroup& host, torch::optim::Optimizer& optimizer,
              [](auto* weights, auto* mail, int64_t bytes) { copy_bytes(mail, weights, bytes); });
     host.barrier();
     for (int rank = 0; rank < host.size(); ++rank) {
-      if (rank != host.rank()) exchange(updates, stretches[first + rank], mailbox(rank), copy_bytes);
+      if (rank != host.rank())
+        exchange(updates, stretches[first + rank], mailbox(rank), copy_bytes);
     }
   }
   return true;
@@ -127,7 +128,8 @@ void SharedUpdate::move_state_home(HostGroup& host, std::span<const WeightUpdate
       if (version(home.state[kind]) != home.versions[kind]) {
         fail(
             "the optimizer's state for a {} weight was changed in place. Ranks of one host share "
-            "that memory, so the change was applied once per rank. Assign a new tensor instead, and "
+            "that memory, so the change was applied once per rank. Assign a new tensor instead, "
+            "and "
             "call step() only on the prepared optimizer.",
             describe(update.weight));
       }

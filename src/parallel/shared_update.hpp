@@ -16,8 +16,8 @@ namespace accel::detail {
 ///
 /// The ranks of a host keep one copy of the optimizer's state in shared memory, so each sees all of
 /// it and `torch::save` writes it whole. In each turn every rank updates a stretch of the elements
-/// and posts the new values in a mailbox, small enough to stay in the cache, for the others. Weights stay private, so a program may write to them as it
-/// would in one process.
+/// and posts the new values in a mailbox, small enough to stay in the cache, for the others.
+/// Weights stay private, so a program may write to them as it would in one process.
 class SharedUpdate {
  public:
   SharedUpdate() = default;

@@ -5,8 +5,8 @@
 #include <memory>
 #include <optional>
 
-#include "comm/communicator.hpp"
 #include "base/environment.hpp"
+#include "comm/communicator.hpp"
 #include "config/settings.hpp"
 
 namespace accel::detail {

@@ -8,10 +8,10 @@
 
 #include <cstring>
 
+#include "base/environment.hpp"
 #include "base/process.hpp"
 #include "base/report.hpp"
 #include "base/text.hpp"
-#include "base/environment.hpp"
 #include "state/discovery.hpp"
 #include "torch_internals/tensors.hpp"
 

@@ -67,17 +67,17 @@ TEST(Text, QuotedWordsComeBackFromAShellUnchanged) {
 }
 
 TEST(Versions, AreOrderedLikePythonPackages) {
-  const std::vector<std::string> rising{"1.9",    "2.1.dev1", "2.1.0.a0+32f93b1", "2.1b2",
-                                        "2.1rc1", "2.1",      "2.1.post1",        "v2.1.1",
-                                        "2.10"};
+  const std::vector<std::string> rising{"1.9", "2.1.dev1",  "2.1.0.a0+32f93b1", "2.1b2", "2.1rc1",
+                                        "2.1", "2.1.post1", "v2.1.1",           "2.10"};
   for (size_t left = 0; left < rising.size(); ++left) {
     for (size_t right = 0; right < rising.size(); ++right) {
       const auto holds = [&](const char* operation) {
         return compare_versions(rising[left], operation, rising[right]);
       };
-      EXPECT_EQ(std::tuple(holds("<"), holds("<="), holds("=="), holds("!="), holds(">="), holds(">")),
-                std::tuple(left < right, left <= right, left == right, left != right, left >= right,
-                           left > right))
+      EXPECT_EQ(
+          std::tuple(holds("<"), holds("<="), holds("=="), holds("!="), holds(">="), holds(">")),
+          std::tuple(
+              left<right, left <= right, left == right, left != right, left >= right, left> right))
           << rising[left] << " and " << rising[right];
     }
   }

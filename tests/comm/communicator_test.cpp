@@ -82,7 +82,8 @@ TEST_P(Transport, ReducesASliceOfItsOwnMemoryAndNothingAroundIt) {
   const auto memory = group->allocate(9000, at::kDouble);
   EXPECT_TRUE(close(memory, at::zeros({9000}), 0));
   auto expected = memory.copy_(contribution(rank, 9000, at::kDouble)).clone();
-  expected.slice(0, 17, 8001) = all_contributions(size, 9000, at::kDouble).sum(0).slice(0, 17, 8001);
+  expected.slice(0, 17, 8001) =
+      all_contributions(size, 9000, at::kDouble).sum(0).slice(0, 17, 8001);
   group->all_reduce(memory.slice(0, 17, 8001), ReduceOp::Sum);
   group.reset();
   EXPECT_TRUE(close(memory, expected, 0));

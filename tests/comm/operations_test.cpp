@@ -61,7 +61,8 @@ TEST_F(Collectives, ObjectsMayDifferInSize) {
     EXPECT_EQ(numbers_of(tensor), count_to(other));
     EXPECT_FALSE(records[other].at("none"));
   }
-  EXPECT_EQ(std::ssize(accelerator->gather_object(std::vector<int>(rank))), ranks * (ranks - 1) / 2);
+  EXPECT_EQ(std::ssize(accelerator->gather_object(std::vector<int>(rank))),
+            ranks * (ranks - 1) / 2);
   EXPECT_EQ(accelerator->broadcast_object(std::string(rank, 'x'), ranks - 1),
             std::string(ranks - 1, 'x'));
 }
@@ -72,9 +73,9 @@ TEST_F(Collectives, ASenderThatDoesNotExistIsRefused) {
 
 TEST_F(Collectives, UnequalShapesAreAnErrorThatListsEachRanksShape) {
   ACCEL_REQUIRE_RANKS(2);
-  EXPECT_TRUE(refuses([&] { (void)accelerator->gather(at::ones({rank == 0 ? 8 : 5, 128})); },
-                      {"rank 0: gather(), float32[8, 128]", "float32[5, 128]",
-                       "pad_across_processes()"}));
+  EXPECT_TRUE(
+      refuses([&] { (void)accelerator->gather(at::ones({rank == 0 ? 8 : 5, 128})); },
+              {"rank 0: gather(), float32[8, 128]", "float32[5, 128]", "pad_across_processes()"}));
   EXPECT_EQ(accelerator->reduce(at::ones({})).item<int>(), ranks) << "the job can go on";
 }
 

@@ -10,7 +10,8 @@ using Loader = LoaderTest;
 TEST_F(Loader, CountsEachRowOnceWhetherOrNotTheLastRoundIsPadded) {
   for (const int64_t rows : {10000, 768, 769, 1, 0}) {
     for (const bool dispatch : {false, true}) {
-      const auto loader = prepare(at::arange(rows), {.batch_size = 64, .dispatch_batches = dispatch});
+      const auto loader =
+          prepare(at::arange(rows), {.batch_size = 64, .dispatch_batches = dispatch});
       EXPECT_EQ(whole_pass(loader), count_to(rows));
       EXPECT_EQ(loader.size(), (rows + (64 * ranks) - 1) / (64 * ranks));
     }

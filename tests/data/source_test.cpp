@@ -19,7 +19,9 @@ struct Squares : torch::data::Dataset<Squares> {
 struct Counter {
   int64_t end = 0;
   int64_t position = 0;
-  std::optional<int64_t> next() { return position < end ? std::optional(position++) : std::nullopt; }
+  std::optional<int64_t> next() {
+    return position < end ? std::optional(position++) : std::nullopt;
+  }
   void reset() { position = 0; }
 };
 
@@ -66,8 +68,9 @@ TEST_F(Source, WithSamplesOfSeveralShapesAsksForACollateFunction) {
 TEST_F(Source, MayBeAStreamThatAllRanksReadOrRankZeroAlone) {
   for (const int64_t length : {0, 1, 24, 29}) {
     for (const bool dispatch : {false, true}) {
-      const auto loader = prepare(Counter{.end = dispatch && rank > 0 ? 0 : length},
-                                  {.batch_size = 2, .dispatch_batches = dispatch, .num_workers = 1});
+      const auto loader =
+          prepare(Counter{.end = dispatch && rank > 0 ? 0 : length},
+                  {.batch_size = 2, .dispatch_batches = dispatch, .num_workers = 1});
       EXPECT_EQ(whole_pass(loader), count_to(length));
       EXPECT_EQ(whole_pass(loader), count_to(length));
       EXPECT_TRUE(refuses([&] { (void)loader.size(); }, {"has no size()"}));

@@ -8,11 +8,12 @@ namespace {
 
 using namespace torch::optim;
 
-std::vector<double> rates_of(const std::function<std::unique_ptr<LambdaLR>(Optimizer&)>& make) {
+template <typename Schedule, typename... Settings>
+std::vector<double> rates_of(Settings... settings) {
   SGD sgd({at::zeros({1})}, 2.0);
-  const auto schedule = make(sgd);
+  Schedule schedule(sgd, settings...);
   std::vector<double> rates;
-  for (int step = 0; step < 8; ++step, schedule->step()) {
+  for (int step = 0; step < 8; ++step, schedule.step()) {
     rates.push_back(sgd.param_groups()[0].options().get_lr());
   }
   return rates;
@@ -20,9 +21,7 @@ std::vector<double> rates_of(const std::function<std::unique_ptr<LambdaLR>(Optim
 
 template <typename Schedule, typename... Settings>
 AssertionResult follows(const std::vector<double>& expected, Settings... settings) {
-  const auto rates = rates_of(
-      [&](Optimizer& optimizer) { return std::make_unique<Schedule>(optimizer, settings...); });
-  return close(at::tensor(rates), at::tensor(expected));
+  return close(at::tensor(rates_of<Schedule>(settings...)), at::tensor(expected));
 }
 
 TEST(Schedules, GiveEachUpdateItsRateFromTheFirstOn) {
@@ -39,9 +38,9 @@ TEST(Schedules, GiveEachUpdateItsRateFromTheFirstOn) {
 }
 
 TEST(Schedules, RefuseImpossibleSettings) {
-  EXPECT_TRUE(refuses([] { follows<CosineDecayLR>({}, DecayOptions{}); }, {"total_steps is 0"}));
-  EXPECT_TRUE(refuses([] { follows<WarmupLR>({}, -1); }, {"warmup_steps is -1"}));
-  EXPECT_TRUE(refuses([] { follows<LambdaLR>({}, [](int64_t) { return -1.0; }); }, {"gave -1"}));
+  EXPECT_TRUE(refuses([] { rates_of<CosineDecayLR>(DecayOptions{}); }, {"total_steps is 0"}));
+  EXPECT_TRUE(refuses([] { rates_of<WarmupLR>(-1); }, {"warmup_steps is -1"}));
+  EXPECT_TRUE(refuses([] { rates_of<LambdaLR>([](int64_t) { return -1.0; }); }, {"gave -1"}));
 }
 
 TEST(FusedStep, TakesExactlyTheThreeOptimizersThatItKnows) {

@@ -27,7 +27,7 @@ Recipe branching(const std::function<std::string(Place)>& uses) {
     return Problem{layers.ptr(), [layers, uses](const Batch& batch, Place place) {
                      auto hidden = batch.data;
                      for (const char layer : "0" + uses(place)) {
-                       hidden = layers[layer - '0']->as<Linear>()->forward(hidden).tanh();
+                       hidden = layers->ptr(layer - '0')->as<Linear>()->forward(hidden).tanh();
                      }
                      return at::mse_loss(hidden, batch.target);
                    }};

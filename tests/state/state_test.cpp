@@ -33,7 +33,8 @@ TEST(Discovery, DoesNotTakeABatchScriptOrAnOuterLauncherForTheJob) {
 
 TEST(Discovery, NamesAVariableThatMakesNoSense) {
   EXPECT_TRUE(refuses([] { found({{"RANK", "x"}, {"WORLD_SIZE", "2"}}); }, {"RANK is 'x'"}));
-  EXPECT_TRUE(refuses([] { found({{"RANK", "2"}, {"WORLD_SIZE", "2"}}); }, {"RANK=2 is not below"}));
+  EXPECT_TRUE(
+      refuses([] { found({{"RANK", "2"}, {"WORLD_SIZE", "2"}}); }, {"RANK=2 is not below"}));
 }
 
 TEST(Mesh, GivesEachOf1024RanksItsOwnPlace) {

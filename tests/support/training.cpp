@@ -88,7 +88,8 @@ AssertionResult match(const Weights& actual, const Weights& expected, double tol
   std::string faults;
   for (size_t index = 0; index < actual.size(); ++index) {
     const at::Tensor dense = actual[index].defined() ? actual[index].to_dense() : at::Tensor();
-    for (const auto& result : {same_on_all_ranks(dense), close(dense, expected[index], tolerance)}) {
+    for (const auto& result :
+         {same_on_all_ranks(dense), close(dense, expected[index], tolerance)}) {
       if (!result) faults += fmt::format("tensor {}: {}\n", index, result.message());
     }
   }

@@ -46,11 +46,11 @@ TEST_F(TestTools, ASuiteThatOnlySkipsDoesNotPass) {
 
 TEST_F(TestTools, RunPassesInputVariablesAndFolderAndCapturesBothStreams) {
   write("marker", "here");
-  const auto result = testing::run(
-      {"sh", "-c", "cat - marker; echo \"$GREETING${HOME-}\" >&2; exit 3"},
-      {.environment = {{"GREETING", "hello"}, {"HOME", std::nullopt}},
-       .directory = temp_dir(),
-       .input = "typed "});
+  const auto result =
+      testing::run({"sh", "-c", "cat - marker; echo \"$GREETING${HOME-}\" >&2; exit 3"},
+                   {.environment = {{"GREETING", "hello"}, {"HOME", std::nullopt}},
+                    .directory = temp_dir(),
+                    .input = "typed "});
   EXPECT_EQ(std::tie(result.exit_code, result.output, result.errors),
             std::make_tuple(3, "typed here", "hello\n"));
   EXPECT_EQ(testing::run({"sh", "-c", "kill -9 $$"}).exit_code, 137);

@@ -65,7 +65,8 @@ TEST_F(Optimizers, ShareAnUpdateThatTakesSeveralTurns) {
     using torch::nn::Linear;
     Sequential model(Linear(6, 1301), torch::nn::Tanh(), Linear(1301, 1001), Linear(1001, 3));
     model->to(at::kDouble);
-    return Problem{model.ptr(), [model](const Batch& batch, Place) { return loss_of(model, batch); }};
+    return Problem{model.ptr(),
+                   [model](const Batch& batch, Place) { return loss_of(model, batch); }};
   };
   EXPECT_TRUE(trains_like_one_process(
       {.make_problem = wide, .updates = 2, .tolerance = 1e-9, .optimizers = {make_adamw}}));
@@ -73,11 +74,11 @@ TEST_F(Optimizers, ShareAnUpdateThatTakesSeveralTurns) {
 
 TEST_F(Optimizers, KeepTheirGroupsAndTakeANewOneLater) {
   const auto grouped = [](const Sequential& model) {
-    return std::make_unique<AdamW>(model[0]->parameters(), AdamWOptions(0.01).eps(1e-4));
+    return std::make_unique<AdamW>(model->ptr(0)->parameters(), AdamWOptions(0.01).eps(1e-4));
   };
   const auto add_group = [](Optimizer& optimizer, const Sequential& model) {
     auto settings = std::make_unique<AdamWOptions>(AdamWOptions(0.03).weight_decay(0).eps(1e-4));
-    optimizer.add_param_group({model[4]->parameters(), std::move(settings)});
+    optimizer.add_param_group({model->ptr(4)->parameters(), std::move(settings)});
   };
   const auto expected = grouped(oracle);
   const auto adamw = grouped(net);
@@ -199,7 +200,8 @@ TEST_F(Optimizers, WorkAloneAgainOnceTheAcceleratorIsGone) {
     plain->step();
   }
   EXPECT_TRUE(close(net->parameters()[2], oracle->parameters()[2]));
-  EXPECT_TRUE(refuses([&] { optimizer.step(); }, {"Accelerator that prepared this object is gone"}));
+  EXPECT_TRUE(
+      refuses([&] { optimizer.step(); }, {"Accelerator that prepared this object is gone"}));
 }
 
 TEST_F(Optimizers, RefuseRatesThatDifferBetweenRanks) {
