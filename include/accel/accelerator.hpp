@@ -123,7 +123,7 @@ class Accelerator : public detail::Processes {
   }
 
   /// Makes the loader's next pass start after its first `num_batches` batches on each rank.
-  template <typename Batch>
+  template <typename Batch>  // NOLINTNEXTLINE(*-nodiscard): the result is the same loader.
   DataLoader<Batch> skip_first_batches(const DataLoader<Batch>& loader, int64_t num_batches) const {
     skip_batches(loader, num_batches);
     return loader;

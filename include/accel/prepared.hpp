@@ -70,6 +70,7 @@ class PreparedOptimizer {
 
   /// For optimizers such as LBFGS. The closure calls `Accelerator::backward` and returns the loss,
   /// which is averaged over the ranks. Throws under gradient accumulation.
+  // NOLINTNEXTLINE(*-nodiscard): as in LibTorch, callers may ignore the loss.
   at::Tensor step(const torch::optim::Optimizer::LossClosure& closure) const;
 
   /// Clears the gradients, except for what an unfinished window has accumulated.

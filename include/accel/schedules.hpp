@@ -15,8 +15,10 @@ class LambdaLR : public torch::optim::LRScheduler {
  public:
   LambdaLR(torch::optim::Optimizer& optimizer, std::function<double(int64_t step)> factor);
 
- private:
+ protected:
   std::vector<double> get_lrs() override;
+
+ private:
   [[nodiscard]] std::vector<double> rates_at(int64_t step) const;
 
   std::function<double(int64_t)> factor_;

@@ -10,19 +10,19 @@
 
 /// Each of these skips the test unless its condition holds.
 #define ACCEL_REQUIRE_CUDA() ACCEL_DETAIL_REQUIRE(::accel::is_cuda_available(), "a GPU")
-#define ACCEL_REQUIRE_MULTI_GPU()                                                              \
-  ACCEL_DETAIL_REQUIRE(::accel::is_cuda_available() && ::torch::cuda::device_count() > 1, "2 " \
-                                                                                          "GPUs")
+#define ACCEL_REQUIRE_MULTI_GPU()                                                         \
+  ACCEL_DETAIL_REQUIRE(::accel::is_cuda_available() && ::torch::cuda::device_count() > 1, \
+                       "several GPUs")
 /// The job has at least `count` ranks.
 #define ACCEL_REQUIRE_RANKS(count) \
   ACCEL_DETAIL_REQUIRE(::accel::detail::launched_ranks() >= (count), "at least " #count " ranks")
 /// The variable RUN_SLOW is true. A value that is neither true nor false fails the test.
 #define ACCEL_REQUIRE_SLOW() ACCEL_DETAIL_REQUIRE(::accel::detail::runs_slow_tests(), "RUN_SLOW=1")
 
-#define ACCEL_DETAIL_REQUIRE(condition, need) \
-  if (condition) {                            \
-  } else                                      \
-    GTEST_SKIP() << "needs " need
+#define ACCEL_DETAIL_REQUIRE(condition, need)        \
+  do {                                               \
+    if (!(condition)) GTEST_SKIP() << "needs " need; \
+  } while (false)
 
 namespace accel::testing {
 
@@ -46,7 +46,7 @@ inline ::testing::AssertionResult same_on_all_ranks(const at::Tensor& tensor) {
 /// at its first failed test, since the others could be left waiting for it. If every test was
 /// skipped the result is 77, which `accel_add_test` reports as skipped.
 inline int run_all_tests() {
-  class FailurePrinter : public ::testing::EmptyTestEventListener {
+  struct FailurePrinter : ::testing::EmptyTestEventListener {
     void OnTestPartResult(const ::testing::TestPartResult& result) override {
       if (!result.failed()) return;
       std::ostringstream text;

@@ -29,12 +29,13 @@ struct Piece {
 };
 
 /// Part `index` of `count` items cut into `parts` contiguous ranges at multiples of `granule`.
-/// The first parts get one granule more than the last where the division is not even.
+/// The first parts get one granule more where the division is not even, and the last part gets the
+/// items that fill no granule.
 constexpr Range even_part(int64_t count, int64_t parts, int64_t index, int64_t granule = 1) {
-  const int64_t granules = divide_up(count, granule);
+  const int64_t granules = count / granule;
   const auto boundary = [&](int64_t part) {
-    return std::min(count,
-                    ((granules / parts * part) + std::min(part, granules % parts)) * granule);
+    if (part == parts) return count;
+    return ((granules / parts * part) + std::min(part, granules % parts)) * granule;
   };
   return {.begin = boundary(index), .end = boundary(index + 1)};
 }

@@ -73,6 +73,7 @@ int main(int argc, char** argv) try {
                            "none", "-n", std::to_string(launch.ranks)});
   }
   std::vector<char*> words;
+  words.reserve(launch.command.size() + 1);
   for (auto& word : launch.command) words.push_back(word.data());
   words.push_back(nullptr);
   execvp(words[0], words.data());

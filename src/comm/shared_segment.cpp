@@ -35,8 +35,7 @@ Address address_of(int file) {
 int create_file(int64_t bytes) {
   // Growing a file beyond `ulimit -f` would raise SIGXFSZ.
   rlimit limit{};
-  if (getrlimit(RLIMIT_FSIZE, &limit) == 0 && static_cast<rlim_t>(bytes) > limit.rlim_cur)
-    return -1;
+  if (getrlimit(RLIMIT_FSIZE, &limit) == 0 && std::cmp_greater(bytes, limit.rlim_cur)) return -1;
   const int file = memfd_create("accel", MFD_CLOEXEC);
   if (file < 0 || ftruncate(file, bytes) == 0) return file;
   close(file);
@@ -58,7 +57,7 @@ int open_file(const Address& address) {
 }  // namespace
 
 std::shared_ptr<SharedSegment> SharedSegment::create(Communicator& host, int64_t bytes) {
-  std::shared_ptr<SharedSegment> segment(new SharedSegment);
+  const std::shared_ptr<SharedSegment> segment(new SharedSegment);
   segment->size_ = std::max<int64_t>(bytes, 1);
   Address address;
   if (host.rank() == 0) {

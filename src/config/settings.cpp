@@ -26,7 +26,7 @@ Settings resolve_settings(const Options& options, const Environment& environment
   take(settings.sync_with_dataloader, options.sync_with_dataloader);
   take(settings.broadcast_buffers, options.broadcast_buffers);
   take(settings.bucket_cap_mb, options.bucket_cap_mb);
-  take(settings.overlap_communication, options.overlap_communication);
+  settings.overlap_communication = options.overlap_communication;
   take(settings.transport, options.transport);
   take(settings.timeout, options.timeout);
 

@@ -116,7 +116,7 @@ void GradientReducer::finish() {
       at::from_blob(usage.data(), {std::ssize(usage) * int64_t{sizeof(Usage)}}, at::kByte),
       ReduceOp::Max);
 
-  for (Bucket* bucket : started) {
+  for (const Bucket* bucket : started) {
     for (Parameter* member : bucket->members) member->take_back_slot();
   }
   std::span<const Usage> rest = usage;
@@ -136,8 +136,9 @@ void GradientReducer::reduce_rest(Replica& replica, std::span<const Usage> usage
     Parameter& parameter = *replica.parameters[index];
     usage_of[&parameter] = usage[index];
     if (parameter.bucket != nullptr) continue;
-    if (usage[index].trainable || usage[index].unreduced) unplaced.push_back(&parameter);
-    needs_buckets = needs_buckets || usage[index].unreduced;
+    const bool unreduced = usage[index].unreduced != 0;
+    if (usage[index].trainable != 0 || unreduced) unplaced.push_back(&parameter);
+    needs_buckets = needs_buckets || unreduced;
   }
   // A model that is only evaluated never gets buckets, and a weight thawed later gets new ones.
   if (needs_buckets) add_buckets(replica, unplaced);
@@ -167,7 +168,7 @@ void GradientReducer::reduce_rest(Replica& replica, std::span<const Usage> usage
 
 void GradientReducer::add_buckets(Replica& replica, const std::vector<Parameter*>& parameters) {
   std::map<at::ScalarType, std::vector<Parameter*>> by_dtype;
-  for (Parameter* parameter : parameters) {
+  for (auto* const parameter : parameters) {
     by_dtype[parameter->weight.scalar_type()].push_back(parameter);
   }
   for (const auto& [dtype, members] : by_dtype) {

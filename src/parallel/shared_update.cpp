@@ -13,8 +13,9 @@ namespace {
 // The kernels round differently in their vector loops and their tails. With cuts at multiples of
 // this many elements, each element takes the path that it would in one process.
 constexpr int64_t granule = 64;
-const int64_t most_per_turn = int64_t{1} << (getenv("TURN") ? atoi(getenv("TURN")) : 17);
-const int64_t mailbox_bytes = most_per_turn * int64_t{sizeof(double)};
+// Small enough for a mailbox to stay in the cache, and large enough to hide a barrier.
+constexpr int64_t most_per_turn = int64_t{1} << 17;
+constexpr int64_t mailbox_bytes = most_per_turn * int64_t{sizeof(double)};
 
 int64_t padded_bytes(const at::Tensor& weight) {
   return round_up(weight.numel(), granule) * weight.element_size();

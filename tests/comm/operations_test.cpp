@@ -7,7 +7,7 @@ using Collectives = RankTest;
 using torch::data::Example;
 
 TEST_F(Collectives, GatherConcatenatesInRankOrderOutsideAutograd) {
-  const auto whole = at::arange(ranks * 6, at::kFloat).view({ranks * 2, 3});
+  const auto whole = at::arange(ranks * 6, at::kFloat).view({-1, 3});
   const auto own = whole.narrow(0, rank * int64_t{2}, 2).t().contiguous().t().requires_grad_();
   const auto gathered = accelerator->gather(own);
   EXPECT_TRUE(close(gathered, whole, 0));

@@ -13,7 +13,7 @@ TEST_F(Loader, CountsEachRowOnceWhetherOrNotTheLastRoundIsPadded) {
       const auto loader =
           prepare(at::arange(rows), {.batch_size = 64, .dispatch_batches = dispatch});
       EXPECT_EQ(whole_pass(loader), count_to(rows));
-      EXPECT_EQ(loader.size(), (rows + (64 * ranks) - 1) / (64 * ranks));
+      EXPECT_EQ(loader.size(), (rows + (64L * ranks) - 1) / (64L * ranks));
     }
   }
 }

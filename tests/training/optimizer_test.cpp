@@ -32,7 +32,7 @@ class Optimizers : public RankTest {
 };
 
 template <typename Kind, typename Settings>
-MakeOptimizer maker(Settings settings) {
+MakeOptimizer maker(const Settings& settings) {
   return [settings](const Weights& weights) { return std::make_unique<Kind>(weights, settings); };
 }
 

@@ -20,7 +20,7 @@ at::Tensor stack_samples(const std::vector<at::Tensor>& samples);
 /// of tensors keep their form, with each part collated. Anything else becomes a vector.
 struct DefaultCollate {
   template <typename T>
-  auto operator()(std::vector<T> samples) const {
+  auto operator()(std::vector<T> samples) const {  // NOLINT(*-value-param): some branches move.
     if constexpr (TensorType<T>) {
       return stack_samples(samples);
     } else if constexpr (std::is_arithmetic_v<T>) {

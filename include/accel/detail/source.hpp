@@ -147,8 +147,8 @@ auto make_stream_source(const std::shared_ptr<Data>& data, Collate collate) {
                     typename Data::DatasetType;
                   }) {
       return;
-    } else if constexpr (requires { data->reset(); }) {
-      data->reset();
+    } else if constexpr (requires { (*data).reset(); }) {
+      (*data).reset();
     }
   };
   source.size = [data]() -> std::optional<size_t> {
@@ -158,8 +158,7 @@ auto make_stream_source(const std::shared_ptr<Data>& data, Collate collate) {
   };
   source.read = [data](size_t count) {
     std::vector<Erased> samples;
-    for (Sample& sample : read_from(*data, count))
-      samples.push_back(make_erased(std::move(sample)));
+    for (auto&& sample : read_from(*data, count)) samples.push_back(make_erased(std::move(sample)));
     return samples;
   };
   source.collate = [collate](const std::vector<Erased>& erased) mutable {
@@ -191,7 +190,7 @@ auto make_tensor_source(Data data, Collate collate) {
 }
 
 template <typename Data, typename Collate>
-auto make_source(Data data, Collate collate) {
+auto make_source(Data data, Collate collate) {  // NOLINT(*-value-param): some branches move.
   if constexpr (holds_tensors<Data>()) {
     return make_tensor_source(std::move(data), std::move(collate));
   } else if constexpr (!is_instance<Data, std::shared_ptr>) {

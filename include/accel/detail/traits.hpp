@@ -34,7 +34,7 @@ template <typename T>
 concept OrderedDictType = is_instance<T, torch::OrderedDict>;
 /// `std::tuple`, `std::pair` and `std::array`.
 template <typename T>
-concept TupleType = requires { std::tuple_size<T>::value; };
+concept TupleType = requires { sizeof(std::tuple_size<T>); };
 /// `std::map` and `std::unordered_map`.
 template <typename T>
 concept MapType = requires(T map, T::key_type key) {
