@@ -3,6 +3,7 @@ include(CMakePackageConfigHelpers)
 
 set(package_dir "${CMAKE_INSTALL_LIBDIR}/cmake/accel")
 install(TARGETS accel accel_cli EXPORT accelTargets)
+install(TARGETS accel_self_test DESTINATION "${CMAKE_INSTALL_LIBEXECDIR}/accel")
 install(DIRECTORY include/accel TYPE INCLUDE)
 install(EXPORT accelTargets NAMESPACE accel:: DESTINATION "${package_dir}")
 install(FILES LICENSE DESTINATION "${CMAKE_INSTALL_DOCDIR}")

@@ -1,4 +1,4 @@
-# What the library and the command share. It does not use LibTorch, so the command starts at once.
+# What the library and the command share. It does not use LibTorch.
 add_library(accel_core OBJECT
   base/environment.cpp
   base/machine.cpp
@@ -7,7 +7,14 @@ add_library(accel_core OBJECT
   base/text.cpp
   base/versions.cpp
   base/waiting.cpp
+  config/config.cpp
+  config/keys_accelerate.cpp
+  config/keys_deepspeed.cpp
+  config/keys_paddle.cpp
+  config/keys_top_level.cpp
+  config/schema.cpp
   config/settings.cpp
+  config/values.cpp
   state/discovery.cpp
 )
 accel_set_warnings(accel_core)
@@ -70,10 +77,4 @@ target_link_libraries(accel PUBLIC accel::libtorch PRIVATE accel_core MPI::MPI_C
 target_link_options(accel PRIVATE LINKER:-z,nodelete LINKER:--no-undefined)
 set_target_properties(accel PROPERTIES LIBRARY_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/lib")
 
-add_executable(accel_cli cli/main.cpp)
-add_executable(accel::cli ALIAS accel_cli)
-accel_set_warnings(accel_cli)
-target_link_libraries(accel_cli PRIVATE accel_core yaml-cpp::yaml-cpp)
-target_compile_definitions(accel_cli PRIVATE ACCEL_MPIEXEC="${MPIEXEC_EXECUTABLE}")
-set_target_properties(accel_cli PROPERTIES
-  OUTPUT_NAME accel EXPORT_NAME cli RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/bin")
+add_subdirectory(cli)

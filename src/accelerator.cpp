@@ -21,6 +21,7 @@ std::unique_ptr<detail::Runtime> start(const Options& options, std::optional<int
   const auto environment = detail::read_environment();
   auto runtime = std::make_unique<detail::Runtime>();
   runtime->settings = detail::resolve_settings(options, environment);
+  if (const auto seed = runtime->settings.seed) set_seed(*seed);
   runtime->job = detail::join_job(runtime->settings, environment, communicator);
   runtime->step = std::make_shared<detail::TrainingStep>(
       runtime->job.world, runtime->job.state.device, runtime->settings);

@@ -35,7 +35,7 @@ list(TRANSFORM sources APPEND _test.cpp)
 accel_add_program(accel_tests accel_tests main.cpp support/checks.cpp support/training.cpp ${sources})
 target_include_directories(accel_tests PRIVATE . ../src)
 target_link_libraries(accel_tests PRIVATE GTest::gmock MPI::MPI_CXX)
-add_dependencies(accel_tests accel_cli)
+add_dependencies(accel_tests accel_cli accel_self_test)
 if(ACCEL_BUILD_EXAMPLES)
   add_dependencies(accel_tests gpt_example fashion_mnist_example)
   set_property(SOURCE examples_test.cpp PROPERTY COMPILE_DEFINITIONS

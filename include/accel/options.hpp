@@ -17,6 +17,8 @@ enum class Transport : std::uint8_t {
 struct Options {
   /// Micro-batches per update. Default 1.
   std::optional<int64_t> gradient_accumulation_steps{};
+  /// Each optimizer's step first clips its gradients to this total norm. Default 0, which is off.
+  std::optional<double> gradient_clipping{};
   /// Whether a loader's last batch closes the accumulation window. Default true.
   std::optional<bool> sync_with_dataloader{};
   /// Whether rank 0's buffers replace the others' whenever a window closes. Default true.

@@ -6,12 +6,13 @@
 #include <algorithm>
 #include <cstring>
 #include <fstream>
+#include <map>
 #include <optional>
-#include <set>
-#include <string>
 #include <thread>
+#include <vector>
 
 #include "base/integers.hpp"
+#include "base/report.hpp"
 
 namespace accel::detail {
 namespace {
@@ -24,27 +25,46 @@ std::optional<int> container_quota() {
   return static_cast<int>(divide_up(quota, period));
 }
 
-int count_cores(const cpu_set_t& allowed) {
-  // Hardware threads of one core list the same siblings. A second thread per core slows matrix
-  // multiplication down, so they count once.
-  std::set<std::string> cores;
+// The CPUs that this thread may run on, by physical core. A second hardware thread per core slows
+// matrix multiplication down, so a core counts once.
+std::vector<std::vector<int>> allowed_cores() {
+  cpu_set_t allowed;
+  if (sched_getaffinity(0, sizeof allowed, &allowed) != 0) return {};
+  std::map<int, std::vector<int>> by_first_sibling;
   for (int cpu = 0; cpu < CPU_SETSIZE; ++cpu) {
     if (!CPU_ISSET(cpu, &allowed)) continue;
-    std::string siblings = std::to_string(cpu);
+    int first = cpu;
     std::ifstream(
         fmt::format("/sys/devices/system/cpu/cpu{}/topology/thread_siblings_list", cpu)) >>
-        siblings;
-    cores.insert(siblings);
+        first;
+    by_first_sibling[first].push_back(cpu);
   }
-  const auto count = static_cast<int>(cores.size());
-  return std::max(1, std::min(count, container_quota().value_or(count)));
+  std::vector<std::vector<int>> cores;
+  cores.reserve(by_first_sibling.size());
+  for (auto& [first, cpus] : by_first_sibling) cores.push_back(std::move(cpus));
+  return cores;
 }
 
 }  // namespace
 
 int usable_cores() {
-  cpu_set_t allowed;
-  return sched_getaffinity(0, sizeof allowed, &allowed) == 0 ? count_cores(allowed) : 1;
+  const auto count = static_cast<int>(allowed_cores().size());
+  return std::max(1, std::min(count, container_quota().value_or(count)));
+}
+
+void bind_to_share(int64_t index, int64_t parts) {
+  const auto cores = allowed_cores();
+  const int64_t count = std::ssize(cores);
+  if (count == 0) fail("cannot find the cores to bind to");
+  const Range own = even_part(count, std::min(count, parts), index % count);
+  cpu_set_t chosen;
+  CPU_ZERO(&chosen);
+  for (int64_t core = own.begin; core < own.end; ++core) {
+    for (const int cpu : cores[core]) CPU_SET(cpu, &chosen);
+  }
+  if (sched_setaffinity(0, sizeof chosen, &chosen) != 0) {
+    fail("cannot bind to cores: {}", std::strerror(errno));
+  }
 }
 
 int machine_cores() {

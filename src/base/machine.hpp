@@ -1,6 +1,8 @@
 // What this machine offers to this process.
 #pragma once
 
+#include <cstdint>
+
 namespace accel::detail {
 
 /// The physical cores that this process may run on, capped by its container's CPU quota.
@@ -8,5 +10,9 @@ int usable_cores();
 
 /// The same, as if no launcher had bound this process to some of the cores.
 int machine_cores();
+
+/// Binds this process to part `index` of its physical cores, cut into `parts`. With fewer cores
+/// than parts, it gets one.
+void bind_to_share(int64_t index, int64_t parts);
 
 }  // namespace accel::detail

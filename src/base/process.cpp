@@ -30,7 +30,7 @@ bool set_up_child(const Command& command, pid_t parent) {
   sigprocmask(SIG_SETMASK, &none, nullptr);
   // The parent may have died before the request.
   if (prctl(PR_SET_PDEATHSIG, command.death_signal) != 0 || getppid() != parent) return false;
-  if (command.own_process_group && setpgid(0, 0) != 0) return false;
+  if (command.own_session && setsid() < 0) return false;
   for (int stream = 0; const int source : command.streams) {
     if (source >= 0 && dup2(source, stream) < 0) return false;
     ++stream;
@@ -132,7 +132,7 @@ int exit_code_of(int status) {
 Captured capture(Command command, Seconds timeout, std::string_view input) {
   const std::array files{memory_file(input), memory_file({}), memory_file({})};
   command.streams = {files[0].get(), files[1].get(), files[2].get()};
-  command.own_process_group = true;
+  command.own_session = true;
   const pid_t child = spawn(command);
 
   int status = 0;

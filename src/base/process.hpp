@@ -49,7 +49,8 @@ struct Command {
   std::array<int, 3> streams{-1, -1, -1};
   /// What the child is sent when the calling thread ends, even by SIGKILL.
   int death_signal = SIGKILL;
-  bool own_process_group = false;
+  /// Also makes a process group, which the terminal's signals do not reach.
+  bool own_session = false;
 };
 
 /// Where `execvp` would find the program. Throws, with the reason, if that is nowhere.

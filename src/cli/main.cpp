@@ -1,84 +1,54 @@
-// accel launch: starts a program's ranks through mpirun.
-#include <unistd.h>
-#include <yaml-cpp/yaml.h>
+#include <accel/capabilities.hpp>
 
-#include <cstdlib>
-#include <span>
-#include <string>
+#include <map>
 #include <vector>
 
-#include "base/machine.hpp"
 #include "base/report.hpp"
+#include "base/text.hpp"
+#include "cli/commands.hpp"
 
+namespace accel::detail {
 namespace {
 
-using accel::detail::fail;
+constexpr std::string_view help = R"(Usage: accel COMMAND [ARGUMENTS]
 
-struct Launch {
-  int ranks = 0;
-  std::vector<std::string> command;
-};
+  launch   Start a program on several ranks
+  config   Write a config file, or show what one resolves to
+  env      Describe this set-up, for a bug report
+  test     Check that training on several ranks works here
 
-void read_config(const std::string& path, Launch& launch) {
-  for (const auto& entry : YAML::LoadFile(path)) {
-    const auto key = entry.first.as<std::string>();
-    const auto value = entry.second.as<std::string>("");
-    if (key == "num_processes") {
-      if (launch.ranks == 0) launch.ranks = entry.second.as<int>();
-    } else if (key != "use_cpu" && (key != "distributed_type" || value != "MULTI_CPU")) {
-      fail("{}: {}: {} is not supported", path, key, value);
-    }
-  }
-}
+`accel COMMAND --help` says more. `accel --version` prints the version.
+)";
 
-Launch parse(std::span<char*> words) {
-  if (words.empty() || std::string_view(words[0]) != "launch") {
-    fail("usage: accel launch [--config_file F] [--num_processes N] PROGRAM ARGS...");
+int dispatch(Words words) {
+  const std::map<std::string, int (*)(Words)> commands{{"launch", launch_command},
+                                                       {"config", config_command},
+                                                       {"env", env_command},
+                                                       {"test", test_command},
+                                                       {"run-rank", run_rank_command}};
+  if (words.empty() || words[0] == "--help" || words[0] == "-h" || words[0] == "help") {
+    fmt::print(words.empty() ? stderr : stdout, "{}", help);
+    return words.empty() ? 2 : 0;
   }
-  Launch launch;
-  std::string config_file;
-  size_t next = 1;
-  for (; next + 1 < words.size() && words[next][0] == '-'; ++next) {
-    const std::string_view flag = words[next];
-    if (flag == "--num_processes") {
-      launch.ranks = std::stoi(words[++next]);
-    } else if (flag == "--config_file") {
-      config_file = words[++next];
-    } else if (flag != "--cpu" && flag != "--no_default_config") {
-      fail("unknown flag {}", flag);
-    }
+  if (words[0] == "--version") {
+    fmt::print("accel {}\n", version());
+    return 0;
   }
-  if (!config_file.empty()) read_config(config_file, launch);
-  launch.ranks = std::max(launch.ranks, 1);
-  launch.command.assign(words.begin() + static_cast<std::ptrdiff_t>(next), words.end());
-  if (launch.command.empty()) fail("name the program to launch");
-  return launch;
+  if (const auto found = commands.find(words[0]); found != commands.end()) {
+    return found->second(words.subspan(1));
+  }
+  const std::vector<std::string> names{"launch", "config", "env", "test"};
+  fail("{} is not a command. Did you mean {}?", printable(words[0]), nearest(words[0], names));
 }
 
 }  // namespace
+}  // namespace accel::detail
 
 int main(int argc, char** argv) try {
-  Launch launch = parse(std::span(argv, argc).subspan(1));
-  const int threads = std::max(1, accel::detail::usable_cores() / launch.ranks);
-  setenv("OMP_NUM_THREADS", std::to_string(threads).c_str(), 0);
-  setenv("GLIBC_TUNABLES",
-         "glibc.malloc.hugetlb=1:glibc.malloc.trim_threshold=100000000000:glibc.malloc.mmap_"
-         "threshold=33554432",
-         0);
-  setenv("OMPI_MCA_pml", "ob1", 0);
-  setenv("OMPI_MCA_btl", "^tcp,ofi,uct,openib", 0);
-  if (launch.ranks > 1) {
-    launch.command.insert(launch.command.begin(),
-                          {ACCEL_MPIEXEC, "--allow-run-as-root", "--oversubscribe", "--bind-to",
-                           "none", "-n", std::to_string(launch.ranks)});
-  }
-  std::vector<char*> words;
-  words.reserve(launch.command.size() + 1);
-  for (auto& word : launch.command) words.push_back(word.data());
-  words.push_back(nullptr);
-  execvp(words[0], words.data());
-  fail("cannot start {}", words[0]);
+  const int code = accel::detail::dispatch(std::vector<std::string>(argv + 1, argv + argc));
+  if (std::fflush(stdout) != 0) accel::detail::fail("cannot write to standard output");
+  return code;
 } catch (const std::exception& error) {
-  fmt::print(stderr, "{}\n", error.what());
+  std::fputs((std::string(error.what()) + '\n').c_str(), stderr);
   return 2;
 }

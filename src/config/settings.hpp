@@ -9,21 +9,23 @@
 
 namespace accel::detail {
 
-/// `Options` with the launcher's choices and the defaults filled in.
+/// `Options` with the launcher's choices and the schema's defaults filled in.
 struct Settings {
-  int64_t gradient_accumulation_steps = 1;
-  bool sync_with_dataloader = true;
-  bool broadcast_buffers = true;
-  double bucket_cap_mb = 25;
-  std::optional<bool> overlap_communication;
-  Transport transport = Transport::Auto;
-  Seconds timeout = std::chrono::minutes(30);
+  int64_t gradient_accumulation_steps = 0;
+  double gradient_clipping = 0;
+  bool sync_with_dataloader = false;
+  bool broadcast_buffers = false;
+  double bucket_cap_mb = 0;
+  std::optional<bool> overlap_communication{};
+  Transport transport{};
+  Seconds timeout{};
+  std::optional<uint64_t> seed{};
 
   /// Everything that ranks must agree on.
   [[nodiscard]] std::string describe() const;
 };
 
-/// Throws if a value is out of range.
+/// Throws if a value is out of range, or asks for something that accel lacks.
 Settings resolve_settings(const Options& options, const Environment& environment);
 
 }  // namespace accel::detail

@@ -7,6 +7,7 @@
 #include <algorithm>
 
 #include "optim/fused_step.hpp"
+#include "training/clipping.hpp"
 
 namespace accel::detail {
 
@@ -58,6 +59,14 @@ void ManagedOptimizer::require_same_rates(TrainingStep& step) const {
   step.engine().ranks().require_same(call, "Prepare the scheduler, and step it on all ranks.");
 }
 
+void ManagedOptimizer::finish_gradients(TrainingStep& step) {
+  step.finish_gradients(last_reduction_);
+  if (const double limit = step.settings().gradient_clipping; limit > 0) {
+    const auto gradients = gradients_of(registered_);
+    clip_to_norm(gradients, total_norm(gradients, 2), limit);
+  }
+}
+
 void ManagedOptimizer::step() {
   const auto step = lock_step(step_);
   if (!step->window().closes()) return;
@@ -65,7 +74,7 @@ void ManagedOptimizer::step() {
     fail("LBFGS evaluates the loss several times per step. Call optimizer.step(closure).");
   }
   register_weights(*step);
-  step->finish_gradients(last_reduction_);
+  finish_gradients(*step);
   update(*step);
 }
 
@@ -98,7 +107,7 @@ at::Tensor ManagedOptimizer::step(const torch::optim::Optimizer::LossClosure& cl
   const auto evaluate = [&] {
     const at::AutoGradMode with_gradients(true);
     const at::Tensor loss = closure();
-    step->finish_gradients(last_reduction_);
+    finish_gradients(*step);
     // A line search branches on the loss, so all ranks must see the same one.
     const double factor = step->last_loss_factor();
     const auto mean = factor == 0 ? at::zeros_like(loss.detach()) : loss.detach() * factor;

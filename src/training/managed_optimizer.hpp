@@ -29,6 +29,7 @@ class ManagedOptimizer {
   [[nodiscard]] std::vector<at::Tensor> weights() const;
   void register_weights(TrainingStep& step);
   void require_same_rates(TrainingStep& step) const;
+  void finish_gradients(TrainingStep& step);
   void update(TrainingStep& step);
 
   torch::optim::Optimizer& optimizer_;

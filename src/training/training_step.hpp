@@ -23,6 +23,7 @@ class TrainingStep {
                const Settings& settings);
 
   [[nodiscard]] DataParallel& engine() { return engine_; }
+  [[nodiscard]] const Settings& settings() const { return settings_; }
   [[nodiscard]] const Window& window() const { return window_; }
 
   void enter_micro_batch(bool ends_epoch);

@@ -1,0 +1,18 @@
+// The subcommands of `accel`. Each takes the words after its name, and returns the exit code.
+#pragma once
+
+#include <span>
+#include <string>
+
+namespace accel::detail {
+
+using Words = std::span<const std::string>;
+
+int launch_command(Words words);
+int test_command(Words words);
+int config_command(Words words);
+int env_command(Words words);
+/// Not for users: stands between mpirun and each rank.
+int run_rank_command(Words words);
+
+}  // namespace accel::detail

@@ -1,0 +1,95 @@
+// accel env: what a bug report needs.
+#include <accel/capabilities.hpp>
+
+#include <sys/mman.h>
+#include <sys/utsname.h>
+#include <unistd.h>
+
+#include <fstream>
+
+#include "base/machine.hpp"
+#include "base/process.hpp"
+#include "base/report.hpp"
+#include "base/text.hpp"
+#include "cli/commands.hpp"
+#include "config/files.hpp"
+#include "config/render.hpp"
+#include "config/resolve.hpp"
+
+namespace accel::detail {
+namespace {
+
+constexpr std::string_view help = R"(Usage: accel env [--config_file FILE]
+
+Prints versions, devices, transports, variables and the resolved settings, for a bug report.
+)";
+
+// Empty if the command fails.
+std::vector<std::string> lines_from(const std::vector<std::string>& words,
+                                    const Environment& environment) {
+  try {
+    const Captured result = capture({.words = words, .environment = environment}, Seconds(10));
+    return split(result.exit_code == 0 ? trim(result.output) : "", '\n');
+  } catch (const Error&) {
+    return {};
+  }
+}
+
+std::string processor_name() {
+  std::ifstream file("/proc/cpuinfo");
+  for (std::string line; std::getline(file, line);) {
+    if (line.starts_with("model name")) return split(line, ':').back();
+  }
+  return "unknown";
+}
+
+void print_machine(const Environment& environment) {
+  const auto row = [](std::string_view name, std::string_view value) {
+    fmt::print("{:<12}{}\n", name, value);
+  };
+  utsname system{};
+  uname(&system);
+  const auto mpirun = lines_from({ACCEL_MPIEXEC, "--version"}, environment);
+  const auto gpus = lines_from(
+      {"nvidia-smi", "--query-gpu=name,memory.total", "--format=csv,noheader"}, environment);
+  const int64_t memory = sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
+  row("accel", fmt::format("{}, built with {}", version(), ACCEL_COMPILER));
+  row("LibTorch", ACCEL_LIBTORCH);
+  row("MPI", fmt::format("{}: {}", ACCEL_MPIEXEC, mpirun.empty() ? "does not run" : mpirun[0]));
+  row("System", fmt::format("{} {} {}", system.sysname, system.release, system.machine));
+  row("CPU", fmt::format("{}, {} usable core(s)", processor_name(), usable_cores()));
+  row("Memory", fmt::format("{} MiB", memory >> 20));
+  for (const std::string& gpu : gpus) row("GPU", gpu + " (accel lacks a GPU back end)");
+  if (gpus.empty()) row("GPU", "none");
+  const File shared(memfd_create("accel", MFD_CLOEXEC));
+  row("Transports", shared.get() >= 0 ? "shared windows, MPI" : "MPI");
+  for (const auto& [name, value] : environment) {
+    for (const char* prefix : {"ACCEL_", "OMP_", "MKL_", "OMPI_MCA_", "PRTE_MCA_", "GLIBC_"}) {
+      if (name.starts_with(prefix)) row("Variable", fmt::format("{}={}", name, printable(value)));
+    }
+  }
+  const auto path = default_config_path(environment);
+  row("Default", path.string() + (access(path.c_str(), F_OK) == 0 ? "" : " (not there)"));
+}
+
+}  // namespace
+
+int env_command(Words words) {
+  const Arguments arguments = parse_arguments(words);
+  if (arguments.help) {
+    fmt::print("{}", help);
+    return 0;
+  }
+  if (!arguments.program.empty()) fail("accel env takes no program. See accel env --help.");
+  const Environment environment = read_environment();
+  print_machine(environment);
+  // A broken config is worth reporting too.
+  try {
+    fmt::print("\n{}", render_settings(resolve(arguments, environment).config));
+  } catch (const Error& error) {
+    fmt::print("\n{}\n", error.what());
+  }
+  return 0;
+}
+
+}  // namespace accel::detail

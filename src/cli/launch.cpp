@@ -1,0 +1,134 @@
+// accel launch, and accel test, which launches a program of accel's own.
+#include "base/report.hpp"
+#include "base/text.hpp"
+#include "cli/job_command.hpp"
+#include "cli/rank_output.hpp"
+#include "cli/supervisor.hpp"
+#include "config/render.hpp"
+#include "config/resolve.hpp"
+
+namespace accel::detail {
+namespace {
+
+constexpr std::string_view launch_help = R"(Usage: accel launch [FLAGS] PROGRAM [ARGUMENTS...]
+
+Starts PROGRAM on each rank. A flag beats the config file. Flags take - or _ between words.
+
+Settings:
+  --config_file FILE                 Accelerate's YAML or JSON; by default its default_config.yaml
+  --no_default_config                Reads no default file
+  --strategy_file FILE               A Paddle auto-parallel strategy
+  --dry_run                          Prints the command and each setting's origin; starts nothing
+  -q, --quiet                        Hides notices about ignored keys
+
+Ranks:
+  --num_processes N                  Ranks over all machines
+  --nproc_per_node N                 Ranks on each machine
+  --num_machines N                   By default all of the hostfile or Slurm allocation
+  --mpirun_hostfile FILE             Lines of `HOST slots=N`
+  --cpu                              Runs a GPU config on CPU ranks, and reads no default file
+  --num_cpu_threads_per_process N    By default an even share of the cores
+  --enable_cpu_affinity              Binds each rank to its share of the cores
+  --shutdown_timeout SECONDS         How long ranks have to end after SIGTERM; default 30
+
+Output (STREAMS is 1 for output, 2 for errors, 3 for both, or per local rank 0:3,1:2):
+  --log_dir FOLDER                   Appends to FOLDER/rank_N/stdout.log and stderr.log
+  -t, --tee STREAMS                  Puts the rank before each line
+  -r, --redirects STREAMS            Sends the streams only to the log files
+
+Training:
+  --gradient_accumulation_steps N    Micro-batches per update
+  --gradient_clipping NORM           Clips the gradients before each step
+  --timeout SECONDS                  How long a rank waits for the others; default 1800
+
+`accel config keys` lists all flags, Accelerate's and torchrun's among them.
+)";
+
+constexpr std::string_view test_help = R"(Usage: accel test [FLAGS]
+
+Trains a small model on several ranks, and compares the result with one process's. It takes the flags
+and config file of `accel launch`, and uses 2 ranks where those ask for one or do not say.
+)";
+
+// Accelerate takes a script in the working directory without "./".
+void find_locally(std::string& program, const Environment& environment) {
+  std::error_code ignored;
+  if (program.find('/') == std::string::npos &&
+      std::filesystem::is_regular_file(program, ignored)) {
+    program.insert(0, "./");
+  }
+  find_program(program, environment);
+}
+
+void print_plan(const Config& config, const Placement& placement, const Command& command,
+                Words program, const Environment& environment) {
+  std::vector<std::string> words;
+  for (const auto& [name, value] : command.environment) {
+    const auto inherited = environment.find(name);
+    if (inherited != environment.end() && inherited->second == value) continue;
+    words.push_back(fmt::format("{}={}", name, value));
+  }
+  if (!words.empty()) words.insert(words.begin(), "env");
+  words.insert(words.end(), command.words.begin(), command.words.end());
+  fmt::print("On {} rank(s) of {} machine(s):\n  {}\nThe command:\n  {}\nThe settings:\n{}",
+             placement.ranks, placement.machines, shell_quoted(program), shell_quoted(words),
+             render_settings(config));
+}
+
+int launch(Arguments arguments, const Resolved& resolved, const Environment& environment) {
+  const Config& config = resolved.config;
+  fail_on(resolved.refusals);
+  check_output_settings(config);
+  const Placement placement = place_ranks(config, environment);
+  const auto tell = [&](std::string_view notice) {
+    if (!config.is_true("quiet")) fmt::print(stderr, "accel: notice: {}\n", notice);
+  };
+  if (!placement.leads) {
+    tell("Slurm's task 0 starts the ranks of all machines, so this one ends");
+    return 0;
+  }
+  for (const std::string& notice : resolved.notices) tell(notice);
+
+  if (!arguments.dry_run) find_locally(arguments.program[0], environment);
+  const Command command = job_command(config, placement, arguments.program, environment);
+  if (arguments.dry_run) {
+    print_plan(config, placement, command, arguments.program, environment);
+    return 0;
+  }
+  return supervise(command, needs_mpirun(placement), Seconds(config.number("shutdown_timeout")));
+}
+
+}  // namespace
+
+int launch_command(Words words) {
+  const Arguments arguments = parse_arguments(words);
+  if (arguments.help) {
+    fmt::print("{}", launch_help);
+    return 0;
+  }
+  if (arguments.program.empty()) fail("name the program to launch. See accel launch --help.");
+  const Environment environment = read_environment();
+  return launch(arguments, resolve(arguments, environment), environment);
+}
+
+int test_command(Words words) {
+  Arguments arguments = parse_arguments(words);
+  if (arguments.help) {
+    fmt::print("{}", test_help);
+    return 0;
+  }
+  if (!arguments.program.empty()) fail("accel test takes no program. See accel test --help.");
+  arguments.program = {(own_path().parent_path() / ACCEL_SELF_TEST).lexically_normal()};
+  const Environment environment = read_environment();
+  Resolved resolved = resolve(arguments, environment);
+  Config& config = resolved.config;
+  if (config.integer("num_processes") < 2 && config.integer("num_machines") < 2 &&
+      config.find("nproc_per_node") == nullptr &&
+      config.find("mpirun_config.hostfile") == nullptr) {
+    config.unset(key_named("num_processes"));
+    config.set(key_named("nproc_per_node"), "2", {.place = "accel test"});
+  }
+  return launch(arguments, resolved, environment);
+}
+
+}  // namespace accel::detail

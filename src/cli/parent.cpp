@@ -1,0 +1,117 @@
+#include "cli/parent.hpp"
+
+#include <poll.h>
+#include <sys/prctl.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <cstring>
+#include <fstream>
+#include <sstream>
+
+#include "base/report.hpp"
+#include "base/text.hpp"
+
+namespace accel::detail {
+namespace {
+
+std::vector<pid_t> own_children() {
+  std::vector<pid_t> children;
+  std::error_code ignored;
+  for (const auto& entry : std::filesystem::directory_iterator("/proc", ignored)) {
+    const auto process = parse_integer(entry.path().filename().string());
+    if (!process) continue;
+    std::string line;  // "pid (name) state parent ...", where the name may hold anything.
+    std::getline(std::ifstream(entry.path() / "stat"), line, '\0');
+    std::istringstream fields(line.substr(line.rfind(')') + 1));
+    char state = 0;
+    pid_t parent = 0;
+    if (fields >> state >> parent && parent == getpid()) {
+      children.push_back(static_cast<pid_t>(*process));
+    }
+  }
+  return children;
+}
+
+// A child's id cannot be reused before it is reaped, and its own children then become ours.
+void end_descendants() {
+  while (waitpid(-1, nullptr, WNOHANG) >= 0) {
+    auto children = own_children();
+    std::erase_if(children, [](pid_t child) { return kill(child, SIGKILL) != 0; });
+    if (children.empty()) return;
+    for (const pid_t child : children) waitpid(child, nullptr, 0);
+  }
+}
+
+File take_signals() {
+  sigset_t signals;
+  sigemptyset(&signals);
+  for (const int number : {SIGINT, SIGTERM, SIGHUP, SIGQUIT, SIGPIPE, SIGUSR1, stop_request}) {
+    // nohup and a shell's `&` ask for some to be ignored.
+    struct sigaction action{};
+    sigaction(number, nullptr, &action);
+    if (action.sa_handler != SIG_IGN) sigaddset(&signals, number);
+  }
+  std::signal(SIGCHLD, SIG_DFL);  // If it were ignored, exit codes would be lost.
+  sigaddset(&signals, SIGCHLD);
+  sigprocmask(SIG_BLOCK, &signals, nullptr);
+  File file(signalfd(-1, &signals, SFD_CLOEXEC | SFD_NONBLOCK));
+  if (file.get() < 0) fail("cannot watch for signals: {}", std::strerror(errno));
+  return file;
+}
+
+}  // namespace
+
+Parent::Parent(const Command& command) : signals_(take_signals()) {
+  prctl(PR_SET_CHILD_SUBREAPER, 1);
+  child_ = spawn(command);
+}
+
+Parent::~Parent() {
+  try {
+    end_descendants();
+  } catch (const std::exception& error) {
+    std::fputs(error.what(), stderr);
+  }
+}
+
+void Parent::read_from(File stream, Reader reader) {
+  streams_.push_back({.file = std::move(stream), .reader = std::move(reader)});
+}
+
+bool Parent::serve_streams(int milliseconds) {
+  std::vector<pollfd> watched;
+  for (const Stream& stream : streams_) watched.push_back({stream.file.get(), POLLIN, 0});
+  watched.push_back({signals_.get(), POLLIN, 0});
+  poll(watched.data(), watched.size(), milliseconds);
+
+  bool served = false;
+  auto events = watched.begin();
+  streams_.remove_if([&](const Stream& stream) {
+    if ((events++)->revents == 0) return false;
+    served = true;
+    std::string bytes(size_t{1} << 16, '\0');
+    bytes.resize(std::max<ssize_t>(0, read(stream.file.get(), bytes.data(), bytes.size())));
+    stream.reader(bytes);
+    return bytes.empty();
+  });
+  return served;
+}
+
+std::optional<signalfd_siginfo> Parent::wait() {
+  serve_streams(100);
+  signalfd_siginfo signal{};
+  if (read(signals_.get(), &signal, sizeof signal) < 0) return std::nullopt;
+  if (signal.ssi_signo != SIGCHLD) return signal;
+  int status = 0;
+  for (pid_t ended = 0; (ended = waitpid(-1, &status, WNOHANG)) > 0;) {
+    if (ended == child_) status_ = status;
+  }
+  if (status_) {
+    end_descendants();
+    while (serve_streams(0)) continue;
+  }
+  return std::nullopt;
+}
+
+}  // namespace accel::detail

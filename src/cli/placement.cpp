@@ -1,0 +1,112 @@
+#include "cli/placement.hpp"
+
+#include "base/integers.hpp"
+#include "base/report.hpp"
+#include "base/text.hpp"
+#include "state/discovery.hpp"
+
+namespace accel::detail {
+namespace {
+
+// 0 outside an allocation.
+int64_t slurm_machines(const Environment& environment) {
+  for (const char* name : {"SLURM_STEP_NUM_NODES", "SLURM_JOB_NUM_NODES"}) {
+    if (const auto found = environment.find(name); found != environment.end()) {
+      return parse_integer(found->second).value_or(0);
+    }
+  }
+  return 0;
+}
+
+int64_t count_machines(const Config& config, const std::vector<Host>& hosts, int64_t allocated) {
+  const int64_t available = hosts.empty() ? std::max<int64_t>(allocated, 1) : std::ssize(hosts);
+  const Value* asked = config.find("num_machines");
+  if (asked == nullptr) return available;
+  const int64_t machines = config.integer("num_machines");
+  if (machines <= available) return machines;
+  if (hosts.empty() && allocated == 0) {
+    fail(
+        "{} asks for {} machines. accel starts all ranks from one of them, so name them with "
+        "--mpirun_hostfile, or run inside a Slurm allocation.",
+        asked->origin.place, machines);
+  }
+  fail("{} asks for {} machines, but the {} has {}", asked->origin.place, machines,
+       hosts.empty() ? "Slurm allocation" : "hostfile", available);
+}
+
+// 0 if the config does not say.
+int64_t ranks_asked_for(const Config& config, int64_t machines) {
+  const Value* total = config.find("num_processes");
+  const Value* each = config.find("nproc_per_node");
+  const int64_t ranks = config.integer("num_processes");
+  if (each == nullptr || (total != nullptr && total->origin.level > each->origin.level)) {
+    return ranks;
+  }
+  const int64_t product = config.integer("nproc_per_node") * machines;
+  if (total != nullptr && total->origin.level == each->origin.level && ranks != product) {
+    fail("{} asks for {} ranks, but {} for {}. Keep one of them.", total->origin.place, ranks,
+         each->origin.place, product);
+  }
+  return product;
+}
+
+// Under srun, Accelerate's scripts run one launcher per machine.
+bool leads_the_job(const Config& config, const Environment& environment, int64_t machines) {
+  const LaunchedAs outer = discover_launch(environment);
+  if (outer.ranks > 1 && outer.launcher == "Slurm") {
+    if (outer.ranks == machines) return outer.rank == 0;
+    fail(
+        "srun started {} copies of accel launch for a job on {} machine(s). Start one per machine, "
+        "with --ntasks-per-node=1, or start the program itself with srun --mpi=pmix.",
+        outer.ranks, machines);
+  }
+  if (outer.rank > 0 || (outer.ranks > 1 && outer.serves_mpi)) {
+    fail(
+        "{} started accel launch as rank {} of {}, so the job would run {} times. Use one "
+        "launcher.",
+        outer.launcher, outer.rank, outer.ranks, outer.ranks);
+  }
+  if (config.integer("machine_rank") > 0) {
+    fail("{} is not 0. Run accel launch only on machine 0, which starts the ranks of all machines.",
+         config.find("machine_rank")->origin.place);
+  }
+  return true;
+}
+
+}  // namespace
+
+Placement place_ranks(const Config& config, const Environment& environment) {
+  Placement placement;
+  if (const Value* file = config.find("mpirun_config.hostfile")) {
+    placement.hosts = read_hostfile(file->text);
+  }
+  placement.machines = count_machines(config, placement.hosts, slurm_machines(environment));
+  placement.leads = leads_the_job(config, environment, placement.machines);
+  if (!placement.hosts.empty()) placement.hosts.resize(placement.machines);
+  int64_t slots = 0;
+  for (const Host& host : placement.hosts) slots += host.slots;
+
+  const int64_t asked = ranks_asked_for(config, placement.machines);
+  placement.ranks = asked > 0 ? asked : std::max(slots, placement.machines);
+  const std::string type = config.text("distributed_type");
+  if (asked == 0 && slots == 0 && !type.empty() && type != "NO") {
+    fail("{} is {}, but nothing says on how many ranks. Add --num_processes N.",
+         config.find("distributed_type")->origin.place, type);
+  }
+  if (placement.ranks < placement.machines) {
+    fail("{} rank(s) cannot fill {} machines. Add --num_machines {}.", placement.ranks,
+         placement.machines, placement.ranks);
+  }
+  if (const int64_t replicas = config.integer("dp_replicate_size");
+      replicas > 1 && replicas != placement.ranks) {
+    fail("{} asks for {} replicas, but the job has {} rank(s)",
+         config.find("dp_replicate_size")->origin.place, replicas, placement.ranks);
+  }
+  if (placement.ranks == slots && config.find("nproc_per_node") == nullptr) return placement;
+  for (int64_t index = 0; Host& host : placement.hosts) {
+    host.slots = even_part(placement.ranks, placement.machines, index++).size();
+  }
+  return placement;
+}
+
+}  // namespace accel::detail

@@ -1,0 +1,111 @@
+// accel run-rank: sets up one rank's process, relays its signals and output, and reports its end.
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <cstring>
+
+#include "base/machine.hpp"
+#include "base/report.hpp"
+#include "base/text.hpp"
+#include "cli/job_command.hpp"
+#include "cli/rank_output.hpp"
+#include "config/flags.hpp"
+
+namespace accel::detail {
+namespace {
+
+struct Seat {
+  bool under_mpirun = false;
+  int64_t rank = 0;
+  int64_t ranks = 1;
+  int64_t local_rank = 0;
+  int64_t local_ranks = 1;
+};
+
+Seat find_seat(const Environment& environment) {
+  const auto read = [&](const std::string& name, int64_t fallback) {
+    const auto found = environment.find("OMPI_COMM_WORLD_" + name);
+    return found == environment.end() ? fallback : parse_integer(found->second).value_or(fallback);
+  };
+  return {.under_mpirun = read("SIZE", 0) > 0,
+          .rank = read("RANK", 0),
+          .ranks = read("SIZE", 1),
+          .local_rank = read("LOCAL_RANK", 0),
+          .local_ranks = read("LOCAL_SIZE", 1)};
+}
+
+void set_variables(Environment& environment, const Config& config, const Seat& seat) {
+  // For scripts that were written for torchrun.
+  environment["RANK"] = std::to_string(seat.rank);
+  environment["WORLD_SIZE"] = std::to_string(seat.ranks);
+  environment["LOCAL_RANK"] = std::to_string(seat.local_rank);
+  environment["LOCAL_WORLD_SIZE"] = std::to_string(seat.local_ranks);
+
+  if (const Value* threads = config.find("num_cpu_threads_per_process")) {
+    environment["OMP_NUM_THREADS"] = environment["MKL_NUM_THREADS"] = threads->text;
+  }
+  const int64_t share = std::max<int64_t>(1, usable_cores() / seat.local_ranks);
+  environment.emplace("OMP_NUM_THREADS", std::to_string(share));
+  // By default glibc hands large freed blocks back, so each step faults their pages in again.
+  environment.emplace("GLIBC_TUNABLES",
+                      "glibc.malloc.hugetlb=1:glibc.malloc.trim_threshold=100000000000:"
+                      "glibc.malloc.mmap_threshold=33554432");
+}
+
+void report_failure(const Seat& seat, int status) {
+  std::array<char, 256> host{};
+  gethostname(host.data(), host.size() - 1);
+  const std::string how = WIFSIGNALED(status)
+                              ? fmt::format("was ended by signal {} ({})", WTERMSIG(status),
+                                            strsignal(WTERMSIG(status)))
+                              : fmt::format("exited with code {}", WEXITSTATUS(status));
+  write_all(STDERR_FILENO, fmt::format("accel: rank {} on {} {}\n", seat.rank, host.data(), how));
+}
+
+int watch(Parent& parent, const Seat& seat, pid_t launcher) {
+  bool stopping = false;
+  // mpirun may start ranks from a thread that then ends, so a death signal would come too early.
+  while (getppid() == launcher) {
+    const auto signal = parent.wait();
+    if (const auto status = parent.status()) {
+      if (*status != 0 && !stopping) report_failure(seat, *status);
+      return exit_code_of(*status);
+    }
+    if (!signal) continue;
+    const auto number = static_cast<int>(signal->ssi_signo);
+    const bool from_launcher = std::cmp_equal(signal->ssi_pid, launcher);
+    if (number == SIGTERM && from_launcher) break;
+    // Without mpirun the program is in this group, and has had the terminal's signals itself.
+    const bool typed = signal->ssi_code == SI_KERNEL && !seat.under_mpirun;
+    if (!typed) kill(parent.child(), number == stop_request ? SIGTERM : number);
+    stopping = stopping || typed || number == stop_request;
+  }
+  return 128 + SIGKILL;
+}
+
+}  // namespace
+
+int run_rank_command(Words words) {
+  const pid_t launcher = getppid();
+  const Arguments arguments = parse_arguments(unshield(words));
+  const Config& config = arguments.config;
+  Command command{.words = arguments.program, .environment = read_environment()};
+  const Seat seat = find_seat(command.environment);
+  if (seat.ranks > 1) set_reporting_rank(static_cast<int>(seat.rank));
+  set_variables(command.environment, config, seat);
+  if (config.is_true("enable_cpu_affinity")) bind_to_share(seat.local_rank, seat.local_ranks);
+
+  std::array relays{make_relay(config, STDOUT_FILENO, seat.rank, seat.local_rank),
+                    make_relay(config, STDERR_FILENO, seat.rank, seat.local_rank)};
+  command.streams = {-1, relays[0].writer.get(), relays[1].writer.get()};
+  // mpirun signals whole groups, and the program is to get only what is passed on.
+  command.own_session = seat.under_mpirun;
+  Parent parent(command);
+  for (Relay& relay : relays) {
+    relay.writer = File();
+    if (relay.reader) parent.read_from(std::move(relay.source), relay.reader);
+  }
+  return watch(parent, seat, launcher);
+}
+
+}  // namespace accel::detail

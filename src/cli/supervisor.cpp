@@ -1,0 +1,113 @@
+#include "cli/supervisor.hpp"
+
+#include <poll.h>
+#include <unistd.h>
+
+#include <climits>
+
+#include "base/report.hpp"
+#include "cli/parent.hpp"
+
+namespace accel::detail {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+
+// Removes what mpirun adds to a rank's own report of its end. It writes each message in one piece.
+std::string without_noise(std::string text) {
+  const std::string rule = std::string(74, '-') + '\n';
+  for (const char* phrase : {"detected that one or more processes exited with non-zero status",
+                             "Primary job  terminated normally"}) {
+    const size_t middle = text.find(phrase);
+    const size_t begin = text.rfind(rule, middle);
+    const size_t end = text.find(rule, middle);
+    if (begin != std::string::npos && end != std::string::npos) {
+      text.erase(begin, end + rule.size() - begin);
+    }
+  }
+  if (const size_t middle = text.find(": Forwarding signal "); middle != std::string::npos) {
+    const size_t begin = text.rfind('\n', middle) + 1;
+    text.erase(begin, text.find('\n', middle) + 1 - begin);
+  }
+  return text;
+}
+
+// mpirun has its own session, so it does not read the terminal. Typed lines go through this pipe.
+void relay_terminal(File& pipe) {
+  pollfd terminal{STDIN_FILENO, POLLIN, 0};
+  pollfd room{pipe.get(), POLLOUT, 0};
+  if (pipe.get() < 0 || tcgetpgrp(STDIN_FILENO) != getpgrp()) return;
+  if (poll(&terminal, 1, 0) <= 0 || poll(&room, 1, 0) <= 0) return;
+  std::string line(PIPE_BUF, '\0');
+  line.resize(std::max<ssize_t>(0, read(STDIN_FILENO, line.data(), line.size())));
+  if (line.empty() || !write_all(pipe.get(), line)) pipe = File();
+}
+
+// Takes a job through ever harder ways to end it.
+class Shutdown {
+ public:
+  Shutdown(pid_t job, Seconds grace) : job_(job), patience_(grace) {}
+
+  void escalate() {
+    if (stage_ == 1) warn("the ranks have not ended, and are being killed");
+    constexpr std::array signals{stop_request, SIGTERM, SIGKILL};
+    kill(job_, signals.at(std::min(stage_, signals.size() - 1)));
+    if (stage_++ > 0) patience_ = Seconds(5);
+    since_ = Clock::now();
+  }
+  void escalate_if_late() {
+    if (stage_ > 0 && Clock::now() - since_ > patience_) escalate();
+  }
+  [[nodiscard]] bool has_begun() const { return stage_ > 0; }
+  [[nodiscard]] bool was_forced() const { return stage_ > 1; }
+
+ private:
+  pid_t job_;
+  Seconds patience_;
+  size_t stage_ = 0;
+  Clock::time_point since_;
+};
+
+}  // namespace
+
+int supervise(Command command, bool is_mpirun, Seconds grace) {
+  Pipe input;
+  Pipe errors;
+  if (is_mpirun) {
+    // Signals for this process's group must not reach mpirun, which would allow no grace.
+    command.own_session = true;
+    command.streams = {isatty(STDIN_FILENO) != 0 ? input.reader.get() : -1, -1,
+                       errors.writer.get()};
+  }
+  Parent parent(command);
+  errors.writer = File();
+  if (command.streams[0] < 0) input.writer = File();
+  parent.read_from(std::move(errors.reader), [](std::string_view text) {
+    write_all(STDERR_FILENO, without_noise(std::string(text)));
+  });
+
+  Shutdown shutdown(parent.child(), grace);
+  int cause = 0;
+  for (;;) {
+    const auto signal = parent.wait();
+    if (const auto status = parent.status()) {
+      const int code = exit_code_of(*status);
+      return cause != 0 && (code != 0 || shutdown.was_forced()) ? 128 + cause : code;
+    }
+    relay_terminal(input.writer);
+    shutdown.escalate_if_late();
+    if (!signal) continue;
+    const auto number = static_cast<int>(signal->ssi_signo);
+    // A single rank shares the terminal, so it has had Ctrl-C itself, and may be a debugger.
+    const bool typed = signal->ssi_code == SI_KERNEL && number != SIGHUP;
+    if (number == SIGUSR1) {
+      kill(parent.child(), number);
+    } else if ((is_mpirun || !typed) && (!shutdown.has_begun() || number == SIGINT)) {
+      // Only a repeated Ctrl-C is impatience: `timeout`, for one, sends SIGTERM twice.
+      cause = number;
+      shutdown.escalate();
+    }
+  }
+}
+
+}  // namespace accel::detail

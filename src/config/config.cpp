@@ -1,0 +1,85 @@
+#include "config/config.hpp"
+
+#include "base/report.hpp"
+#include "base/text.hpp"
+#include "config/values.hpp"
+
+namespace accel::detail {
+
+void fail_on(const std::vector<std::string>& problems) {
+  if (problems.empty()) return;
+  if (problems.size() == 1) throw_error(problems[0]);
+  constexpr size_t most = 20;
+  std::string message = fmt::format("{} problems:", problems.size());
+  for (const auto& problem : std::span(problems).first(std::min(most, problems.size()))) {
+    message += "\n  " + problem;
+  }
+  throw_error(problems.size() > most ? message + "\n  ..." : message);
+}
+
+void Config::set(const Key& key, std::string_view text, const Origin& origin) {
+  const Reading reading = read_value(key, text);
+  if (!reading.problem.empty()) return add_error(origin.place + ' ' + reading.problem);
+  if (reading.text.empty()) return;
+  const Value* earlier = find(key);
+  if (earlier == nullptr || earlier->origin.level < origin.level) {
+    values_[&key] = {.text = reading.text, .origin = origin};
+  } else if (earlier->origin.level == origin.level && earlier->text != reading.text) {
+    add_error(fmt::format("{} sets {} to {}, but {} sets it to {}. Keep one of them.", origin.place,
+                          key.spelling(), printable(reading.text), earlier->origin.place,
+                          printable(earlier->text)));
+  }
+}
+
+void Config::read_variables(const Environment& environment) {
+  for (const Key& key : all_keys()) {
+    if (!key.row->reaches_ranks) continue;
+    if (const auto found = environment.find(key.variable()); found != environment.end()) {
+      set(key, found->second, {.level = Level::Variable, .place = found->first});
+    }
+  }
+}
+
+void Config::check() const { fail_on(errors_); }
+
+const Value* Config::find(const Key& key) const {
+  const auto found = values_.find(&key);
+  return found == values_.end() ? nullptr : &found->second;
+}
+
+std::string Config::text(std::string_view id) const {
+  const Key& key = key_named(id);
+  const Value* value = find(key);
+  return value != nullptr ? value->text : key.fallback;
+}
+
+int64_t Config::integer(std::string_view id) const { return parse_integer(text(id)).value_or(0); }
+double Config::number(std::string_view id) const { return parse_number(text(id)).value_or(0); }
+
+bool Config::applies(const Key& key) const {
+  const auto gate = split(key.section->gate, '=');
+  return gate.empty() || gate[0] == key.id || text(gate[0]) == gate[1];
+}
+
+std::vector<std::string> Config::refusals() const {
+  std::vector<std::string> lines;
+  for (const auto& [key, value] : values_) {
+    if (!applies(*key) || !is_refused(*key, value.text)) continue;
+    const std::string& place = value.origin.place;
+    const std::string verb =
+        value.origin.is_translated ? fmt::format("sets {} to", key->spelling()) : "is";
+    lines.push_back(fmt::format("{} {} {}, but accel lacks {}", place, verb, printable(value.text),
+                                key->row->lacks));
+  }
+  return lines;
+}
+
+Environment Config::variables() const {
+  Environment environment;
+  for (const auto& [key, value] : values_) {
+    if (key->row->reaches_ranks) environment[key->variable()] = value.text;
+  }
+  return environment;
+}
+
+}  // namespace accel::detail

@@ -1,0 +1,210 @@
+#include "config/document.hpp"
+
+#include <yaml-cpp/eventhandler.h>
+#include <yaml-cpp/yaml.h>
+
+#include <algorithm>
+#include <map>
+#include <set>
+#include <sstream>
+
+#include "base/report.hpp"
+#include "base/text.hpp"
+#include "base/text_file.hpp"
+
+namespace accel::detail {
+namespace {
+
+using Kind = Node::Kind;
+
+constexpr size_t most_depth = 32;
+// Of the tree and of what its anchors hold. It leaves room for any real file of the largest size.
+constexpr size_t most_bytes = size_t{16} << 20;
+
+size_t bytes_of(const Node& node) {
+  size_t bytes = sizeof node + node.key.size() + node.text.size();
+  for (const Node& child : node.children) bytes += bytes_of(child);
+  return bytes;
+}
+
+size_t depth_of(const Node& node) {
+  size_t depth = 0;
+  for (const Node& child : node.children) depth = std::max(depth, depth_of(child));
+  return node.kind == Kind::List || node.kind == Kind::Map ? depth + 1 : 0;
+}
+
+// yaml-cpp's own tree has no limits, and accepts aliases that contain themselves.
+class TreeBuilder final : public YAML::EventHandler {
+ public:
+  explicit TreeBuilder(std::string file) : file_(std::move(file)) {}
+  Node take_root() { return std::exchange(root_, {}); }
+
+  void OnDocumentStart(const YAML::Mark& /*mark*/) override {}
+  void OnDocumentEnd() override {}
+  void OnNull(const YAML::Mark& mark, YAML::anchor_t anchor) override {
+    add(make(Kind::Null, mark), anchor);
+  }
+  void OnScalar(const YAML::Mark& mark, const std::string& /*tag*/, YAML::anchor_t anchor,
+                const std::string& value) override {
+    add(make(Kind::Scalar, mark, value), anchor);
+  }
+  void OnAlias(const YAML::Mark& mark, YAML::anchor_t anchor) override {
+    line_ = mark.line + 1;
+    const auto found = anchors_.find(anchor);
+    if (found == anchors_.end()) refuse("an alias stands inside the value that it names");
+    require_depth(depth_of(found->second));
+    spend(bytes_of(found->second));
+    add(found->second, YAML::NullAnchor);
+  }
+  void OnSequenceStart(const YAML::Mark& mark, const std::string& /*tag*/, YAML::anchor_t anchor,
+                       YAML::EmitterStyle::value /*style*/) override {
+    open(make(Kind::List, mark), anchor);
+  }
+  void OnMapStart(const YAML::Mark& mark, const std::string& /*tag*/, YAML::anchor_t anchor,
+                  YAML::EmitterStyle::value /*style*/) override {
+    open(make(Kind::Map, mark), anchor);
+  }
+  void OnSequenceEnd() override { close(); }
+  void OnMapEnd() override { close(); }
+
+ private:
+  struct Open {
+    Node node;
+    YAML::anchor_t anchor = YAML::NullAnchor;
+    std::optional<Node> key{};
+    std::vector<Node> merged{};
+  };
+
+  [[noreturn]] void refuse(std::string_view problem) const {
+    fail("{}:{}: {}", file_, line_, problem);
+  }
+
+  void spend(size_t bytes) {
+    spent_ += bytes;
+    if (spent_ > most_bytes) refuse("the file holds too many values, once aliases are expanded");
+  }
+
+  void require_depth(size_t more) const {
+    if (open_.size() + more <= most_depth) return;
+    refuse(fmt::format("values are nested more than {} deep", most_depth));
+  }
+
+  Node make(Kind kind, const YAML::Mark& mark, const std::string& text = {}) {
+    line_ = mark.line + 1;
+    spend(sizeof(Node) + text.size());
+    return {.kind = kind, .line = line_, .text = text};
+  }
+
+  void open(Node node, YAML::anchor_t anchor) {
+    require_depth(1);
+    open_.push_back({.node = std::move(node), .anchor = anchor});
+  }
+
+  void close() {
+    Open done = std::move(open_.back());
+    open_.pop_back();
+    std::set<std::string> keys;
+    for (const Node& child : done.node.children) keys.insert(child.key);
+    for (Node& map : done.merged) {
+      if (map.kind != Kind::Map) refuse("the merge key << needs a map");
+      for (Node& child : map.children) {
+        if (keys.insert(child.key).second) done.node.children.push_back(std::move(child));
+      }
+    }
+    add(std::move(done.node), done.anchor);
+  }
+
+  void add(Node node, YAML::anchor_t anchor) {
+    if (anchor != YAML::NullAnchor) {
+      spend(bytes_of(node));
+      anchors_[anchor] = node;
+    }
+    if (open_.empty()) {
+      root_ = std::move(node);
+    } else if (open_.back().node.kind == Kind::List) {
+      open_.back().node.children.push_back(std::move(node));
+    } else {
+      add_to_map(open_.back(), std::move(node));
+    }
+  }
+
+  void add_to_map(Open& map, Node node) {
+    const auto key = std::exchange(map.key, std::nullopt);
+    if (!key) {
+      if (node.kind != Kind::Scalar) refuse("a key must be a word");
+      map.key = std::move(node);
+    } else if (key->text != "<<") {
+      node.key = key->text;
+      node.line = key->line;
+      map.node.children.push_back(std::move(node));
+    } else if (node.kind == Kind::List) {
+      std::ranges::move(node.children, std::back_inserter(map.merged));
+    } else {
+      map.merged.push_back(std::move(node));
+    }
+  }
+
+  std::string file_;
+  int line_ = 0;
+  size_t spent_ = 0;
+  std::vector<Open> open_;
+  std::map<YAML::anchor_t, Node> anchors_;
+  Node root_;
+};
+
+// JSON is read as YAML, of which it is a subset.
+Node parse(const std::string& text, const std::string& file) {
+  std::istringstream stream(text);
+  YAML::Parser parser(stream);
+  TreeBuilder builder(file);
+  Node root;
+  // On some stray characters yaml-cpp reports empty documents without end.
+  constexpr int most_documents = 8;
+  for (int count = 1; parser.HandleNextDocument(builder); ++count) {
+    Node next = builder.take_root();
+    if (count == most_documents) fail("{}:{}: this is not valid YAML or JSON", file, next.line);
+    if (next.kind == Kind::Null) continue;
+    if (root.kind != Kind::Null)
+      fail("{}:{}: a second document starts. Keep one.", file, next.line);
+    root = std::move(next);
+  }
+  return root;
+}
+
+// yaml-cpp's own words seldom name the cause, and it may notice it a line late.
+std::string explain(const YAML::Exception& error, const std::string& text) {
+  std::istringstream lines(text);
+  std::string previous;
+  std::string line;
+  for (int index = 0; index <= error.mark.line; ++index) {
+    previous = line;
+    std::getline(lines, line);
+  }
+  const auto either = [&](auto holds) { return holds(trim(previous)) || holds(trim(line)); };
+  if (line.starts_with('\t')) return "indent with spaces, not tabs";
+  if ((previous + line).find("\xc2\xa0") != std::string::npos) {
+    return "replace the no-break space here, or on the line before, by a plain one";
+  }
+  if (either([](auto part) { return part.starts_with("//") || part.starts_with("/*"); })) {
+    return "JSON has no comments";
+  }
+  return fmt::format("{}, at '{}'", printable(error.msg), printable(trim(line)));
+}
+
+}  // namespace
+
+Node read_document(const std::filesystem::path& path) {
+  const std::string file = printable(path.string());
+  const std::string text = read_text_file(path);
+  try {
+    Node root = parse(text, file);
+    if (root.kind == Kind::Null) fail("{} is empty", file);
+    if (root.kind != Kind::Map) fail("{}:{}: expected lines like `key: value`", file, root.line);
+    return root;
+  } catch (const YAML::Exception& error) {
+    fail("{}:{}: this is not valid YAML or JSON: {}", file, error.mark.line + 1,
+         explain(error, text));
+  }
+}
+
+}  // namespace accel::detail

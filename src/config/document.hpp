@@ -1,0 +1,26 @@
+// A YAML or JSON file as a tree of text, with line numbers.
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <string>
+#include <vector>
+
+namespace accel::detail {
+
+struct Node {
+  enum class Kind : std::uint8_t { Null, Scalar, List, Map };
+
+  Kind kind = Kind::Null;
+  /// Its key in a map, where the same key may stand twice.
+  std::string key{};
+  int line = 0;
+  std::string text{};
+  std::vector<Node> children{};
+};
+
+/// The map at the top of the file, with aliases and merge keys expanded. Throws if there is none,
+/// or if it is too large or too deep.
+Node read_document(const std::filesystem::path& path);
+
+}  // namespace accel::detail

@@ -1,0 +1,155 @@
+// The nested maps of Accelerate's config file.
+#include "config/schema.hpp"
+
+namespace accel::detail {
+namespace {
+
+using enum Type;
+
+constexpr std::string_view tunes_sharding = "it only tunes sharding";
+
+Section mpirun() {
+  return {.title = "mpirun",
+          .path = "mpirun_config",
+          .prefix = "mpirun_",
+          .rows = {effect(Path, "hostfile", "The machines to run on"),
+                   notice(Whole, "ccl", "accel does not use oneCCL")}};
+}
+
+Section fsdp() {
+  return {
+      .title = "FSDP",
+      .path = "fsdp_config",
+      .prefix = "fsdp_",
+      .gate = "distributed_type=FSDP",
+      .rows = {
+          effect(Choice, "version=1", "Version 2 does not use `fsdp_sharding_strategy`")
+              .among("1 2"),
+          sets(Choice, "sharding_strategy=FULL_SHARD", "sharding_strategy")
+              .among("FULL_SHARD=1 SHARD_GRAD_OP=2 NO_SHARD=3 HYBRID_SHARD=4 HYBRID_SHARD_ZERO2=5"),
+          sets(Choice, "reshard_after_forward=true", "sharding_strategy",
+               "true:FULL_SHARD false:SHARD_GRAD_OP")
+              .among("true=yes=on false=no=off=0 FULL_SHARD=1 SHARD_GRAD_OP=2 NO_SHARD=3 "
+                     "HYBRID_SHARD=4 HYBRID_SHARD_ZERO2=5"),
+          sets(Boolean, "offload_params=false", "offload_params"),
+          sets(Boolean, "activation_checkpointing=false", "activation_checkpointing"),
+          notice(Choice, "auto_wrap_policy=NO_WRAP", tunes_sharding)
+              .among("TRANSFORMER_BASED_WRAP SIZE_BASED_WRAP NO_WRAP"),
+          notice(List, "transformer_layer_cls_to_wrap", tunes_sharding),
+          notice(Whole, "min_num_params=100000000", tunes_sharding),
+          notice(Text, "ignored_modules", tunes_sharding),
+          notice(Choice, "backward_prefetch=NO_PREFETCH", tunes_sharding)
+              .among("BACKWARD_PRE=1 BACKWARD_POST=2 NO_PREFETCH=3")
+              .also("backward_prefetch_policy"),
+          notice(Boolean,
+                 "forward_prefetch=false use_orig_params=true cpu_ram_efficient_loading=true",
+                 tunes_sharding),
+          notice(Choice, "state_dict_type=FULL_STATE_DICT", "state dicts are always whole")
+              .among("FULL_STATE_DICT=1 LOCAL_STATE_DICT=2 SHARDED_STATE_DICT=3"),
+          notice(Boolean, "sync_module_states=true", "all ranks always get rank 0's weights"),
+      }};
+}
+
+Section parallelism() {
+  constexpr std::string_view tunes_sequences = "it only tunes context and sequence parallelism";
+  return {
+      .title = "Parallelism",
+      .path = "parallelism_config",
+      .prefix = "parallelism_config_",
+      .rows = {
+          sets(Count, "dp_replicate_size=1", "dp_replicate_size"),
+          sets(Count, "dp_shard_size=1", "dp_shard_size"),
+          sets(Count, "tp_size=1", "tp_size"),
+          refusal(Count, "cp_size=1 sp_size=1", "context or sequence parallelism"),
+          notice(Choice, "cp_comm_strategy=allgather", tunes_sequences).among("allgather alltoall"),
+          notice(Text, "cp_backend=torch sp_backend=deepspeed sp_attn_implementation=sdpa",
+                 tunes_sequences),
+          notice(Count, "sp_seq_length", tunes_sequences),
+          notice(Boolean, "sp_seq_length_is_variable=true", tunes_sequences),
+      }};
+}
+
+Section megatron() {
+  constexpr std::string_view own_model = "the program builds its own model";
+  constexpr std::string_view tunes_recomputation = "it only tunes activation checkpointing";
+  return {.title = "Megatron-LM",
+          .path = "megatron_lm_config",
+          .prefix = "megatron_lm_",
+          .gate = "distributed_type=MEGATRON_LM",
+          .rows = {
+              sets(Count, "tp_degree=1", "tp_size"),
+              sets(Count, "pp_degree=1", "pp_size"),
+              sets(Number, "gradient_clipping=1", "gradient_clipping"),
+              sets(Boolean, "recompute_activations=false", "activation_checkpointing"),
+              sets(Boolean, "use_distributed_optimizer=false", "sharding_strategy",
+                   "true:SHARD_OPTIMIZER false:"),
+              sets(Boolean, "optimizer_cpu_offload=false", "offload_optimizer"),
+              refusal(Boolean, "use_custom_fsdp=false", "sharding"),
+              refusal(Count, "num_micro_batches=1 decoder_last_pipeline_num_layers",
+                      "pipeline parallelism"),
+              refusal(Count, "context_parallel_size=1", "context parallelism"),
+              refusal(Count, "expert_model_parallel_size=1 expert_tensor_parallel_size=1",
+                      "expert parallelism"),
+              refusal(Boolean, "use_precision_aware_optimizer=false", "mixed precision"),
+              notice(Boolean, "sequence_parallelism=false", "it only tunes tensor parallelism"),
+              notice(Text, "recompute_granularity recompute_method", tunes_recomputation),
+              notice(Count, "recompute_num_layers", tunes_recomputation),
+              notice(Boolean, "overlap_cpu_optimizer_d2h_h2d=false", "it only tunes offloading"),
+              notice(Boolean, "no_load_optim=false no_save_optim=false",
+                     "the program saves its own state"),
+              notice(Text, "attention_backend", own_model),
+              notice(Number, "attention_dropout hidden_dropout", own_model),
+              notice(Boolean,
+                     "attention_softmax_in_fp32 calculate_per_token_loss eod_mask_loss=false "
+                     "use_rotary_position_embeddings",
+                     own_model),
+          }};
+}
+
+Section dynamo() {
+  constexpr std::string_view no_compiler = "LibTorch has no graph compiler";
+  return {.title = "Dynamo",
+          .path = "dynamo_config",
+          .prefix = "dynamo_",
+          .rows = {
+              notice(Text, "backend=no mode=default", no_compiler),
+              notice(Switch, "use_fullgraph=false use_dynamic=false use_regional_compilation=false",
+                     no_compiler),
+          }};
+}
+
+Section fp8() {
+  return {.title = "fp8",
+          .path = "fp8_config",
+          .prefix = "fp8_",
+          .gate = "mixed_precision=fp8",
+          .rows = {
+              refusal(Choice, "backend", "fp8").among("AO TE MSAMP"),
+              refusal(Choice, "format=HYBRID", "fp8").among("HYBRID E4M3 E5M2"),
+              refusal(Whole, "margin=0 interval=1", "fp8"),
+              refusal(Whole, "amax_history_len=1024", "fp8").also("amax_history_length"),
+              refusal(Choice, "amax_compute_algo=most_recent", "fp8")
+                  .among("most_recent max")
+                  .also("amax_compute_algorithm"),
+              refusal(List, "override_linear_precision", "fp8"),
+              refusal(Switch, "use_autocast_during_eval=false", "fp8"),
+              refusal(Choice, "opt_level=O2", "fp8").among("O1 O2").also("optimization_level"),
+              refusal(Boolean, "enable_fsdp_float8_all_gather=true pad_inner_dim=true", "fp8"),
+          }};
+}
+
+Section ipex() {
+  return {.title = "Intel extension",
+          .path = "ipex_config",
+          .has_flags = false,
+          .rows = {notice(Boolean, "ipex=false ipex_enabled=false", "accel does not use IPEX"),
+                   refusal(Boolean, "use_xpu=false xpu_enabled=false", "an XPU back end")}};
+}
+
+}  // namespace
+
+std::vector<Section> accelerate_sections() {
+  return {mpirun(), fsdp(), parallelism(), megatron(), dynamo(), fp8(), ipex()};
+}
+
+}  // namespace accel::detail

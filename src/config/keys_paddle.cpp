@@ -1,0 +1,164 @@
+// Paddle's auto-parallel strategy, with Paddle's defaults.
+#include "config/schema.hpp"
+
+namespace accel::detail {
+namespace {
+
+using enum Type;
+
+constexpr std::string_view tunes_paddle = "it only tunes Paddle's executor";
+
+Section category(std::string_view path, std::string_view gate, std::vector<Row> rows) {
+  return {.title = "Paddle strategy",
+          .path = path,
+          .gate = gate,
+          .has_flags = false,
+          .rows = std::move(rows)};
+}
+
+Row enable() { return effect(Boolean, "enable=false", "Switches this category on"); }
+
+Section base() {
+  return category(
+      "strategy", {},
+      {sets(Whole, "seed", "seed"),
+       refusal(Choice, "auto_mode=semi", "a search for strategies").among("semi full"),
+       refusal(Boolean, "gradient_scale=true", "summing of gradients in place of averaging"),
+       refusal(Boolean, "split_data=true", "a way to give all ranks the same batches"),
+       refusal(Boolean, "reinit=false", "re-initialisation of weights"),
+       notice(Boolean,
+              "gradient_scale_using_allreduce_avg=false use_cache=true return_numpy=true "
+              "all_ranks=false",
+              tunes_paddle)});
+}
+
+Section recompute() {
+  constexpr std::string_view tunes = "it only tunes activation checkpointing";
+  return category(
+      "strategy.recompute", "strategy.recompute.enable=true",
+      {sets(Boolean, "enable=false", "activation_checkpointing"),
+       notice(List, "checkpoints no_recompute_segments", tunes), notice(Whole, "sr=0", tunes),
+       notice(Any, "refined_ops_patterns", tunes), notice(Boolean, "enable_tuning=false", tunes)});
+}
+
+Section amp() {
+  constexpr std::string_view mixed = "mixed precision";
+  constexpr std::string_view scaling = "loss scaling";
+  return category(
+      "strategy.amp", "strategy.amp.enable=true",
+      {enable(),
+       sets(Choice, "dtype=float16", "mixed_precision", "float16:fp16 bfloat16:bf16")
+           .among("float16=fp16 bfloat16=bf16"),
+       refusal(Choice, "level=o1", mixed).among("o1 o2 o3"),
+       refusal(Positive, "init_loss_scaling=32768 incr_ratio=2 decr_ratio=0.8", scaling),
+       refusal(Count, "incr_every_n_steps=1000 decr_every_n_nan_or_inf=2", scaling),
+       refusal(Boolean, "use_dynamic_loss_scaling=true", scaling),
+       refusal(List, "custom_white_list custom_black_list custom_black_varnames", mixed),
+       refusal(Boolean,
+               "use_fp16_guard=false use_bf16_guard=false use_master_grad=false use_promote=true",
+               mixed)});
+}
+
+Section sharding() {
+  constexpr std::string_view tunes = "it only tunes sharding";
+  return category(
+      "strategy.sharding", "strategy.sharding.enable=true",
+      {enable(),
+       sets(Choice, "stage=1", "sharding_strategy",
+            "1:SHARD_OPTIMIZER 2:SHARD_GRAD_OP 3:FULL_SHARD")
+           .among("1 2 3"),
+       sets(Count, "degree=8", "dp_shard_size"),
+       notice(Boolean,
+              "enable_overlap=false enable_hierarchical_comm=false enable_tuning=false "
+              "release_gradients=false enable_tensor_fusion=false save_unbalanced_param=true",
+              tunes),
+       notice(Count,
+              "param_comm_stream_num=1 grad_comm_stream_num=1 param_bucket_size_numel=1 "
+              "grad_bucket_size_numel=1",
+              tunes),
+       notice(Integer, "comm_buffer_size_MB=256", tunes),
+       notice(Text, "partition_algor=greedy_even", tunes), notice(List, "tuning_range", tunes)});
+}
+
+Section gradient_merge() {
+  return category("strategy.gradient_merge", "strategy.gradient_merge.enable=true",
+                  {enable(), sets(Count, "k_steps=1", "gradient_accumulation_steps"),
+                   refusal(Boolean, "avg=true", "summing of gradients in place of averaging")});
+}
+
+Section pipeline() {
+  constexpr std::string_view tunes = "it only tunes pipelines";
+  return category(
+      "strategy.pipeline", "strategy.pipeline.enable=true",
+      {enable(), sets(Count, "pp_degree=1", "pp_size"),
+       refusal(Count, "vpp_degree=1 accumulate_steps=1", "pipeline parallelism"),
+       notice(Choice, "schedule_mode=1F1B", tunes).among("1F1B FThenB Eager1F1B VPP ZBH1 ZBVPP"),
+       notice(Count, "micro_batch_size=1 generation_batch_size=1", tunes),
+       notice(Text, "vpp_seg_method", tunes),
+       notice(Boolean,
+              "enable_send_recv_overlap=false split_backward=false "
+              "auto_parallel_sync_shared_params=false",
+              tunes),
+       notice(Integer,
+              "job_schedule_profiler_start=-1 job_schedule_profiler_stop=-1 memory_limit_times=-1",
+              tunes),
+       notice(List, "program_runtimes=61,72,71,34,3", tunes)});
+}
+
+Section qat() {
+  constexpr std::string_view lacks = "quantisation";
+  return category(
+      "strategy.qat", "strategy.qat.enable=true",
+      {refusal(Boolean, "enable=false channel_wise_abs_max=true onnx_format=true", lacks),
+       refusal(Count, "weight_bits=8 activation_bits=8", lacks),
+       refusal(List, "not_quant_pattern=skip_quant", lacks), refusal(Text, "algo", lacks)});
+}
+
+Section tuning() {
+  constexpr std::string_view lacks = "a search for strategies";
+  return category("strategy.tuning", "strategy.tuning.enable=true",
+                  {refusal(Boolean, "enable=false run_after_tuning=true debug=false", lacks),
+                   refusal(Whole, "profile_start_step=1 profile_end_step=1", lacks)});
+}
+
+Section dp_optimization() {
+  return category("strategy.dp_optimization", "strategy.dp_optimization.enable=true",
+                  {enable(), sets(Positive, "fuse_grad_size_in_MB=32", "bucket_cap_mb"),
+                   sets(Boolean, "overlap_comm_cacl=true", "overlap_communication"),
+                   notice(Boolean, "fuse_all_reduce_ops=true gradient_sync_after_accumulate=false",
+                          "gradients are always reduced in buckets, once per window")});
+}
+
+}  // namespace
+
+std::vector<Section> paddle_sections() {
+  constexpr std::string_view loader_divides = "the loader divides the data";
+  constexpr std::string_view tunes_tensors = "it only tunes tensor parallelism";
+  return {
+      base(),
+      recompute(),
+      amp(),
+      sharding(),
+      gradient_merge(),
+      pipeline(),
+      qat(),
+      tuning(),
+      dp_optimization(),
+      category("strategy.dataset", {},
+               {notice(Boolean, "enable=false", loader_divides),
+                notice(Count, "num_shards=1", loader_divides)}),
+      category("strategy.fused_linear_promotion", {},
+               {notice(Boolean, "enable=false", tunes_tensors)}),
+      category("strategy.fused_passes", {},
+               {notice(Boolean, "enable=false", tunes_paddle),
+                notice(List, "fused_passes_list", tunes_paddle)}),
+      category("strategy.mp_optimization", {},
+               {notice(Boolean,
+                       "allreduce_matmul_grad_overlapping=false replace_with_c_embedding=false "
+                       "replace_with_parallel_cross_entropy=false",
+                       tunes_tensors)}),
+      category("strategy.sp_optimization", {}, {notice(Boolean, "enable=true", tunes_tensors)}),
+  };
+}
+
+}  // namespace accel::detail

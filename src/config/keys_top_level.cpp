@@ -1,0 +1,115 @@
+// The keys at the top of a config file: accel's own, Accelerate's and torchrun's.
+#include "config/schema.hpp"
+
+namespace accel::detail {
+namespace {
+
+using enum Type;
+
+Section training() {
+  std::vector rows{
+      effect(Count, "gradient_accumulation_steps=1", "Micro-batches per update"),
+      effect(Number, "gradient_clipping=0",
+             "Each step first clips its gradients to this norm; 0 is off"),
+      effect(Boolean, "sync_with_dataloader=true", "A loader's last batch closes the window"),
+      effect(Boolean, "broadcast_buffers=true",
+             "Rank 0's buffers are broadcast when a window closes"),
+      effect(Positive, "bucket_cap_mb=25", "The most gradient data in one reduction, in MiB"),
+      effect(Boolean, "overlap_communication",
+             "Reductions run during backward; by default only between hosts")
+          .unset_by("auto"),
+      effect(Choice, "transport=auto", "`mpi` does without shared memory").among("auto mpi"),
+      effect(Positive, "timeout=1800", "Seconds that a rank waits for the others before it throws"),
+      effect(Whole, "seed", "Seeds LibTorch when the `Accelerator` is made"),
+      refusal(Choice, "mixed_precision=no", "mixed precision")
+          .among("no=false=off=none fp16=float16 bf16=bfloat16 fp8"),
+      refusal(Choice, "sharding_strategy=NO_SHARD", "sharding")
+          .among("NO_SHARD SHARD_OPTIMIZER SHARD_GRAD_OP FULL_SHARD HYBRID_SHARD "
+                 "HYBRID_SHARD_ZERO2"),
+      refusal(Count, "dp_shard_size=1", "sharding"),
+      refusal(Count, "tp_size=1", "tensor parallelism"),
+      refusal(Count, "pp_size=1", "pipeline parallelism"),
+      refusal(Boolean, "offload_optimizer=false offload_params=false", "offloading"),
+      refusal(Boolean, "activation_checkpointing=false", "activation checkpointing"),
+  };
+  for (Row& row : rows) row.reaches_ranks = true;
+  return {.title = "Training", .rows = rows};
+}
+
+Section launching() {
+  constexpr std::string_view mpirun_connects = "mpirun connects the ranks";
+  return {
+      .title = "Launching",
+      .rows = {
+          effect(Choice, "distributed_type",
+                 "Chooses the sections that apply. `MULTI_GPU` needs `use_cpu`")
+              .among("NO=false=off MULTI_CPU MULTI_GPU FSDP DEEPSPEED MEGATRON_LM MULTI_NPU "
+                     "MULTI_MLU MULTI_SDAA MULTI_MUSA MULTI_XPU MULTI_HPU MULTI_NEURON MPS XLA=TPU "
+                     "DATA_PARALLEL MODEL_PARALLEL")
+              .refusing("MULTI_NPU MULTI_MLU MULTI_SDAA MULTI_MUSA MULTI_XPU MULTI_HPU "
+                        "MULTI_NEURON MPS XLA DATA_PARALLEL MODEL_PARALLEL",
+                        "a back end for that device or service"),
+          effect(Switch, "use_cpu=false", "Runs a `MULTI_GPU` job on CPU ranks").also("cpu"),
+          effect(Count, "num_processes", "Ranks over all machines").unset_by("-1"),
+          effect(Count, "nproc_per_node", "Ranks on each machine"),
+          effect(Count, "num_machines", "By default all of the hostfile or Slurm allocation, or 1")
+              .also("nnodes"),
+          effect(Whole, "machine_rank=0", "Machine 0 starts all ranks").also("node_rank"),
+          effect(Count, "dp_replicate_size", "Above 1, the number of ranks must match it"),
+          effect(Count, "num_cpu_threads_per_process",
+                 "By default `OMP_NUM_THREADS`, or else an even share of the cores"),
+          effect(Switch, "enable_cpu_affinity=false", "Binds each rank to its share of the cores"),
+          effect(Text, "log_dir", "Appends each rank's output to files in this folder"),
+          effect(Text, "tee=0", "Streams whose lines get the rank as a prefix"),
+          effect(Text, "redirects=0", "Streams that go only to `log_dir`"),
+          effect(Text, "role=default", "The name in that prefix"),
+          effect(Number, "shutdown_timeout=30",
+                 "Seconds between SIGTERM and SIGKILL for the ranks"),
+          effect(Switch, "quiet=false", "Hides notices"),
+          sets(Boolean, "fp16", "mixed_precision", "true:fp16 false:"),
+          notice(Switch, "debug=false", "collectives are always checked"),
+          notice(List, "gpu_ids=all", "ranks run on CPUs"),
+          notice(Text, "main_process_ip", mpirun_connects).also("master_addr"),
+          notice(Whole, "main_process_port=29500", mpirun_connects).also("master_port"),
+          notice(Text, "rdzv_backend=static rdzv_conf rdzv_endpoint rdzv_id", mpirun_connects),
+          notice(Switch, "same_network=false standalone=false", mpirun_connects),
+          notice(Positive, "monitor_interval=0.1", "a rank's end is noticed at once"),
+          notice(Switch, "use_parallelism_config=false", "sizes apply whenever they are given"),
+          notice(Switch, "no_python=false", "programs are always started directly"),
+          notice(Text, "main_training_function=main start_method=spawn",
+                 "programs are always started directly"),
+          notice(Text, "dynamo_backend=no", "LibTorch has no graph compiler"),
+          refusal(Switch, "module=false run_path=false", "a Python interpreter"),
+          refusal(Whole, "max_restarts=0", "restarts"),
+      }};
+}
+
+Section clouds() {
+  constexpr std::string_view for_tpus = "it concerns only TPUs";
+  constexpr std::string_view for_sagemaker = "it concerns only SageMaker";
+  return {
+      .title = "TPUs and SageMaker",
+      .rows = {
+          refusal(Choice, "compute_environment=LOCAL_MACHINE", "submission to SageMaker")
+              .among("LOCAL_MACHINE AMAZON_SAGEMAKER"),
+          refusal(Switch, "tpu_use_cluster=false", "a TPU back end").also("tpu_cluster"),
+          notice(Switch, "downcast_bf16=false tpu_use_sudo=false", for_tpus),
+          notice(Text, "tpu_name tpu_zone command_file", for_tpus),
+          notice(List, "commands", for_tpus),
+          notice(List, "tpu_vm", for_tpus).also("vm"),
+          notice(List, "tpu_env", for_tpus).also("env"),
+          notice(Text,
+                 "ec2_instance_type iam_role_name image_uri profile region=us-east-1 base_job_name "
+                 "pytorch_version transformers_version py_version sagemaker_inputs_file "
+                 "sagemaker_metrics_file",
+                 for_sagemaker),
+          notice(Any, "additional_args", for_sagemaker),
+          notice(Secret, "aws_access_key_id aws_secret_access_key", for_sagemaker),
+      }};
+}
+
+}  // namespace
+
+std::vector<Section> top_level_sections() { return {training(), launching(), clouds()}; }
+
+}  // namespace accel::detail

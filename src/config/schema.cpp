@@ -1,0 +1,64 @@
+#include "config/schema.hpp"
+
+#include <algorithm>
+
+#include "base/report.hpp"
+#include "base/text.hpp"
+
+namespace accel::detail {
+
+std::string join_path(std::string_view path, std::string_view name) {
+  return path.empty() ? std::string(name) : fmt::format("{}.{}", path, name);
+}
+
+std::string Key::spelling() const { return std::string(section->prefix) + name; }
+std::string Key::label() const { return join_path(section->path, spelling()); }
+std::string Key::variable() const { return "ACCEL_" + upper_case(name); }
+
+std::vector<std::string> Key::spellings() const {
+  std::vector<std::string> all{spelling(), name};
+  for (const std::string& alias : split(row->aliases, ' ')) {
+    all.insert(all.end(), {std::string(section->prefix) + alias, alias});
+  }
+  return all;
+}
+
+const std::vector<Section>& all_sections() {
+  static const auto sections = [] {
+    std::vector<Section> all;
+    for (const auto& part :
+         {top_level_sections(), accelerate_sections(), deepspeed_sections(), paddle_sections()}) {
+      all.insert(all.end(), part.begin(), part.end());
+    }
+    return all;
+  }();
+  return sections;
+}
+
+const std::vector<Key>& all_keys() {
+  static const auto keys = [] {
+    std::vector<Key> all;
+    for (const Section& section : all_sections()) {
+      for (const Row& row : section.rows) {
+        for (const std::string& entry : split(row.names, ' ')) {
+          const auto parts = split(entry, '=');
+          all.push_back({.id = join_path(section.path, parts[0]),
+                         .name = parts[0],
+                         .fallback = parts.size() > 1 ? parts[1] : "",
+                         .row = &row,
+                         .section = &section});
+        }
+      }
+    }
+    return all;
+  }();
+  return keys;
+}
+
+const Key& key_named(std::string_view id) {
+  const auto found = std::ranges::find(all_keys(), id, &Key::id);
+  if (found == all_keys().end()) fail("the schema has no key {}", id);
+  return *found;
+}
+
+}  // namespace accel::detail

@@ -1,0 +1,127 @@
+// Every key that accel knows. Files, flags, the ranks' variables and the reference page all come
+// from these tables.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace accel::detail {
+
+enum class Type : std::uint8_t {
+  Switch,  ///< A boolean whose flag takes no value.
+  Boolean,
+  Count,  ///< A whole number from 1.
+  Whole,  ///< A whole number from 0.
+  Integer,
+  Positive,
+  Number,  ///< From 0.
+  Choice,
+  Text,
+  Path,    ///< Tried in the working directory, then beside the file that names it.
+  Secret,  ///< Never stored or shown.
+  List,    ///< Of single values, as a sequence or with commas.
+  Any,     ///< A block that is not looked into.
+};
+
+/// Keys that behave alike. Lists in its fields are separated by spaces.
+struct Row {
+  Type type = Type::Text;
+  /// Each is `name` or `name=default`.
+  std::string_view names{};
+  /// For keys that take effect.
+  std::string_view meaning{};
+  /// The key that these set, and `from:to` for values that change on the way. An empty `to` sets
+  /// nothing.
+  std::string_view target{};
+  std::string_view mapping{};
+  /// Why these keys cannot change results.
+  std::string_view notice{};
+  /// What accel lacks, and the values that ask for it. With no values, all but the default do.
+  std::string_view lacks{};
+  std::string_view refused{};
+  /// Each is `value` or `value=synonym=synonym`.
+  std::string_view choices{};
+  std::string_view aliases{};
+  /// A value that means "not set".
+  std::string_view blank{};
+  /// The ranks get it in a variable.
+  bool reaches_ranks = false;
+
+  [[nodiscard]] Row among(std::string_view values) const { return with(&Row::choices, values); }
+  [[nodiscard]] Row also(std::string_view others) const { return with(&Row::aliases, others); }
+  [[nodiscard]] Row unset_by(std::string_view value) const { return with(&Row::blank, value); }
+  [[nodiscard]] Row refusing(std::string_view values, std::string_view feature) const {
+    return with(&Row::refused, values).with(&Row::lacks, feature);
+  }
+
+ private:
+  template <typename Field>
+  [[nodiscard]] Row with(Field Row::* field, Field value) const {
+    Row row = *this;
+    row.*field = value;
+    return row;
+  }
+};
+
+inline Row effect(Type type, std::string_view names, std::string_view meaning) {
+  return {.type = type, .names = names, .meaning = meaning};
+}
+inline Row sets(Type type, std::string_view names, std::string_view target,
+                std::string_view mapping = {}) {
+  return {.type = type, .names = names, .target = target, .mapping = mapping};
+}
+inline Row notice(Type type, std::string_view names, std::string_view reason) {
+  return {.type = type, .names = names, .notice = reason};
+}
+inline Row refusal(Type type, std::string_view names, std::string_view lacks) {
+  return {.type = type, .names = names, .lacks = lacks};
+}
+
+struct Section {
+  std::string_view title;
+  /// The maps that hold its keys, joined by dots. Empty at the top level.
+  std::string_view path{};
+  /// Begins its keys' flags. In a file it is optional.
+  std::string_view prefix{};
+  /// `key=value`. Unless that holds, the section is checked but not used.
+  std::string_view gate{};
+  bool has_flags = true;
+  std::vector<Row> rows{};
+};
+
+/// The path of the sections that are found only in a DeepSpeed JSON file.
+inline constexpr std::string_view deepspeed_json = "deepspeed_json";
+
+struct Key {
+  /// The section's path and the name, joined by a dot.
+  std::string id;
+  std::string name;
+  std::string fallback;
+  const Row* row = nullptr;
+  const Section* section = nullptr;
+
+  /// The name with its section's prefix.
+  [[nodiscard]] std::string spelling() const;
+  /// All that a file may call it.
+  [[nodiscard]] std::vector<std::string> spellings() const;
+  /// The path and the spelling, for messages.
+  [[nodiscard]] std::string label() const;
+  [[nodiscard]] std::string variable() const;
+};
+
+const std::vector<Section>& all_sections();
+const std::vector<Key>& all_keys();
+/// Throws if there is none.
+const Key& key_named(std::string_view id);
+
+std::string join_path(std::string_view path, std::string_view name);
+
+// The tables.
+std::vector<Section> top_level_sections();
+std::vector<Section> accelerate_sections();
+std::vector<Section> deepspeed_sections();
+std::vector<Section> paddle_sections();
+
+}  // namespace accel::detail
