@@ -3,6 +3,8 @@ find_package(GTest REQUIRED)
 # One program holds all tests, and each ctest runs those of one source file.
 set(one_process
   base/base
+  config/reading
+  config/resolve
   data/batch_plan
   optim/optim
   parallel/plans
@@ -11,6 +13,9 @@ set(one_process
 )
 # These start jobs themselves.
 set(launching
+  cli/commands
+  cli/launch
+  cli/machines
   examples
   testing/testing
 )
@@ -32,10 +37,14 @@ endif()
 
 set(sources ${one_process} ${launching} ${many_ranks})
 list(TRANSFORM sources APPEND _test.cpp)
-accel_add_program(accel_tests accel_tests main.cpp support/checks.cpp support/training.cpp ${sources})
+accel_add_program(accel_tests accel_tests
+  main.cpp support/checks.cpp support/command.cpp support/training.cpp ${sources})
 target_include_directories(accel_tests PRIVATE . ../src)
 target_link_libraries(accel_tests PRIVATE GTest::gmock MPI::MPI_CXX)
 add_dependencies(accel_tests accel_cli accel_self_test)
+set_property(SOURCE support/command.cpp cli/machines_test.cpp config/resolve_test.cpp
+  PROPERTY COMPILE_DEFINITIONS
+  ACCEL_COMMAND="$<TARGET_FILE:accel_cli>" PROJECT_FOLDER="${PROJECT_SOURCE_DIR}")
 if(ACCEL_BUILD_EXAMPLES)
   add_dependencies(accel_tests gpt_example fashion_mnist_example)
   set_property(SOURCE examples_test.cpp PROPERTY COMPILE_DEFINITIONS

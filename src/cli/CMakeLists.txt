@@ -12,6 +12,7 @@ add_executable(accel_cli
   job_command.cpp
   launch.cpp
   main.cpp
+  noise_filter.cpp
   parent.cpp
   placement.cpp
   rank_output.cpp

@@ -12,7 +12,10 @@ int launch_command(Words words);
 int test_command(Words words);
 int config_command(Words words);
 int env_command(Words words);
-/// Not for users: stands between mpirun and each rank.
+
+// Not for users: mpirun starts the first for each rank, that starts the second, and that the
+// program.
+int stand_in_command(Words words);
 int run_rank_command(Words words);
 
 }  // namespace accel::detail

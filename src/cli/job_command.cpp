@@ -93,7 +93,8 @@ Command job_command(const Config& config, const Placement& placement, Words prog
   command.environment.insert(environment.begin(), environment.end());
   if (needs_mpirun(placement)) add_mpirun(command, placement);
 
-  command.words.insert(command.words.end(), {own_path(), "run-rank"});
+  command.words.insert(command.words.end(),
+                       {own_path(), needs_mpirun(placement) ? "stand-in" : "run-rank"});
   for (const char* id : {"num_cpu_threads_per_process", "enable_cpu_affinity", "log_dir", "tee",
                          "redirects", "role"}) {
     if (const Value* value = config.find(id)) {

@@ -1,4 +1,4 @@
-// The command that starts a job: mpirun, then `accel run-rank`, then the program.
+// The command that starts a job: mpirun, then accel's own wrappers, then the program.
 #pragma once
 
 #include "base/process.hpp"
@@ -13,7 +13,7 @@ bool needs_mpirun(const Placement& placement);
 Command job_command(const Config& config, const Placement& placement, Words program,
                     const Environment& environment);
 
-/// The words that `job_command` gave to `accel run-rank`, as they were before.
+/// The words that `job_command` gave to the wrappers, as they were before.
 std::vector<std::string> unshield(Words words);
 
 /// The running `accel` command.

@@ -15,7 +15,6 @@ namespace accel::detail {
 namespace {
 
 struct Seat {
-  bool under_mpirun = false;
   int64_t rank = 0;
   int64_t ranks = 1;
   int64_t local_rank = 0;
@@ -27,8 +26,7 @@ Seat find_seat(const Environment& environment) {
     const auto found = environment.find("OMPI_COMM_WORLD_" + name);
     return found == environment.end() ? fallback : parse_integer(found->second).value_or(fallback);
   };
-  return {.under_mpirun = read("SIZE", 0) > 0,
-          .rank = read("RANK", 0),
+  return {.rank = read("RANK", 0),
           .ranks = read("SIZE", 1),
           .local_rank = read("LOCAL_RANK", 0),
           .local_ranks = read("LOCAL_SIZE", 1)};
@@ -62,10 +60,13 @@ void report_failure(const Seat& seat, int status) {
   write_all(STDERR_FILENO, fmt::format("accel: rank {} on {} {}\n", seat.rank, host.data(), how));
 }
 
+bool is_order_to_abort(const signalfd_siginfo& signal, pid_t launcher) {
+  return signal.ssi_signo == SIGTERM && std::cmp_equal(signal.ssi_pid, launcher);
+}
+
 int watch(Parent& parent, const Seat& seat, pid_t launcher) {
   bool stopping = false;
-  // mpirun may start ranks from a thread that then ends, so a death signal would come too early.
-  while (getppid() == launcher) {
+  for (;;) {
     const auto signal = parent.wait();
     if (const auto status = parent.status()) {
       if (*status != 0 && !stopping) report_failure(seat, *status);
@@ -73,17 +74,38 @@ int watch(Parent& parent, const Seat& seat, pid_t launcher) {
     }
     if (!signal) continue;
     const auto number = static_cast<int>(signal->ssi_signo);
-    const bool from_launcher = std::cmp_equal(signal->ssi_pid, launcher);
-    if (number == SIGTERM && from_launcher) break;
-    // Without mpirun the program is in this group, and has had the terminal's signals itself.
-    const bool typed = signal->ssi_code == SI_KERNEL && !seat.under_mpirun;
+    if (is_order_to_abort(*signal, launcher)) return 128 + SIGKILL;
+    // The program is in this group, so it has had the terminal's signals itself.
+    const bool typed = signal->ssi_code == SI_KERNEL;
     if (!typed) kill(parent.child(), number == stop_request ? SIGTERM : number);
     stopping = stopping || typed || number == stop_request;
   }
-  return 128 + SIGKILL;
 }
 
 }  // namespace
+
+// mpirun's SIGKILL can come before the rank's descendants have been ended. So its child is only a
+// stand-in, and the work is done in a session that its signals do not reach.
+int stand_in_command(Words words) {
+  const pid_t launcher = getppid();
+  Command command{.words = {own_path(), "run-rank"},
+                  .environment = read_environment(),
+                  .death_signal = SIGTERM,
+                  .own_session = true};
+  command.words.insert(command.words.end(), words.begin(), words.end());
+  Parent parent(command);
+  for (;;) {
+    const auto signal = parent.wait();
+    if (const auto status = parent.status()) return exit_code_of(*status);
+    // mpirun may start ranks from a thread that then ends, so a death signal would come too early.
+    if (getppid() != launcher || (signal && is_order_to_abort(*signal, launcher))) {
+      kill(parent.child(), SIGTERM);
+    } else if (signal) {
+      const auto number = static_cast<int>(signal->ssi_signo);
+      kill(parent.child(), number == SIGTERM ? stop_request : number);
+    }
+  }
+}
 
 int run_rank_command(Words words) {
   const pid_t launcher = getppid();
@@ -98,8 +120,6 @@ int run_rank_command(Words words) {
   std::array relays{make_relay(config, STDOUT_FILENO, seat.rank, seat.local_rank),
                     make_relay(config, STDERR_FILENO, seat.rank, seat.local_rank)};
   command.streams = {-1, relays[0].writer.get(), relays[1].writer.get()};
-  // mpirun signals whole groups, and the program is to get only what is passed on.
-  command.own_session = seat.under_mpirun;
   Parent parent(command);
   for (Relay& relay : relays) {
     relay.writer = File();

@@ -6,31 +6,13 @@
 #include <climits>
 
 #include "base/report.hpp"
+#include "cli/noise_filter.hpp"
 #include "cli/parent.hpp"
 
 namespace accel::detail {
 namespace {
 
 using Clock = std::chrono::steady_clock;
-
-// Removes what mpirun adds to a rank's own report of its end. It writes each message in one piece.
-std::string without_noise(std::string text) {
-  const std::string rule = std::string(74, '-') + '\n';
-  for (const char* phrase : {"detected that one or more processes exited with non-zero status",
-                             "Primary job  terminated normally"}) {
-    const size_t middle = text.find(phrase);
-    const size_t begin = text.rfind(rule, middle);
-    const size_t end = text.find(rule, middle);
-    if (begin != std::string::npos && end != std::string::npos) {
-      text.erase(begin, end + rule.size() - begin);
-    }
-  }
-  if (const size_t middle = text.find(": Forwarding signal "); middle != std::string::npos) {
-    const size_t begin = text.rfind('\n', middle) + 1;
-    text.erase(begin, text.find('\n', middle) + 1 - begin);
-  }
-  return text;
-}
 
 // mpirun has its own session, so it does not read the terminal. Typed lines go through this pipe.
 void relay_terminal(File& pipe) {
@@ -82,9 +64,13 @@ int supervise(Command command, bool is_mpirun, Seconds grace) {
   Parent parent(command);
   errors.writer = File();
   if (command.streams[0] < 0) input.writer = File();
-  parent.read_from(std::move(errors.reader), [](std::string_view text) {
-    write_all(STDERR_FILENO, without_noise(std::string(text)));
-  });
+  NoiseFilter filter;
+  auto last_output = Clock::now();
+  const auto show = [&](std::string_view text) {
+    write_all(STDERR_FILENO, filter.pass(text));
+    last_output = Clock::now();
+  };
+  parent.read_from(std::move(errors.reader), show);
 
   Shutdown shutdown(parent.child(), grace);
   int cause = 0;
@@ -94,6 +80,7 @@ int supervise(Command command, bool is_mpirun, Seconds grace) {
       const int code = exit_code_of(*status);
       return cause != 0 && (code != 0 || shutdown.was_forced()) ? 128 + cause : code;
     }
+    if (Clock::now() - last_output > Seconds(1)) show({});
     relay_terminal(input.writer);
     shutdown.escalate_if_late();
     if (!signal) continue;

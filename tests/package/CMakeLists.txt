@@ -8,3 +8,4 @@ target_link_libraries(train PRIVATE accel::accel)
 
 enable_testing()
 accel_add_test(NAME train COMMAND train RANKS 1 2)
+add_test(NAME self_test COMMAND accel::cli test --no_default_config)

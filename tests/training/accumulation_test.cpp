@@ -186,6 +186,14 @@ TEST_F(Accumulation, ClipsOnceByTheNormOfTheWholeWindow) {
   }
 }
 
+TEST_F(Accumulation, ClipsAtEachStepIfTheOptionSaysSo) {
+  optimizer.reset();
+  restart({.gradient_accumulation_steps = 2, .gradient_clipping = 0.02});
+  EXPECT_TRUE(trains_like_one_process({.oracle_before_step = [](const Weights& weights) {
+    EXPECT_GT(torch::nn::utils::clip_grad_norm_(weights, 0.02), 0.02);
+  }}));
+}
+
 TEST_F(Accumulation, ClipsValuesOnlyWhenTheWindowHasClosed) {
   optimizer.reset();
   EXPECT_TRUE(trains_like_one_process(

@@ -1,0 +1,201 @@
+// How sources combine, and what other tools' keys mean.
+#include <set>
+
+#include "config/settings.hpp"
+#include "config/values.hpp"
+#include "support/command.hpp"
+
+namespace accel::tests {
+namespace {
+
+using Resolving = CommandTest;
+
+TEST(Schema, GivesEachKeyOneFateAndAValidDefault) {
+  std::set<std::string> ids;
+  for (const detail::Key& key : detail::all_keys()) {
+    const detail::Row& row = *key.row;
+    const std::array fates{row.meaning, row.target, row.notice,
+                           row.refused.empty() ? row.lacks : ""};
+    EXPECT_EQ(std::ranges::count(fates, std::string_view()), 3) << key.id;
+    EXPECT_TRUE(ids.insert(key.id).second) << key.id;
+    EXPECT_EQ(read_value(key, key.fallback).text, key.fallback) << key.id;
+    if (row.target.empty()) continue;
+    for (const std::string& choice : choices_of(row)) {
+      EXPECT_EQ(read_value(detail::key_named(row.target), translate(row, choice)).problem, "");
+    }
+  }
+}
+
+TEST_F(Resolving, TheReferencePageIsWhatTheSchemaPrints) {
+  EXPECT_EQ(accel({"config", "keys"}).output, read_file(PROJECT_FOLDER "/docs/config-keys.md"))
+      << "run: ./dev exec accel config keys > docs/config-keys.md";
+}
+
+TEST_F(Resolving, OnlyWhatWasSetOverrides) {
+  const std::string file = "num_processes: 3\nenable_cpu_affinity: true\ntimeout: 5\nseed: 1";
+  EXPECT_TRUE(shows(show(file, {"--num-processes=9", "--num_processes", "1", "--timeout", "1800"},
+                         {{"ACCEL_SEED", "7"}, {"ACCEL_BUCKET_CAP_MB", "2"}}),
+                    {{"num_processes", "1"},
+                     {"timeout", "1800"},
+                     {"enable_cpu_affinity", "true"},
+                     {"seed", "1"},
+                     {"bucket_cap_mb", "2"}}));
+}
+
+TEST(Settings, CodeBeatsTheLauncherAndAnUnsetFieldDoesNot) {
+  const detail::Environment launcher{{"ACCEL_GRADIENT_ACCUMULATION_STEPS", "4"},
+                                     {"ACCEL_TRANSPORT", "MPI"},
+                                     {"ACCEL_SYNC_WITH_DATALOADER", "off"}};
+  const auto settings = detail::resolve_settings({.gradient_accumulation_steps = 1}, launcher);
+  EXPECT_EQ(settings.gradient_accumulation_steps, 1);
+  EXPECT_EQ(settings.transport, Transport::Mpi);
+  EXPECT_FALSE(settings.sync_with_dataloader);
+  EXPECT_TRUE(settings.broadcast_buffers);
+}
+
+TEST(Settings, RefuseBadValuesAndWhatAccelLacks) {
+  using detail::resolve_settings;
+  EXPECT_TRUE(refuses([] { resolve_settings({.gradient_accumulation_steps = 0}, {}); },
+                      {"the option gradient_accumulation_steps is '0'"}));
+  EXPECT_TRUE(
+      refuses([] { resolve_settings({}, {{"ACCEL_TIMEOUT", "soon"}}); }, {"ACCEL_TIMEOUT"}));
+  EXPECT_TRUE(refuses([] { resolve_settings({}, {{"ACCEL_TP_SIZE", "2"}}); }, {"lacks tensor"}));
+}
+
+TEST_F(Resolving, FindsAcceleratesDefaultFileUnlessToldNotTo) {
+  write(".cache/huggingface/accelerate/default_config.yaml", "seed: 1");
+  write("xdg/huggingface/accelerate/default_config.yaml", "seed: 2");
+  write("hf/accelerate/default_config.yaml", "seed: 3");
+  const Words words{"config", "show"};
+  EXPECT_TRUE(shows(accel(words), {{"seed", "1"}}));
+  EXPECT_TRUE(shows(accel(words, {{"XDG_CACHE_HOME", "xdg"}}), {{"seed", "2"}}));
+  EXPECT_TRUE(
+      shows(accel(words, {{"XDG_CACHE_HOME", "xdg"}, {"HF_HOME", "~/hf"}}), {{"seed", "3"}}));
+  EXPECT_TRUE(shows(accel({"config", "show", "--cpu"}), {{"seed", "null"}}));
+  EXPECT_TRUE(shows(accel({"config", "show", "--no-default-config"}), {{"seed", "null"}}));
+}
+
+TEST_F(Resolving, ReadsLegacyKeys) {
+  EXPECT_TRUE(shows(show("fp16: true\ndynamo_backend: 'NO'\nipex_config: {ipex: false}\n"
+                         "distributed_type: TPU"),
+                    {{"mixed_precision", "fp16"}, {"distributed_type", "XLA"}}));
+  EXPECT_TRUE(shows(show("fp16: true\nmixed_precision: bf16"), {{"mixed_precision", "bf16"}}));
+}
+
+TEST_F(Resolving, TranslatesBothVersionsOfFsdp) {
+  const Shown strategies{{"", "FULL_SHARD"},
+                         {"sharding_strategy: 2", "SHARD_GRAD_OP"},
+                         {"reshard_after_forward: HYBRID_SHARD", "HYBRID_SHARD"},
+                         {"sharding_strategy: 3, reshard_after_forward: true", "NO_SHARD"},
+                         {"version: 2, sharding_strategy: 3", "FULL_SHARD"},
+                         {"fsdp_version: 2, fsdp_reshard_after_forward: false", "SHARD_GRAD_OP"}};
+  for (const auto& [keys, strategy] : strategies) {
+    EXPECT_TRUE(shows(show("distributed_type: FSDP\nfsdp_config: {" + keys + "}"),
+                      {{"sharding_strategy", strategy}}))
+        << keys;
+  }
+}
+
+TEST_F(Resolving, TranslatesDeepSpeedInlineAndFromJson) {
+  const std::string start = "distributed_type: DEEPSPEED\ndeepspeed_config:\n";
+  EXPECT_TRUE(shows(show(start + "  gradient_accumulation_steps: 4\n  gradient_clipping: auto\n" +
+                         "  offload_optimizer_device: cpu"),
+                    {{"sharding_strategy", "SHARD_GRAD_OP"},
+                     {"gradient_accumulation_steps", "4"},
+                     {"gradient_clipping", "0"},
+                     {"offload_optimizer", "true"}}));
+
+  write("deep/ds.json", R"({"bf16": {"enabled": true}, "fp16": {"enabled": "auto"},
+      "gradient_clipping": 0.5, "optimizer": {"type": "Adam", "params": {"lr": "auto"}}})");
+  write("deep/run.yaml", start + "  deepspeed_config_file: ds.json");
+  const Words words{"config", "show", "--config_file", "deep/run.yaml"};
+  const auto beside = accel(words);
+  EXPECT_TRUE(shows(beside, {{"sharding_strategy", "NO_SHARD"},
+                             {"mixed_precision", "bf16"},
+                             {"gradient_clipping", "0.5"}}));
+  EXPECT_TRUE(contains(beside.errors, {"ds.json:2: optimizer is ignored"}));
+
+  write("ds.json", R"({"zero_optimization": {"stage": 3, "offload_param": {"device": "cpu"}}})");
+  EXPECT_TRUE(
+      shows(accel(words), {{"sharding_strategy", "FULL_SHARD"}, {"offload_params", "true"}}));
+  EXPECT_TRUE(rejected(show(start + "  deepspeed_config_file: ds.json\n  zero_stage: 1"),
+                       {"ds.json:1", "FULL_SHARD", "config.yaml:4", "SHARD_OPTIMIZER"}));
+  write("ds.json", R"({"zero_optimization": {"stag": 3}})");
+  EXPECT_TRUE(rejected(accel(words), {"ds.json:1: zero_optimization.stag", "mean stage?"}));
+}
+
+TEST_F(Resolving, TranslatesMegatronAndParallelismSizes) {
+  EXPECT_TRUE(shows(show("distributed_type: MEGATRON_LM\nmegatron_lm_config:\n"
+                         "  megatron_lm_tp_degree: 2\n  megatron_lm_pp_degree: 3"),
+                    {{"tp_size", "2"}, {"pp_size", "3"}, {"gradient_clipping", "1"}}));
+  EXPECT_TRUE(shows(show("parallelism_config: {parallelism_config_dp_shard_size: 4}"),
+                    {{"dp_shard_size", "4"}}));
+}
+
+TEST_F(Resolving, TranslatesAPaddleStrategyWithPaddlesDefaults) {
+  EXPECT_TRUE(shows(show(R"(strategy:
+  seed: 5
+  amp: {enable: true}
+  sharding: {enable: true}
+  recompute: {enable: true}
+  gradient_merge: {k_steps: 4}
+  pipeline: {enable: true, pp_degree: 2}
+  dp_optimization: {enable: true})"),
+                    {{"seed", "5"},
+                     {"mixed_precision", "fp16"},
+                     {"sharding_strategy", "SHARD_OPTIMIZER"},
+                     {"dp_shard_size", "8"},
+                     {"activation_checkpointing", "true"},
+                     {"gradient_accumulation_steps", "1"},
+                     {"pp_size", "2"},
+                     {"bucket_cap_mb", "32"},
+                     {"overlap_communication", "true"}}));
+  write("paddle.json", R"({"seed": "None", "gradient_merge": {"enable": true, "k_steps": 4}})");
+  EXPECT_TRUE(shows(show("gradient_accumulation_steps: 2", {"--strategy_file", "paddle.json"}),
+                    {{"gradient_accumulation_steps", "4"}, {"seed", "null"}}));
+}
+
+TEST_F(Resolving, OnlyChecksTheSpellingOfASectionThatIsNotInUse) {
+  const auto result = show(
+      "distributed_type: 'NO'\nfsdp_config: {offload_params: true}\n"
+      "deepspeed_config: {deepspeed_config_file: not/there}");
+  EXPECT_TRUE(shows(result, {{"offload_params", "false"}, {"sharding_strategy", "NO_SHARD"}}));
+  EXPECT_TRUE(contains(result.errors, {"only if distributed_type is FSDP"}));
+}
+
+TEST_F(Resolving, NamesBothSidesOfAContradiction) {
+  EXPECT_TRUE(rejected(show("distributed_type: NO\nnum_processes: 2"),
+                       {"config.yaml:2: num_processes contradicts config.yaml:1"}));
+  EXPECT_TRUE(rejected(show("num_machines: 2\nmachine_rank: 2"), {"numbered from 0"}));
+  EXPECT_TRUE(rejected(show("num_machines: 2\nnum_processes: 1"), {"each machine needs a rank"}));
+  EXPECT_TRUE(rejected(show("{}", {"--use_fsdp", "--use_deepspeed"}), {"--use_fsdp", "DEEPSPEED"}));
+  EXPECT_TRUE(rejected(show("{}", {"--cpu", "--multi_gpu"}), {"--cpu contradicts --multi_gpu"}));
+}
+
+TEST_F(Resolving, ShowsWhatItRefusesToLaunch) {
+  const Shown lacks{{"distributed_type: XLA", "distributed_type is XLA"},
+                    {"distributed_type: MULTI_GPU", "Add --cpu"},
+                    {"mixed_precision: fp8", "mixed_precision is fp8"},
+                    {"compute_environment: AMAZON_SAGEMAKER\nec2_instance_type: x", "SageMaker"},
+                    {"strategy: {qat: {enable: true}}", "strategy.qat.enable is true"},
+                    {"parallelism_config: {cp_size: 2}", "lacks context"}};
+  for (const auto& [file, words] : lacks) {
+    EXPECT_TRUE(succeeded(show(file)));
+    EXPECT_TRUE(rejected(accel({"launch", "--config_file", "config.yaml", "touch", "ran"}),
+                         {"config.yaml:1", words}));
+  }
+  EXPECT_FALSE(exists(temp_dir() / "ran"));
+}
+
+TEST_F(Resolving, GivesOneLineForAKeyWithoutEffectAndNeverShowsASecret) {
+  const auto result =
+      accel({"launch", "--main_process_port", "1", "--rdzv_backend", "static", "true"});
+  EXPECT_TRUE(succeeded(result));
+  EXPECT_EQ(result.errors,
+            "accel: notice: --main_process_port is ignored: mpirun connects the ranks\n");
+  EXPECT_EQ(accel({"launch", "-q", "--main_process_port", "1", "true"}).errors, "");
+  EXPECT_TRUE(shows(show("aws_secret_access_key: abc"), {{"aws_secret_access_key", "(hidden)"}}));
+}
+
+}  // namespace
+}  // namespace accel::tests
