@@ -70,6 +70,9 @@ add_library(accel SHARED
 )
 add_library(accel::accel ALIAS accel)
 accel_compile_with_libtorch(accel)
+# g++ takes a SmallVector inside LibTorch's TensorIterator for uninitialised.
+set_property(SOURCE torch_internals/cpu_loops.cpp PROPERTY COMPILE_OPTIONS
+  $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)
 target_include_directories(accel PUBLIC
   "$<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>" "$<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>")
 target_link_libraries(accel PUBLIC accel::libtorch PRIVATE accel_core MPI::MPI_CXX ${CMAKE_DL_LIBS})

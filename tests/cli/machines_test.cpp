@@ -86,8 +86,11 @@ TEST_F(TwoHosts, TrainLikeOneProcessThroughTheHierarchicalPath) {
   EXPECT_TRUE(succeeded(result));
   EXPECT_TRUE(contains(result.output,
                        {"Passed: 4 ranks over shared windows within hosts, MPI between them"}));
-  EXPECT_TRUE(succeeded(on_two_hosts(
-      "launch", {std::filesystem::canonical("/proc/self/exe"), "parallel/parity_test.cpp"})));
+  const auto parity = on_two_hosts(
+      "launch", {std::filesystem::canonical("/proc/self/exe"),
+                 "--gtest_filter=Parity.HoldsForAnMlp/*:Parity.HoldsWhenRanksTakeOther*"});
+  EXPECT_TRUE(succeeded(parity));
+  EXPECT_TRUE(contains(parity.output, {"HoldsForAnMlp/Overlapped"}));
 }
 
 TEST_F(TwoHosts, GetTheLaunchersVariablesAndFolderAndReportAFailure) {
