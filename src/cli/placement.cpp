@@ -82,11 +82,14 @@ Placement place_ranks(const Config& config, const Environment& environment) {
   }
   placement.machines = count_machines(config, placement.hosts, slurm_machines(environment));
   placement.leads = leads_the_job(config, environment, placement.machines);
+  const int64_t asked = ranks_asked_for(config, placement.machines);
+  if (asked > 0 && config.find("num_machines") == nullptr) {
+    placement.machines = std::min(placement.machines, asked);
+  }
   if (!placement.hosts.empty()) placement.hosts.resize(placement.machines);
   int64_t slots = 0;
   for (const Host& host : placement.hosts) slots += host.slots;
 
-  const int64_t asked = ranks_asked_for(config, placement.machines);
   placement.ranks = asked > 0 ? asked : std::max(slots, placement.machines);
   const std::string type = config.text("distributed_type");
   if (asked == 0 && slots == 0 && !type.empty() && type != "NO") {

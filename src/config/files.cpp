@@ -20,9 +20,10 @@ std::map<std::string, const Key*> names_in(std::string_view path) {
   for (const Key& key : all_keys()) {
     const std::string_view home = key.section->path;
     const size_t dot = home.rfind('.');
+    const std::string_view parent = dot == std::string_view::npos ? "" : home.substr(0, dot);
     if (home == path) {
       for (const std::string& spelling : key.spellings()) names[spelling] = &key;
-    } else if (home != deepspeed_json && home.substr(0, dot == home.npos ? 0 : dot) == path) {
+    } else if (home != deepspeed_json && parent == path) {
       names.emplace(home.substr(dot + 1), nullptr);
     }
   }
@@ -32,6 +33,7 @@ std::map<std::string, const Key*> names_in(std::string_view path) {
 std::string one_line(const Node& node) {
   if (node.children.empty()) return node.text;
   std::vector<std::string> parts;
+  parts.reserve(node.children.size());
   for (const Node& child : node.children) {
     parts.push_back(node.kind == Kind::Map ? child.key + ": " + one_line(child) : one_line(child));
   }

@@ -28,6 +28,7 @@ TEST_F(Machines, GetTheirSlotsOrElseEvenShares) {
   };
   EXPECT_TRUE(contains(hosts_for({}), {"-n 6 --host a:3,b:1,c:2 "}));
   EXPECT_TRUE(contains(hosts_for({"--num_processes", "4"}), {"--host a:2,b:1,c:1 "}));
+  EXPECT_TRUE(contains(hosts_for({"--num_processes", "2"}), {"--host a:1,b:1 "}));
   EXPECT_TRUE(contains(hosts_for({"--nnodes", "2", "--nproc_per_node", "2"}), {"--host a:2,b:2 "}));
 }
 
@@ -70,12 +71,10 @@ class TwoHosts : public CommandTest {
   }
 
   testing::RunResult on_two_hosts(const std::string& action, const Words& rest) {
-    Words words{"bash",
-                PROJECT_FOLDER "/tests/cli/two_hosts.sh",
-                command_path(),
-                action,
-                "--mpirun_hostfile",
-                "hosts"};
+    const std::filesystem::path project = PROJECT_FOLDER;
+    Words words{
+        "bash", project / "tests/cli/two_hosts.sh", command_path(), action, "--mpirun_hostfile",
+        "hosts"};
     words.insert(words.end(), rest.begin(), rest.end());
     return run(words, {{"GREETING", "a 'b' $c"}});
   }

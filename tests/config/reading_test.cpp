@@ -48,13 +48,13 @@ TEST_F(Reading, AnyEncodingOrSpellingGivesWhatTheCleanFileDoes) {
       utf16(clean, std::endian::little),
       "---\n" + std::string(clean) +
           "num_processes: 4\nseed: ~\ngpu_ids:\ndynamo_config: {}\n---\n",
-      "{distributed_type: fsdp, mixed_precision: NO, num_processes: '4', use_cpu: 'On',\n"
-      " fsdp_config: {sharding_strategy: 3}}",
-      "<<: &base {num_processes: 9, use_cpu: yes}\nnum_processes: 4.0\nmixed_precision: false\n"
-      "distributed_type: Fsdp\nfsdp_config: {fsdp_sharding_strategy: no_shard}",
-      "{\n\t\"distributed_type\": \"FSDP\",\n\t\"mixed_precision\":\"no\",\"num_processes\":4,"
-      "\"use_cpu\":true,\"seed\":null,\n\t\"fsdp_config\":{\"fsdp_sharding_strategy\":\"NO_SHARD\"}"
-      "}"};
+      R"({distributed_type: fsdp, mixed_precision: NO, num_processes: '4', use_cpu: 'On',
+          fsdp_config: {sharding_strategy: 3}})",
+      R"({<<: &base {num_processes: 9, use_cpu: yes}, num_processes: 4.0, mixed_precision: false,
+          distributed_type: Fsdp, fsdp_config: {fsdp_sharding_strategy: no_shard}})",
+      std::string("{\n\t") +
+          R"("distributed_type": "FSDP", "mixed_precision":"no","num_processes":4,
+          "use_cpu":true,"seed":null,"fsdp_config":{"fsdp_sharding_strategy":"NO_SHARD"}})"};
   for (const std::string& file : files) EXPECT_EQ(settings_in(show(file)), expected) << file;
 }
 
