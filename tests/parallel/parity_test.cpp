@@ -26,7 +26,7 @@ Recipe branching(const std::function<std::string(Place)>& uses) {
     layers.ptr()->to(at::kDouble);
     return Problem{layers.ptr(), [layers, uses](const Batch& batch, Place place) {
                      auto hidden = batch.data;
-                     for (const char layer : "0" + uses(place)) {
+                     for (const char layer : fmt::format("0{}", uses(place))) {
                        hidden = layers->ptr(layer - '0')->as<Linear>()->forward(hidden).tanh();
                      }
                      return at::mse_loss(hidden, batch.target);
