@@ -8,7 +8,8 @@ namespace accel::detail {
 WaitResult wait_until(const std::function<bool()>& ready, Seconds timeout,
                       const std::atomic<bool>* cancelled) {
   using namespace std::chrono_literals;
-  constexpr int spins = 64;
+  // Some microseconds. Most waits are shorter, and a system call would double them.
+  constexpr int spins = 4096;
   for (int spin = 0; spin < spins; ++spin) {
     if (ready()) return WaitResult::Ready;
   }
