@@ -1,6 +1,9 @@
 accel_add_program(step_benchmark step step.cpp)
 target_include_directories(step_benchmark PRIVATE "${PROJECT_SOURCE_DIR}/examples")
 
+accel_add_program(recompute_benchmark recompute recompute.cpp)
+target_include_directories(recompute_benchmark PRIVATE "${PROJECT_SOURCE_DIR}/examples")
+
 accel_add_program(all_reduce_benchmark all_reduce all_reduce.cpp)
 target_include_directories(all_reduce_benchmark PRIVATE "${PROJECT_SOURCE_DIR}/src")
 target_link_libraries(all_reduce_benchmark PRIVATE MPI::MPI_CXX)

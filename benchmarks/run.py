@@ -10,21 +10,23 @@ import re
 import statistics
 import subprocess
 import sys
+import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-PEERS = Path(__file__).parent / "peers"
+HERE = Path(__file__).resolve().parent
+PEERS = HERE / "peers"
 ENVIRONMENT = os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
 
 Command = list[str]
 Figures = dict[str, float]
 
 
-def measure(*commands: Command) -> Figures:
+def measure(*commands: Command, folder: str | None = None) -> Figures:
     """Run the commands at once, and return the largest value printed for each `name=value`."""
     processes = [
-        subprocess.Popen(command, env=ENVIRONMENT, stdout=subprocess.PIPE, text=True)
+        subprocess.Popen(command, cwd=folder, env=ENVIRONMENT, stdout=subprocess.PIPE, text=True)
         for command in commands
     ]
     figures: Figures = {}
@@ -112,11 +114,47 @@ class Bench:
             figures = (median_of(rounds, prefix + name) for name in ("accuracy", "seconds"))
             print_row(label, images, *figures, ratio_of(rounds, "peer_seconds", prefix + "seconds"))
 
+    def recompute(self) -> None:
+        rounds = [measure([str(self.build / "benchmarks/recompute")]) for _ in range(self.rounds)]
+        print_header("Recomputation", "Plain", "Recomputed", "Plain/recomputed", "Recomputed/plain")
+        for label, unit in (("Held after forward, MiB", "mib"), ("Step, ms", "ms")):
+            names = f"plain_{unit}", f"recomputed_{unit}"
+            ratios = ratio_of(rounds, *names), ratio_of(rounds, names[1], names[0])
+            print_row(label, *(median_of(rounds, name) for name in names), *ratios)
+
+    def over_slow_link(self, hook: str) -> Figures:
+        hosts = ["bash", str(HERE.parent / "tests/cli/two_hosts.sh")]
+        link = ["bash", str(HERE / "slow_link.sh"), "1gbit"]
+        launch = self.launch("examples/fashion_mnist", "--data", str(self.data))
+        launch[2:2] = ["--mpirun_hostfile", "hosts", "--comm_hook", hook]
+        with tempfile.TemporaryDirectory() as folder:
+            figures = measure([*hosts, *link, *launch], folder=folder)
+        figures["mb"] = figures["bytes"] / 1e6
+        return {f"{hook}_{name}": value for name, value in figures.items()}
+
+    def hooks(self) -> None:
+        hooks = "no", "fp16", "bf16", "power_sgd"
+        rounds = [
+            {name: value for hook in hooks for name, value in self.over_slow_link(hook).items()}
+            for _ in range(self.rounds)
+        ]
+        print_header("Hook", "Sent MB", "Accuracy %", "Training s", "Fewer bytes", "Speed-up")
+        for hook in hooks:
+            figures = (
+                median_of(rounds, f"{hook}_{name}") for name in ("mb", "accuracy", "seconds")
+            )
+            ratios = (
+                ratio_of(rounds, f"no_{name}", f"{hook}_{name}") for name in ("mb", "seconds")
+            )
+            print_row(hook, *figures, *ratios)
+
 
 BENCHMARKS: dict[str, Callable[[Bench], None]] = {
     "step": Bench.step,
     "all_reduce": Bench.all_reduce,
     "fashion_mnist": Bench.fashion_mnist,
+    "recompute": Bench.recompute,
+    "hooks": Bench.hooks,
 }
 
 
@@ -129,7 +167,7 @@ def main() -> None:
     arguments = parser.parse_intermixed_args()
     if unknown := set(arguments.names) - set(BENCHMARKS):
         parser.error(f"no benchmark is named {', '.join(sorted(unknown))}")
-    bench = Bench(arguments.build, arguments.rounds, arguments.data)
+    bench = Bench(arguments.build.resolve(), arguments.rounds, arguments.data.resolve())
     for name in arguments.names or BENCHMARKS:
         BENCHMARKS[name](bench)
 

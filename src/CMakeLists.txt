@@ -25,8 +25,9 @@ target_link_libraries(accel_core PUBLIC ${ACCEL_FMT} Threads::Threads)
 
 add_library(accel SHARED
   accelerator.cpp
+  layers.cpp
   processes.cpp
-  comm/background_reducer.cpp
+  comm/background_queue.cpp
   comm/codec.cpp
   comm/communicator.cpp
   comm/host_group.cpp
@@ -46,25 +47,40 @@ add_library(accel SHARED
   data/rounds.cpp
   data/source.cpp
   optim/fused_step.cpp
+  optim/half_speed.cpp
+  optim/optimizer_state.cpp
   optim/schedules.cpp
+  parallel/compression.cpp
   parallel/data_parallel.cpp
+  parallel/footprint.cpp
+  parallel/grad_bucket.cpp
   parallel/gradient_reducer.cpp
+  parallel/master_weight.cpp
   parallel/model_tensors.cpp
   parallel/plans.cpp
+  parallel/recomputation.cpp
   parallel/replica.cpp
   parallel/shared_update.cpp
+  parallel/sync_batch_norm.cpp
   state/capabilities.cpp
   state/job.cpp
   state/mesh.cpp
   testing/test_tools.cpp
+  torch_internals/autocast.cpp
+  torch_internals/autograd.cpp
   torch_internals/cpu_loops.cpp
   torch_internals/generators.cpp
   torch_internals/gradient_hook.cpp
+  torch_internals/interception.cpp
   torch_internals/kernels.cpp
   torch_internals/tensors.cpp
+  training/batch_size_search.cpp
   training/clipping.cpp
+  training/forward_scope.cpp
+  training/loss_scaling.cpp
   training/managed_optimizer.cpp
   training/managed_scheduler.cpp
+  training/on_masters.cpp
   training/training_step.cpp
   training/window.cpp
 )

@@ -1,10 +1,15 @@
 #include <accel/accelerator.hpp>
 
+#include <c10/util/ScopeExit.h>
+
 #include <unordered_map>
 
 #include "data/loader.hpp"
+#include "optim/half_speed.hpp"
 #include "runtime.hpp"
+#include "torch_internals/autocast.hpp"
 #include "torch_internals/tensors.hpp"
+#include "training/batch_size_search.hpp"
 #include "training/clipping.hpp"
 
 namespace accel {
@@ -13,6 +18,28 @@ namespace {
 using detail::fail;
 
 Accelerator* current = nullptr;
+detail::Runtime* current_runtime = nullptr;
+
+void warn_if_slow(at::ScalarType dtype) {
+  constexpr double noticeable = 1.5;
+  const double slowdown = detail::slowdown_on_cpu(dtype);
+  if (slowdown < noticeable) return;
+  detail::warn(
+      fmt::format("matrix products take {:.0f} times as long in {} as in float32 on this CPU, so "
+                  "mixed_precision will slow training down",
+                  slowdown, detail::dtype_name(dtype)));
+}
+
+std::shared_ptr<const detail::ForwardMode> make_forward_mode(const detail::Runtime& runtime) {
+  const AcceleratorState& state = runtime.job.state;
+  const auto dtype = detail::dtype_of(state.mixed_precision);
+  if (dtype && state.device.is_cpu() && state.process_index == 0) warn_if_slow(*dtype);
+  const bool syncs = runtime.settings.sync_batch_norm && state.mesh.data_size() > 1;
+  return std::make_shared<detail::ForwardMode>(
+      detail::ForwardMode{.device = state.device.type(),
+                          .autocast = dtype,
+                          .batch_group = syncs ? runtime.step->batch_group() : nullptr});
+}
 
 std::unique_ptr<detail::Runtime> start(const Options& options, std::optional<int> communicator) {
   if (current != nullptr) {
@@ -25,6 +52,8 @@ std::unique_ptr<detail::Runtime> start(const Options& options, std::optional<int
   runtime->job = detail::join_job(runtime->settings, environment, communicator);
   runtime->step = std::make_shared<detail::TrainingStep>(
       runtime->job.world, runtime->job.state.device, runtime->settings);
+  runtime->forward_mode = make_forward_mode(*runtime);
+  current_runtime = runtime.get();
   return runtime;
 }
 
@@ -42,6 +71,8 @@ void require_limit(std::string_view call, double limit) {
 
 }  // namespace
 
+detail::Runtime* detail::live_runtime() { return current_runtime; }
+
 Accelerator::Accelerator(const Options& options) : Processes(start(options, std::nullopt)) {
   current = this;
 }
@@ -54,6 +85,7 @@ Accelerator::Accelerator(detail::LentCommunicator communicator, const Options& o
 Accelerator::~Accelerator() {
   runtime().optimizers.for_each([](detail::ManagedOptimizer& optimizer) { optimizer.release(); });
   current = nullptr;
+  current_runtime = nullptr;
 }
 
 Accelerator& Accelerator::instance() {
@@ -69,9 +101,17 @@ void set_seed(uint64_t seed, SeedOptions options) {
 
 std::shared_ptr<detail::Replica> Accelerator::register_model(detail::ModelTensors tensors) {
   return runtime().models.find_or(tensors.identity, [&] {
-    return runtime().step->engine().replicate("prepare(model)", tensors.parameters,
-                                              std::move(tensors.buffers));
+    detail::DataParallel& engine = runtime().step->engine();
+    auto replica = engine.replicate("prepare(model)", tensors.parameters, tensors.buffers);
+    const auto dtype = detail::dtype_of(mixed_precision());
+    if (dtype && runtime().settings.amp_level == AmpLevel::O2)
+      engine.lower_weights(tensors, *dtype);
+    return replica;
   });
+}
+
+std::shared_ptr<const detail::ForwardMode> Accelerator::forward_mode() const {
+  return runtime().forward_mode;
 }
 
 void Accelerator::prepare_loader(const detail::LoaderHandle& loader) {
@@ -140,10 +180,12 @@ at::Tensor Accelerator::clip_grad_norm_(const std::vector<at::Tensor>& parameter
                                         double norm_type) {
   require_limit("clip_grad_norm_()", max_norm);
   if (!(norm_type > 0)) fail("clip_grad_norm_() needs a positive norm_type, not {}", norm_type);
+  const auto plain = detail::suspend_autocast(device().type());
   if (sync_gradients()) runtime().step->finish_gradients();
   const auto gradients = detail::gradients_of(parameters);
   auto norm = detail::total_norm(gradients, norm_type);
-  if (sync_gradients()) detail::clip_to_norm(gradients, norm, max_norm);
+  if (!sync_gradients()) return norm / runtime().step->scaling().factor();
+  detail::clip_to_norm(gradients, norm, max_norm);
   return norm;
 }
 
@@ -154,19 +196,74 @@ void Accelerator::clip_grad_value_(const std::vector<at::Tensor>& parameters, do
   detail::clip_to_value(detail::gradients_of(parameters), clip_value);
 }
 
+Scope Accelerator::autocast(AutocastOptions options) const {
+  const auto dtype = runtime().forward_mode->autocast;
+  auto state = detail::AutocastState::current(device().type());
+  if (!options.enabled) {
+    state.enabled = false;
+    state.forbidden = true;
+  } else if (dtype) {
+    // It may span updates, so it does not cache.
+    state = {.device = state.device, .enabled = true, .dtype = *dtype};
+  }
+  return Scope(
+      [scope = std::make_shared<detail::AutocastScope>(state)]() mutable { scope.reset(); });
+}
+
+const GradScaler& Accelerator::scaler() const { return runtime().step->scaling().scaler(); }
+
+bool Accelerator::optimizer_step_was_skipped() const {
+  return std::ranges::any_of(runtime().step->histories(),
+                             [](const auto& entry) { return entry.second.last_was_skipped(); });
+}
+
+void Accelerator::register_comm_hook(CommHook hook) {
+  runtime().job.world->require_same(
+      fmt::format("register_comm_hook(), {}", hook ? "with a hook" : "empty"));
+  runtime().step->engine().reducer().set_hook(std::move(hook));
+}
+
+void Accelerator::local_sgd(int64_t local_sgd_steps, const std::function<void()>& loop) {
+  detail::TrainingStep& step = *runtime().step;
+  runtime().job.world->require_same(fmt::format("local_sgd(), every {} steps", local_sgd_steps));
+  if (local_sgd_steps < 1) fail("local_sgd() needs 1 step or more, not {}", local_sgd_steps);
+  if (step.local_steps() > 0) fail("local_sgd() was called inside local_sgd()");
+  if (num_processes() == 1) return loop();
+  runtime().optimizers.for_each([](detail::ManagedOptimizer& optimizer) { optimizer.release(); });
+  {
+    step.set_local_steps(local_sgd_steps);
+    const auto leave = c10::make_scope_exit([&] { step.set_local_steps(0); });
+    loop();
+  }
+  step.engine().average_weights(step.engine().parameters());
+  if (step.settings().broadcast_buffers) step.engine().broadcast_buffers();
+  step.engine().distrust_gradients();
+  runtime().optimizers.for_each([](auto& optimizer) { optimizer.copy_state_from_first_rank(); });
+}
+
+int64_t Accelerator::find_executable_batch_size(const std::function<void(int64_t)>& train,
+                                                int64_t starting_batch_size) {
+  return detail::search_batch_size(*runtime().step, train, starting_batch_size);
+}
+
 void Accelerator::skip_batches(const detail::LoaderHandle& loader, int64_t batches) {
   loader_of(loader)->skip_first_batches(batches);
 }
 
 torch::OrderedDict<std::string, at::Tensor> Accelerator::copy_tensors(
-    const detail::ModelTensors& tensors) {
+    const detail::ModelTensors& tensors) const {
+  std::unordered_map<void*, at::Tensor> masters;
+  for (const detail::Parameter* parameter : runtime().step->engine().parameters()) {
+    if (parameter->master) masters[detail::identity(parameter->weight)] = parameter->exact_values();
+  }
   torch::OrderedDict<std::string, at::Tensor> copies("Tensor");
   std::unordered_map<void*, at::Tensor> copied;  // Tied weights stay tied.
   for (const auto& list : {tensors.parameters, tensors.buffers()}) {
     for (const auto& [name, tensor] : list) {
       at::Tensor& copy = copied[detail::identity(tensor)];
-      if (!copy.defined())
-        copy = tensor.detach().to(at::kCPU, tensor.dtype(), false, /*copy=*/true);
+      const auto master = masters.find(detail::identity(tensor));
+      const auto values = master == masters.end() ? tensor.detach() : master->second;
+      if (!copy.defined()) copy = values.to(at::kCPU, values.dtype(), false, /*copy=*/true);
       copies.insert(name, copy);
     }
   }

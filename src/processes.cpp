@@ -108,8 +108,7 @@ void Processes::gather_leaves_for_metrics(const Leaves& leaves) const {
 }
 
 void Processes::reduce_leaves(const Leaves& leaves, Reduction reduction) const {
-  constexpr std::array ops{ReduceOp::Sum, ReduceOp::Mean, ReduceOp::Min, ReduceOp::Max};
-  detail::reduce(*runtime_->job.world, leaves, ops.at(static_cast<size_t>(reduction)));
+  detail::reduce(*runtime_->job.world, leaves, reduce_op(reduction));
 }
 
 void Processes::broadcast_leaves(const Leaves& leaves, int root) const {

@@ -1,12 +1,14 @@
 #pragma once
 
-#include <map>
+#include <algorithm>
 #include <memory>
+#include <vector>
 
 #include "base/report.hpp"
 #include "config/settings.hpp"
 #include "data/pass.hpp"
 #include "state/job.hpp"
+#include "training/forward_scope.hpp"
 #include "training/managed_optimizer.hpp"
 #include "training/managed_scheduler.hpp"
 #include "training/training_step.hpp"
@@ -14,17 +16,19 @@
 namespace accel::detail {
 
 /// What was prepared, by the address of the user's object, for as long as a handle holds it.
+/// Entries keep the order in which they came, which is the same on all ranks.
 template <typename Entry>
 class Registry {
  public:
   template <typename Make>
   std::shared_ptr<Entry> find_or(const void* object, Make make) {
     std::erase_if(entries_, [](const auto& entry) { return entry.second.expired(); });
-    if (const auto found = entries_.find(object); found != entries_.end()) {
+    if (const auto found = std::ranges::find(entries_, object, &Known::first);
+        found != entries_.end()) {
       return found->second.lock();
     }
     std::shared_ptr<Entry> entry = make();
-    entries_[object] = entry;
+    entries_.emplace_back(object, entry);
     return entry;
   }
 
@@ -36,7 +40,8 @@ class Registry {
   }
 
  private:
-  std::map<const void*, std::weak_ptr<Entry>> entries_;
+  using Known = std::pair<const void*, std::weak_ptr<Entry>>;
+  std::vector<Known> entries_;
 };
 
 /// Everything that an `Accelerator` owns.
@@ -44,6 +49,7 @@ struct Runtime {
   Settings settings;
   Job job;
   std::shared_ptr<TrainingStep> step;
+  std::shared_ptr<const ForwardMode> forward_mode;
   std::shared_ptr<ActivePasses> passes = std::make_shared<ActivePasses>();
   Registry<Replica> models;
   Registry<ManagedOptimizer> optimizers;
@@ -55,5 +61,8 @@ struct Runtime {
     return schedulers.find_or(scheduler, [&] { return std::make_shared<ManagedScheduler>(step); });
   }
 };
+
+/// That of the live `Accelerator`, or null.
+Runtime* live_runtime();
 
 }  // namespace accel::detail

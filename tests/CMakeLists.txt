@@ -18,18 +18,26 @@ set(launching
   cli/machines
   examples
   testing/testing
+  training/python_peers
 )
 set(many_ranks
   comm/communicator
   comm/operations
   data/loader
   data/source
+  parallel/compression
   parallel/data_parallel
   parallel/parity
+  parallel/recomputation
+  parallel/sync_batch_norm
   processes
   state/borrow
   training/accumulation
+  training/batch_size_search
+  training/local_sgd
   training/optimizer
+  training/precision
+  training/scaler
 )
 if(NOT ACCEL_BUILD_EXAMPLES)
   list(REMOVE_ITEM launching examples)
@@ -43,6 +51,7 @@ target_include_directories(accel_tests PRIVATE . ../src)
 target_link_libraries(accel_tests PRIVATE GTest::gmock MPI::MPI_CXX)
 add_dependencies(accel_tests accel_cli accel_self_test)
 set_property(SOURCE support/command.cpp cli/machines_test.cpp config/resolve_test.cpp
+  training/python_peers_test.cpp
   PROPERTY COMPILE_DEFINITIONS
   ACCEL_COMMAND="$<TARGET_FILE:accel_cli>" PROJECT_FOLDER="${PROJECT_SOURCE_DIR}")
 if(ACCEL_BUILD_EXAMPLES)

@@ -1,14 +1,18 @@
 #pragma once
 
 #include <accel/capabilities.hpp>
+#include <accel/comm_hook.hpp>
 #include <accel/data_loader.hpp>
 #include <accel/detail/model_tensors.hpp>
 #include <accel/error.hpp>
 #include <accel/options.hpp>
+#include <accel/precision.hpp>
 #include <accel/prepared.hpp>
 #include <accel/processes.hpp>
+#include <accel/recompute.hpp>
 #include <accel/schedules.hpp>
 #include <accel/state.hpp>
+#include <accel/sync_batch_norm.hpp>
 
 #include <torch/torch.h>
 
@@ -109,7 +113,31 @@ class Accelerator : public detail::Processes {
   /// close.
   void clip_grad_value_(const std::vector<at::Tensor>& parameters, double clip_value);
 
-  /// Copies of the parameters and buffers, on the CPU. All ranks should call it.
+  [[nodiscard]] PrecisionType mixed_precision() const { return state().mixed_precision; }
+  /// Runs this thread's code outside prepared models in mixed precision too, if that is on.
+  Scope autocast(AutocastOptions options = {}) const;
+  /// Gradients are already unscaled when `backward` has closed a window.
+  [[nodiscard]] const GradScaler& scaler() const;
+  /// Whether some optimizer's last step was skipped because a gradient overflowed on some rank.
+  [[nodiscard]] bool optimizer_step_was_skipped() const;
+
+  /// Collective. Averages gradients through `hook` from now on, in place of the option `comm_hook`.
+  /// An empty hook goes back to exact averages. One process calls no hook.
+  void register_comm_hook(CommHook hook);
+
+  /// Collective. Runs `loop` with each rank training on its own gradients. An optimizer's weights
+  /// are averaged after every `local_sgd_steps` updates, and all weights at the end, where all
+  /// ranks also get rank 0's optimizer state. If `loop` throws, the ranks' weights stay apart.
+  void local_sgd(int64_t local_sgd_steps, const std::function<void()>& loop);
+
+  /// Collective. Calls `train` with ever smaller sizes, a tenth less each time, until no rank runs
+  /// out of memory, and returns that size. All ranks leave an attempt at their next collective. An
+  /// attempt may stop in the middle of an update, so `train` should build its model and optimizer.
+  int64_t find_executable_batch_size(const std::function<void(int64_t)>& train,
+                                     int64_t starting_batch_size = 128);
+
+  /// Copies of the parameters and buffers, on the CPU and in full precision. All ranks should call
+  /// it.
   template <typename Model>
   [[nodiscard]] torch::OrderedDict<std::string, at::Tensor> get_state_dict(
       const PreparedModel<Model>& model) const {
@@ -152,7 +180,7 @@ class Accelerator : public detail::Processes {
     using T = std::remove_cvref_t<Object>;
     if constexpr (is_model<T>) {
       auto replica = register_if_model(object);
-      return PreparedModel<T>(std::forward<Object>(object), std::move(replica));
+      return PreparedModel<T>(std::forward<Object>(object), std::move(replica), forward_mode());
     } else if constexpr (detail::is_instance<T, PreparedModel>) {
       return prepare_one(object.model_);
     } else if constexpr (detail::is_instance<T, DataLoader>) {
@@ -171,6 +199,7 @@ class Accelerator : public detail::Processes {
   }
 
   std::shared_ptr<detail::Replica> register_model(detail::ModelTensors tensors);
+  [[nodiscard]] std::shared_ptr<const detail::ForwardMode> forward_mode() const;
   void prepare_loader(const detail::LoaderHandle& loader);
   PreparedOptimizer prepare_object(torch::optim::Optimizer& optimizer);
   PreparedOptimizer prepare_object(const PreparedOptimizer& optimizer);
@@ -179,8 +208,8 @@ class Accelerator : public detail::Processes {
   PreparedPlateauScheduler prepare_object(torch::optim::ReduceLROnPlateauScheduler& scheduler);
   PreparedPlateauScheduler prepare_object(const PreparedPlateauScheduler& scheduler);
   static void skip_batches(const detail::LoaderHandle& loader, int64_t batches);
-  static torch::OrderedDict<std::string, at::Tensor> copy_tensors(
-      const detail::ModelTensors& tensors);
+  [[nodiscard]] torch::OrderedDict<std::string, at::Tensor> copy_tensors(
+      const detail::ModelTensors& tensors) const;
 };
 
 }  // namespace accel

@@ -3,6 +3,7 @@
 #include <chrono>
 #include <cstdint>
 #include <optional>
+#include <vector>
 
 namespace accel {
 
@@ -10,6 +11,41 @@ namespace accel {
 enum class Transport : std::uint8_t {
   Auto,  ///< Shared memory within a host where it can be had, and MPI for the rest.
   Mpi,   ///< MPI alone.
+};
+
+/// The type in which autocast computes.
+enum class PrecisionType : std::uint8_t { NO, FP16, BF16 };
+
+enum class AmpLevel : std::uint8_t {
+  O1,  ///< Weights stay float32, and each operation casts what it needs.
+  O2,  ///< Matrices and filters are kept in low precision, and optimizers update float32 masters.
+};
+
+/// The form in which gradients travel between ranks.
+enum class DDPCommunicationHookType : std::uint8_t {
+  NO,
+  FP16,
+  BF16,
+  POWER_SGD,  ///< Two thin factors per matrix. What they miss is added to the next gradient.
+};
+
+struct GradScalerOptions {
+  /// By default the loss is scaled only under `PrecisionType::FP16`.
+  std::optional<bool> enabled{};
+  /// Default 65536.
+  std::optional<double> init_scale{};
+  /// After `growth_interval` clean updates in a row the scale is multiplied by `growth_factor`.
+  /// Defaults 2 and 2000.
+  std::optional<double> growth_factor{};
+  std::optional<int64_t> growth_interval{};
+  /// After `backoff_interval` overflows in a row it is multiplied by `backoff_factor`. Defaults 0.5
+  /// and 1.
+  std::optional<double> backoff_factor{};
+  std::optional<int64_t> backoff_interval{};
+  /// The scale backs off no further. Default 0.
+  std::optional<double> min_scale{};
+  /// If false, the scale never changes. Default true.
+  std::optional<bool> dynamic{};
 };
 
 /// Settings of an `Accelerator`, which must be the same on all ranks. A field that is set wins over
@@ -31,6 +67,23 @@ struct Options {
   std::optional<Transport> transport{};
   /// How long a rank waits for the others before it throws. Default 30 minutes.
   std::optional<std::chrono::duration<double>> timeout{};
+  /// Default `PrecisionType::NO`.
+  std::optional<PrecisionType> mixed_precision{};
+  /// Default `AmpLevel::O1`.
+  std::optional<AmpLevel> amp_level{};
+  GradScalerOptions scaler{};
+  /// Whether regions marked with `accel::checkpoint` are recomputed. Default true.
+  std::optional<bool> activation_checkpointing{};
+  /// Outermost regions that are not, numbered from 0 in each call of a prepared model.
+  std::optional<std::vector<int64_t>> no_recompute_segments{};
+  /// Whether every BatchNorm in a prepared model acts as a `SyncBatchNorm`. Default false.
+  std::optional<bool> sync_batch_norm{};
+  /// Default `DDPCommunicationHookType::NO`.
+  std::optional<DDPCommunicationHookType> comm_hook{};
+  /// The width of PowerSGD's factors. Default 4.
+  std::optional<int64_t> power_sgd_rank{};
+  /// How many reductions are exact before PowerSGD begins. Default 10.
+  std::optional<int64_t> power_sgd_start{};
 };
 
 }  // namespace accel

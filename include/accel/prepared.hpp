@@ -2,6 +2,7 @@
 // prepared until its last handle dies.
 #pragma once
 
+#include <accel/detail/forward.hpp>
 #include <accel/detail/traits.hpp>
 
 #include <torch/csrc/jit/api/module.h>
@@ -37,28 +38,50 @@ auto* module_of(Model& model) {
 template <typename Model>
 class PreparedModel {
  public:
-  /// Calls `forward`. A TorchScript module takes its inputs one by one, and returns an `IValue`.
+  /// Calls `forward`, under autocast if there is mixed precision. 16-bit results then come back as
+  /// float32, also inside standard containers. A TorchScript module takes its inputs one by one,
+  /// and returns an `IValue`.
   template <typename... Inputs>
   decltype(auto) operator()(Inputs&&... inputs) const {
+    const detail::ForwardScope scope(*mode_);
+    using Result = std::remove_cvref_t<decltype(forward(std::forward<Inputs>(inputs)...))>;
+    if constexpr (std::same_as<Result, c10::IValue> || detail::holds_tensors<Result>()) {
+      Result result = forward(std::forward<Inputs>(inputs)...);
+      if constexpr (std::same_as<Result, c10::IValue>) {
+        scope.widen(result);
+      } else {
+        scope.widen(detail::leaves_of(result));
+      }
+      return result;
+    } else {
+      return forward(std::forward<Inputs>(inputs)...);
+    }
+  }
+
+  /// Reaches any member of the module. Autocast is on until the end of the statement, and results
+  /// keep their types. Do not store the result.
+  auto operator->() const { return detail::ModuleAccess(detail::module_of(model_), *mode_); }
+
+ private:
+  friend Accelerator;
+  PreparedModel(Model model, std::shared_ptr<detail::Replica> replica,
+                std::shared_ptr<const detail::ForwardMode> mode)
+      : model_(std::move(model)), replica_(std::move(replica)), mode_(std::move(mode)) {}
+
+  template <typename... Inputs>
+  [[nodiscard]] decltype(auto) forward(Inputs&&... inputs) const {
     if constexpr (std::same_as<Model, torch::jit::Module> &&
                   !(std::same_as<std::decay_t<Inputs>, std::vector<c10::IValue>> && ... &&
                     (sizeof...(Inputs) == 1))) {
       return model_.forward({c10::IValue(std::forward<Inputs>(inputs))...});
     } else {
-      return (*this)->forward(std::forward<Inputs>(inputs)...);
+      return detail::module_of(model_)->forward(std::forward<Inputs>(inputs)...);
     }
   }
 
-  /// Reaches any member of the module. Do not store the result.
-  auto operator->() const { return detail::module_of(model_); }
-
- private:
-  friend Accelerator;
-  PreparedModel(Model model, std::shared_ptr<detail::Replica> replica)
-      : model_(std::move(model)), replica_(std::move(replica)) {}
-
   mutable Model model_;
   std::shared_ptr<detail::Replica> replica_;
+  std::shared_ptr<const detail::ForwardMode> mode_;
 };
 
 /// The optimizer must outlive its handles, and be stepped only through them.
@@ -72,6 +95,9 @@ class PreparedOptimizer {
   /// which is averaged over the ranks. Throws under gradient accumulation.
   // NOLINTNEXTLINE(*-nodiscard): as in LibTorch, callers may ignore the loss.
   at::Tensor step(const torch::optim::Optimizer::LossClosure& closure) const;
+
+  /// Whether the last step that was due made no update, because a gradient had overflowed.
+  [[nodiscard]] bool step_was_skipped() const;
 
   /// Clears the gradients, except for what an unfinished window has accumulated.
   void zero_grad(bool set_to_none = true) const;
@@ -90,7 +116,7 @@ class PreparedOptimizer {
 class PreparedScheduler {
  public:
   /// Advances once, whatever the number of ranks. Does nothing in a micro-batch that makes no
-  /// update.
+  /// update, or if all its optimizer's steps since the last call were skipped.
   void step() const;
 
  private:

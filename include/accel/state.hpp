@@ -1,5 +1,7 @@
 #pragma once
 
+#include <accel/options.hpp>
+
 #include <c10/core/Device.h>
 
 #include <array>
@@ -42,6 +44,7 @@ struct AcceleratorState {
   int local_process_index = 0;  ///< Among the ranks of this host.
   Mesh mesh{{1, 1, 1, 1}, 0, 1};
   std::string backend;  ///< The transport in use, for people to read.
+  PrecisionType mixed_precision = PrecisionType::NO;
 };
 
 struct SeedOptions {

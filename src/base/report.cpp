@@ -19,7 +19,9 @@ std::string label() {
 
 void set_reporting_rank(std::optional<int> rank) { reporting_rank = rank.value_or(no_rank); }
 
-void throw_error(std::string_view message) { throw Error(label().append(message)); }
+std::string labelled(std::string_view message) { return label().append(message); }
+
+void throw_error(std::string_view message) { throw Error(labelled(message)); }
 
 void warn(std::string_view message) {
   std::fputs(fmt::format("{}warning: {}\n", label(), message).c_str(), stderr);

@@ -15,6 +15,9 @@ namespace accel::detail {
 /// Sets the rank that messages name, or none in a single process.
 void set_reporting_rank(std::optional<int> rank);
 
+/// The message as an error would carry it.
+std::string labelled(std::string_view message);
+
 [[noreturn]] void throw_error(std::string_view message);
 
 /// Throws an `Error`.

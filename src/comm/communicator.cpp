@@ -62,6 +62,9 @@ class SingleCommunicator final : public Communicator {
   void all_gather(const at::Tensor& whole, const at::Tensor& part) override {
     whole.view(-1).copy_(part.view(-1));
   }
+  void all_to_all(const at::Tensor& received, const at::Tensor& sent) override {
+    all_gather(received, sent);
+  }
   void send(const at::Tensor& /*tensor*/, int destination) override {
     fail("cannot send to rank {}: this is the only process", destination);
   }
@@ -105,10 +108,12 @@ void Communicator::require_same(std::string_view operation, std::string_view rem
   const auto operations = all_gather_bytes(operation);
   const bool same_call = std::ranges::all_of(
       operations, [&](const auto& other) { return name_of(other) == name_of(operation); });
-  fail("{} (collective #{}) does not match across ranks\n{}{}", name_of(operation), operations_,
-       list_by_rank(operations),
-       same_call && !remedy.empty() ? remedy
-                                    : "Every rank must make the same calls in the same order.");
+  const auto message = fmt::format("{} (collective #{}) does not match across ranks\n{}{}",
+                                   name_of(operation), operations_, list_by_rank(operations),
+                                   same_call && !remedy.empty()
+                                       ? remedy
+                                       : "Every rank must make the same calls in the same order.");
+  throw Mismatch(labelled(message), operations);
 }
 
 std::vector<int64_t> Communicator::all_gather_number(int64_t number) {

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <accel/error.hpp>
+
 #include <ATen/core/Tensor.h>
 
 #include <cstdint>
@@ -13,6 +15,16 @@ namespace accel::detail {
 class HostGroup;
 
 enum class ReduceOp : std::uint8_t { Sum, Mean, Min, Max };
+
+/// What `require_same` throws, on all ranks at once. The communicator can still be used.
+class Mismatch : public Error {
+ public:
+  Mismatch(const std::string& message, std::vector<std::string> by_rank)
+      : Error(message),
+        operations(std::make_shared<std::vector<std::string>>(std::move(by_rank))) {}
+
+  std::shared_ptr<const std::vector<std::string>> operations;
+};
 
 /// A group of ranks and the transport between them.
 ///
@@ -43,6 +55,10 @@ class Communicator {
 
   /// `whole` has `size()` times the elements of `part`, in rank order.
   virtual void all_gather(const at::Tensor& whole, const at::Tensor& part) = 0;
+
+  /// Both have `size()` equal rows. Row r of `sent` becomes this rank's row of `received` on rank
+  /// r.
+  virtual void all_to_all(const at::Tensor& received, const at::Tensor& sent) = 0;
 
   /// Tensors between one pair of ranks arrive in order. `send` may block until they are received.
   virtual void send(const at::Tensor& tensor, int destination) = 0;

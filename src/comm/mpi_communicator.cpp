@@ -1,12 +1,13 @@
 #include "comm/mpi_communicator.hpp"
 
-#include <ATen/ops/empty.h>
+#include <ATen/Functions.h>
 #include <mpi.h>
 
 #include <array>
 
 #include "base/report.hpp"
 #include "comm/mpi_runtime.hpp"
+#include "comm/window_kernel.hpp"
 
 namespace accel::detail {
 namespace {
@@ -110,12 +111,7 @@ class MpiCommunicator final : public MpiTransport {
 
   void all_reduce(const at::Tensor& tensor, ReduceOp op) override {
     check_reducible(tensor, op);
-    if (tensor.is_floating_point() && tensor.element_size() == 2) {
-      const auto wide = tensor.to(at::kFloat);
-      all_reduce(wide, op);
-      tensor.copy_(wide);
-      return;
-    }
+    if (tensor.is_floating_point() && tensor.element_size() == 2) return reduce_narrow(tensor, op);
     MPI_Datatype type = mpi_type(tensor.scalar_type());
     if (is_small(tensor)) {
       const auto staged = tensor.clone();
@@ -164,6 +160,14 @@ class MpiCommunicator final : public MpiTransport {
     std::memcpy(whole.data_ptr(), staged.data_ptr(), whole.nbytes());
   }
 
+  void all_to_all(const at::Tensor& received, const at::Tensor& sent) override {
+    const auto bytes = static_cast<int64_t>(sent.nbytes()) / size();
+    if (bytes > most_per_call) fail("cannot exchange {} bytes with each rank at once", bytes);
+    barrier();
+    check(MPI_Alltoall(sent.data_ptr(), static_cast<int>(bytes), MPI_BYTE, received.data_ptr(),
+                       static_cast<int>(bytes), MPI_BYTE, comm_));
+  }
+
   void send(const at::Tensor& tensor, int destination) override {
     for_each_piece(tensor, 1, [&](void* data, int count) {
       run(fmt::format("a send to rank {}", destination), tensor, [&](MPI_Request* request) {
@@ -190,6 +194,26 @@ class MpiCommunicator final : public MpiTransport {
  private:
   static bool is_small(const at::Tensor& tensor) {
     return tensor.nbytes() <= most_bytes_without_blocking;
+  }
+
+  // MPI has no 16-bit floats. Each rank collects one row of all ranks' values, combines them in
+  // float32 and passes the result on, so that only 16-bit values travel.
+  void reduce_narrow(const at::Tensor& tensor, ReduceOp op) {
+    constexpr int64_t most_per_row = int64_t{1} << 22;
+    if (tensor.numel() == 0) return;
+    for (const at::Tensor& piece : tensor.view(-1).split(most_per_row * size())) {
+      const auto rows = at::zeros({size(), divide_up(piece.numel(), size())}, piece.options());
+      const auto values = rows.view(-1).narrow(0, 0, piece.numel()).copy_(piece);
+      const auto received = at::empty_like(rows);
+      all_to_all(received, rows);
+      const SharedWindow parts{.first = static_cast<std::byte*>(received.data_ptr()),
+                               .stride = received.size(1) * received.element_size(),
+                               .parts = size(),
+                               .dtype = received.scalar_type()};
+      combine_parts(parts, {.end = rows.size(1)}, op, op == ReduceOp::Mean ? 1.0 / size() : 1, 0);
+      all_gather(rows, received[0]);
+      piece.copy_(values);
+    }
   }
 
   // Starts a request on `buffer` and waits for it.

@@ -103,6 +103,32 @@ void reduce(Communicator& ranks, const Leaves& leaves, ReduceOp op) {
   }
 }
 
+void average_in_place(Communicator& ranks, const std::vector<at::Tensor>& tensors) {
+  constexpr size_t message_bytes = size_t{16} << 20;
+  std::vector<at::Tensor> batch;
+  size_t bytes = 0;
+  const auto send = [&] {
+    if (batch.empty()) return;
+    const auto message = at::flatten_dense_tensors(batch);
+    ranks.all_reduce(message, ReduceOp::Mean);
+    at::_foreach_copy_(batch, at::unflatten_dense_tensors(message, batch));
+    batch.clear();
+    bytes = 0;
+  };
+  for (const at::Tensor& tensor : tensors) {
+    if (tensor.numel() == 0) continue;
+    const auto real = tensor.is_complex() ? at::view_as_real(untracked(tensor)) : untracked(tensor);
+    if (bytes >= message_bytes || (!batch.empty() && batch[0].dtype() != real.dtype())) send();
+    bytes += batch.emplace_back(real).nbytes();
+  }
+  send();
+}
+
+ReduceOp reduce_op(Reduction reduction) {
+  constexpr std::array ops{ReduceOp::Sum, ReduceOp::Mean, ReduceOp::Min, ReduceOp::Max};
+  return ops.at(static_cast<size_t>(reduction));
+}
+
 void check_root(const Communicator& ranks, std::string_view operation, int root) {
   if (root >= 0 && root < ranks.size()) return;
   fail("{} names rank {}, but the ranks are 0 to {}", operation, root, ranks.size() - 1);

@@ -2,7 +2,7 @@
 // tensors in `leaves` by new ones, detached from autograd. Inputs are never written to.
 #pragma once
 
-#include <accel/detail/leaves.hpp>
+#include <accel/processes.hpp>
 
 #include <span>
 
@@ -17,6 +17,7 @@ void gather(Communicator& ranks, const Leaves& leaves);
 /// all if `keep` is empty.
 void gather_rows(Communicator& ranks, const Leaves& leaves, std::span<const int64_t> keep);
 
+ReduceOp reduce_op(Reduction reduction);
 void reduce(Communicator& ranks, const Leaves& leaves, ReduceOp op);
 void broadcast(Communicator& ranks, const Leaves& leaves, int root);
 
@@ -30,6 +31,9 @@ void pad_across_processes(Communicator& ranks, const Leaves& leaves, const Paddi
 /// Overwrites the tensors with rank 0's, in few messages and without bumping their versions. The
 /// caller has checked that the ranks' lists match.
 void copy_from_first_rank(Communicator& ranks, const std::vector<at::Tensor>& tensors);
+
+/// Overwrites floating tensors with their mean over the ranks, in the same way.
+void average_in_place(Communicator& ranks, const std::vector<at::Tensor>& tensors);
 
 /// Throws unless `root` is one of the ranks.
 void check_root(const Communicator& ranks, std::string_view operation, int root);

@@ -55,6 +55,9 @@ class SharedWindowCommunicator final : public Communicator {
     }
     parts_.mpi->all_gather(whole, part);
   }
+  void all_to_all(const at::Tensor& received, const at::Tensor& sent) override {
+    parts_.mpi->all_to_all(received, sent);
+  }
   void send(const at::Tensor& tensor, int destination) override {
     parts_.mpi->send(tensor, destination);
   }

@@ -32,7 +32,7 @@ Section fsdp() {
               .among("true=yes=on false=no=off=0 FULL_SHARD=1 SHARD_GRAD_OP=2 NO_SHARD=3 "
                      "HYBRID_SHARD=4 HYBRID_SHARD_ZERO2=5"),
           sets(Boolean, "offload_params=false", "offload_params"),
-          sets(Boolean, "activation_checkpointing=false", "activation_checkpointing"),
+          sets(Boolean, "activation_checkpointing", "activation_checkpointing"),
           notice(Choice, "auto_wrap_policy=NO_WRAP", tunes_sharding)
               .among("TRANSFORMER_BASED_WRAP SIZE_BASED_WRAP NO_WRAP"),
           notice(List, "transformer_layer_cls_to_wrap", tunes_sharding),
@@ -71,39 +71,40 @@ Section parallelism() {
 
 Section megatron() {
   constexpr std::string_view own_model = "the program builds its own model";
-  constexpr std::string_view tunes_recomputation = "it only tunes activation checkpointing";
-  return {.title = "Megatron-LM",
-          .path = "megatron_lm_config",
-          .prefix = "megatron_lm_",
-          .gate = "distributed_type=MEGATRON_LM",
-          .rows = {
-              sets(Count, "tp_degree=1", "tp_size"),
-              sets(Count, "pp_degree=1", "pp_size"),
-              sets(Number, "gradient_clipping=1", "gradient_clipping"),
-              sets(Boolean, "recompute_activations=false", "activation_checkpointing"),
-              sets(Boolean, "use_distributed_optimizer=false", "sharding_strategy",
-                   "true:SHARD_OPTIMIZER false:"),
-              sets(Boolean, "optimizer_cpu_offload=false", "offload_optimizer"),
-              refusal(Boolean, "use_custom_fsdp=false", "sharding"),
-              refusal(Count, "num_micro_batches=1 decoder_last_pipeline_num_layers",
-                      "pipeline parallelism"),
-              refusal(Count, "context_parallel_size=1", "context parallelism"),
-              refusal(Count, "expert_model_parallel_size=1 expert_tensor_parallel_size=1",
-                      "expert parallelism"),
-              refusal(Boolean, "use_precision_aware_optimizer=false", "mixed precision"),
-              notice(Boolean, "sequence_parallelism=false", "it only tunes tensor parallelism"),
-              notice(Text, "recompute_granularity recompute_method", tunes_recomputation),
-              notice(Count, "recompute_num_layers", tunes_recomputation),
-              notice(Boolean, "overlap_cpu_optimizer_d2h_h2d=false", "it only tunes offloading"),
-              notice(Boolean, "no_load_optim=false no_save_optim=false",
-                     "the program saves its own state"),
-              notice(Text, "attention_backend", own_model),
-              notice(Number, "attention_dropout hidden_dropout", own_model),
-              notice(Boolean,
-                     "attention_softmax_in_fp32 calculate_per_token_loss eod_mask_loss=false "
-                     "use_rotary_position_embeddings",
-                     own_model),
-          }};
+  constexpr std::string_view program_marks = "the program marks what is recomputed";
+  return {
+      .title = "Megatron-LM",
+      .path = "megatron_lm_config",
+      .prefix = "megatron_lm_",
+      .gate = "distributed_type=MEGATRON_LM",
+      .rows = {
+          sets(Count, "tp_degree=1", "tp_size"),
+          sets(Count, "pp_degree=1", "pp_size"),
+          sets(Number, "gradient_clipping=1", "gradient_clipping"),
+          sets(Boolean, "recompute_activations", "activation_checkpointing"),
+          sets(Boolean, "use_distributed_optimizer=false", "sharding_strategy",
+               "true:SHARD_OPTIMIZER false:"),
+          sets(Boolean, "optimizer_cpu_offload=false", "offload_optimizer"),
+          refusal(Boolean, "use_custom_fsdp=false", "sharding"),
+          refusal(Count, "num_micro_batches=1 decoder_last_pipeline_num_layers",
+                  "pipeline parallelism"),
+          refusal(Count, "context_parallel_size=1", "context parallelism"),
+          refusal(Count, "expert_model_parallel_size=1 expert_tensor_parallel_size=1",
+                  "expert parallelism"),
+          refusal(Boolean, "use_precision_aware_optimizer=false", "optimizers in low precision"),
+          notice(Boolean, "sequence_parallelism=false", "it only tunes tensor parallelism"),
+          notice(Text, "recompute_granularity recompute_method", program_marks),
+          notice(Count, "recompute_num_layers", program_marks),
+          notice(Boolean, "overlap_cpu_optimizer_d2h_h2d=false", "it only tunes offloading"),
+          notice(Boolean, "no_load_optim=false no_save_optim=false",
+                 "the program saves its own state"),
+          notice(Text, "attention_backend", own_model),
+          notice(Number, "attention_dropout hidden_dropout", own_model),
+          notice(Boolean,
+                 "attention_softmax_in_fp32 calculate_per_token_loss eod_mask_loss=false "
+                 "use_rotary_position_embeddings",
+                 own_model),
+      }};
 }
 
 Section dynamo() {

@@ -73,11 +73,12 @@ Section json_top() {
                  for_reports),
           notice(Any, "tensorboard wandb comet csv_monitor flops_profiler comms_logger",
                  for_reports),
-          notice(Any, "activation_checkpointing", "it only tunes activation checkpointing"),
+          notice(Any, "activation_checkpointing", "the program marks what is recomputed"),
           notice(Any, "aio", tunes_offloading),
           notice(Any, "checkpoint", "the program saves its own state"),
           notice(Any, "compile", "LibTorch has no graph compiler"),
-          refusal(Any, "amp torch_autocast data_types communication_data_type", "mixed precision"),
+          refusal(Any, "amp torch_autocast data_types communication_data_type",
+                  "a choice of types beyond mixed_precision and comm_hook"),
           refusal(Any,
                   "autotuning compression_training curriculum_learning data_efficiency eigenvalue "
                   "elasticity hybrid_engine pipeline progressive_layer_drop sparse_attention "
@@ -132,22 +133,24 @@ Section json_offload(std::string_view path, std::string_view target) {
 }
 
 Section json_fp16() {
-  return json("deepspeed_json.fp16",
-              {sets(Boolean, "enabled=false", "mixed_precision", "true:fp16 false:"),
-               refusal(Number,
-                       "loss_scale=0 loss_scale_window=1000 initial_scale_power=16 hysteresis=2 "
-                       "min_loss_scale=1",
-                       "loss scaling"),
-               refusal(Boolean,
-                       "auto_cast=false consecutive_hysteresis=false "
-                       "fp16_master_weights_and_grads=false",
-                       "mixed precision")},
-              "deepspeed_json.fp16.enabled=true");
+  return json(
+      "deepspeed_json.fp16",
+      {sets(Boolean, "enabled=false", "mixed_precision", "true:fp16 false:"),
+       effect(Number, "loss_scale=0", "Above 0, a loss scale that never changes"),
+       effect(Whole, "initial_scale_power=16", "The first loss scale is 2 to this power"),
+       sets(Count, "loss_scale_window=1000", "scaler_growth_interval"),
+       sets(Count, "hysteresis=2", "scaler_backoff_interval"),
+       sets(Number, "min_loss_scale=1", "scaler_min_scale"),
+       notice(Boolean, "consecutive_hysteresis", "only overflows in a row count"),
+       notice(Boolean, "auto_cast=false", "each operation casts its inputs"),
+       refusal(Boolean, "fp16_master_weights_and_grads=false", "optimizers in low precision")},
+      "deepspeed_json.fp16.enabled=true");
 }
 
 Section json_bf16(std::string_view path) {
-  return json(path, {sets(Boolean, "enabled=false", "mixed_precision", "true:bf16 false:"),
-                     notice(Boolean, "immediate_grad_update", "it only tunes mixed precision")});
+  return json(path,
+              {sets(Boolean, "enabled=false", "mixed_precision", "true:bf16 false:"),
+               notice(Boolean, "immediate_grad_update", "gradients always add up in float32")});
 }
 
 }  // namespace

@@ -33,30 +33,32 @@ Section base() {
 }
 
 Section recompute() {
-  constexpr std::string_view tunes = "it only tunes activation checkpointing";
+  constexpr std::string_view marks = "the program marks what is recomputed";
   return category(
       "strategy.recompute", "strategy.recompute.enable=true",
-      {sets(Boolean, "enable=false", "activation_checkpointing"),
-       notice(List, "checkpoints no_recompute_segments", tunes), notice(Whole, "sr=0", tunes),
-       notice(Any, "refined_ops_patterns", tunes), notice(Boolean, "enable_tuning=false", tunes)});
+      {sets(Boolean, "enable", "activation_checkpointing"),
+       sets(List, "no_recompute_segments", "no_recompute_segments"),
+       notice(List, "checkpoints", marks), notice(Whole, "sr=0", marks),
+       notice(Any, "refined_ops_patterns", marks), notice(Boolean, "enable_tuning=false", marks)});
 }
 
 Section amp() {
-  constexpr std::string_view mixed = "mixed precision";
-  constexpr std::string_view scaling = "loss scaling";
+  constexpr std::string_view own_rules = "a way to change autocast's rules";
   return category(
       "strategy.amp", "strategy.amp.enable=true",
       {enable(),
        sets(Choice, "dtype=float16", "mixed_precision", "float16:fp16 bfloat16:bf16")
            .among("float16=fp16 bfloat16=bf16"),
-       refusal(Choice, "level=o1", mixed).among("o1 o2 o3"),
-       refusal(Positive, "init_loss_scaling=32768 incr_ratio=2 decr_ratio=0.8", scaling),
-       refusal(Count, "incr_every_n_steps=1000 decr_every_n_nan_or_inf=2", scaling),
-       refusal(Boolean, "use_dynamic_loss_scaling=true", scaling),
-       refusal(List, "custom_white_list custom_black_list custom_black_varnames", mixed),
-       refusal(Boolean,
-               "use_fp16_guard=false use_bf16_guard=false use_master_grad=false use_promote=true",
-               mixed)});
+       sets(Choice, "level=o1", "amp_level").among("o1 o2 o3"),
+       sets(Positive, "init_loss_scaling=32768", "scaler_init_scale"),
+       sets(Positive, "incr_ratio=2", "scaler_growth_factor"),
+       sets(Count, "incr_every_n_steps=1000", "scaler_growth_interval"),
+       sets(Positive, "decr_ratio=0.8", "scaler_backoff_factor"),
+       sets(Count, "decr_every_n_nan_or_inf=2", "scaler_backoff_interval"),
+       sets(Boolean, "use_dynamic_loss_scaling=true", "scaler_dynamic"),
+       notice(Boolean, "use_master_grad", "gradients always add up in float32"),
+       refusal(List, "custom_white_list custom_black_list custom_black_varnames", own_rules),
+       refusal(Boolean, "use_fp16_guard=false use_bf16_guard=false use_promote=true", own_rules)});
 }
 
 Section sharding() {

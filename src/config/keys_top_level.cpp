@@ -21,8 +21,29 @@ Section training() {
       effect(Choice, "transport=auto", "`mpi` does without shared memory").among("auto mpi"),
       effect(Positive, "timeout=1800", "Seconds that a rank waits for the others before it throws"),
       effect(Whole, "seed", "Seeds LibTorch when the `Accelerator` is made"),
-      refusal(Choice, "mixed_precision=no", "mixed precision")
-          .among("no=false=off=none fp16=float16 bf16=bfloat16 fp8"),
+      effect(Choice, "mixed_precision=no", "The type in which prepared models compute")
+          .among("no=false=off=none fp16=float16 bf16=bfloat16 fp8")
+          .refusing("fp8", "fp8"),
+      effect(Choice, "amp_level=o1", "`o2` keeps weights in low precision, with float32 masters")
+          .among("o1 o2 o3")
+          .refusing("o3", "optimizers in low precision"),
+      effect(Boolean, "scaler_enabled", "Scales the loss; by default only under `fp16`")
+          .unset_by("auto"),
+      effect(Positive, "scaler_init_scale=65536", "The first loss scale"),
+      effect(Positive, "scaler_growth_factor=2", "What the scale grows by; above 1"),
+      effect(Count, "scaler_growth_interval=2000", "Clean updates in a row before it grows"),
+      effect(Positive, "scaler_backoff_factor=0.5", "What the scale shrinks by; below 1"),
+      effect(Count, "scaler_backoff_interval=1", "Overflows in a row before it shrinks"),
+      effect(Number, "scaler_min_scale=0", "The scale shrinks no further"),
+      effect(Boolean, "scaler_dynamic=true", "If false, the scale never changes"),
+      effect(Boolean, "activation_checkpointing",
+             "Recomputes regions marked with `accel::checkpoint`; by default true"),
+      effect(List, "no_recompute_segments", "Outermost regions, from 0, that are not recomputed"),
+      effect(Boolean, "sync_batch_norm=false", "BatchNorm takes its statistics over all ranks"),
+      effect(Choice, "comm_hook=no", "Compresses gradients on their way between ranks")
+          .among("no=false=off=none fp16=float16 bf16=bfloat16 power_sgd=powersgd"),
+      effect(Count, "power_sgd_rank=4", "The width of PowerSGD's factors"),
+      effect(Whole, "power_sgd_start=10", "Exact reductions before PowerSGD begins"),
       refusal(Choice, "sharding_strategy=NO_SHARD", "sharding")
           .among("NO_SHARD SHARD_OPTIMIZER SHARD_GRAD_OP FULL_SHARD HYBRID_SHARD "
                  "HYBRID_SHARD_ZERO2"),
@@ -30,7 +51,6 @@ Section training() {
       refusal(Count, "tp_size=1", "tensor parallelism"),
       refusal(Count, "pp_size=1", "pipeline parallelism"),
       refusal(Boolean, "offload_optimizer=false offload_params=false", "offloading"),
-      refusal(Boolean, "activation_checkpointing=false", "activation checkpointing"),
   };
   for (Row& row : rows) row.reaches_ranks = true;
   return {.title = "Training", .rows = rows};

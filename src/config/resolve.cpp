@@ -1,10 +1,12 @@
 #include "config/resolve.hpp"
 
+#include <cmath>
 #include <set>
 
 #include "base/report.hpp"
 #include "base/text.hpp"
 #include "config/files.hpp"
+#include "config/settings.hpp"
 #include "config/values.hpp"
 
 namespace accel::detail {
@@ -69,6 +71,21 @@ void translate_keys(Config& config) {
   }
 }
 
+// One of DeepSpeed's keys says both what the scale is and whether it changes.
+void translate_deepspeed_scale(Config& config) {
+  const Key& fixed = key_named("deepspeed_json.fp16.loss_scale");
+  const Key& power = key_named("deepspeed_json.fp16.initial_scale_power");
+  if (!config.applies(fixed)) return;
+  const bool is_fixed = config.number(fixed.id) > 0;
+  const Value* value = config.find(is_fixed ? fixed : power);
+  if (value == nullptr) return;
+  Origin origin = value->origin;
+  origin.is_translated = true;
+  config.set(key_named("scaler_init_scale"),
+             is_fixed ? value->text : fmt::to_string(std::exp2(config.number(power.id))), origin);
+  if (is_fixed) config.set(key_named("scaler_dynamic"), "false", origin);
+}
+
 void reconcile(Config& config) {
   const auto forbid = [&](std::string_view one, std::string_view other, std::string_view why) {
     const Value* first = config.find(one);
@@ -127,7 +144,9 @@ Resolved resolve(const Arguments& arguments, const Environment& environment) {
   config.read_variables(environment);
   read_files(config, arguments, environment);
   translate_keys(config);
+  translate_deepspeed_scale(config);
   reconcile(config);
+  check_ranges(config);
   config.check();
 
   auto refusals = config.refusals();

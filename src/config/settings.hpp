@@ -3,11 +3,25 @@
 #include <accel/options.hpp>
 
 #include <string>
+#include <vector>
 
 #include "base/environment.hpp"
 #include "base/waiting.hpp"
 
 namespace accel::detail {
+
+class Config;
+
+struct ScalerSettings {
+  bool enabled = false;
+  double init_scale = 1;
+  double growth_factor = 0;
+  int64_t growth_interval = 0;
+  double backoff_factor = 0;
+  int64_t backoff_interval = 0;
+  double min_scale = 0;
+  bool dynamic = false;
+};
 
 /// `Options` with the launcher's choices and the schema's defaults filled in.
 struct Settings {
@@ -20,12 +34,24 @@ struct Settings {
   Transport transport{};
   Seconds timeout{};
   std::optional<uint64_t> seed{};
+  PrecisionType mixed_precision{};
+  AmpLevel amp_level{};
+  ScalerSettings scaler{};
+  std::optional<bool> activation_checkpointing{};
+  std::vector<int64_t> no_recompute_segments{};
+  bool sync_batch_norm = false;
+  DDPCommunicationHookType comm_hook{};
+  int64_t power_sgd_rank = 0;
+  int64_t power_sgd_start = 0;
 
   /// Everything that ranks must agree on.
-  [[nodiscard]] std::string describe() const;
+  std::string description{};
 };
 
 /// Throws if a value is out of range, or asks for something that accel lacks.
 Settings resolve_settings(const Options& options, const Environment& environment);
+
+/// Adds an error for each value of the ranks' keys that its type allows but its meaning does not.
+void check_ranges(Config& config);
 
 }  // namespace accel::detail

@@ -94,13 +94,55 @@ std::shared_ptr<Replica> DataParallel::replicate(std::string_view call,
   return replica;
 }
 
-void DataParallel::reduce_gradients(const std::function<void()>& backward) {
-  if (ranks_->size() == 1) {
+void DataParallel::lower_weights(const ModelTensors& model, at::ScalarType dtype) {
+  const auto lowerable = find_lowerable(model);
+  for (Parameter* parameter : parameters()) {
+    if (!lowerable.contains(identity(parameter->weight))) continue;
+    parameter->master = std::make_unique<MasterWeight>(parameter->weight, dtype);
+  }
+}
+
+std::vector<Parameter*> DataParallel::parameters_of(std::span<const at::Tensor> weights) {
+  std::unordered_set<void*> chosen;
+  for (const auto& weight : weights) chosen.insert(identity(weight));
+  auto found = parameters();
+  std::erase_if(found, [&](Parameter* known) { return !chosen.contains(identity(known->weight)); });
+  return found;
+}
+
+void DataParallel::average_weights(const std::vector<Parameter*>& parameters) {
+  std::vector<at::Tensor> values;
+  std::vector<Parameter*> trainable;
+  for (Parameter* parameter : parameters) {
+    if (!parameter->weight.requires_grad()) continue;
+    trainable.push_back(parameter);
+    values.push_back(parameter->exact_values());
+  }
+  ranks_->require_same(fmt::format("the averaging of weights, {} tensors", values.size()),
+                       "Train the same weights on all ranks.");
+  average_in_place(*ranks_, values);
+  for (const Parameter* parameter : trainable) {
+    bump_version(parameter->weight);
+    if (parameter->master) parameter->master->publish();
+  }
+}
+
+void DataParallel::drop_gradients() {
+  reducer_->settle();
+  for (Parameter* parameter : parameters()) {
+    parameter->weight.mutable_grad().reset();
+    parameter->set_aside.reset();
+    parameter->touched = false;
+  }
+}
+
+void DataParallel::reduce_gradients(const std::function<void()>& backward, double loss_scale) {
+  if (gradient_ranks().size() == 1) {
     backward();
     for (Parameter* parameter : parameters()) parameter->touched = false;
     return;
   }
-  reducer_->begin(replicas());
+  reducer_->begin(replicas(), loss_scale);
   try {
     backward();
   } catch (...) {
@@ -127,8 +169,8 @@ void DataParallel::broadcast_buffers() {
 bool DataParallel::has_local_gradients() {
   return std::ranges::any_of(parameters(), [&](const Parameter* parameter) {
     // One process has no slots to compare with.
-    return ranks_->size() == 1 ? parameter->touched && parameter->weight.grad().defined()
-                               : parameter->has_local_gradient();
+    return gradient_ranks().size() == 1 ? parameter->touched && parameter->weight.grad().defined()
+                                        : parameter->has_local_gradient();
   });
 }
 
@@ -160,11 +202,7 @@ void DataParallel::restore_gradients() {
 }
 
 void DataParallel::drop_set_aside(std::span<const at::Tensor> weights) {
-  std::unordered_set<void*> chosen;
-  for (const auto& weight : weights) chosen.insert(identity(weight));
-  for (Parameter* parameter : parameters()) {
-    if (chosen.contains(identity(parameter->weight))) parameter->set_aside.reset();
-  }
+  for (Parameter* parameter : parameters_of(weights)) parameter->set_aside.reset();
 }
 
 std::optional<std::string> DataParallel::find_cleared_gradient() {

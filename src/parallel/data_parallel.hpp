@@ -24,9 +24,23 @@ class DataParallel {
   /// registered yet rank 0's values. `call` names the operation in errors.
   std::shared_ptr<Replica> replicate(std::string_view call, const NamedTensors& parameters,
                                      std::function<NamedTensors()> buffers);
+  /// Keeps the weights that allow it in `dtype` from now on, with float32 masters.
+  void lower_weights(const ModelTensors& model, at::ScalarType dtype);
 
-  /// Collective. Runs `backward`, then averages all gradients across the ranks.
-  void reduce_gradients(const std::function<void()>& backward);
+  [[nodiscard]] std::vector<Parameter*> parameters();
+  /// The registered ones among these weights, each once.
+  [[nodiscard]] std::vector<Parameter*> parameters_of(std::span<const at::Tensor> weights);
+
+  /// Collective. Runs `backward`, then averages all gradients across `gradient_ranks()`.
+  void reduce_gradients(const std::function<void()>& backward, double loss_scale);
+  /// Collective. Drops every gradient, and whatever a failed step left under way.
+  void drop_gradients();
+
+  /// While this is set each rank keeps its own gradients, so the replicas drift apart.
+  void set_local(bool local) { is_local_ = local; }
+  [[nodiscard]] bool is_local() const { return is_local_; }
+  /// Collective. Brings the trainable ones among these back together.
+  void average_weights(const std::vector<Parameter*>& parameters);
   /// Collective.
   void broadcast_buffers();
 
@@ -45,13 +59,17 @@ class DataParallel {
   [[nodiscard]] std::optional<std::string> find_cleared_gradient();
 
   [[nodiscard]] Communicator& ranks() const { return *ranks_; }
-  [[nodiscard]] const GradientReducer& reducer() const { return *reducer_; }
+  /// Those whose gradients are averaged at present.
+  [[nodiscard]] Communicator& gradient_ranks() const { return is_local_ ? *alone_ : *ranks_; }
+  [[nodiscard]] c10::Device device() const { return device_; }
+  [[nodiscard]] GradientReducer& reducer() const { return *reducer_; }
 
  private:
   Replicas replicas();
-  std::vector<Parameter*> parameters();
 
   std::shared_ptr<Communicator> ranks_;
+  std::shared_ptr<Communicator> alone_ = make_single_communicator();
+  bool is_local_ = false;
   c10::Device device_;
   std::shared_ptr<GradientReducer> reducer_;
   std::vector<std::weak_ptr<Replica>> replicas_;

@@ -36,19 +36,37 @@ GradientReducer::GradientReducer(std::shared_ptr<Communicator> ranks, Settings s
     : ranks_(std::move(ranks)), traffic_(ranks_), settings_(settings) {
   if (!settings_.overlap) return;
   traffic_ = ranks_->split(0);
-  background_ = std::make_unique<BackgroundReducer>(traffic_);
+  background_ = std::make_unique<BackgroundQueue>(traffic_);
 }
 
-void GradientReducer::begin(Replicas replicas) {
-  land();  // Of a reduction that was abandoned.
+void GradientReducer::set_hook(CommHook hook) {
+  hook_ = hook ? std::make_shared<CommHook>(std::move(hook)) : nullptr;
+}
+
+std::function<void(Communicator&)> GradientReducer::averaging(const Bucket& bucket) const {
+  return [&bucket, hook = hook_, loss_scale = loss_scale_](Communicator& ranks) {
+    if (!hook) return ranks.all_reduce(bucket.memory, ReduceOp::Mean);
+    const at::NoGradGuard no_gradients;
+    (*hook)(GradBucket(bucket, ranks, loss_scale));
+  };
+}
+
+void GradientReducer::settle() {
+  land();
+  replicas_.clear();
+}
+
+void GradientReducer::begin(Replicas replicas, double loss_scale) {
+  settle();
+  loss_scale_ = loss_scale;
   replicas_ = std::move(replicas);
   for_each_parameter(replicas_, [](Parameter& parameter) { parameter.sent = false; });
-  reducing_ = true;
   if (!background_) return;
 
   // Ranks must start the same buckets before they can know what the others used, so they go by what
   // they agreed on in the last two reductions. A wrong guess costs time, not correctness.
   ranks_->require_same("backward()");
+  reducing_ = true;
   for (size_t index = replicas_.size(); index-- > 0;) {
     for (const auto& bucket : replicas_[index]->buckets) {
       if (!bucket->regular) continue;
@@ -64,7 +82,7 @@ void GradientReducer::on_gradient(Parameter& parameter) {
   if (parameter.bucket == nullptr || parameter.bucket->in_flight) return;
   // Copying at once reads the gradient from the cache, and lets the next one reuse its memory.
   parameter.move_gradient_to_slot();
-  if (!reducing_ || !background_) return;
+  if (!reducing_) return;
   if (std::exchange(parameter.expected, false)) --parameter.bucket->waiting_for;
   while (!queued_.empty() && queued_.front()->waiting_for <= 0) {
     start(*queued_.front());
@@ -81,24 +99,26 @@ void GradientReducer::start(Bucket& bucket) {
     member->touched = false;
   }
   bucket.in_flight = true;
-  flights_.push_back({&bucket, background_->start_all_reduce(bucket.memory, ReduceOp::Mean)});
+  flights_.push_back({&bucket, background_->start(averaging(bucket))});
 }
 
 void GradientReducer::land() {
-  for (auto& flight : std::exchange(flights_, {})) {
-    flight.done.get();
+  auto flights = std::exchange(flights_, {});
+  // A hook may have thrown for one bucket while the thread is still at another.
+  for (auto& flight : flights) {
+    flight.done.wait();
     flight.bucket->in_flight = false;
   }
+  for (auto& flight : flights) flight.done.get();
 }
 
-void GradientReducer::abandon() {
+void GradientReducer::start_queued() {
   reducing_ = false;
-  queued_.clear();
+  for (Bucket* bucket : std::exchange(queued_, {})) start(*bucket);
 }
 
 void GradientReducer::finish() {
-  reducing_ = false;
-  for (Bucket* bucket : std::exchange(queued_, {})) start(*bucket);
+  start_queued();
   std::vector<Bucket*> started(flights_.size());
   std::ranges::transform(flights_, started.begin(), &Flight::bucket);
   land();
@@ -151,7 +171,7 @@ void GradientReducer::reduce_rest(Replica& replica, std::span<const Usage> usage
     const bool unreduced = any_member(&Usage::unreduced);
     if (unreduced) {
       for (Parameter* member : bucket->members) member->fill_slot();
-      traffic_->all_reduce(bucket->memory, ReduceOp::Mean);
+      averaging (*bucket)(*traffic_);
     }
     const bool took_part = unreduced || std::ranges::count(started, bucket.get()) > 0;
     const bool needed = took_part && any_member(&Usage::has_gradient);
@@ -169,7 +189,7 @@ void GradientReducer::reduce_rest(Replica& replica, std::span<const Usage> usage
 void GradientReducer::add_buckets(Replica& replica, const std::vector<Parameter*>& parameters) {
   std::map<at::ScalarType, std::vector<Parameter*>> by_dtype;
   for (auto* const parameter : parameters) {
-    by_dtype[parameter->weight.scalar_type()].push_back(parameter);
+    by_dtype[parameter->gradient_dtype()].push_back(parameter);
   }
   for (const auto& [dtype, members] : by_dtype) {
     // Transports know only real numbers.
@@ -184,12 +204,13 @@ void GradientReducer::add_buckets(Replica& replica, const std::vector<Parameter*
 
     for (const auto& planned : plan.buckets) {
       Bucket& bucket = *replica.buckets.emplace_back(std::make_unique<Bucket>());
+      bucket.index = buckets_made_++;
       bucket.memory = memory.narrow(0, planned.elements.begin, planned.elements.size());
       for (const size_t index : planned.members) {
         Parameter& member = *bucket.members.emplace_back(members[index]);
         member.bucket = &bucket;
         member.memory = memory.narrow(0, plan.offsets[index], sizes[index]);
-        member.slot = place_in(member.memory, member.weight);
+        member.slot = place_in(member.memory, member.weight, dtype);
       }
     }
   }

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <accel/comm_hook.hpp>
+
 #include <deque>
 #include <future>
 #include <memory>
@@ -7,7 +9,7 @@
 #include <span>
 #include <vector>
 
-#include "comm/background_reducer.hpp"
+#include "comm/background_queue.hpp"
 #include "comm/communicator.hpp"
 #include "parallel/replica.hpp"
 
@@ -31,13 +33,19 @@ class GradientReducer {
   GradientReducer(std::shared_ptr<Communicator> ranks, Settings settings);
 
   /// Collective. Comes before the backward, if any, whose gradients `finish` averages.
-  void begin(Replicas replicas);
+  void begin(Replicas replicas, double loss_scale);
   /// Called from autograd's threads, whether or not a reduction has begun.
   void on_gradient(Parameter& parameter);
   /// Collective. Returns when all gradients are averaged.
   void finish();
-  /// In place of `finish` when backward threw.
-  void abandon();
+  /// In place of `finish` when backward threw. The other ranks still get the buckets that they
+  /// wait for, so that they reach their next collective and learn of the failure.
+  void abandon() { start_queued(); }
+  /// Waits for what a failed reduction left under way, and lets go of its replicas.
+  void settle();
+
+  /// Averages buckets in place of a plain reduction. Not while a reduction is under way.
+  void set_hook(CommHook hook);
 
   /// Buckets that were started during backward so far.
   [[nodiscard]] int64_t overlapped_buckets() const { return overlapped_buckets_; }
@@ -50,7 +58,10 @@ class GradientReducer {
   struct Usage;
 
   void start(Bucket& bucket);
+  void start_queued();
   void land();
+  /// Can run on the background thread, for as long as the bucket lives.
+  [[nodiscard]] std::function<void(Communicator&)> averaging(const Bucket& bucket) const;
   void add_buckets(Replica& replica, const std::vector<Parameter*>& parameters);
   void reduce_rest(Replica& replica, std::span<const Usage> usage,
                    const std::vector<Bucket*>& started);
@@ -58,7 +69,9 @@ class GradientReducer {
   std::shared_ptr<Communicator> ranks_;
   std::shared_ptr<Communicator> traffic_;  // With overlap, a second communicator for the thread.
   Settings settings_;
-  std::unique_ptr<BackgroundReducer> background_;
+  std::shared_ptr<CommHook> hook_;
+  double loss_scale_ = 1;
+  int64_t buckets_made_ = 0;
 
   std::mutex mutex_;
   bool reducing_ = false;
@@ -66,6 +79,8 @@ class GradientReducer {
   std::deque<Bucket*> queued_;  // To be started during backward, in this order.
   std::vector<Flight> flights_;
   int64_t overlapped_buckets_ = 0;
+  // Last, so that its thread ends before the buckets that it works on.
+  std::unique_ptr<BackgroundQueue> background_;
 };
 
 }  // namespace accel::detail

@@ -17,16 +17,31 @@ NamedTensors from_script(const List& list) {
 
 }  // namespace
 
+std::string_view parent_path(std::string_view path) {
+  const size_t dot = path.rfind('.');
+  return path.substr(0, dot == std::string_view::npos ? 0 : dot);
+}
+
 ModelTensors tensors_of(const torch::nn::Module& module) {
+  std::vector<ModuleName> modules{{.path = "", .type = module.name()}};
+  for (const auto& item : module.named_modules("", /*include_self=*/false)) {
+    modules.push_back({.path = item.key(), .type = item.value()->name()});
+  }
   return {.identity = &module,
           .parameters = module.named_parameters().pairs(),
-          .buffers = [buffers = module.named_buffers().pairs()] { return buffers; }};
+          .buffers = [buffers = module.named_buffers().pairs()] { return buffers; },
+          .modules = std::move(modules)};
 }
 
 ModelTensors tensors_of(const torch::jit::Module& module) {
+  std::vector<ModuleName> modules;
+  for (const auto& item : module.named_modules()) {
+    modules.push_back({.path = item.name, .type = item.value.type()->repr_str()});
+  }
   return {.identity = module._ivalue().get(),
           .parameters = from_script(module.named_parameters()),
-          .buffers = [module] { return from_script(module.named_buffers()); }};
+          .buffers = [module] { return from_script(module.named_buffers()); },
+          .modules = std::move(modules)};
 }
 
 }  // namespace accel::detail

@@ -6,12 +6,20 @@
 
 namespace accel::detail {
 
+at::ScalarType Parameter::gradient_dtype() const {
+  return master ? at::kFloat : weight.scalar_type();
+}
+
+at::Tensor Parameter::exact_values() const {
+  return untracked(master ? master->current() : weight);
+}
+
 bool Parameter::has_local_gradient() const {
   return weight.grad().defined() && (touched || !weight.grad().is_same(slot));
 }
 
 void Parameter::make_slot_writable() {
-  if (slot.dtype() != weight.dtype() || slot.sizes() != weight.sizes()) {
+  if (slot.scalar_type() != gradient_dtype() || slot.sizes() != weight.sizes()) {
     fail(
         "the weight {} was {} when training began and is now {}. Convert or resize a model before "
         "prepare().",
@@ -21,7 +29,7 @@ void Parameter::make_slot_writable() {
   // backward. So it moves out, rather than be overwritten.
   if (is_referenced_elsewhere(slot)) {
     move_to_own_memory(slot);
-    slot = place_in(memory, weight);
+    slot = place_in(memory, slot);
   }
 }
 

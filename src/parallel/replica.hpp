@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "parallel/master_weight.hpp"
 #include "torch_internals/gradient_hook.hpp"
 
 namespace accel::detail {
@@ -18,6 +19,8 @@ struct Parameter {
   std::string name;
   at::Tensor weight;
   std::unique_ptr<GradientHook> hook;
+  /// Set if the weight is kept in low precision.
+  std::unique_ptr<MasterWeight> master;
 
   /// Its place in a bucket, from the first reduction on.
   Bucket* bucket = nullptr;
@@ -33,7 +36,12 @@ struct Parameter {
   bool sent = false;
   /// A gradient that an earlier window left, kept out of the open window's arithmetic.
   at::Tensor set_aside;
+  /// Under loss scaling: the last reduction left an infinity or NaN in it on some rank.
+  bool overflowed = false;
 
+  [[nodiscard]] at::ScalarType gradient_dtype() const;
+  /// The tensor that holds the exact values: the master, or else the weight.
+  [[nodiscard]] at::Tensor exact_values() const;
   /// Whether the gradient is something other than the result of the last reduction.
   [[nodiscard]] bool has_local_gradient() const;
   /// Makes `slot` the gradient, if there is one.
@@ -49,6 +57,7 @@ struct Parameter {
 
 /// Gradients that are reduced in one call.
 struct Bucket {
+  int64_t index = 0;
   at::Tensor memory;
   std::vector<Parameter*> members;
   /// It took part in the last reduction and the one before, so an overlapped one starts it unasked.

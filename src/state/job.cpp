@@ -61,7 +61,7 @@ Job join_job(const Settings& settings, const Environment& environment,
     job.world = make_single_communicator();
   } else {
     set_reporting_rank(mpi->rank());
-    mpi->require_same("Accelerator(), " + settings.describe(), "Give all ranks the same options.");
+    mpi->require_same("Accelerator(), " + settings.description, "Give all ranks the same options.");
     const auto hosts = mpi->all_gather_number(mpi->host());
     job.state.distributed_type = DistributedType::MULTI_CPU;
     job.state.num_processes = mpi->size();
@@ -74,6 +74,7 @@ Job join_job(const Settings& settings, const Environment& environment,
                     ? mpi
                     : make_shared_window_communicator(mpi, mpi->host());
   }
+  job.state.mixed_precision = settings.mixed_precision;
   job.state.backend = job.world->transport();
   return job;
 }

@@ -1,6 +1,7 @@
 #include "torch_internals/generators.hpp"
 
 #include <ATen/CPUGeneratorImpl.h>
+#include <ATen/Context.h>
 
 #include <mutex>
 
@@ -10,16 +11,26 @@ uint64_t global_seed() { return at::detail::getDefaultCPUGenerator().current_see
 
 at::Generator make_generator(uint64_t seed) { return at::detail::createCPUGenerator(seed); }
 
-ScopedGlobalSeed::ScopedGlobalSeed(uint64_t seed)
-    : generator_(at::detail::getDefaultCPUGenerator()) {
-  const std::scoped_lock lock(generator_.mutex());
-  saved_ = generator_.get_state();
-  generator_.set_current_seed(seed);
+at::Generator default_generator(c10::Device device) {
+  return at::globalContext().defaultGenerator(device);
 }
 
-ScopedGlobalSeed::~ScopedGlobalSeed() {
+GeneratorState::GeneratorState(at::Generator generator) : generator_(std::move(generator)) {
   const std::scoped_lock lock(generator_.mutex());
-  generator_.set_state(saved_);
+  state_ = generator_.get_state();
 }
+
+void GeneratorState::restore() const {
+  const std::scoped_lock lock(generator_.mutex());
+  generator_.set_state(state_);
+}
+
+ScopedGlobalSeed::ScopedGlobalSeed(uint64_t seed) : saved_(default_generator(at::kCPU)) {
+  at::Generator generator = saved_.generator();
+  const std::scoped_lock lock(generator.mutex());
+  generator.set_current_seed(seed);
+}
+
+ScopedGlobalSeed::~ScopedGlobalSeed() { saved_.restore(); }
 
 }  // namespace accel::detail

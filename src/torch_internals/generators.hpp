@@ -1,4 +1,4 @@
-// LibTorch's global CPU generator.
+// LibTorch's random generators.
 #pragma once
 
 #include <ATen/core/Generator.h>
@@ -11,6 +11,20 @@ uint64_t global_seed();
 
 at::Generator make_generator(uint64_t seed);
 
+at::Generator default_generator(c10::Device device);
+
+/// A generator and the state that it had when this was made.
+class GeneratorState {
+ public:
+  explicit GeneratorState(at::Generator generator);
+  [[nodiscard]] const at::Generator& generator() const { return generator_; }
+  void restore() const;
+
+ private:
+  mutable at::Generator generator_;
+  at::Tensor state_;
+};
+
 /// Reseeds the global generator for a scope, and then restores it as if nothing had been drawn.
 class ScopedGlobalSeed {
  public:
@@ -20,8 +34,7 @@ class ScopedGlobalSeed {
   ~ScopedGlobalSeed();
 
  private:
-  at::Generator generator_;
-  at::Tensor saved_;
+  GeneratorState saved_;
 };
 
 }  // namespace accel::detail

@@ -2,6 +2,8 @@
 
 #include <ATen/Functions.h>
 
+#include <map>
+
 namespace accel::detail {
 namespace {
 
@@ -36,6 +38,23 @@ void fused_update(const torch::optim::AdamWOptions& options, const FusedOperands
 
 std::vector<at::Tensor> norm_each(at::TensorList tensors, double order) {
   return at::_foreach_norm(tensors, order);
+}
+
+at::Tensor scale_and_check(at::TensorList tensors, double factor, c10::Device device) {
+  auto found = at::zeros({}, at::dtype(at::kFloat).device(device));
+  const auto multiplier = at::full_like(found, factor);
+  std::map<at::ScalarType, std::vector<at::Tensor>> by_dtype;
+  for (const at::Tensor& tensor : tensors) {
+    if (tensor.scalar_type() == at::kFloat || tensor.scalar_type() == at::kDouble) {
+      by_dtype[tensor.scalar_type()].push_back(tensor);
+    } else {
+      found.add_(tensor.mul_(factor).isfinite().all().logical_not()).clamp_max_(1);
+    }
+  }
+  for (const auto& [dtype, list] : by_dtype) {
+    at::_amp_foreach_non_finite_check_and_unscale_(list, found, multiplier);
+  }
+  return found;
 }
 
 }  // namespace accel::detail

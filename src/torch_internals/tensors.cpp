@@ -3,6 +3,7 @@
 #include <ATen/ops/empty.h>
 #include <ATen/ops/from_blob.h>
 #include <fmt/ranges.h>
+#include <torch/csrc/autograd/variable.h>
 
 namespace accel::detail {
 
@@ -34,9 +35,10 @@ at::Tensor flat_memory(const at::Tensor& tensor, Range part) {
   return untracked(tensor).as_strided({part.size()}, {1}, tensor.storage_offset() + part.begin);
 }
 
-at::Tensor place_in(const at::Tensor& memory, const at::Tensor& like) {
+at::Tensor place_in(const at::Tensor& memory, const at::Tensor& like,
+                    std::optional<at::ScalarType> dtype) {
   const auto keep_alive = [memory](void* /*data*/) {};
-  const auto options = memory.options().dtype(like.scalar_type());
+  const auto options = memory.options().dtype(dtype.value_or(like.scalar_type()));
   if (!is_dense(like)) return at::from_blob(memory.data_ptr(), like.sizes(), keep_alive, options);
   return at::from_blob(memory.data_ptr(), like.sizes(), like.strides(), keep_alive, options);
 }
@@ -51,8 +53,35 @@ void move_to_own_memory(const at::Tensor& tensor) {
   storage.set_data_ptr_noswap(std::move(bytes.storage().mutable_data_ptr()));
 }
 
+const void* storage_identity(const at::Tensor& tensor) {
+  return tensor.has_storage() ? tensor.storage().unsafeGetStorageImpl() : nullptr;
+}
+
+void replace_data(const at::Tensor& leaf, const at::Tensor& data, at::ScalarType gradient_dtype) {
+  auto gradient = std::exchange(leaf.mutable_grad(), {});
+  leaf.set_data(data);
+  // A dtype that was once set no longer follows the tensor through a later Module::to().
+  auto* meta = torch::autograd::impl::materialize_autograd_meta(leaf);
+  meta->grad_dtype_.reset();
+  if (gradient_dtype != data.scalar_type()) leaf.set_grad_dtype(gradient_dtype);
+  leaf.mutable_grad() = std::move(gradient);
+}
+
 int64_t version(const at::Tensor& tensor) { return tensor._version(); }
 
 void bump_version(const at::Tensor& tensor) { tensor.unsafeGetTensorImpl()->bump_version(); }
+
+void set_version(const at::Tensor& tensor, int64_t version) {
+  auto counter = tensor.unsafeGetTensorImpl()->version_counter();  // Copies share one count.
+  if (counter.enabled()) counter.set_version(version);
+}
+
+WriteWatch::WriteWatch(const at::Tensor& tensor)
+    : counter_(tensor.unsafeGetTensorImpl()->version_counter()),
+      seen_(counter_.enabled() ? counter_.current_version() : 0) {}
+
+bool WriteWatch::was_written() const {
+  return counter_.enabled() && counter_.current_version() != seen_;
+}
 
 }  // namespace accel::detail

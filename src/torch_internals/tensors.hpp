@@ -28,10 +28,11 @@ at::Tensor untracked(const at::Tensor& tensor);
 /// Some of a dense tensor's elements, counted in memory order, as an untracked vector.
 at::Tensor flat_memory(const at::Tensor& tensor, Range part);
 
-/// A tensor with the shape, dtype and (if dense) strides of `like` over the start of `memory`,
-/// which it keeps alive. Unlike a view it has its own storage and version, so saving it writes only
-/// its own elements.
-at::Tensor place_in(const at::Tensor& memory, const at::Tensor& like);
+/// A tensor with the shape, dtype (unless one is given) and (if dense) strides of `like` over the
+/// start of `memory`, which it keeps alive. Unlike a view it has its own storage and version, so
+/// saving it writes only its own elements.
+at::Tensor place_in(const at::Tensor& memory, const at::Tensor& like,
+                    std::optional<at::ScalarType> dtype = std::nullopt);
 
 /// Whether another handle or a view reaches this tensor's storage.
 bool is_referenced_elsewhere(const at::Tensor& tensor);
@@ -39,8 +40,27 @@ bool is_referenced_elsewhere(const at::Tensor& tensor);
 /// Moves the storage's contents to fresh memory. All handles and views follow.
 void move_to_own_memory(const at::Tensor& tensor);
 
+/// Equal for a tensor and all its views. Null for a tensor without storage, such as a sparse one.
+const void* storage_identity(const at::Tensor& tensor);
+
+/// Gives a leaf other data, whose dtype may differ. Its gradient stays, and autograd goes on making
+/// gradients of `gradient_dtype`.
+void replace_data(const at::Tensor& leaf, const at::Tensor& data, at::ScalarType gradient_dtype);
+
 /// Counts in-place writes, as autograd does.
 int64_t version(const at::Tensor& tensor);
 void bump_version(const at::Tensor& tensor);
+void set_version(const at::Tensor& tensor, int64_t version);
+
+/// Tells whether a tensor has been written to, without keeping its memory alive.
+class WriteWatch {
+ public:
+  explicit WriteWatch(const at::Tensor& tensor);
+  [[nodiscard]] bool was_written() const;
+
+ private:
+  c10::VariableVersion counter_;
+  uint32_t seen_ = 0;
+};
 
 }  // namespace accel::detail

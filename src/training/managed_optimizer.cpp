@@ -5,9 +5,13 @@
 #include <torch/optim/lbfgs.h>
 
 #include <algorithm>
+#include <sstream>
 
 #include "optim/fused_step.hpp"
+#include "optim/optimizer_state.hpp"
+#include "torch_internals/autocast.hpp"
 #include "training/clipping.hpp"
+#include "training/on_masters.hpp"
 
 namespace accel::detail {
 
@@ -21,6 +25,14 @@ ManagedOptimizer::ManagedOptimizer(torch::optim::Optimizer& optimizer,
                                    const std::shared_ptr<TrainingStep>& step)
     : optimizer_(optimizer), step_(step) {
   register_weights(*step);
+}
+
+ManagedOptimizer::~ManagedOptimizer() {
+  if (const auto step = step_.lock()) step->histories().erase(&optimizer_);
+}
+
+bool ManagedOptimizer::step_was_skipped() const {
+  return lock_step(step_)->histories()[&optimizer_].last_was_skipped();
 }
 
 std::vector<at::Tensor> ManagedOptimizer::weights() const {
@@ -56,11 +68,11 @@ void ManagedOptimizer::require_same_rates(TrainingStep& step) const {
       break;
     }
   }
-  step.engine().ranks().require_same(call, "Prepare the scheduler, and step it on all ranks.");
+  step.engine().gradient_ranks().require_same(call,
+                                              "Prepare the scheduler, and step it on all ranks.");
 }
 
-void ManagedOptimizer::finish_gradients(TrainingStep& step) {
-  step.finish_gradients(last_reduction_);
+void ManagedOptimizer::clip(TrainingStep& step) const {
   if (const double limit = step.settings().gradient_clipping; limit > 0) {
     const auto gradients = gradients_of(registered_);
     clip_to_norm(gradients, total_norm(gradients, 2), limit);
@@ -74,18 +86,39 @@ void ManagedOptimizer::step() {
     fail("LBFGS evaluates the loss several times per step. Call optimizer.step(closure).");
   }
   register_weights(*step);
-  finish_gradients(*step);
+  step->finish_gradients(last_reduction_);
   update(*step);
 }
 
 void ManagedOptimizer::update(TrainingStep& step) {
+  DataParallel& engine = step.engine();
+  const auto plain = suspend_autocast(engine.device().type());
   require_same_rates(step);
+  const bool applies = step.scaling().judge(engine, registered_);
+  step.record_update(optimizer_, applies);
+  if (!applies) return;
+  clip(step);
+  run_optimizer(step);
+  if (step.settings().amp_level == AmpLevel::O2) {
+    for (const Parameter* parameter : engine.parameters_of(registered_)) {
+      if (parameter->master && parameter->weight.grad().defined()) parameter->master->publish();
+    }
+  }
+  forget_cast_weights();
+  if (step.local_steps() > 0 && ++local_updates_ % step.local_steps() == 0) {
+    engine.average_weights(engine.parameters_of(registered_));
+    if (step.settings().broadcast_buffers) engine.broadcast_buffers();
+  }
+}
+
+void ManagedOptimizer::run_optimizer(TrainingStep& step) {
+  const OnMasters on_masters(optimizer_, step.engine());
   if (!can_fuse(optimizer_)) {
     shared_update_.stop_sharing();
     optimizer_.step();
     return;
   }
-  HostGroup* host = step.engine().ranks().host_group();
+  HostGroup* host = step.engine().gradient_ranks().host_group();
   for (const auto& updates : begin_fused_step(optimizer_)) {
     if (host != nullptr && shared_update_.apply(*host, optimizer_, updates)) continue;
     apply_whole_updates(optimizer_, updates);
@@ -104,25 +137,61 @@ at::Tensor ManagedOptimizer::step(const torch::optim::Optimizer::LossClosure& cl
         "micro-batch. Set gradient_accumulation_steps to 1.");
   }
   register_weights(*step);
+  const auto autocast = AutocastState::current(step->engine().device().type());
   const auto evaluate = [&] {
     const at::AutoGradMode with_gradients(true);
+    const AutocastScope as_outside(autocast);
     const at::Tensor loss = closure();
-    finish_gradients(*step);
+    step->finish_gradients(last_reduction_);
     // A line search branches on the loss, so all ranks must see the same one.
     const double factor = step->last_loss_factor();
     const auto mean = factor == 0 ? at::zeros_like(loss.detach()) : loss.detach() * factor;
-    Communicator& ranks = step->engine().ranks();
+    Communicator& ranks = step->engine().gradient_ranks();
     ranks.require_same("optimizer.step(closure)");
     ranks.all_reduce(mean, ReduceOp::Mean);
     return mean;
   };
-  if (has_fused_kernel(optimizer_)) {
+  if (is_stock_element_wise(optimizer_)) {
     auto loss = evaluate();
     update(*step);
     return loss;
   }
+  const Settings& settings = step->settings();
+  if (settings.scaler.enabled || settings.amp_level == AmpLevel::O2 || step->local_steps() > 0) {
+    fail(
+        "this optimizer may evaluate its closure in the middle of an update, which does not work "
+        "with loss scaling, amp_level o2 or local SGD. Use bf16 at level o1.");
+  }
   require_same_rates(*step);
-  return optimizer_.step(evaluate);
+  step->record_update(optimizer_, /*was_applied=*/true);
+  const auto plain = suspend_autocast(autocast.device);
+  return optimizer_.step([&] {
+    auto loss = evaluate();
+    clip(*step);
+    return loss;
+  });
+}
+
+void ManagedOptimizer::copy_state_from_first_rank() {
+  if (std::exchange(local_updates_, 0) == 0) return;
+  Communicator& ranks = lock_step(step_)->engine().ranks();
+  std::ostringstream saved;
+  if (ranks.rank() == 0) {
+    torch::serialize::OutputArchive archive;
+    optimizer_.save(archive);
+    archive.save_to(saved);
+  }
+  const std::string bytes = ranks.broadcast_bytes(std::move(saved).str(), 0);
+  torch::serialize::InputArchive archive;
+  archive.load_from(bytes.data(), bytes.size());
+  if (archive.keys().empty()) {
+    return about_unsaved_state_(
+        "an optimizer saves no state, so each rank keeps its own after local SGD. If it has any, "
+        "implement its save() and load(), or the ranks' weights will drift apart.");
+  }
+  if (ranks.rank() == 0) return;
+  optimizer_.state().clear();
+  optimizer_.load(archive);
 }
 
 void ManagedOptimizer::zero_grad(bool set_to_none) {
@@ -140,6 +209,8 @@ at::Tensor PreparedOptimizer::step(const torch::optim::Optimizer::LossClosure& c
 }
 
 void PreparedOptimizer::zero_grad(bool set_to_none) const { optimizer_->zero_grad(set_to_none); }
+
+bool PreparedOptimizer::step_was_skipped() const { return optimizer_->step_was_skipped(); }
 
 std::vector<torch::optim::OptimizerParamGroup>& PreparedOptimizer::param_groups() const {
   return optimizer_->optimizer().param_groups();

@@ -16,28 +16,39 @@ class ManagedOptimizer {
   /// Collective. Registers the optimizer's tensors that belong to no prepared model.
   ManagedOptimizer(torch::optim::Optimizer& optimizer, const std::shared_ptr<TrainingStep>& step);
 
+  ManagedOptimizer(const ManagedOptimizer&) = delete;
+  ManagedOptimizer& operator=(const ManagedOptimizer&) = delete;
+  ~ManagedOptimizer();
+
   [[nodiscard]] torch::optim::Optimizer& optimizer() const { return optimizer_; }
 
   void step();
   at::Tensor step(const torch::optim::Optimizer::LossClosure& closure);
   void zero_grad(bool set_to_none);
 
-  /// For when the Accelerator is gone, and the plain optimizer may be used again.
+  [[nodiscard]] bool step_was_skipped() const;
+
+  /// Collective. Gives all ranks rank 0's state, after each has stepped on its own.
+  void copy_state_from_first_rank();
+  /// For when the Accelerator is gone or local SGD begins, and each rank needs its own state.
   void release() { shared_update_.stop_sharing(); }
 
  private:
   [[nodiscard]] std::vector<at::Tensor> weights() const;
   void register_weights(TrainingStep& step);
   void require_same_rates(TrainingStep& step) const;
-  void finish_gradients(TrainingStep& step);
+  void clip(TrainingStep& step) const;
   void update(TrainingStep& step);
+  void run_optimizer(TrainingStep& step);
 
   torch::optim::Optimizer& optimizer_;
   std::weak_ptr<TrainingStep> step_;
   std::vector<at::Tensor> registered_;
   std::shared_ptr<Replica> replica_;
   int64_t last_reduction_ = 0;
+  int64_t local_updates_ = 0;
   SharedUpdate shared_update_;
+  OneTimeWarning about_unsaved_state_;
 };
 
 /// Throws if the Accelerator that made a handle has been destroyed.

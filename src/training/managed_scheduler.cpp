@@ -2,9 +2,46 @@
 
 #include <accel/prepared.hpp>
 
+#include <algorithm>
+
 #include "training/managed_optimizer.hpp"
 
 namespace accel::detail {
+namespace {
+
+// A scheduler hides its optimizer, but shows subclasses the rates that it finds there.
+struct RateReader : torch::optim::LRScheduler {
+  static std::vector<double> read(const LRScheduler& scheduler) {
+    return (scheduler.*&RateReader::get_current_lrs)();
+  }
+};
+
+bool drives(const torch::optim::LRScheduler& scheduler, torch::optim::Optimizer& optimizer) {
+  const auto rates = RateReader::read(scheduler);
+  if (rates.empty() || rates.size() != optimizer.param_groups().size()) return false;
+  auto& options = optimizer.param_groups().front().options();
+  try {
+    const double rate = options.get_lr();
+    options.set_lr((2 * rate) + 1);
+    const bool follows = RateReader::read(scheduler) != rates;
+    options.set_lr(rate);
+    return follows;
+  } catch (const c10::Error&) {
+    return false;  // A custom optimizer's options need not know their rate.
+  }
+}
+
+}  // namespace
+
+bool ManagedScheduler::has_only_skipped(const torch::optim::LRScheduler& scheduler) {
+  const auto step = lock_step(step_);
+  const int64_t since = std::exchange(update_clock_, step->update_clock());
+  return std::ranges::any_of(step->histories(), [&](const auto& entry) {
+    const auto& [optimizer, history] = entry;
+    return history.skipped_at > since && history.applied_at <= since &&
+           drives(scheduler, *optimizer);
+  });
+}
 
 bool ManagedScheduler::take_turn() {
   const auto step = lock_step(step_);
@@ -26,7 +63,7 @@ double ManagedScheduler::mean_over_ranks(double metric) {
 namespace accel {
 
 void PreparedScheduler::step() const {
-  if (managed_->take_turn()) scheduler_->step();
+  if (managed_->take_turn() && !managed_->has_only_skipped(*scheduler_)) scheduler_->step();
 }
 
 void PreparedPlateauScheduler::step(double metric) const {

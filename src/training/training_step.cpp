@@ -1,7 +1,10 @@
 #include "training/training_step.hpp"
 
-#include <ATen/ops/full_like.h>
+#include <ATen/ops/full.h>
 
+#include "parallel/compression.hpp"
+#include "parallel/recomputation.hpp"
+#include "torch_internals/autocast.hpp"
 #include "torch_internals/tensors.hpp"
 
 namespace accel::detail {
@@ -31,7 +34,28 @@ TrainingStep::TrainingStep(const std::shared_ptr<Communicator>& ranks, c10::Devi
                            const Settings& settings)
     : settings_(settings),
       engine_(ranks, device, reducer_settings(*ranks, settings)),
-      window_(settings.gradient_accumulation_steps) {}
+      window_(settings.gradient_accumulation_steps),
+      scaling_(settings.scaler),
+      batch_group_(std::make_shared<BatchGroup>(BatchGroup{.ranks = ranks})) {
+  engine_.reducer().set_hook(make_comm_hook(settings));
+}
+
+void TrainingStep::record_update(torch::optim::Optimizer& optimizer, bool was_applied) {
+  UpdateHistory& history = histories_[&optimizer];
+  (was_applied ? history.applied_at : history.skipped_at) = ++update_clock_;
+}
+
+void TrainingStep::set_local_steps(int64_t steps) {
+  local_steps_ = steps;
+  engine_.set_local(steps > 0);
+}
+
+void TrainingStep::start_afresh() {
+  engine_.drop_gradients();
+  scaling_.reset();
+  window_ = Window(settings_.gradient_accumulation_steps);
+  owes_reduction_ = false;
+}
 
 void TrainingStep::enter_micro_batch(bool ends_epoch) {
   if (in_micro_batch_) fail("accumulate() is already open. Open one scope per micro-batch.");
@@ -50,38 +74,65 @@ void TrainingStep::backward(const at::Tensor& loss, std::optional<double> weight
   if (weight && no_sync_depth_ > 0 && (!in_micro_batch_ || window_.closes())) {
     fail("backward() cannot weigh a loss across ranks under no_sync(). Use accumulate() instead.");
   }
-  if (!in_micro_batch_) {
-    if (settings_.gradient_accumulation_steps > 1 && !ever_accumulated_) {
-      about_scope_(fmt::format(
-          "gradient_accumulation_steps is {}, but backward() was called outside accumulate(), so "
-          "every batch makes an update. Open `const auto scope = accelerator.accumulate();` at the "
-          "top of the loop.",
-          settings_.gradient_accumulation_steps));
-    } else if (window_.is_open()) {
-      about_early_close_(
-          "backward() was called outside accumulate(), which closes the open window");
-    }
-    reductions_before_micro_batch_ = reductions_;
-    window_.begin_micro_batch(/*force_close=*/true);
+  if (!in_micro_batch_) begin_lone_micro_batch();
+  if (settings_.activation_checkpointing == true && !has_marked_region_) {
+    about_regions_(
+        "activation_checkpointing is on, but the model marks no region to recompute. In its "
+        "forward(), replace `x = block(x)` by `x = accel::checkpoint(block, x)`.");
   }
+  restart_segments();
+  const auto plain = suspend_autocast(engine_.device().type());
 
   const bool was_open = window_.is_open();
   const bool was_closed = window_.is_closed();
-  const auto factors = window_.add_loss(weight, [&](double sum) { return mean_over_ranks(sum); });
+  const auto factors = window_.add_loss(weight, exchanges());
+  scaling_.scale(engine_);
   apply(factors, was_open, was_closed);
   last_loss_factor_ = factors.loss;
-  const auto run = [&] {
-    // A mean over no items is NaN, and stays NaN when multiplied by 0.
-    if (factors.loss != 0) loss.backward(at::full_like(loss.detach(), factors.loss), retain_graph);
-  };
+  const auto run = [&] { run_backward(loss, factors.loss * scaling_.factor(), retain_graph); };
   if (window_.closes() && no_sync_depth_ == 0) return reduce(run);
   owes_reduction_ = true;
   run();
 }
 
-double TrainingStep::mean_over_ranks(double weight) {
-  engine_.ranks().require_same("backward(), with a weight or at the end of an accumulation window");
-  return engine_.ranks().all_reduce_number(weight, ReduceOp::Mean);
+void TrainingStep::begin_lone_micro_batch() {
+  if (settings_.gradient_accumulation_steps > 1 && !ever_accumulated_) {
+    about_scope_(fmt::format(
+        "gradient_accumulation_steps is {}, but backward() was called outside accumulate(), so "
+        "every batch makes an update. Open `const auto scope = accelerator.accumulate();` at the "
+        "top of the loop.",
+        settings_.gradient_accumulation_steps));
+  } else if (window_.is_open()) {
+    about_early_close_("backward() was called outside accumulate(), which closes the open window");
+  }
+  reductions_before_micro_batch_ = reductions_;
+  window_.begin_micro_batch(/*force_close=*/true);
+}
+
+void TrainingStep::run_backward(const at::Tensor& loss, double factor, bool retain_graph) {
+  // A mean over no items is NaN, and stays NaN when multiplied by 0.
+  if (factor == 0) {
+    if (batch_group_->has_mixed) backward_for_other_ranks(loss, retain_graph);
+    return;
+  }
+  // A scale that an fp16 loss cannot hold becomes infinite here, and so is backed off.
+  const auto dtype = c10::promoteTypes(loss.scalar_type(), at::kFloat);
+  loss.backward(at::full(loss.sizes(), factor, loss.options().dtype(dtype)).to(loss.dtype()),
+                retain_graph);
+}
+
+Window::Ranks TrainingStep::exchanges() {
+  const auto by = [this](ReduceOp op, const char* call) {
+    return [this, op, call](double weight) {
+      engine_.gradient_ranks().require_same(call);
+      return engine_.gradient_ranks().all_reduce_number(weight, op);
+    };
+  };
+  Window::Ranks ranks{
+      .mean =
+          by(ReduceOp::Mean, "backward(), with a weight or at the end of an accumulation window")};
+  if (batch_group_->has_mixed) ranks.max = by(ReduceOp::Max, "backward(), with a weight");
+  return ranks;
 }
 
 void TrainingStep::apply(const Window::Factors& factors, bool was_open, bool was_closed) {
@@ -100,8 +151,10 @@ void TrainingStep::apply(const Window::Factors& factors, bool was_open, bool was
 }
 
 void TrainingStep::reduce(const std::function<void()>& backward) {
-  engine_.reduce_gradients(backward);
-  if (settings_.broadcast_buffers) engine_.broadcast_buffers();
+  const auto plain = suspend_autocast(engine_.device().type());
+  engine_.reduce_gradients(backward, scaling_.factor());
+  scaling_.unscale(engine_);
+  if (settings_.broadcast_buffers && !engine_.is_local()) engine_.broadcast_buffers();
   owes_reduction_ = false;
   ++reductions_;
 }
@@ -114,7 +167,7 @@ void TrainingStep::finish_gradients() {
           "these gradients did not come from accelerator.backward(), so they cannot be averaged "
           "over the accumulation window. Replace loss.backward() by accelerator.backward(loss).");
     }
-    apply(window_.close([&](double sum) { return mean_over_ranks(sum); }), was_open, false);
+    apply(window_.close(exchanges()), was_open, false);
     owes_reduction_ = true;
   }
   if (owes_reduction_ || engine_.has_local_gradients()) reduce([] {});

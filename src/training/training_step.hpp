@@ -1,7 +1,10 @@
 #pragma once
 
 #include <ATen/core/Tensor.h>
+#include <torch/optim/optimizer.h>
 
+#include <atomic>
+#include <map>
 #include <memory>
 #include <optional>
 #include <span>
@@ -10,9 +13,19 @@
 #include "comm/communicator.hpp"
 #include "config/settings.hpp"
 #include "parallel/data_parallel.hpp"
+#include "parallel/sync_batch_norm.hpp"
+#include "training/loss_scaling.hpp"
 #include "training/window.hpp"
 
 namespace accel::detail {
+
+/// When an optimizer's step last took effect and was last skipped, on one clock for all optimizers.
+struct UpdateHistory {
+  int64_t applied_at = 0;
+  int64_t skipped_at = 0;
+
+  [[nodiscard]] bool last_was_skipped() const { return skipped_at > applied_at; }
+};
 
 /// Takes gradients from `backward` to the point where they are the same on all ranks, and tells
 /// optimizers and schedulers when that is. Its calls are collective wherever they close a window.
@@ -25,6 +38,25 @@ class TrainingStep {
   [[nodiscard]] DataParallel& engine() { return engine_; }
   [[nodiscard]] const Settings& settings() const { return settings_; }
   [[nodiscard]] const Window& window() const { return window_; }
+
+  [[nodiscard]] LossScaling& scaling() { return scaling_; }
+  [[nodiscard]] const std::shared_ptr<BatchGroup>& batch_group() const { return batch_group_; }
+
+  /// Of each prepared optimizer that has stepped.
+  [[nodiscard]] std::map<torch::optim::Optimizer*, UpdateHistory>& histories() {
+    return histories_;
+  }
+  void record_update(torch::optim::Optimizer& optimizer, bool was_applied);
+  [[nodiscard]] int64_t update_clock() const { return update_clock_; }
+
+  /// Updates between two averagings of the weights, or 0 outside local SGD.
+  [[nodiscard]] int64_t local_steps() const { return local_steps_; }
+  void set_local_steps(int64_t steps);
+
+  /// Any thread may call it.
+  void note_marked_region() { has_marked_region_ = true; }
+  /// Collective. Forgets the window and all gradients, after ranks failed at different points.
+  void start_afresh();
 
   void enter_micro_batch(bool ends_epoch);
   void leave_micro_batch() { in_micro_batch_ = false; }
@@ -50,13 +82,21 @@ class TrainingStep {
   [[nodiscard]] double last_loss_factor() const { return last_loss_factor_; }
 
  private:
-  double mean_over_ranks(double weight);
+  [[nodiscard]] Window::Ranks exchanges();
+  void begin_lone_micro_batch();
+  void run_backward(const at::Tensor& loss, double factor, bool retain_graph);
   void apply(const Window::Factors& factors, bool was_open, bool was_closed);
   void reduce(const std::function<void()>& backward);
 
   Settings settings_;
   DataParallel engine_;
   Window window_;
+  LossScaling scaling_;
+  std::shared_ptr<BatchGroup> batch_group_;
+  std::map<torch::optim::Optimizer*, UpdateHistory> histories_;
+  int64_t update_clock_ = 0;
+  int64_t local_steps_ = 0;
+  std::atomic<bool> has_marked_region_ = false;
   bool in_micro_batch_ = false;
   bool ever_accumulated_ = false;
   int no_sync_depth_ = 0;
@@ -68,6 +108,7 @@ class TrainingStep {
   OneTimeWarning about_scope_;
   OneTimeWarning about_early_close_;
   OneTimeWarning about_clearing_;
+  OneTimeWarning about_regions_;
 };
 
 }  // namespace accel::detail

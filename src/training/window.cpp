@@ -24,8 +24,7 @@ void Window::begin_micro_batch(bool force_close) {
   if (closes_) position_ = 0;
 }
 
-Window::Factors Window::add_loss(std::optional<double> weight,
-                                 const std::function<double(double)>& mean_over_ranks) {
+Window::Factors Window::add_loss(std::optional<double> weight, const Ranks& ranks) {
   const double value = weight.value_or(1);
   if (!std::isfinite(value) || value < 0) {
     fail("backward() was given the weight {}, but needs a finite count of 0 or more", value);
@@ -47,17 +46,18 @@ Window::Factors Window::add_loss(std::optional<double> weight,
 
   if (closes_) {
     const double total = earlier_weight_ + value;
-    return close_with(weight || accumulates() ? mean_over_ranks(total) : total, value);
+    return close_with(weight || accumulates() ? ranks.mean(total) : total, value);
   }
   // The scale assumes that all micro-batches weigh as much as this one. It shrinks when a much
   // heavier one comes, so that no loss is multiplied by more than 2 and fp16 cannot overflow.
   const double scale = scale_.value_or(0);
-  const bool fits = value == 0 || (scale > 0 && value * scale <= 2);
-  return rescale(fits ? scale : 1 / (value * static_cast<double>(length_)), value);
+  const double heaviest = weight && ranks.max ? ranks.max(value) : value;
+  const bool fits = heaviest == 0 || (scale > 0 && heaviest * scale <= 2);
+  return rescale(fits ? scale : 1 / (heaviest * static_cast<double>(length_)), value);
 }
 
-Window::Factors Window::close(const std::function<double(double)>& mean_over_ranks) {
-  return close_with(accumulates() ? mean_over_ranks(earlier_weight_) : 0, 0);
+Window::Factors Window::close(const Ranks& ranks) {
+  return close_with(accumulates() ? ranks.mean(earlier_weight_) : 0, 0);
 }
 
 Window::Factors Window::rescale(double scale, double weight) {

@@ -36,14 +36,20 @@ class Window {
     double loss = 1;         ///< To multiply the loss by.
   };
 
+  /// The exchanges that a window may need.
+  struct Ranks {
+    std::function<double(double)> mean;
+    /// Set if ranks mix their gradients before the window closes, and so need one scale.
+    std::function<double(double)> max{};
+  };
+
   /// Accounts for a backward call. Only in a closing micro-batch, and only if the ranks' totals can
-  /// differ, it calls `mean_over_ranks`. Throws if the weight is invalid or at odds with the
-  /// window.
-  Factors add_loss(std::optional<double> weight,
-                   const std::function<double(double)>& mean_over_ranks);
+  /// differ, it calls `ranks.mean`; only in the others, and for a weighted loss, `ranks.max`.
+  /// Throws if the weight is invalid or at odds with the window.
+  Factors add_loss(std::optional<double> weight, const Ranks& ranks);
 
   /// Closes a window whose closing micro-batch made no backward call.
-  Factors close(const std::function<double(double)>& mean_over_ranks);
+  Factors close(const Ranks& ranks);
 
  private:
   Factors rescale(double scale, double weight);

@@ -51,6 +51,15 @@ TEST_P(Transport, IsTheOneThatWasAskedFor) {
   EXPECT_EQ(size, asked == "Single" ? 1 : detail::launched_ranks());
 }
 
+TEST_P(Transport, GivesEachRankItsRowFromEveryRank) {
+  const auto rows_of = [&](int source) { return contribution(source, 7 * size, at::kShort); };
+  const auto received = at::empty({size, 7}, at::kShort);
+  group->all_to_all(received, rows_of(rank));
+  for (int source = 0; source < size; ++source) {
+    EXPECT_TRUE(close(received[source], rows_of(source).view({size, 7})[rank]));
+  }
+}
+
 TEST_P(Transport, ReducesEveryDtypeWithEveryOperation) {
   for (const auto dtype : {at::kByte, at::kChar, at::kShort, at::kInt, at::kLong, at::kHalf,
                            at::kBFloat16, at::kFloat, at::kDouble}) {

@@ -59,6 +59,8 @@ TEST(Settings, RefuseBadValuesAndWhatAccelLacks) {
                       {"the option gradient_accumulation_steps is '0'"}));
   EXPECT_TRUE(
       refuses([] { resolve_settings({}, {{"ACCEL_TIMEOUT", "soon"}}); }, {"ACCEL_TIMEOUT"}));
+  EXPECT_TRUE(refuses([] { resolve_settings({.amp_level = AmpLevel::O2}, {}); },
+                      {"o2, which needs mixed_precision"}));
   EXPECT_TRUE(refuses([] { resolve_settings({}, {{"ACCEL_TP_SIZE", "2"}}); }, {"lacks tensor"}));
 }
 
@@ -153,6 +155,31 @@ TEST_F(Resolving, TranslatesAPaddleStrategyWithPaddlesDefaults) {
   write("paddle.json", R"({"seed": "None", "gradient_merge": {"enable": true, "k_steps": 4}})");
   EXPECT_TRUE(shows(show("gradient_accumulation_steps: 2", {"--strategy_file", "paddle.json"}),
                     {{"gradient_accumulation_steps", "4"}, {"seed", "null"}}));
+}
+
+TEST_F(Resolving, TranslatesPrecisionAndRecomputation) {
+  EXPECT_TRUE(shows(show("strategy: {amp: {enable: true, level: O2, incr_ratio: 3},\n"
+                         "  recompute: {enable: true, no_recompute_segments: [0, 2]}}"),
+                    {{"amp_level", "o2"},
+                     {"scaler_init_scale", "32768"},
+                     {"scaler_growth_factor", "3"},
+                     {"scaler_growth_interval", "1000"},
+                     {"scaler_backoff_factor", "0.8"},
+                     {"scaler_backoff_interval", "2"}}));
+  const std::string deepspeed =
+      "distributed_type: DEEPSPEED\ndeepspeed_config: {deepspeed_config_file: ds.json}";
+  write("ds.json", R"({"fp16": {"enabled": true, "loss_scale": 0, "initial_scale_power": 5}})");
+  EXPECT_TRUE(shows(show(deepspeed), {{"scaler_init_scale", "32"}, {"scaler_dynamic", "true"}}));
+  write("ds.json", R"({"fp16": {"enabled": true, "loss_scale": 100, "initial_scale_power": 5}})");
+  EXPECT_TRUE(shows(show(deepspeed), {{"scaler_init_scale", "100"}, {"scaler_dynamic", "false"}}));
+
+  const std::string fsdp = "distributed_type: FSDP\nfsdp_config: ";
+  EXPECT_TRUE(shows(show(fsdp + "{}"), {{"activation_checkpointing", "null"}}));
+  EXPECT_TRUE(shows(show(fsdp + "{fsdp_activation_checkpointing: false}"),
+                    {{"activation_checkpointing", "false"}}));
+  EXPECT_TRUE(rejected(show("strategy: {amp: {enable: true, decr_ratio: 2}}"),
+                       {"strategy.amp.decr_ratio", "below 1"}));
+  EXPECT_TRUE(rejected(show("no_recompute_segments: [1, -2]"), {"1,-2", "whole numbers"}));
 }
 
 TEST_F(Resolving, OnlyChecksTheSpellingOfASectionThatIsNotInUse) {

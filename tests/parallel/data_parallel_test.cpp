@@ -145,7 +145,7 @@ TEST_F(DataParallel, StartsReductionsWhileBackwardRunsWhenItOverlaps) {
   const auto replica = engine.replicate("test", net->named_parameters().pairs(), nullptr);
   for (int64_t update = 0; update < 3; ++update) {
     net.ptr()->zero_grad();
-    engine.reduce_gradients([&] { loss_of(net, batch_at({update, 0, rank})).backward(); });
+    engine.reduce_gradients([&] { loss_of(net, batch_at({update, 0, rank})).backward(); }, 1);
   }
   EXPECT_EQ(engine.reducer().overlapped_buckets(), 2 * 6) << "all six, from the second step on";
   const auto oracle = make_mlp();

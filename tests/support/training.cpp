@@ -63,6 +63,17 @@ torch::nn::Sequential make_mlp(uint64_t seed) {
   return mlp;
 }
 
+torch::nn::Sequential make_float_mlp() {
+  auto mlp = make_mlp();
+  mlp->to(at::kFloat);
+  return mlp;
+}
+
+Batch float_batch_at(Place place, int64_t rows) {
+  const Batch batch = batch_at(place, rows);
+  return {batch.data.to(at::kFloat), batch.target.to(at::kFloat)};
+}
+
 at::Tensor loss_of(torch::nn::Sequential model, const Batch& batch) {
   return at::mse_loss(model->forward(batch.data), batch.target);
 }

@@ -29,6 +29,10 @@ std::unique_ptr<torch::optim::Optimizer> make_adamw(const Weights& weights);
 AssertionResult match(const Weights& actual, const Weights& expected, double tolerance = 1e-12);
 Weights gradients_of(const Weights& weights);
 
+/// The same MLP and batches in float32, which is all that autocast acts on.
+torch::nn::Sequential make_float_mlp();
+Batch float_batch_at(Place place, int64_t rows = 4);
+
 struct Problem {
   std::shared_ptr<torch::nn::Module> module;
   std::function<at::Tensor(const Batch&, Place)> loss;

@@ -6,6 +6,7 @@
 #include <functional>
 #include <memory>
 #include <string>
+#include <string_view>
 #include <utility>
 #include <vector>
 
@@ -20,11 +21,21 @@ namespace accel::detail {
 
 using NamedTensors = std::vector<std::pair<std::string, at::Tensor>>;
 
+struct ModuleName {
+  std::string path;  ///< Such as "blocks.0", and empty for the model itself.
+  std::string type;  ///< The class, with its namespace.
+};
+
+/// The path of the module that holds a tensor or another module.
+std::string_view parent_path(std::string_view path);
+
 struct ModelTensors {
   const void* identity = nullptr;
   NamedTensors parameters;
   /// A function, because TorchScript code can assign new tensors to its buffers.
   std::function<NamedTensors()> buffers;
+  /// Each comes before those inside it.
+  std::vector<ModuleName> modules;
 };
 
 ModelTensors tensors_of(const torch::nn::Module& module);

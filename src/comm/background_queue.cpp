@@ -1,16 +1,15 @@
-#include "comm/background_reducer.hpp"
+#include "comm/background_queue.hpp"
 
 namespace accel::detail {
 
-BackgroundReducer::BackgroundReducer(std::shared_ptr<Communicator> communicator)
+BackgroundQueue::BackgroundQueue(std::shared_ptr<Communicator> communicator)
     : communicator_(std::move(communicator)),
       thread_([this](const std::stop_token& stop) { run(stop); }) {}
 
-BackgroundReducer::~BackgroundReducer() { communicator_->cancel(); }
+BackgroundQueue::~BackgroundQueue() { communicator_->cancel(); }
 
-std::future<void> BackgroundReducer::start_all_reduce(at::Tensor tensor, ReduceOp op) {
-  std::packaged_task<void()> task(
-      [this, tensor = std::move(tensor), op] { communicator_->all_reduce(tensor, op); });
+std::future<void> BackgroundQueue::start(std::function<void(Communicator&)> work) {
+  std::packaged_task<void()> task([this, work = std::move(work)] { work(*communicator_); });
   auto done = task.get_future();
   {
     const std::scoped_lock lock(mutex_);
@@ -20,7 +19,7 @@ std::future<void> BackgroundReducer::start_all_reduce(at::Tensor tensor, ReduceO
   return done;
 }
 
-void BackgroundReducer::run(const std::stop_token& stop) {
+void BackgroundQueue::run(const std::stop_token& stop) {
   std::unique_lock lock(mutex_);
   while (started_.wait(lock, stop, [&] { return !queue_.empty(); }) && !stop.stop_requested()) {
     auto task = std::move(queue_.front());

@@ -1,0 +1,42 @@
+// What surrounds each use of a prepared model.
+#pragma once
+
+#include <accel/detail/leaves.hpp>
+
+#include <ATen/core/ivalue.h>
+
+#include <memory>
+
+namespace accel::detail {
+
+struct ForwardMode;
+
+class ForwardScope {
+ public:
+  explicit ForwardScope(const ForwardMode& mode);
+  ForwardScope(const ForwardScope&) = delete;
+  ForwardScope& operator=(const ForwardScope&) = delete;
+  ~ForwardScope();
+
+  /// Under autocast, turns the 16-bit floating tensors in a model's result into float32.
+  void widen(const Leaves& result) const;
+  void widen(c10::IValue& result) const;
+
+ private:
+  struct Active;
+  std::unique_ptr<Active> active_;
+};
+
+/// A pointer to a module that holds the scope open for as long as it lives.
+template <typename Module>
+class ModuleAccess {
+ public:
+  ModuleAccess(Module* module, const ForwardMode& mode) : module_(module), scope_(mode) {}
+  Module* operator->() const { return module_; }
+
+ private:
+  Module* module_;
+  ForwardScope scope_;
+};
+
+}  // namespace accel::detail

@@ -1,0 +1,24 @@
+#pragma once
+
+#include <torch/nn/modules/batchnorm.h>
+
+namespace accel {
+
+/// `BatchNorm1d`, `2d` or `3d`, with the same options and tensors, that takes its statistics over
+/// the batches of all ranks. In training mode forward and backward are collective; the batches may
+/// differ in size. Without an `Accelerator` it is a plain BatchNorm.
+///
+/// To leave a model as it is, set the option `sync_batch_norm` instead.
+class SyncBatchNormImpl : public torch::nn::BatchNormImplBase<1, SyncBatchNormImpl> {
+ public:
+  using BatchNormImplBase::BatchNormImplBase;
+
+  at::Tensor forward(const at::Tensor& input);
+  void pretty_print(std::ostream& stream) const override;
+
+ protected:
+  void _check_input_dim(const at::Tensor& input) override;
+};
+TORCH_MODULE(SyncBatchNorm);
+
+}  // namespace accel

@@ -1,0 +1,89 @@
+#include "torch_internals/autograd.hpp"
+
+#include <torch/csrc/autograd/engine.h>
+#include <torch/csrc/autograd/saved_variable_hooks.h>
+
+#include <unordered_set>
+
+#include "base/report.hpp"
+#include "torch_internals/interception.hpp"
+
+namespace accel::detail {
+namespace {
+
+using torch::autograd::Engine;
+
+thread_local SavedTensorScope* newest = nullptr;
+
+struct Hooks final : torch::autograd::SavedVariableHooks {
+  void call_pack_hook(const at::Tensor& tensor) override {
+    unpack = SavedTensorScope::save(tensor);
+  }
+  at::Tensor call_unpack_hook() override { return unpack(); }
+
+  SavedTensorScope::Unpack unpack;
+};
+
+// Only the engine is asked for hooks, and LibTorch's own never has any.
+struct EngineWithHooks final : Engine {
+  std::unique_ptr<torch::autograd::SavedVariableHooks> get_default_saved_variable_hooks() override {
+    return newest != nullptr ? std::make_unique<Hooks>() : nullptr;
+  }
+
+  static Engine& instance() {
+    static auto* const engine = new EngineWithHooks;  // Its threads may outlive static objects.
+    return *engine;
+  }
+};
+
+void install_engine() {
+  const Engine* current = &Engine::get_default_engine();
+  if (current == &Engine::get_base_engine()) {
+    torch::autograd::set_default_engine_stub(EngineWithHooks::instance);
+  } else if (current != &EngineWithHooks::instance()) {
+    fail(
+        "checkpoint() cannot recompute in a process where Python's torch, or another library, has "
+        "replaced autograd's engine. Set activation_checkpointing to false.");
+  }
+}
+
+}  // namespace
+
+SavedTensorScope::SavedTensorScope(Pack pack) : pack_(std::move(pack)), outer_(newest) {
+  install_engine();
+  newest = this;
+}
+
+SavedTensorScope::~SavedTensorScope() { newest = outer_; }
+
+SavedTensorScope::Unpack SavedTensorScope::save(const at::Tensor& tensor) {
+  // With its history, a saved output would keep alive the node that holds it.
+  const at::Tensor data = tensor.tensor_data();
+  if (newest == nullptr) return [data] { return data; };
+  const WithoutInterceptors unseen;
+  return newest->pack_(data);
+}
+
+void backward_from_nodes(const at::Tensor& loss, std::string_view name, bool retain_graph) {
+  if (!loss.grad_fn()) return;
+  torch::autograd::edge_list roots;
+  torch::autograd::variable_list gradients;
+  torch::autograd::edge_list pending{torch::autograd::impl::gradient_edge(loss)};
+  std::unordered_set<const void*> seen;
+  while (!pending.empty()) {
+    const torch::autograd::Edge edge = std::move(pending.back());
+    pending.pop_back();
+    if (!edge.is_valid() || !seen.insert(edge.function.get()).second) continue;
+    if (edge.function->name().find(name) != std::string::npos) {
+      roots.push_back(edge);
+      gradients.push_back(edge.function->input_metadata(edge.input_nr).zeros_like());
+    }
+    const auto& next = edge.function->next_edges();
+    pending.insert(pending.end(), next.begin(), next.end());
+  }
+  if (roots.empty()) return;
+  Engine::get_default_engine().execute(roots, gradients, retain_graph, /*create_graph=*/false,
+                                       /*accumulate_grad=*/true);
+}
+
+}  // namespace accel::detail

@@ -1,0 +1,36 @@
+// The parts of autograd's engine that have no public C++ interface.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <functional>
+#include <string_view>
+
+namespace accel::detail {
+
+/// While alive, takes the tensors that its thread's operations save for backward. The newest scope
+/// gets them. Autograd no longer checks such tensors for later writes.
+class SavedTensorScope {
+ public:
+  using Unpack = std::function<at::Tensor()>;
+  /// Gets a detached tensor that shares the saved one's memory and version.
+  using Pack = std::function<Unpack(const at::Tensor&)>;
+
+  /// Throws if another library, such as Python's torch, has replaced autograd's engine.
+  explicit SavedTensorScope(Pack pack);
+  SavedTensorScope(const SavedTensorScope&) = delete;
+  SavedTensorScope& operator=(const SavedTensorScope&) = delete;
+  ~SavedTensorScope();
+
+  /// Saves a tensor as an operation would: through the newest scope, or else as it is.
+  static Unpack save(const at::Tensor& tensor);
+
+ private:
+  Pack pack_;
+  SavedTensorScope* outer_;
+};
+
+/// Runs backward with zero gradients from each node behind `loss` that has `name` in its own.
+void backward_from_nodes(const at::Tensor& loss, std::string_view name, bool retain_graph);
+
+}  // namespace accel::detail

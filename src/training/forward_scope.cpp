@@ -1,0 +1,70 @@
+#include "training/forward_scope.hpp"
+
+#include "parallel/recomputation.hpp"
+#include "torch_internals/autocast.hpp"
+
+namespace accel::detail {
+namespace {
+
+at::Tensor widened(const at::Tensor& tensor) {
+  const bool narrow = tensor.defined() && tensor.is_floating_point() && tensor.element_size() == 2;
+  return narrow ? tensor.to(at::kFloat) : tensor;
+}
+
+// Containers are copied, since the module may hold them too.
+c10::IValue widened(const c10::IValue& value) {
+  if (value.isTensor()) return widened(value.toTensor());
+  if (value.isTuple()) {
+    std::vector<c10::IValue> items;
+    for (const c10::IValue& item : value.toTupleRef().elements()) items.push_back(widened(item));
+    return c10::ivalue::Tuple::createNamed(std::move(items), value.toTupleRef().type());
+  }
+  if (value.isList()) {
+    auto list = value.toList().copy();
+    for (size_t index = 0; index < list.size(); ++index) list.set(index, widened(list.get(index)));
+    return list;
+  }
+  if (value.isGenericDict()) {
+    auto dict = value.toGenericDict().copy();
+    for (const auto& entry : dict) entry.setValue(widened(entry.value()));
+    return dict;
+  }
+  return value;
+}
+
+}  // namespace
+
+std::optional<at::ScalarType> dtype_of(PrecisionType precision) {
+  if (precision == PrecisionType::NO) return std::nullopt;
+  return precision == PrecisionType::FP16 ? at::kHalf : at::kBFloat16;
+}
+
+struct ForwardScope::Active {
+  std::optional<AutocastScope> autocast;
+  std::optional<SyncBatchNormScope> batch_norm;
+};
+
+ForwardScope::ForwardScope(const ForwardMode& mode) {
+  restart_segments();
+  auto batch_group = mode.batch_group.lock();
+  if (!mode.autocast && !batch_group) return;
+  active_ = std::make_unique<Active>();
+  if (mode.autocast && !AutocastState::current(mode.device).forbidden) {
+    active_->autocast.emplace(AutocastState{
+        .device = mode.device, .enabled = true, .dtype = *mode.autocast, .caches = true});
+  }
+  if (batch_group) active_->batch_norm.emplace(std::move(batch_group));
+}
+
+ForwardScope::~ForwardScope() = default;
+
+void ForwardScope::widen(const Leaves& result) const {
+  if (!active_ || !active_->autocast) return;
+  for (at::Tensor* tensor : result.tensors) *tensor = widened(*tensor);
+}
+
+void ForwardScope::widen(c10::IValue& result) const {
+  if (active_ && active_->autocast) result = widened(result);
+}
+
+}  // namespace accel::detail

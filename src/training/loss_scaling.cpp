@@ -1,0 +1,91 @@
+#include "training/loss_scaling.hpp"
+
+#include <ATen/Functions.h>
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+
+#include "torch_internals/kernels.hpp"
+#include "training/clipping.hpp"
+
+namespace accel::detail {
+
+LossScaling::LossScaling(const ScalerSettings& settings) : settings_(settings) {
+  scaler_.enabled_ = settings.enabled;
+  if (settings.enabled) scaler_.scale_ = static_cast<float>(settings.init_scale);
+  at_reduction_ = scaler_;
+}
+
+void LossScaling::scale(DataParallel& engine) {
+  if (!settings_.enabled || factor_) return;
+  factor_ = scaler_.get_scale();
+  engine.scale_gradients(*factor_);
+}
+
+void LossScaling::unscale(DataParallel& engine) {
+  if (!settings_.enabled) return;
+  const auto parameters = engine.parameters();
+  std::vector<at::Tensor> weights;
+  for (Parameter* parameter : parameters) {
+    weights.push_back(parameter->weight);
+    parameter->overflowed = false;
+  }
+  const auto found = scale_and_check(gradients_of(weights), 1 / factor(), engine.device());
+  factor_.reset();
+  at_reduction_ = scaler_;
+  was_refused_ = false;
+  engine.ranks().require_same("the scaler's check for overflows");
+  engine.ranks().all_reduce(found, ReduceOp::Max);
+  if (found.item<float>() == 0) return;
+
+  // This is rare enough for a second pass. It cannot wait for the step, since clipping may come
+  // first and hide an infinity.
+  std::vector<at::Tensor> flags;
+  flags.reserve(weights.size());
+  for (const at::Tensor& weight : weights) {
+    flags.push_back(scale_and_check(gradients_of({weight}), 1, engine.device()));
+  }
+  auto all = at::stack(flags);
+  engine.ranks().all_reduce(all, ReduceOp::Max);
+  all = all.cpu();
+  for (int64_t index = 0; index < all.numel(); ++index) {
+    parameters[index]->overflowed = all.accessor<float, 1>()[index] != 0;
+  }
+}
+
+bool LossScaling::judge(DataParallel& engine, std::span<const at::Tensor> weights) {
+  if (!settings_.enabled) return true;
+  const bool overflowed =
+      std::ranges::any_of(engine.parameters_of(weights), &Parameter::overflowed);
+  was_refused_ = was_refused_ || overflowed;
+  scaler_ = at_reduction_;
+  if (settings_.dynamic) update(was_refused_);
+  if (overflowed && at_reduction_.get_scale() <= std::max(1.0, settings_.min_scale)) {
+    about_collapse_(fmt::format(
+        "gradients are not finite even at a loss scale of {:g}, so updates are being skipped. If "
+        "that goes on, the model has diverged or its forward overflows: try bf16.",
+        at_reduction_.get_scale()));
+  }
+  return !overflowed;
+}
+
+// The scale is a float32 and moves by float64 factors, as in PyTorch.
+void LossScaling::update(bool overflowed) {
+  using Float = std::numeric_limits<float>;
+  const double scale = scaler_.scale_;
+  if (overflowed) {
+    scaler_.clean_updates_ = 0;
+    if (++scaler_.overflows_ < settings_.backoff_interval) return;
+    // A scale of 0 could never grow again.
+    const double least = std::min(scale, std::max<double>(settings_.min_scale, Float::min()));
+    scaler_.scale_ = static_cast<float>(std::max(least, scale * settings_.backoff_factor));
+  } else if (++scaler_.clean_updates_ >= settings_.growth_interval) {
+    const double grown = scale * settings_.growth_factor;
+    if (grown <= Float::max()) scaler_.scale_ = static_cast<float>(grown);
+    scaler_.clean_updates_ = 0;
+  }
+  scaler_.overflows_ = 0;
+}
+
+}  // namespace accel::detail

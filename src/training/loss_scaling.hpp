@@ -1,0 +1,45 @@
+#pragma once
+
+#include <accel/precision.hpp>
+
+#include <span>
+
+#include "base/report.hpp"
+#include "config/settings.hpp"
+#include "parallel/data_parallel.hpp"
+
+namespace accel::detail {
+
+/// Keeps gradients multiplied by the loss scale from a backward until they are reduced. So the
+/// program, clipping and optimizers only ever see true gradients, and none can be unscaled twice.
+class LossScaling {
+ public:
+  explicit LossScaling(const ScalerSettings& settings);
+
+  [[nodiscard]] const GradScaler& scaler() const { return scaler_; }
+  /// What the gradients are multiplied by at present.
+  [[nodiscard]] double factor() const { return factor_.value_or(1); }
+
+  /// Before a backward. Scales the gradients that it will add to.
+  void scale(DataParallel& engine);
+  /// Collective, after a reduction. Also finds the gradients that are not finite on some rank.
+  void unscale(DataParallel& engine);
+  /// For when all gradients have been dropped.
+  void reset() { factor_.reset(); }
+
+  /// Whether an optimizer of these weights may step. The scale moves once per reduction, however
+  /// many optimizers ask, and backs off if any of them may not.
+  bool judge(DataParallel& engine, std::span<const at::Tensor> weights);
+
+ private:
+  void update(bool overflowed);
+
+  ScalerSettings settings_;
+  GradScaler scaler_;
+  GradScaler at_reduction_;
+  bool was_refused_ = false;  // Since that reduction.
+  std::optional<double> factor_;
+  OneTimeWarning about_collapse_;
+};
+
+}  // namespace accel::detail
