@@ -12,6 +12,7 @@ add_library(accel_core OBJECT
   config/keys_deepspeed.cpp
   config/keys_paddle.cpp
   config/keys_top_level.cpp
+  config/memory.cpp
   config/schema.cpp
   config/settings.cpp
   config/values.cpp
@@ -34,6 +35,7 @@ add_library(accel SHARED
   comm/mpi_communicator.cpp
   comm/mpi_runtime.cpp
   comm/operations.cpp
+  comm/parts.cpp
   comm/shared_segment.cpp
   comm/shared_window_communicator.cpp
   comm/window_kernel.cpp
@@ -52,6 +54,7 @@ add_library(accel SHARED
   optim/schedules.cpp
   parallel/compression.cpp
   parallel/data_parallel.cpp
+  parallel/deferred_init.cpp
   parallel/footprint.cpp
   parallel/grad_bucket.cpp
   parallel/gradient_reducer.cpp
@@ -59,13 +62,23 @@ add_library(accel SHARED
   parallel/model_tensors.cpp
   parallel/plans.cpp
   parallel/recomputation.cpp
+  parallel/registration.cpp
   parallel/replica.cpp
+  parallel/sharding/gatherer.cpp
+  parallel/sharding/layout.cpp
+  parallel/sharding/shard_exchange.cpp
+  parallel/sharding/shard_group.cpp
+  parallel/sharding/sharded_weight.cpp
+  parallel/sharding/sharding.cpp
+  parallel/sharding/units.cpp
   parallel/shared_update.cpp
   parallel/sync_batch_norm.cpp
+  parallel/whole_weights.cpp
   state/capabilities.cpp
   state/job.cpp
   state/mesh.cpp
   testing/test_tools.cpp
+  torch_internals/allocator.cpp
   torch_internals/autocast.cpp
   torch_internals/autograd.cpp
   torch_internals/cpu_loops.cpp
@@ -73,6 +86,7 @@ add_library(accel SHARED
   torch_internals/gradient_hook.cpp
   torch_internals/interception.cpp
   torch_internals/kernels.cpp
+  torch_internals/storage_guard.cpp
   torch_internals/tensors.cpp
   training/batch_size_search.cpp
   training/clipping.cpp

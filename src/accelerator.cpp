@@ -2,10 +2,9 @@
 
 #include <c10/util/ScopeExit.h>
 
-#include <unordered_map>
-
 #include "data/loader.hpp"
 #include "optim/half_speed.hpp"
+#include "parallel/whole_weights.hpp"
 #include "runtime.hpp"
 #include "torch_internals/autocast.hpp"
 #include "torch_internals/tensors.hpp"
@@ -50,8 +49,7 @@ std::unique_ptr<detail::Runtime> start(const Options& options, std::optional<int
   runtime->settings = detail::resolve_settings(options, environment);
   if (const auto seed = runtime->settings.seed) set_seed(*seed);
   runtime->job = detail::join_job(runtime->settings, environment, communicator);
-  runtime->step = std::make_shared<detail::TrainingStep>(
-      runtime->job.world, runtime->job.state.device, runtime->settings);
+  runtime->step = std::make_shared<detail::TrainingStep>(runtime->job, runtime->settings);
   runtime->forward_mode = make_forward_mode(*runtime);
   current_runtime = runtime.get();
   return runtime;
@@ -63,6 +61,11 @@ std::function<void()> leave_by(const std::shared_ptr<detail::TrainingStep>& step
   return [step = std::weak_ptr(step), leave] {
     if (const auto alive = step.lock()) std::invoke(leave, *alive);
   };
+}
+
+void require_unsharded(std::string_view call, const detail::Settings& settings) {
+  if (settings.sharding.strategy == ShardingStrategy::NO_SHARD) return;
+  fail("{} works on whole weights and gradients, so it needs the sharding_strategy NO_SHARD", call);
 }
 
 void require_limit(std::string_view call, double limit) {
@@ -99,15 +102,9 @@ void set_seed(uint64_t seed, SeedOptions options) {
   if (options.deterministic) at::globalContext().setDeterministicAlgorithms(true, false);
 }
 
-std::shared_ptr<detail::Replica> Accelerator::register_model(detail::ModelTensors tensors) {
-  return runtime().models.find_or(tensors.identity, [&] {
-    detail::DataParallel& engine = runtime().step->engine();
-    auto replica = engine.replicate("prepare(model)", tensors.parameters, tensors.buffers);
-    const auto dtype = detail::dtype_of(mixed_precision());
-    if (dtype && runtime().settings.amp_level == AmpLevel::O2)
-      engine.lower_weights(tensors, *dtype);
-    return replica;
-  });
+std::shared_ptr<detail::Replica> Accelerator::register_model(const detail::ModelTensors& tensors) {
+  return runtime().models.find_or(tensors.identity,
+                                  [&] { return runtime().step->engine().add_model(tensors); });
 }
 
 std::shared_ptr<const detail::ForwardMode> Accelerator::forward_mode() const {
@@ -182,10 +179,11 @@ at::Tensor Accelerator::clip_grad_norm_(const std::vector<at::Tensor>& parameter
   if (!(norm_type > 0)) fail("clip_grad_norm_() needs a positive norm_type, not {}", norm_type);
   const auto plain = detail::suspend_autocast(device().type());
   if (sync_gradients()) runtime().step->finish_gradients();
-  const auto gradients = detail::gradients_of(parameters);
-  auto norm = detail::total_norm(gradients, norm_type);
-  if (!sync_gradients()) return norm / runtime().step->scaling().factor();
-  detail::clip_to_norm(gradients, norm, max_norm);
+  const detail::GradientSet gradients(runtime().step->engine(), parameters);
+  if (!sync_gradients())
+    return gradients.local_norm(norm_type) / runtime().step->scaling().factor();
+  auto norm = gradients.norm(norm_type);
+  gradients.clip_to_norm(norm, max_norm);
   return norm;
 }
 
@@ -193,7 +191,7 @@ void Accelerator::clip_grad_value_(const std::vector<at::Tensor>& parameters, do
   require_limit("clip_grad_value_()", clip_value);
   if (!sync_gradients()) return;
   runtime().step->finish_gradients();
-  detail::clip_to_value(detail::gradients_of(parameters), clip_value);
+  detail::GradientSet(runtime().step->engine(), parameters).clip_to_value(clip_value);
 }
 
 Scope Accelerator::autocast(AutocastOptions options) const {
@@ -220,6 +218,7 @@ bool Accelerator::optimizer_step_was_skipped() const {
 void Accelerator::register_comm_hook(CommHook hook) {
   runtime().job.world->require_same(
       fmt::format("register_comm_hook(), {}", hook ? "with a hook" : "empty"));
+  if (hook) require_unsharded("register_comm_hook()", runtime().settings);
   runtime().step->engine().reducer().set_hook(std::move(hook));
 }
 
@@ -228,6 +227,7 @@ void Accelerator::local_sgd(int64_t local_sgd_steps, const std::function<void()>
   runtime().job.world->require_same(fmt::format("local_sgd(), every {} steps", local_sgd_steps));
   if (local_sgd_steps < 1) fail("local_sgd() needs 1 step or more, not {}", local_sgd_steps);
   if (step.local_steps() > 0) fail("local_sgd() was called inside local_sgd()");
+  require_unsharded("local_sgd()", step.settings());
   if (num_processes() == 1) return loop();
   runtime().optimizers.for_each([](detail::ManagedOptimizer& optimizer) { optimizer.release(); });
   {
@@ -252,22 +252,12 @@ void Accelerator::skip_batches(const detail::LoaderHandle& loader, int64_t batch
 
 torch::OrderedDict<std::string, at::Tensor> Accelerator::copy_tensors(
     const detail::ModelTensors& tensors) const {
-  std::unordered_map<void*, at::Tensor> masters;
-  for (const detail::Parameter* parameter : runtime().step->engine().parameters()) {
-    if (parameter->master) masters[detail::identity(parameter->weight)] = parameter->exact_values();
-  }
-  torch::OrderedDict<std::string, at::Tensor> copies("Tensor");
-  std::unordered_map<void*, at::Tensor> copied;  // Tied weights stay tied.
-  for (const auto& list : {tensors.parameters, tensors.buffers()}) {
-    for (const auto& [name, tensor] : list) {
-      at::Tensor& copy = copied[detail::identity(tensor)];
-      const auto master = masters.find(detail::identity(tensor));
-      const auto values = master == masters.end() ? tensor.detach() : master->second;
-      if (!copy.defined()) copy = values.to(at::kCPU, values.dtype(), false, /*copy=*/true);
-      copies.insert(name, copy);
-    }
-  }
-  return copies;
+  return detail::copy_state(runtime().step->engine(), tensors);
+}
+
+void Accelerator::summon(const detail::ModelTensors& tensors, const std::function<void()>& work,
+                         SummonOptions options) const {
+  detail::with_whole_weights(runtime().step->engine(), tensors, work, options.with_grads);
 }
 
 }  // namespace accel

@@ -1,7 +1,9 @@
-// What a model's own code can call. Each looks up the live Accelerator, and works without one.
+// What a model's own code can call. Each also works without an Accelerator.
 #include <accel/recompute.hpp>
+#include <accel/sharding.hpp>
 #include <accel/sync_batch_norm.hpp>
 
+#include "parallel/deferred_init.hpp"
 #include "parallel/recomputation.hpp"
 #include "runtime.hpp"
 #include "torch_internals/tensors.hpp"
@@ -19,6 +21,11 @@ void detail::run_marked_region(const std::vector<at::Tensor>& inputs,
   }
   if (!inputs.empty() && !inputs.front().is_cpu()) policy.device = inputs.front().device();
   run_region(policy, inputs, run, std::move(replay));
+}
+
+Scope init_empty_weights() {
+  return Scope(
+      [scope = std::make_shared<detail::DeferredInitScope>()]() mutable { scope.reset(); });
 }
 
 at::Tensor SyncBatchNormImpl::forward(const at::Tensor& input) {

@@ -8,12 +8,14 @@ set(one_process
   data/batch_plan
   optim/optim
   parallel/plans
+  parallel/units
   state/state
   torch_internals/internals
 )
 # These start jobs themselves.
 set(launching
   cli/commands
+  cli/estimate
   cli/launch
   cli/machines
   examples
@@ -27,8 +29,12 @@ set(many_ranks
   data/source
   parallel/compression
   parallel/data_parallel
+  parallel/deferred_init
   parallel/parity
   parallel/recomputation
+  parallel/sharded_access
+  parallel/sharded_training
+  parallel/sharding_cost
   parallel/sync_batch_norm
   processes
   state/borrow

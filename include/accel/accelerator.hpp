@@ -5,12 +5,15 @@
 #include <accel/data_loader.hpp>
 #include <accel/detail/model_tensors.hpp>
 #include <accel/error.hpp>
+#include <accel/memory.hpp>
 #include <accel/options.hpp>
 #include <accel/precision.hpp>
 #include <accel/prepared.hpp>
 #include <accel/processes.hpp>
 #include <accel/recompute.hpp>
 #include <accel/schedules.hpp>
+#include <accel/scope.hpp>
+#include <accel/sharding.hpp>
 #include <accel/state.hpp>
 #include <accel/sync_batch_norm.hpp>
 
@@ -28,22 +31,6 @@ struct LentCommunicator {
   int handle;
 };
 }  // namespace detail
-
-/// Keeps a mode switched on until it is destroyed.
-class [[nodiscard]] Scope {
- public:
-  Scope(Scope&& other) noexcept : leave_(std::exchange(other.leave_, nullptr)) {}
-  Scope& operator=(Scope&&) = delete;
-  ~Scope() {
-    if (leave_) leave_();
-  }
-
- private:
-  friend Accelerator;
-  explicit Scope(std::function<void()> leave) : leave_(std::move(leave)) {}
-
-  std::function<void()> leave_;
-};
 
 struct BackwardOptions {
   /// As in `backward(loss, weight)`.
@@ -97,8 +84,9 @@ class Accelerator : public detail::Processes {
   /// clipping or `step`, averages the sums.
   Scope no_sync();
 
-  /// In place of `loss.backward()`. Collective when it closes a window; `grad()` then holds the
-  /// average over the window's micro-batches and ranks. Calls within one micro-batch add up.
+  /// In place of `loss.backward()`. Collective when it closes a window, and always if gradients are
+  /// sharded. The gradient is then the average over the window's micro-batches and ranks. Calls
+  /// within one micro-batch add up.
   void backward(const at::Tensor& loss, const BackwardOptions& options = {});
   /// For a loss that is a mean over `weight` items, such as tokens: the result is the mean over all
   /// items of the window on all ranks. With weight 0 the loss is not used, and may be NaN.
@@ -136,12 +124,21 @@ class Accelerator : public detail::Processes {
   int64_t find_executable_batch_size(const std::function<void(int64_t)>& train,
                                      int64_t starting_batch_size = 128);
 
-  /// Copies of the parameters and buffers, on the CPU and in full precision. All ranks should call
-  /// it.
+  /// Copies of the parameters and buffers, on the CPU and in full precision. Collective if the
+  /// model is sharded.
   template <typename Model>
   [[nodiscard]] torch::OrderedDict<std::string, at::Tensor> get_state_dict(
       const PreparedModel<Model>& model) const {
     return copy_tensors(detail::tensors_of(*detail::module_of(model.model_)));
+  }
+
+  /// Collective. Runs `work` with the model's weights whole and in full precision on every rank, to
+  /// inspect, edit, save or generate with. What any rank changes reaches all, unless `work` throws.
+  /// Throws if two ranks change a weight differently. Training inside is refused.
+  template <typename Model>
+  void summon_full_params(const PreparedModel<Model>& model, const std::function<void()>& work,
+                          SummonOptions options = {}) const {
+    summon(detail::tensors_of(*detail::module_of(model.model_)), work, options);
   }
 
   /// The module as it was passed to `prepare`.
@@ -198,7 +195,7 @@ class Accelerator : public detail::Processes {
     }
   }
 
-  std::shared_ptr<detail::Replica> register_model(detail::ModelTensors tensors);
+  std::shared_ptr<detail::Replica> register_model(const detail::ModelTensors& tensors);
   [[nodiscard]] std::shared_ptr<const detail::ForwardMode> forward_mode() const;
   void prepare_loader(const detail::LoaderHandle& loader);
   PreparedOptimizer prepare_object(torch::optim::Optimizer& optimizer);
@@ -207,6 +204,8 @@ class Accelerator : public detail::Processes {
   PreparedScheduler prepare_object(const PreparedScheduler& scheduler);
   PreparedPlateauScheduler prepare_object(torch::optim::ReduceLROnPlateauScheduler& scheduler);
   PreparedPlateauScheduler prepare_object(const PreparedPlateauScheduler& scheduler);
+  void summon(const detail::ModelTensors& tensors, const std::function<void()>& work,
+              SummonOptions options) const;
   static void skip_batches(const detail::LoaderHandle& loader, int64_t batches);
   [[nodiscard]] torch::OrderedDict<std::string, at::Tensor> copy_tensors(
       const detail::ModelTensors& tensors) const;

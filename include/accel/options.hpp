@@ -2,7 +2,9 @@
 
 #include <chrono>
 #include <cstdint>
+#include <functional>
 #include <optional>
+#include <string>
 #include <vector>
 
 namespace accel {
@@ -27,6 +29,33 @@ enum class DDPCommunicationHookType : std::uint8_t {
   FP16,
   BF16,
   POWER_SGD,  ///< Two thin factors per matrix. What they miss is added to the next gradient.
+};
+
+/// What each rank keeps only its own part of.
+enum class ShardingStrategy : std::uint8_t {
+  NO_SHARD,
+  SHARD_OPTIMIZER,     ///< The optimizer's state: ZeRO stage 1.
+  SHARD_GRAD_OP,       ///< Gradients too: stage 2.
+  FULL_SHARD,          ///< Weights too: stage 3.
+  HYBRID_SHARD,        ///< As `FULL_SHARD`, by default within each host.
+  HYBRID_SHARD_ZERO2,  ///< As `SHARD_GRAD_OP`, by default within each host.
+};
+
+/// Which modules are units, whose weights are gathered together.
+enum class AutoWrapPolicy : std::uint8_t { TRANSFORMER_BASED_WRAP, SIZE_BASED_WRAP, NO_WRAP };
+
+/// When backward asks for the next unit's weights.
+enum class BackwardPrefetch : std::uint8_t {
+  BACKWARD_PRE,   ///< Before it works on the current unit.
+  BACKWARD_POST,  ///< When that has its first gradient.
+  NO_PREFETCH,
+};
+
+struct ModuleSummary {
+  std::string path;  ///< Such as "blocks.0".
+  std::string type;  ///< Its class, such as "torch::nn::LinearImpl".
+  /// The elements of its weights, without those in units inside it.
+  int64_t num_params = 0;
 };
 
 struct GradScalerOptions {
@@ -84,6 +113,25 @@ struct Options {
   std::optional<int64_t> power_sgd_rank{};
   /// How many reductions are exact before PowerSGD begins. Default 10.
   std::optional<int64_t> power_sgd_start{};
+  /// Default `NO_SHARD`, or `FULL_SHARD` if `dp_shard_size` is above 1.
+  std::optional<ShardingStrategy> sharding_strategy{};
+  /// The ranks that divide one copy of the model, and the number of copies. Either gives the other.
+  std::optional<int64_t> dp_shard_size{};
+  std::optional<int64_t> dp_replicate_size{};
+  /// By default it follows from which of the next two is set, or else accel chooses the units.
+  std::optional<AutoWrapPolicy> auto_wrap_policy{};
+  /// Class names, with or without their namespace and "Impl".
+  std::optional<std::vector<std::string>> transformer_layer_cls_to_wrap{};
+  /// Default 100 million.
+  std::optional<int64_t> min_num_params{};
+  /// Chooses the units in place of a policy. It is asked about inner modules first.
+  std::function<bool(const ModuleSummary&)> is_unit{};
+  /// A regular expression. A module whose whole path matches stays replicated, with all inside it.
+  std::optional<std::string> ignored_modules{};
+  /// By default `BACKWARD_PRE` where communication overlaps computation, and else `NO_PREFETCH`.
+  std::optional<BackwardPrefetch> backward_prefetch{};
+  /// Whether forward asks for the next unit early. By default where communication overlaps.
+  std::optional<bool> forward_prefetch{};
 };
 
 }  // namespace accel

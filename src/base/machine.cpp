@@ -1,6 +1,7 @@
 #include "base/machine.hpp"
 
 #include <fmt/format.h>
+#include <malloc.h>
 #include <sched.h>
 
 #include <algorithm>
@@ -78,6 +79,12 @@ int machine_cores() {
     cores = usable_cores();
   }).join();
   return cores;
+}
+
+void return_free_memory() {
+#ifdef __GLIBC__
+  malloc_trim(0);
+#endif
 }
 
 }  // namespace accel::detail

@@ -15,4 +15,7 @@ int machine_cores();
 /// than parts, it gets one.
 void bind_to_share(int64_t index, int64_t parts);
 
+/// Hands memory that the C library keeps for later back to the system.
+void return_free_memory();
+
 }  // namespace accel::detail

@@ -1,6 +1,7 @@
 # The accel command. It does not link LibTorch, so it starts at once.
 add_executable(accel_cli
   ../base/text_file.cpp
+  ../checkpoint/safetensors_header.cpp
   ../config/document.cpp
   ../config/files.cpp
   ../config/flags.cpp
@@ -8,6 +9,7 @@ add_executable(accel_cli
   ../config/resolve.cpp
   config_command.cpp
   env_command.cpp
+  estimate_command.cpp
   hostfile.cpp
   job_command.cpp
   launch.cpp
@@ -21,7 +23,8 @@ add_executable(accel_cli
 )
 add_executable(accel::cli ALIAS accel_cli)
 accel_set_warnings(accel_cli)
-target_link_libraries(accel_cli PRIVATE accel_core Iconv::Iconv yaml-cpp::yaml-cpp util)
+target_link_libraries(accel_cli PRIVATE
+  accel_core Iconv::Iconv nlohmann_json::nlohmann_json yaml-cpp::yaml-cpp util)
 set_target_properties(accel_cli PROPERTIES
   OUTPUT_NAME accel EXPORT_NAME cli RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/bin")
 

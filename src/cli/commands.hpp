@@ -12,6 +12,7 @@ int launch_command(Words words);
 int test_command(Words words);
 int config_command(Words words);
 int env_command(Words words);
+int estimate_memory_command(Words words);
 
 // Not for users: mpirun starts the first for each rank, that starts the second, and that the
 // program.

@@ -12,18 +12,21 @@ namespace {
 
 constexpr std::string_view help = R"(Usage: accel COMMAND [ARGUMENTS]
 
-  launch   Start a program on several ranks
-  config   Write a config file, or show what one resolves to
-  env      Describe this set-up, for a bug report
-  test     Check that training on several ranks works here
+  launch            Start a program on several ranks
+  config            Write a config file, or show what one resolves to
+  env               Describe this set-up, for a bug report
+  estimate-memory   Show what each sharding strategy needs for a model
+  test              Check that training on several ranks works here
 
 `accel COMMAND --help` says more. `accel --version` prints the version.
 )";
 
 int dispatch(Words words) {
   const std::map<std::string, int (*)(Words)> commands{
-      {"launch", launch_command}, {"config", config_command},     {"env", env_command},
-      {"test", test_command},     {"stand-in", stand_in_command}, {"run-rank", run_rank_command}};
+      {"launch", launch_command},    {"config", config_command},
+      {"env", env_command},          {"estimate-memory", estimate_memory_command},
+      {"test", test_command},        {"stand-in", stand_in_command},
+      {"run-rank", run_rank_command}};
   if (words.empty() || words[0] == "--help" || words[0] == "-h" || words[0] == "help") {
     fmt::print(words.empty() ? stderr : stdout, "{}", help);
     return words.empty() ? 2 : 0;
@@ -35,7 +38,7 @@ int dispatch(Words words) {
   if (const auto found = commands.find(words[0]); found != commands.end()) {
     return found->second(words.subspan(1));
   }
-  const std::vector<std::string> names{"launch", "config", "env", "test"};
+  const std::vector<std::string> names{"launch", "config", "env", "estimate-memory", "test"};
   fail("{} is not a command. Did you mean {}?", printable(words[0]), nearest(words[0], names));
 }
 

@@ -101,7 +101,7 @@ Placement place_ranks(const Config& config, const Environment& environment) {
          placement.machines, placement.ranks);
   }
   if (const int64_t replicas = config.integer("dp_replicate_size");
-      replicas > 1 && replicas != placement.ranks) {
+      placement.ranks % replicas != 0) {
     fail("{} asks for {} replicas, but the job has {} rank(s)",
          config.find("dp_replicate_size")->origin.place, replicas, placement.ranks);
   }

@@ -99,9 +99,31 @@ at::Tensor Communicator::allocate(int64_t count, at::ScalarType dtype) {
   return at::zeros({count}, dtype);
 }
 
+void Communicator::stream(Pattern pattern, int64_t bytes, Fill fill, Take take) {
+  constexpr int64_t staging_bytes = int64_t{4} << 20;
+  constexpr int64_t least_per_row = int64_t{64} << 10;
+  const int64_t most = std::max(round_up(staging_bytes / size_, 64), least_per_row);
+  if (!staging_.defined()) staging_ = at::zeros({2, most * size_}, at::kByte);
+  for (int64_t begin = 0; begin < bytes; begin += most) {
+    const Range stretch{.begin = begin, .end = std::min(bytes, begin + most)};
+    const auto rows = staging_.narrow(1, 0, stretch.size() * size_).unflatten(1, {size_, -1});
+    if (pattern == Pattern::AllGather) {
+      fill(rank_, stretch, rows[0][0]);
+      all_gather(rows[1], rows[0][0]);
+    } else {
+      for (int other = 0; other < size_; ++other) {
+        if (other != rank_) fill(other, stretch, rows[0][other]);
+      }
+      all_to_all(rows[1], rows[0]);
+    }
+    take(stretch, rows[1].unbind());
+  }
+}
+
 void Communicator::require_same(std::string_view operation, std::string_view remedy) {
   ++operations_;
   if (size_ == 1) return;
+  if (before_operation_) before_operation_();
   const int64_t own = fingerprint(operation);
   if (std::ranges::count(all_gather_number(own), own) == size_) return;
 

@@ -5,10 +5,14 @@
 #include <ATen/core/Tensor.h>
 
 #include <cstdint>
+#include <functional>
 #include <memory>
+#include <span>
 #include <string>
 #include <string_view>
 #include <vector>
+
+#include "base/integers.hpp"
 
 namespace accel::detail {
 
@@ -60,6 +64,18 @@ class Communicator {
   /// r.
   virtual void all_to_all(const at::Tensor& received, const at::Tensor& sent) = 0;
 
+  /// Writes a stretch of this rank's bytes for `destination` into `row`.
+  using Fill = c10::function_ref<void(int destination, Range bytes, const at::Tensor& row)>;
+  /// Reads that stretch of each rank's bytes for this one.
+  using Take = c10::function_ref<void(Range bytes, std::span<const at::Tensor> rows)>;
+  enum class Pattern : std::uint8_t {
+    AllGather,  ///< All ranks get the same, and `fill` is told this rank.
+    AllToAll,   ///< A rank sends nothing to itself, and its own row has no meaning.
+  };
+  /// Sends `bytes` bytes to each rank through a buffer of bounded size, in stretches that begin at
+  /// multiples of 64. Rows are byte vectors, and valid only during a callback.
+  virtual void stream(Pattern pattern, int64_t bytes, Fill fill, Take take);
+
   /// Tensors between one pair of ranks arrive in order. `send` may block until they are received.
   virtual void send(const at::Tensor& tensor, int destination) = 0;
   virtual void receive(const at::Tensor& tensor, int source) = 0;
@@ -88,6 +104,10 @@ class Communicator {
   /// operation opens with this one exchange, ranks that have gone different ways find out.
   void require_same(std::string_view operation, std::string_view remedy = {});
 
+  /// Has `require_same` call this first. It is for work that other ranks may need of this one
+  /// before they can arrive.
+  void before_each_operation(std::function<void()> work) { before_operation_ = std::move(work); }
+
   /// Every rank's bytes, of any lengths.
   std::vector<std::string> all_gather_bytes(std::string_view bytes);
   std::string broadcast_bytes(std::string bytes, int root);
@@ -100,6 +120,8 @@ class Communicator {
   int rank_;
   int size_;
   int64_t operations_ = 0;
+  std::function<void()> before_operation_;
+  at::Tensor staging_;
 };
 
 /// The group of this process alone.

@@ -20,6 +20,8 @@ constexpr int64_t cache_line_bytes = 64;
 constexpr int64_t scratch_bytes = int64_t{2} << 20;
 // A block is still in the cache when its result is copied to the other ranks.
 constexpr int64_t block_bytes = int64_t{128} << 10;
+// What a rank posts at once in a stream. The others read it from the cache.
+constexpr int64_t turn_bytes = int64_t{512} << 10;
 
 class SharedWindowCommunicator final : public Communicator {
  public:
@@ -57,6 +59,30 @@ class SharedWindowCommunicator final : public Communicator {
   }
   void all_to_all(const at::Tensor& received, const at::Tensor& sent) override {
     parts_.mpi->all_to_all(received, sent);
+  }
+  void stream(Pattern pattern, int64_t bytes, Fill fill, Take take) override {
+    if (!spans_hosts() && !std::exchange(asked_for_mailboxes_, true)) {
+      mailboxes_ = parts_.local->allocate(2 * turn_bytes * size());
+    }
+    if (!mailboxes_) return Communicator::stream(pattern, bytes, fill, take);
+    const bool is_gather = pattern == Pattern::AllGather;
+    const int64_t most = is_gather ? turn_bytes : turn_bytes / size() / 64 * 64;
+    std::vector<at::Tensor> rows(size());
+    for (int64_t begin = 0; begin < bytes; begin += most, ++turns_) {
+      const Range stretch{.begin = begin, .end = std::min(bytes, begin + most)};
+      // Mailboxes alternate. One is written again two barriers later, when all have read it.
+      const auto row = [&](int64_t source, int64_t destination) {
+        const int64_t mailbox = ((2 * source) + (turns_ % 2)) * turn_bytes;
+        return at::from_blob(mailboxes_->data() + mailbox + (is_gather ? 0 : destination * most),
+                             {stretch.size()}, at::kByte);
+      };
+      for (int other = 0; other < size(); ++other) {
+        if ((other == rank()) == is_gather) fill(other, stretch, row(rank(), other));
+        rows[other] = row(other, rank());
+      }
+      parts_.local->barrier();
+      take(stretch, rows);
+    }
   }
   void send(const at::Tensor& tensor, int destination) override {
     parts_.mpi->send(tensor, destination);
@@ -161,6 +187,9 @@ class SharedWindowCommunicator final : public Communicator {
   Parts parts_;
   std::vector<std::weak_ptr<SharedSegment>> segments_;
   OneTimeWarning shortage_;
+  std::shared_ptr<SharedSegment> mailboxes_;
+  bool asked_for_mailboxes_ = false;
+  int64_t turns_ = 0;
 };
 
 }  // namespace

@@ -1,5 +1,7 @@
 #include "config/config.hpp"
 
+#include <algorithm>
+
 #include "base/report.hpp"
 #include "base/text.hpp"
 #include "config/values.hpp"
@@ -55,6 +57,11 @@ std::string Config::text(std::string_view id) const {
 
 int64_t Config::integer(std::string_view id) const { return parse_integer(text(id)).value_or(0); }
 double Config::number(std::string_view id) const { return parse_number(text(id)).value_or(0); }
+
+int64_t Config::choice(std::string_view id) const {
+  const auto choices = choices_of(*key_named(id).row);
+  return std::ranges::find(choices, text(id)) - choices.begin();
+}
 
 bool Config::applies(const Key& key) const {
   const auto gate = split(key.section->gate, '=');

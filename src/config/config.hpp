@@ -51,6 +51,8 @@ class Config {
   /// 0 for a key with neither.
   [[nodiscard]] int64_t integer(std::string_view id) const;
   [[nodiscard]] double number(std::string_view id) const;
+  /// The value's place among its key's choices.
+  [[nodiscard]] int64_t choice(std::string_view id) const;
 
   /// Whether the key's section is in use.
   [[nodiscard]] bool applies(const Key& key) const;
@@ -63,6 +65,12 @@ class Config {
   std::map<const Key*, Value> values_;
   std::vector<std::string> errors_;
 };
+
+/// For an enum that lists its values in the order of the key's choices.
+template <typename Enum>
+Enum choice_of(const Config& config, std::string_view id) {
+  return static_cast<Enum>(config.choice(id));
+}
 
 /// Throws one error that lists the problems, if there are any.
 void fail_on(const std::vector<std::string>& problems);

@@ -6,8 +6,6 @@ namespace {
 
 using enum Type;
 
-constexpr std::string_view tunes_sharding = "it only tunes sharding";
-
 Section mpirun() {
   return {.title = "mpirun",
           .path = "mpirun_config",
@@ -33,17 +31,18 @@ Section fsdp() {
                      "HYBRID_SHARD=4 HYBRID_SHARD_ZERO2=5"),
           sets(Boolean, "offload_params=false", "offload_params"),
           sets(Boolean, "activation_checkpointing", "activation_checkpointing"),
-          notice(Choice, "auto_wrap_policy=NO_WRAP", tunes_sharding)
+          sets(Choice, "auto_wrap_policy", "auto_wrap_policy")
               .among("TRANSFORMER_BASED_WRAP SIZE_BASED_WRAP NO_WRAP"),
-          notice(List, "transformer_layer_cls_to_wrap", tunes_sharding),
-          notice(Whole, "min_num_params=100000000", tunes_sharding),
-          notice(Text, "ignored_modules", tunes_sharding),
-          notice(Choice, "backward_prefetch=NO_PREFETCH", tunes_sharding)
+          sets(List, "transformer_layer_cls_to_wrap", "transformer_layer_cls_to_wrap"),
+          sets(Whole, "min_num_params=100000000", "min_num_params"),
+          sets(Text, "ignored_modules", "ignored_modules"),
+          sets(Choice, "backward_prefetch", "backward_prefetch")
               .among("BACKWARD_PRE=1 BACKWARD_POST=2 NO_PREFETCH=3")
               .also("backward_prefetch_policy"),
-          notice(Boolean,
-                 "forward_prefetch=false use_orig_params=true cpu_ram_efficient_loading=true",
-                 tunes_sharding),
+          sets(Boolean, "forward_prefetch", "forward_prefetch"),
+          notice(Boolean, "use_orig_params=true", "a model always keeps its own parameters"),
+          notice(Boolean, "cpu_ram_efficient_loading=true",
+                 "the program chooses that with init_empty_weights"),
           notice(Choice, "state_dict_type=FULL_STATE_DICT", "state dicts are always whole")
               .among("FULL_STATE_DICT=1 LOCAL_STATE_DICT=2 SHARDED_STATE_DICT=3"),
           notice(Boolean, "sync_module_states=true", "all ranks always get rank 0's weights"),
@@ -85,7 +84,7 @@ Section megatron() {
           sets(Boolean, "use_distributed_optimizer=false", "sharding_strategy",
                "true:SHARD_OPTIMIZER false:"),
           sets(Boolean, "optimizer_cpu_offload=false", "offload_optimizer"),
-          refusal(Boolean, "use_custom_fsdp=false", "sharding"),
+          refusal(Boolean, "use_custom_fsdp=false", "Megatron's own FSDP"),
           refusal(Count, "num_micro_batches=1 decoder_last_pipeline_num_layers",
                   "pipeline parallelism"),
           refusal(Count, "context_parallel_size=1", "context parallelism"),

@@ -7,7 +7,7 @@ namespace {
 using enum Type;
 
 constexpr std::string_view in_use = "distributed_type=DEEPSPEED";
-constexpr std::string_view tunes_sharding = "it only tunes sharding";
+constexpr std::string_view tunes_sharding = "it only tunes DeepSpeed's sharding";
 constexpr std::string_view tunes_offloading = "it only tunes offloading";
 constexpr std::string_view tunes_traffic = "it only tunes DeepSpeed's communication";
 
@@ -40,7 +40,9 @@ Section inline_map() {
               refusal(List, "deepspeed_moe_layer_cls_names", "expert parallelism"),
               notice(Text, "offload_optimizer_nvme_path=none offload_param_nvme_path=none",
                      tunes_offloading),
-              notice(Boolean, "zero3_init_flag=false zero3_save_16bit_model=false", tunes_sharding),
+              notice(Boolean, "zero3_init_flag=false",
+                     "the program chooses that with init_empty_weights"),
+              notice(Boolean, "zero3_save_16bit_model=false", tunes_sharding),
               notice(Text, "deepspeed_multinode_launcher=pdsh", "mpirun starts the ranks"),
           }};
 }

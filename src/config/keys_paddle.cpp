@@ -62,7 +62,7 @@ Section amp() {
 }
 
 Section sharding() {
-  constexpr std::string_view tunes = "it only tunes sharding";
+  constexpr std::string_view tunes = "it only tunes Paddle's sharding";
   return category(
       "strategy.sharding", "strategy.sharding.enable=true",
       {enable(),
@@ -70,8 +70,9 @@ Section sharding() {
             "1:SHARD_OPTIMIZER 2:SHARD_GRAD_OP 3:FULL_SHARD")
            .among("1 2 3"),
        sets(Count, "degree=8", "dp_shard_size"),
+       sets(Boolean, "enable_overlap=false", "overlap_communication", "false:"),
        notice(Boolean,
-              "enable_overlap=false enable_hierarchical_comm=false enable_tuning=false "
+              "enable_hierarchical_comm=false enable_tuning=false "
               "release_gradients=false enable_tensor_fusion=false save_unbalanced_param=true",
               tunes),
        notice(Count,

@@ -16,7 +16,7 @@ Section training() {
              "Rank 0's buffers are broadcast when a window closes"),
       effect(Positive, "bucket_cap_mb=25", "The most gradient data in one reduction, in MiB"),
       effect(Boolean, "overlap_communication",
-             "Reductions run during backward; by default only between hosts")
+             "Traffic runs beside computation; by default only between hosts")
           .unset_by("auto"),
       effect(Choice, "transport=auto", "`mpi` does without shared memory").among("auto mpi"),
       effect(Positive, "timeout=1800", "Seconds that a rank waits for the others before it throws"),
@@ -44,10 +44,22 @@ Section training() {
           .among("no=false=off=none fp16=float16 bf16=bfloat16 power_sgd=powersgd"),
       effect(Count, "power_sgd_rank=4", "The width of PowerSGD's factors"),
       effect(Whole, "power_sgd_start=10", "Exact reductions before PowerSGD begins"),
-      refusal(Choice, "sharding_strategy=NO_SHARD", "sharding")
+      effect(Choice, "sharding_strategy=NO_SHARD", "What each rank keeps only its own part of")
           .among("NO_SHARD SHARD_OPTIMIZER SHARD_GRAD_OP FULL_SHARD HYBRID_SHARD "
                  "HYBRID_SHARD_ZERO2"),
-      refusal(Count, "dp_shard_size=1", "sharding"),
+      effect(Count, "dp_shard_size=1", "Above 1, the ranks that divide one copy of the model"),
+      effect(Count, "dp_replicate_size=1", "Above 1, the number of copies"),
+      effect(Choice, "auto_wrap_policy",
+             "Which modules' weights are gathered together; by default accel chooses")
+          .among("TRANSFORMER_BASED_WRAP SIZE_BASED_WRAP NO_WRAP"),
+      effect(List, "transformer_layer_cls_to_wrap", "The classes for `TRANSFORMER_BASED_WRAP`"),
+      effect(Whole, "min_num_params=100000000", "The least size for `SIZE_BASED_WRAP`"),
+      effect(Text, "ignored_modules", "A regular expression for modules that stay replicated"),
+      effect(Choice, "backward_prefetch",
+             "When backward gathers the next unit; by default `BACKWARD_PRE` if traffic overlaps")
+          .among("BACKWARD_PRE BACKWARD_POST NO_PREFETCH"),
+      effect(Boolean, "forward_prefetch",
+             "Forward gathers the next unit early; by default if traffic overlaps"),
       refusal(Count, "tp_size=1", "tensor parallelism"),
       refusal(Count, "pp_size=1", "pipeline parallelism"),
       refusal(Boolean, "offload_optimizer=false offload_params=false", "offloading"),
@@ -75,7 +87,6 @@ Section launching() {
           effect(Count, "num_machines", "By default all of the hostfile or Slurm allocation, or 1")
               .also("nnodes"),
           effect(Whole, "machine_rank=0", "Machine 0 starts all ranks").also("node_rank"),
-          effect(Count, "dp_replicate_size", "Above 1, the number of ranks must match it"),
           effect(Count, "num_cpu_threads_per_process",
                  "By default `OMP_NUM_THREADS`, or else an even share of the cores"),
           effect(Switch, "enable_cpu_affinity=false", "Binds each rank to its share of the cores"),

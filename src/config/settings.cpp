@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <limits>
+#include <regex>
 
 #include "base/report.hpp"
 #include "base/text.hpp"
@@ -27,12 +28,6 @@ std::string text_of(const Key& key, const Value& value) {
   } else {
     return fmt::format("{}", fmt::join(value, ","));
   }
-}
-
-template <typename Enum>
-Enum choice_of(const Config& config, std::string_view id) {
-  const auto choices = choices_of(*key_named(id).row);
-  return static_cast<Enum>(std::ranges::find(choices, config.text(id)) - choices.begin());
 }
 
 std::optional<bool> boolean_of(const Config& config, std::string_view id) {
@@ -70,6 +65,15 @@ void read_options(Config& config, const Options& options) {
   take("comm_hook", options.comm_hook);
   take("power_sgd_rank", options.power_sgd_rank);
   take("power_sgd_start", options.power_sgd_start);
+  take("sharding_strategy", options.sharding_strategy);
+  take("dp_shard_size", options.dp_shard_size);
+  take("dp_replicate_size", options.dp_replicate_size);
+  take("auto_wrap_policy", options.auto_wrap_policy);
+  take("transformer_layer_cls_to_wrap", options.transformer_layer_cls_to_wrap);
+  take("min_num_params", options.min_num_params);
+  take("ignored_modules", options.ignored_modules);
+  take("backward_prefetch", options.backward_prefetch);
+  take("forward_prefetch", options.forward_prefetch);
 }
 
 // The launcher cannot check these, since the program may still supply the missing half.
@@ -77,6 +81,28 @@ void check_combinations(Config& config) {
   if (config.text("amp_level") == "o2" && config.text("mixed_precision") == "no") {
     config.add_error(fmt::format("{} is o2, which needs mixed_precision fp16 or bf16",
                                  config.find("amp_level")->origin.place));
+  }
+  if (const Value* size = config.find("dp_shard_size"); size != nullptr && size->text != "1") {
+    const Key& strategy = key_named("sharding_strategy");
+    if (config.find(strategy) == nullptr) config.set(strategy, "FULL_SHARD", size->origin);
+    if (config.text(strategy.id) == "NO_SHARD") {
+      config.add_error(fmt::format("{} is {}, but {} is NO_SHARD", size->origin.place, size->text,
+                                   config.find(strategy)->origin.place));
+    }
+  }
+  if (config.text("comm_hook") != "no" && config.text("sharding_strategy") != "NO_SHARD") {
+    config.add_error(fmt::format("{} compresses whole gradients, so it needs NO_SHARD, not {}",
+                                 config.find("comm_hook")->origin.place,
+                                 config.text("sharding_strategy")));
+  }
+}
+
+bool is_regular_expression(const std::string& text) {
+  try {
+    const std::regex parsed(text);
+    return true;
+  } catch (const std::regex_error&) {
+    return false;
   }
 }
 
@@ -102,7 +128,73 @@ ScalerSettings scaler_of(const Config& config) {
       .dynamic = config.is_true("scaler_dynamic")};
 }
 
+ShardingSettings sharding_of(const Config& config, const Options& options) {
+  ShardingSettings sharding{
+      .strategy = choice_of<ShardingStrategy>(config, "sharding_strategy"),
+      .shard_size = config.integer("dp_shard_size"),
+      .replicate_size = config.integer("dp_replicate_size"),
+      .units = {.classes = split(config.text("transformer_layer_cls_to_wrap"), ','),
+                .min_num_params = config.integer("min_num_params"),
+                .is_unit = options.is_unit,
+                .ignored_modules = config.text("ignored_modules")},
+      .forward_prefetch = boolean_of(config, "forward_prefetch")};
+  if (config.find("backward_prefetch") != nullptr) {
+    sharding.backward_prefetch = choice_of<BackwardPrefetch>(config, "backward_prefetch");
+  }
+  if (config.find("auto_wrap_policy") != nullptr) {
+    sharding.units.policy = choice_of<AutoWrapPolicy>(config, "auto_wrap_policy");
+  } else if (!sharding.units.classes.empty()) {
+    sharding.units.policy = AutoWrapPolicy::TRANSFORMER_BASED_WRAP;
+  } else if (config.find("min_num_params") != nullptr) {
+    sharding.units.policy = AutoWrapPolicy::SIZE_BASED_WRAP;
+  }
+  return sharding;
+}
+
+// The ranks on each host, if all hosts have as many and each host's are consecutive.
+std::optional<int64_t> common_host_size(const std::vector<int64_t>& hosts) {
+  const int64_t size = std::ranges::count(hosts, hosts.front());
+  for (int64_t rank = 0; rank < std::ssize(hosts); ++rank) {
+    const bool starts_host = rank == 0 || hosts[rank] != hosts[rank - 1];
+    if (starts_host != (rank % size == 0)) return std::nullopt;
+  }
+  return std::ssize(hosts) % size == 0 ? std::optional(size) : std::nullopt;
+}
+
 }  // namespace
+
+int zero_stage(ShardingStrategy strategy) {
+  if (strategy == ShardingStrategy::HYBRID_SHARD) return 3;
+  return strategy == ShardingStrategy::HYBRID_SHARD_ZERO2 ? 2 : static_cast<int>(strategy);
+}
+
+int choose_shard_size(const ShardingSettings& settings, const std::vector<int64_t>& hosts) {
+  const int64_t ranks = std::ssize(hosts);
+  int64_t size = ranks;
+  if (settings.strategy == ShardingStrategy::NO_SHARD) {
+    size = 1;
+  } else if (settings.shard_size > 1) {
+    size = settings.shard_size;
+  } else if (settings.replicate_size > 1) {
+    size = std::max<int64_t>(ranks / settings.replicate_size, 1);
+  } else if (settings.strategy >= ShardingStrategy::HYBRID_SHARD) {
+    const auto per_host = common_host_size(hosts);
+    if (!per_host) {
+      fail(
+          "hybrid sharding divides a model within each host, but the hosts do not all hold the "
+          "same number of consecutive ranks. Set dp_shard_size.");
+    }
+    size = *per_host;
+  }
+  if (ranks % size != 0) {
+    fail("dp_shard_size is {}, which does not divide the job's {} rank(s)", size, ranks);
+  }
+  if (settings.replicate_size > 1 && settings.replicate_size * size != ranks) {
+    fail("dp_replicate_size {} x dp_shard_size {} does not match the job's {} rank(s)",
+         settings.replicate_size, size, ranks);
+  }
+  return static_cast<int>(size);
+}
 
 void check_ranges(Config& config) {
   const auto require = [&](std::string_view id, bool holds, std::string_view need) {
@@ -117,6 +209,8 @@ void check_ranges(Config& config) {
   require("scaler_min_scale", config.number("scaler_min_scale") <= Float::max(), "a float32");
   require("scaler_growth_factor", config.number("scaler_growth_factor") > 1, "above 1");
   require("scaler_backoff_factor", config.number("scaler_backoff_factor") < 1, "below 1");
+  require("ignored_modules", is_regular_expression(config.text("ignored_modules")),
+          "a regular expression");
   require("no_recompute_segments",
           std::ranges::all_of(split(config.text("no_recompute_segments"), ','),
                               [](const auto& item) { return parse_integer(item) >= 0; }),
@@ -148,6 +242,7 @@ Settings resolve_settings(const Options& options, const Environment& environment
                     .comm_hook = choice_of<DDPCommunicationHookType>(config, "comm_hook"),
                     .power_sgd_rank = config.integer("power_sgd_rank"),
                     .power_sgd_start = config.integer("power_sgd_start"),
+                    .sharding = sharding_of(config, options),
                     .description = describe(config)};
   if (config.find("seed") != nullptr) settings.seed = config.integer("seed");
   for (const auto& item : split(config.text("no_recompute_segments"), ',')) {

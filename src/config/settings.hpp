@@ -23,6 +23,32 @@ struct ScalerSettings {
   bool dynamic = false;
 };
 
+struct UnitSettings {
+  /// Unset if accel chooses.
+  std::optional<AutoWrapPolicy> policy{};
+  std::vector<std::string> classes{};
+  int64_t min_num_params = 0;
+  std::function<bool(const ModuleSummary&)> is_unit{};
+  std::string ignored_modules{};
+};
+
+struct ShardingSettings {
+  ShardingStrategy strategy{};
+  /// 1 where it is left open.
+  int64_t shard_size = 1;
+  int64_t replicate_size = 1;
+  UnitSettings units{};
+  std::optional<BackwardPrefetch> backward_prefetch{};
+  std::optional<bool> forward_prefetch{};
+};
+
+/// ZeRO's number for it, from 0 to 3.
+int zero_stage(ShardingStrategy strategy);
+
+/// The size of the mesh's shard axis. `hosts` has a number for each rank's host. Throws if the
+/// settings do not fit that many ranks.
+int choose_shard_size(const ShardingSettings& settings, const std::vector<int64_t>& hosts);
+
 /// `Options` with the launcher's choices and the schema's defaults filled in.
 struct Settings {
   int64_t gradient_accumulation_steps = 0;
@@ -43,6 +69,7 @@ struct Settings {
   DDPCommunicationHookType comm_hook{};
   int64_t power_sgd_rank = 0;
   int64_t power_sgd_start = 0;
+  ShardingSettings sharding{};
 
   /// Everything that ranks must agree on.
   std::string description{};

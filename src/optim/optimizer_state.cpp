@@ -1,5 +1,7 @@
 #include "optim/optimizer_state.hpp"
 
+#include <accel/sharding.hpp>
+
 #include <torch/optim.h>
 
 #include "optim/fused_step.hpp"
@@ -8,9 +10,10 @@ namespace accel::detail {
 
 using namespace torch::optim;
 
-bool is_stock_element_wise(const Optimizer& optimizer) {
+bool is_element_wise(const Optimizer& optimizer) {
   return has_fused_kernel(optimizer) || typeid(optimizer) == typeid(Adagrad) ||
-         typeid(optimizer) == typeid(RMSprop);
+         typeid(optimizer) == typeid(RMSprop) ||
+         dynamic_cast<const ElementWiseOptimizer*>(&optimizer) != nullptr;
 }
 
 std::vector<at::Tensor*> tensors_in(OptimizerParamState& state) {

@@ -1,7 +1,6 @@
 #include "parallel/data_parallel.hpp"
 
 #include <algorithm>
-#include <unordered_map>
 #include <unordered_set>
 
 #include "base/report.hpp"
@@ -11,20 +10,14 @@
 namespace accel::detail {
 namespace {
 
-std::vector<at::Tensor> tensors_of(const NamedTensors& named) {
-  std::vector<at::Tensor> tensors;
-  tensors.reserve(named.size());
-  for (const auto& [name, tensor] : named) tensors.push_back(tensor);
-  return tensors;
+// A sharded weight may have a whole gradient that awaits its reduction, besides its shard's.
+template <typename Function>
+void for_each_gradient(Parameter& parameter, Function function) {
+  function(parameter.weight.mutable_grad(), parameter.set_aside);
+  if (parameter.sharded) function(parameter.original.mutable_grad(), parameter.sharded->set_aside);
 }
 
 }  // namespace
-
-DataParallel::DataParallel(std::shared_ptr<Communicator> ranks, c10::Device device,
-                           GradientReducer::Settings settings)
-    : ranks_(std::move(ranks)),
-      device_(device),
-      reducer_(std::make_shared<GradientReducer>(ranks_, settings)) {}
 
 Replicas DataParallel::replicas() {
   std::erase_if(replicas_, [](const auto& replica) { return replica.expired(); });
@@ -34,79 +27,18 @@ Replicas DataParallel::replicas() {
 std::vector<Parameter*> DataParallel::parameters() {
   std::vector<Parameter*> all;
   for (const auto& replica : replicas()) {
-    for (const auto& parameter : replica->parameters) all.push_back(parameter.get());
+    const auto own = replica->all_parameters();
+    all.insert(all.end(), own.begin(), own.end());
   }
   return all;
-}
-
-std::shared_ptr<Replica> DataParallel::replicate(std::string_view call,
-                                                 const NamedTensors& parameters,
-                                                 std::function<NamedTensors()> buffers) {
-  auto replica = std::make_shared<Replica>();
-  std::unordered_map<void*, std::shared_ptr<Replica>> owners;
-  for (const auto& owner : replicas()) {
-    for (const auto& parameter : owner->parameters) owners[identity(parameter->weight)] = owner;
-  }
-
-  std::string signature(call);
-  std::vector<at::Tensor> fresh;
-  const auto take = [&](const std::string& name, const at::Tensor& tensor) {
-    if (tensor.device() != device_ || tensor.layout() != at::kStrided) {
-      fail("{} needs dense tensors on {}, but {} is a {} tensor on {}", call, device_.str(), name,
-           c10::str(tensor.layout()), tensor.device().str());
-    }
-    signature += fmt::format(", {} {}", name, describe(tensor));
-    // Gradients travel in memory order.
-    if (!tensor.is_contiguous()) signature += c10::str(" strides ", tensor.strides());
-    fresh.push_back(tensor);
-  };
-  for (const auto& [name, weight] : parameters) {
-    const auto [entry, is_new] = owners.try_emplace(identity(weight), replica);
-    if (!is_new) {
-      if (entry->second != replica && std::ranges::count(replica->owners, entry->second) == 0) {
-        replica->owners.push_back(entry->second);
-      }
-      continue;
-    }
-    if (!weight.is_leaf()) {
-      fail(
-          "{} found that {} was computed from another tensor, so it never gets a gradient. Use "
-          "Module::to() rather than Tensor::to() on a parameter.",
-          call, name);
-    }
-    take(name, weight);
-    Parameter& parameter = *replica->parameters.emplace_back(std::make_unique<Parameter>());
-    parameter.name = name;
-    parameter.weight = weight;
-    parameter.hook =
-        std::make_unique<GradientHook>(weight, [reducer = std::weak_ptr(reducer_), &parameter] {
-          if (const auto alive = reducer.lock()) alive->on_gradient(parameter);
-        });
-  }
-  if (buffers) {
-    for (const auto& [name, buffer] : buffers()) take(name, buffer);
-    replica->buffers = [buffers = std::move(buffers)] { return tensors_of(buffers()); };
-  }
-
-  ranks_->require_same(signature, "Build the same model on all ranks.");
-  copy_from_first_rank(*ranks_, fresh);
-  replicas_.push_back(replica);
-  return replica;
-}
-
-void DataParallel::lower_weights(const ModelTensors& model, at::ScalarType dtype) {
-  const auto lowerable = find_lowerable(model);
-  for (Parameter* parameter : parameters()) {
-    if (!lowerable.contains(identity(parameter->weight))) continue;
-    parameter->master = std::make_unique<MasterWeight>(parameter->weight, dtype);
-  }
 }
 
 std::vector<Parameter*> DataParallel::parameters_of(std::span<const at::Tensor> weights) {
   std::unordered_set<void*> chosen;
   for (const auto& weight : weights) chosen.insert(identity(weight));
   auto found = parameters();
-  std::erase_if(found, [&](Parameter* known) { return !chosen.contains(identity(known->weight)); });
+  std::erase_if(found,
+                [&](Parameter* known) { return !chosen.contains(identity(known->original)); });
   return found;
 }
 
@@ -129,11 +61,18 @@ void DataParallel::average_weights(const std::vector<Parameter*>& parameters) {
 
 void DataParallel::drop_gradients() {
   reducer_->settle();
+  if (sharding_) sharding_->group().gatherer.evict_all();
   for (Parameter* parameter : parameters()) {
-    parameter->weight.mutable_grad().reset();
-    parameter->set_aside.reset();
+    for_each_gradient(*parameter, [](at::Tensor& gradient, at::Tensor& set_aside) {
+      gradient.reset();
+      set_aside.reset();
+    });
     parameter->touched = false;
   }
+}
+
+void DataParallel::accumulate_gradients(const std::function<void()>& backward, bool may_send) {
+  sharding_ ? sharding_->run_backward(backward, may_send && mixes_early()) : backward();
 }
 
 void DataParallel::reduce_gradients(const std::function<void()>& backward, double loss_scale) {
@@ -142,14 +81,38 @@ void DataParallel::reduce_gradients(const std::function<void()>& backward, doubl
     for (Parameter* parameter : parameters()) parameter->touched = false;
     return;
   }
-  reducer_->begin(replicas(), loss_scale);
+  const Replicas all = replicas();
+  reducer_->begin(all, loss_scale);
   try {
-    backward();
+    sharding_ ? sharding_->run_backward(backward, /*reduces=*/true) : backward();
   } catch (...) {
     reducer_->abandon();
     throw;
   }
   reducer_->finish();
+
+  Replicas shards;
+  for (const auto& replica : all) {
+    if (replica->shards) shards.push_back(replica->shards);
+  }
+  if (shard_reducer_) {
+    shard_reducer_->begin(shards, loss_scale);
+    shard_reducer_->finish();
+  }
+  for (const auto& replica : shards) {
+    for (const auto& parameter : replica->parameters) parameter->touched = false;
+  }
+}
+
+void DataParallel::publish(std::span<const at::Tensor> weights) {
+  if (!sharding_ && !low_precision_) return;
+  auto updated = parameters_of(weights);
+  std::erase_if(updated,
+                [](const Parameter* parameter) { return !parameter->weight.grad().defined(); });
+  for (const Parameter* parameter : updated) {
+    if (parameter->master) parameter->master->publish();
+  }
+  if (sharding_) sharding_->publish(updated);
 }
 
 void DataParallel::broadcast_buffers() {
@@ -168,6 +131,7 @@ void DataParallel::broadcast_buffers() {
 
 bool DataParallel::has_local_gradients() {
   return std::ranges::any_of(parameters(), [&](const Parameter* parameter) {
+    if (parameter->sharded) return parameter->sharded->has_whole_gradient();
     // One process has no slots to compare with.
     return gradient_ranks().size() == 1 ? parameter->touched && parameter->weight.grad().defined()
                                         : parameter->has_local_gradient();
@@ -180,34 +144,48 @@ void DataParallel::distrust_gradients() {
 
 void DataParallel::set_gradients_aside() {
   for (Parameter* parameter : parameters()) {
-    parameter->set_aside = std::exchange(parameter->weight.mutable_grad(), {});
+    for_each_gradient(*parameter, [](at::Tensor& gradient, at::Tensor& set_aside) {
+      set_aside = std::exchange(gradient, {});
+    });
     parameter->touched = false;
   }
 }
 
 void DataParallel::scale_gradients(double factor) {
-  for (const Parameter* parameter : parameters()) {
-    if (parameter->weight.grad().defined()) parameter->weight.mutable_grad().mul_(factor);
+  for (Parameter* parameter : parameters()) {
+    for_each_gradient(*parameter, [&](const at::Tensor& gradient, const at::Tensor& /*set_aside*/) {
+      if (gradient.defined()) gradient.mul_(factor);
+    });
   }
 }
 
 void DataParallel::restore_gradients() {
   for (Parameter* parameter : parameters()) {
-    auto earlier = std::exchange(parameter->set_aside, {});
-    if (!earlier.defined()) continue;
-    at::Tensor& gradient = parameter->weight.mutable_grad();
-    gradient = gradient.defined() ? gradient.add_(earlier) : earlier;
-    parameter->touched = true;
+    for_each_gradient(*parameter, [&](at::Tensor& gradient, at::Tensor& set_aside) {
+      auto earlier = std::exchange(set_aside, {});
+      if (!earlier.defined()) return;
+      gradient = gradient.defined() ? gradient.add_(earlier) : earlier;
+      parameter->touched = true;
+    });
   }
 }
 
 void DataParallel::drop_set_aside(std::span<const at::Tensor> weights) {
-  for (Parameter* parameter : parameters_of(weights)) parameter->set_aside.reset();
+  for (Parameter* parameter : parameters_of(weights)) {
+    for_each_gradient(*parameter,
+                      [](auto& /*gradient*/, at::Tensor& set_aside) { set_aside.reset(); });
+  }
+}
+
+void DataParallel::require_none_summoned(std::string_view call) {
+  if (std::ranges::none_of(parameters(), &Parameter::is_summoned)) return;
+  fail("{} cannot run inside summon_full_params(). Train outside it.", call);
 }
 
 std::optional<std::string> DataParallel::find_cleared_gradient() {
   for (const Parameter* parameter : parameters()) {
-    if (parameter->touched && !parameter->weight.grad().defined()) return parameter->name;
+    const bool has_any = parameter->weight.grad().defined() || parameter->original.grad().defined();
+    if (parameter->touched && !has_any) return parameter->name;
   }
   return std::nullopt;
 }

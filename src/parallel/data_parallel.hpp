@@ -2,47 +2,64 @@
 
 #include <accel/detail/model_tensors.hpp>
 
+#include <c10/util/ScopeExit.h>
+
 #include <memory>
 #include <span>
 #include <vector>
 
 #include "comm/communicator.hpp"
+#include "config/settings.hpp"
 #include "parallel/gradient_reducer.hpp"
 #include "parallel/replica.hpp"
+#include "parallel/sharding/sharding.hpp"
+#include "state/job.hpp"
 
 namespace accel::detail {
 
-/// The data-parallel engine: the tensors that every rank holds, and what happens to their
-/// gradients. A replica is registered for as long as someone holds it.
+/// The data-parallel engine: the tensors that ranks hold whole or in shards, and what happens to
+/// their gradients. A replica is registered for as long as someone holds it.
 class DataParallel {
  public:
   /// Collective.
-  DataParallel(std::shared_ptr<Communicator> ranks, c10::Device device,
-               GradientReducer::Settings settings);
+  DataParallel(const Job& job, const Settings& settings);
 
-  /// Collective. Checks that all ranks hold the same tensors, and gives those that are not
-  /// registered yet rank 0's values. `call` names the operation in errors.
-  std::shared_ptr<Replica> replicate(std::string_view call, const NamedTensors& parameters,
-                                     std::function<NamedTensors()> buffers);
-  /// Keeps the weights that allow it in `dtype` from now on, with float32 masters.
-  void lower_weights(const ModelTensors& model, at::ScalarType dtype);
+  /// Collective. Check that all ranks hold the same tensors, and give those that are not registered
+  /// yet rank 0's values. A model's are then sharded or lowered as the settings say.
+  std::shared_ptr<Replica> add_model(const ModelTensors& model);
+  std::shared_ptr<Replica> add_optimizer(const NamedTensors& weights);
 
   [[nodiscard]] std::vector<Parameter*> parameters();
-  /// The registered ones among these weights, each once.
+  /// The registered ones among the program's tensors, each once.
   [[nodiscard]] std::vector<Parameter*> parameters_of(std::span<const at::Tensor> weights);
 
+  /// Must be alive around every call below that concerns gradients.
+  [[nodiscard]] auto hide_placeholders() {
+    if (sharding_) sharding_->hide_placeholders();
+    return c10::make_scope_exit([this] {
+      if (sharding_) sharding_->show_placeholders();
+    });
+  }
+
+  /// Runs a `backward` that closes no window. Collective if `mixes_early()` and it `may_send`.
+  void accumulate_gradients(const std::function<void()>& backward, bool may_send);
+  /// Whether ranks add up each other's gradients before a window closes.
+  [[nodiscard]] bool mixes_early() const { return sharding_ && sharding_->stage() >= 2; }
   /// Collective. Runs `backward`, then averages all gradients across `gradient_ranks()`.
   void reduce_gradients(const std::function<void()>& backward, double loss_scale);
   /// Collective. Drops every gradient, and whatever a failed step left under way.
   void drop_gradients();
+
+  /// Collective. Makes the program's tensors follow the masters or shards that a step has updated.
+  void publish(std::span<const at::Tensor> weights);
+  /// Collective.
+  void broadcast_buffers();
 
   /// While this is set each rank keeps its own gradients, so the replicas drift apart.
   void set_local(bool local) { is_local_ = local; }
   [[nodiscard]] bool is_local() const { return is_local_; }
   /// Collective. Brings the trainable ones among these back together.
   void average_weights(const std::vector<Parameter*>& parameters);
-  /// Collective.
-  void broadcast_buffers();
 
   /// Whether backward or the program has made a gradient since the last reduction.
   [[nodiscard]] bool has_local_gradients();
@@ -57,21 +74,36 @@ class DataParallel {
   void drop_set_aside(std::span<const at::Tensor> weights);
   /// The name of a weight whose accumulated gradient has been cleared behind accel's back, if any.
   [[nodiscard]] std::optional<std::string> find_cleared_gradient();
+  /// Throws if the program is looking at whole weights.
+  void require_none_summoned(std::string_view call);
 
   [[nodiscard]] Communicator& ranks() const { return *ranks_; }
   /// Those whose gradients are averaged at present.
   [[nodiscard]] Communicator& gradient_ranks() const { return is_local_ ? *alone_ : *ranks_; }
   [[nodiscard]] c10::Device device() const { return device_; }
   [[nodiscard]] GradientReducer& reducer() const { return *reducer_; }
+  /// Null if the shard axis has one rank.
+  [[nodiscard]] Sharding* sharding() const { return sharding_.get(); }
 
  private:
   Replicas replicas();
+  std::shared_ptr<Replica> add(std::string_view call, const NamedTensors& weights,
+                               const ModelTensors* model);
+  /// Takes a model's weights away from optimizers that were prepared before it.
+  Replicas release_from_optimizers(const ModelTensors& model);
 
   std::shared_ptr<Communicator> ranks_;
   std::shared_ptr<Communicator> alone_ = make_single_communicator();
   bool is_local_ = false;
   c10::Device device_;
+  /// What weights that are not sharded are kept in.
+  std::optional<at::ScalarType> low_precision_;
   std::shared_ptr<GradientReducer> reducer_;
+  /// Set under every sharding strategy, so that one process finds the same mistakes as many.
+  std::optional<UnitPlanner> planner_;
+  std::unique_ptr<Sharding> sharding_;
+  /// Averages shards' gradients along the replicate axis. Null unless both axes have several ranks.
+  std::unique_ptr<GradientReducer> shard_reducer_;
   std::vector<std::weak_ptr<Replica>> replicas_;
 };
 

@@ -22,6 +22,11 @@ Range extent(const at::Tensor& tensor) {
 
 }  // namespace
 
+std::optional<at::ScalarType> dtype_of(PrecisionType precision) {
+  if (precision == PrecisionType::NO) return std::nullopt;
+  return precision == PrecisionType::FP16 ? at::kHalf : at::kBFloat16;
+}
+
 MasterWeight::MasterWeight(at::Tensor weight, at::ScalarType dtype)
     : weight_(std::move(weight)), master_(untracked(weight_)) {
   replace_data(weight_, master_.to(dtype), at::kFloat);
@@ -49,6 +54,8 @@ void MasterWeight::publish() {
   untracked(weight_).copy_(untracked(master_));
   bump_version(weight_);
 }
+
+void MasterWeight::overwrite(const at::Tensor& values) const { untracked(master_).copy_(values); }
 
 void take_changes(const at::Tensor& master, const at::Tensor& rounded) {
   const auto expected = master.to(rounded.dtype());

@@ -1,12 +1,16 @@
 #pragma once
 
 #include <accel/detail/model_tensors.hpp>
+#include <accel/options.hpp>
 
 #include <ATen/core/Tensor.h>
 
 #include <unordered_set>
 
 namespace accel::detail {
+
+/// Nothing for `PrecisionType::NO`.
+std::optional<at::ScalarType> dtype_of(PrecisionType precision);
 
 /// While alive, keeps a float32 weight in low precision. Its gradient stays float32, and its exact
 /// values live on in a master copy for the optimizer.
@@ -22,6 +26,8 @@ class MasterWeight {
   const at::Tensor& current();
   /// Rounds the master into the weight.
   void publish();
+  /// The caller must round the same values into the weight.
+  void overwrite(const at::Tensor& values) const;
 
  private:
   at::Tensor weight_;

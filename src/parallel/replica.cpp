@@ -64,4 +64,19 @@ void Parameter::take_back_slot() {
   late = slot;
 }
 
+void Replica::add(std::string name, const at::Tensor& weight,
+                  std::function<void(Parameter&)> on_gradient) {
+  Parameter& parameter = *parameters.emplace_back(std::make_unique<Parameter>());
+  parameter.name = std::move(name);
+  parameter.original = parameter.weight = weight;
+  parameter.hook = std::make_unique<GradientHook>(
+      weight, [&parameter, on_gradient = std::move(on_gradient)] { on_gradient(parameter); });
+}
+
+std::vector<Parameter*> Replica::all_parameters() const {
+  std::vector<Parameter*> all = shards ? shards->all_parameters() : std::vector<Parameter*>();
+  for (const auto& parameter : parameters) all.push_back(parameter.get());
+  return all;
+}
+
 }  // namespace accel::detail

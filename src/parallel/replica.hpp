@@ -13,14 +13,20 @@
 namespace accel::detail {
 
 struct Bucket;
+class ShardedWeight;
 
-/// A trainable tensor that all ranks hold alike, and its gradient's way through a reduction.
+/// One of the program's weights, and its gradient's way through a reduction.
 struct Parameter {
   std::string name;
+  at::Tensor original;
+  /// The tensor whose gradient is averaged: the original, or this rank's shard of it.
   at::Tensor weight;
   std::unique_ptr<GradientHook> hook;
-  /// Set if the weight is kept in low precision.
+  /// At most one of these is set.
   std::unique_ptr<MasterWeight> master;
+  std::shared_ptr<ShardedWeight> sharded;
+  /// The program has the original whole for now, whatever those two say.
+  bool is_summoned = false;
 
   /// Its place in a bucket, from the first reduction on.
   Bucket* bucket = nullptr;
@@ -40,7 +46,7 @@ struct Parameter {
   bool overflowed = false;
 
   [[nodiscard]] at::ScalarType gradient_dtype() const;
-  /// The tensor that holds the exact values: the master, or else the weight.
+  /// The tensor that holds the exact values: the master, or else `weight`.
   [[nodiscard]] at::Tensor exact_values() const;
   /// Whether the gradient is something other than the result of the last reduction.
   [[nodiscard]] bool has_local_gradient() const;
@@ -70,9 +76,17 @@ struct Bucket {
 
 /// The tensors of one model, or those that an optimizer has outside any model.
 struct Replica {
+  /// `on_gradient` is called each time that backward has added to the weight's gradient.
+  void add(std::string name, const at::Tensor& weight, std::function<void(Parameter&)> on_gradient);
+  /// With those in `shards`.
+  [[nodiscard]] std::vector<Parameter*> all_parameters() const;
+
+  bool is_optimizers = false;
   std::vector<std::unique_ptr<Parameter>> parameters;
   std::vector<std::unique_ptr<Bucket>> buckets;
   std::function<std::vector<at::Tensor>()> buffers;
+  /// The sharded parameters, of which the ranks along the replicate axis hold the same part.
+  std::shared_ptr<Replica> shards;
   /// Replicas that were first to register parameters of this one.
   std::vector<std::shared_ptr<Replica>> owners;
 };

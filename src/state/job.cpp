@@ -58,21 +58,29 @@ Job join_job(const Settings& settings, const Environment& environment,
   const auto mpi = connect(settings, environment, lent_communicator);
   Job job;
   if (!mpi || mpi->size() == 1) {
+    choose_shard_size(settings.sharding, {0});
     job.world = make_single_communicator();
   } else {
     set_reporting_rank(mpi->rank());
     mpi->require_same("Accelerator(), " + settings.description, "Give all ranks the same options.");
     const auto hosts = mpi->all_gather_number(mpi->host());
-    job.state.distributed_type = DistributedType::MULTI_CPU;
+    const int shards = choose_shard_size(settings.sharding, hosts);
+    job.state.distributed_type = shards > 1 ? DistributedType::FSDP : DistributedType::MULTI_CPU;
     job.state.num_processes = mpi->size();
     job.state.process_index = mpi->rank();
     job.state.local_process_index =
         static_cast<int>(std::count(hosts.begin(), hosts.begin() + mpi->rank(), mpi->host()));
-    job.state.mesh = Mesh({1, mpi->size(), 1, 1}, mpi->rank(), mpi->size());
+    job.state.mesh = Mesh({1, mpi->size() / shards, shards, 1}, mpi->rank(), mpi->size());
     share_cores(static_cast<int>(std::ranges::count(hosts, mpi->host())), environment);
     job.world = settings.transport == Transport::Mpi
                     ? mpi
                     : make_shared_window_communicator(mpi, mpi->host());
+    if (shards > 1) {
+      job.shard_ranks = job.world->split(job.state.mesh.coordinate(Axis::Replicate));
+      job.replicate_ranks = shards == mpi->size()
+                                ? make_single_communicator()
+                                : job.world->split(job.state.mesh.coordinate(Axis::Shard));
+    }
   }
   job.state.mixed_precision = settings.mixed_precision;
   job.state.backend = job.world->transport();

@@ -15,6 +15,9 @@ namespace accel::detail {
 struct Job {
   AcceleratorState state;
   std::shared_ptr<Communicator> world;
+  /// This rank's neighbours along each axis. Both are null unless the shard axis is longer than 1.
+  std::shared_ptr<Communicator> shard_ranks;
+  std::shared_ptr<Communicator> replicate_ranks;
 };
 
 /// Connects to the other ranks: those of the lent MPI communicator if there is one, else those that

@@ -3,6 +3,10 @@
 #include <c10/util/ScopeExit.h>
 #include <torch/library.h>
 
+#include <algorithm>
+
+#include "torch_internals/storage_guard.hpp"
+
 namespace accel::detail {
 namespace {
 
@@ -28,7 +32,46 @@ void register_fallback() {
   }();
 }
 
+struct KeySetOf : c10::TensorImpl {
+  static c10::DispatchKeySet& get(const at::Tensor& tensor) {
+    return tensor.unsafeGetTensorImpl()->*&KeySetOf::key_set_;
+  }
+};
+
+// Closes the guards that it has opened, also if the operation throws.
+class OpenGuards {
+ public:
+  struct Use {
+    std::shared_ptr<StorageGuard> guard;
+    bool writes = false;
+  };
+
+  explicit OpenGuards(std::span<const Use> uses) : uses_(uses) {}
+  OpenGuards(const OpenGuards&) = delete;
+  OpenGuards& operator=(const OpenGuards&) = delete;
+  ~OpenGuards() {
+    while (opened_ > 0) {
+      const Use& use = uses_[--opened_];
+      use.guard->close(use.writes);
+    }
+  }
+
+  void open() {
+    for (; opened_ < uses_.size(); ++opened_) uses_[opened_].guard->open();
+  }
+
+ private:
+  std::span<const Use> uses_;
+  size_t opened_ = 0;
+};
+
 }  // namespace
+
+void set_intercepted(const at::Tensor& tensor, bool intercepted) {
+  if (intercepted) register_fallback();
+  c10::DispatchKeySet& keys = KeySetOf::get(tensor);
+  keys = intercepted ? keys.add(key) : keys.remove(key);
+}
 
 std::span<c10::IValue> Operation::arguments() const {
   return std::span(stack_).last(handle_.schema().arguments().size());
@@ -51,8 +94,45 @@ bool Operation::writes(size_t argument) const {
   return false;
 }
 
+bool Operation::needs_no_data() const {
+  const c10::FunctionSchema& schema = handle_.schema();
+  const c10::AliasInfo* alias = schema.arguments().front().alias_info();
+  if (alias != nullptr && !alias->isWrite()) return true;
+  if (handle_.hasTag(at::Tag::inplace_view)) return name() != "aten::set_";
+  const auto is_tensor = [](const c10::Argument& result) {
+    return result.type()->kind() == c10::TypeKind::TensorType ||
+           !result.type()->containedTypes().empty();
+  };
+  if (name() == "aten::requires_grad_" || name() == "aten::data") return true;
+  return std::ranges::none_of(schema.returns(), is_tensor) &&
+         handle_.hasKernelForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd);
+}
+
+void Operation::run() {
+  c10::SmallVector<OpenGuards::Use, 4> uses;
+  const auto values = arguments();
+  for (size_t index = 0; index < values.size(); ++index) {
+    for_each_tensor(values[index], [&](const at::Tensor& tensor) {
+      if (auto guard = guard_of(tensor)) uses.push_back({std::move(guard), writes(index)});
+    });
+  }
+  if (uses.empty() || needs_no_data()) return handle_.redispatchBoxed(keys_ & later_keys, &stack_);
+  for (const auto& use : uses) {
+    if (use.guard->intercept(*this)) return;
+  }
+  OpenGuards guards({uses.data(), uses.size()});
+  guards.open();
+  {
+    const c10::impl::ExcludeDispatchKeyGuard inner_operations_pass(key);
+    handle_.redispatchBoxed(keys_ & later_keys, &stack_);
+  }
+  for (const auto& use : uses) {
+    if (use.writes) use.guard->keep_writes();
+  }
+}
+
 void Operation::proceed() {
-  if (chain.empty()) return handle_.redispatchBoxed(keys_ & later_keys, &stack_);
+  if (chain.empty()) return run();
   Interceptor* next = chain.back();
   chain.pop_back();
   update_key();

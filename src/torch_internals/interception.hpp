@@ -19,6 +19,7 @@ class Operation {
 
   /// Such as "aten::add", without the overload.
   [[nodiscard]] std::string_view name() const { return handle_.schema().name(); }
+  [[nodiscard]] const c10::OperatorHandle& handle() const { return handle_; }
   /// Valid before `proceed` or `answer`.
   [[nodiscard]] std::span<c10::IValue> arguments() const;
   /// Valid after them.
@@ -26,16 +27,24 @@ class Operation {
   /// Whether the operation writes to this argument.
   [[nodiscard]] bool writes(size_t argument) const;
 
-  /// Hands it to the next interceptor, or else runs it.
+  /// Hands it to the next interceptor, or else to its arguments' `StorageGuard`s, and runs it.
   void proceed();
   /// In place of `proceed`, for an operator with one result.
   void answer(c10::IValue result);
 
  private:
+  void run();
+  /// Whether it only makes views or reads metadata itself, whatever the operations that it calls
+  /// do.
+  [[nodiscard]] bool needs_no_data() const;
+
   const c10::OperatorHandle& handle_;
   c10::DispatchKeySet keys_;
   torch::jit::Stack& stack_;
 };
+
+/// Makes all operations on this tensor, and on views made of it later, pass through here or not.
+void set_intercepted(const at::Tensor& tensor, bool intercepted);
 
 /// Calls `visit` on a tensor, or on each tensor of a list, if it is defined.
 void for_each_tensor(const c10::IValue& value, c10::function_ref<void(const at::Tensor&)> visit);

@@ -5,6 +5,9 @@
 #include <fmt/ranges.h>
 #include <torch/csrc/autograd/variable.h>
 
+#include "torch_internals/interception.hpp"
+#include "torch_internals/storage_guard.hpp"
+
 namespace accel::detail {
 
 void* identity(const at::Tensor& tensor) { return tensor.unsafeGetTensorImpl(); }
@@ -57,9 +60,17 @@ const void* storage_identity(const at::Tensor& tensor) {
   return tensor.has_storage() ? tensor.storage().unsafeGetStorageImpl() : nullptr;
 }
 
+uint64_t digest(const at::Tensor& tensor) {
+  const auto values = untracked(tensor).cpu();
+  const auto dense = is_dense(values) ? values : values.contiguous();
+  return std::hash<std::string_view>()(
+      {static_cast<const char*>(dense.const_data_ptr()), dense.nbytes()});
+}
+
 void replace_data(const at::Tensor& leaf, const at::Tensor& data, at::ScalarType gradient_dtype) {
   auto gradient = std::exchange(leaf.mutable_grad(), {});
   leaf.set_data(data);
+  set_intercepted(leaf, guard_of(data) != nullptr);
   // A dtype that was once set no longer follows the tensor through a later Module::to().
   auto* meta = torch::autograd::impl::materialize_autograd_meta(leaf);
   meta->grad_dtype_.reset();

@@ -43,6 +43,9 @@ void move_to_own_memory(const at::Tensor& tensor);
 /// Equal for a tensor and all its views. Null for a tensor without storage, such as a sparse one.
 const void* storage_identity(const at::Tensor& tensor);
 
+/// A hash of its values, in memory order if it is dense. Equal in all processes of one program.
+uint64_t digest(const at::Tensor& tensor);
+
 /// Gives a leaf other data, whose dtype may differ. Its gradient stays, and autograd goes on making
 /// gradients of `gradient_dtype`.
 void replace_data(const at::Tensor& leaf, const at::Tensor& data, at::ScalarType gradient_dtype);

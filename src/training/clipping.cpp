@@ -8,6 +8,24 @@
 #include "torch_internals/tensors.hpp"
 
 namespace accel::detail {
+namespace {
+
+at::Tensor norm_of_norms(const std::vector<at::Tensor>& norms, double order) {
+  return at::linalg_vector_norm(at::stack(norms), order);
+}
+
+at::Tensor norm_of(const std::vector<at::Tensor>& gradients, double order) {
+  if (gradients.empty()) return at::zeros({});
+  // The norm of 16-bit gradients can overflow their dtype.
+  std::vector<at::Tensor> wide;
+  wide.reserve(gradients.size());
+  for (const auto& gradient : gradients) {
+    wide.push_back(gradient.element_size() == 2 ? gradient.to(at::kFloat) : gradient);
+  }
+  return norm_of_norms(norm_each(wide, order), order);
+}
+
+}  // namespace
 
 std::vector<at::Tensor> gradients_of(const std::vector<at::Tensor>& weights) {
   std::vector<at::Tensor> gradients;
@@ -22,27 +40,49 @@ std::vector<at::Tensor> gradients_of(const std::vector<at::Tensor>& weights) {
   return gradients;
 }
 
-at::Tensor total_norm(const std::vector<at::Tensor>& gradients, double order) {
-  if (gradients.empty()) return at::zeros({});
-  // The norm of 16-bit gradients can overflow their dtype.
-  std::vector<at::Tensor> wide;
-  wide.reserve(gradients.size());
-  for (const auto& gradient : gradients) {
-    wide.push_back(gradient.element_size() == 2 ? gradient.to(at::kFloat) : gradient);
+GradientSet::GradientSet(DataParallel& engine, const std::vector<at::Tensor>& weights)
+    : engine_(engine) {
+  const auto hidden = engine.hide_placeholders();
+  whole_ = gradients_of(weights);
+  if (engine.sharding() == nullptr) return;
+  std::vector<at::Tensor> shards;
+  for (const Parameter* parameter : engine.parameters_of(weights)) {
+    if (!parameter->sharded) continue;
+    shards.push_back(parameter->weight);
+    shard_dtype_ = c10::promoteTypes(shard_dtype_.value_or(at::kFloat),
+                                     c10::toRealValueType(parameter->weight.scalar_type()));
   }
-  return at::linalg_vector_norm(at::stack(norm_each(wide, order)), order);
+  shards_ = gradients_of(shards);
 }
 
-void clip_to_norm(const std::vector<at::Tensor>& gradients, const at::Tensor& norm, double limit) {
+at::Tensor GradientSet::local_norm(double order) const {
+  return norm_of_norms({norm_of(whole_, order), norm_of(shards_, order)}, order);
+}
+
+at::Tensor GradientSet::norm(double order) const {
+  if (!shard_dtype_) return norm_of(whole_, order);
+  engine_.ranks().require_same(fmt::format("clip_grad_norm_(), of order {}", order));
+  Communicator& ranks = engine_.sharding()->group().exchange.ranks();
+  const auto own = norm_of(shards_, order).to(engine_.device(), *shard_dtype_);
+  const auto all = at::empty({ranks.size()}, own.options());
+  ranks.all_gather(all, own);
+  return norm_of_norms({norm_of(whole_, order), at::linalg_vector_norm(all, order)}, order);
+}
+
+void GradientSet::clip_to_norm(const at::Tensor& norm, double limit) const {
   constexpr double epsilon = 1e-6;  // As in LibTorch.
   const auto factor = (norm + epsilon).reciprocal_().mul_(limit).clamp_max_(1);
   // On the CPU, reading the factor costs nothing and usually saves a pass over all gradients.
   if (factor.is_cpu() && factor.item<double>() == 1) return;
-  for (const auto& gradient : gradients) gradient.mul_(factor);
+  for (const auto* gradients : {&whole_, &shards_}) {
+    for (const auto& gradient : *gradients) gradient.mul_(factor);
+  }
 }
 
-void clip_to_value(const std::vector<at::Tensor>& gradients, double limit) {
-  for (const auto& gradient : gradients) gradient.clamp_(-limit, limit);
+void GradientSet::clip_to_value(double limit) const {
+  for (const auto* gradients : {&whole_, &shards_}) {
+    for (const auto& gradient : *gradients) gradient.clamp_(-limit, limit);
+  }
 }
 
 }  // namespace accel::detail

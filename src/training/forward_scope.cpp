@@ -34,11 +34,6 @@ c10::IValue widened(const c10::IValue& value) {
 
 }  // namespace
 
-std::optional<at::ScalarType> dtype_of(PrecisionType precision) {
-  if (precision == PrecisionType::NO) return std::nullopt;
-  return precision == PrecisionType::FP16 ? at::kHalf : at::kBFloat16;
-}
-
 struct ForwardScope::Active {
   std::optional<AutocastScope> autocast;
   std::optional<SyncBatchNormScope> batch_norm;

@@ -4,7 +4,6 @@
 
 #include <optional>
 
-#include "config/settings.hpp"
 #include "parallel/sync_batch_norm.hpp"
 
 namespace accel::detail {
@@ -16,7 +15,5 @@ struct ForwardMode {
   /// Empty unless all BatchNorm layers are to be synchronised.
   std::weak_ptr<BatchGroup> batch_group{};
 };
-
-std::optional<at::ScalarType> dtype_of(PrecisionType precision);
 
 }  // namespace accel::detail

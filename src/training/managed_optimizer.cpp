@@ -25,6 +25,8 @@ ManagedOptimizer::ManagedOptimizer(torch::optim::Optimizer& optimizer,
                                    const std::shared_ptr<TrainingStep>& step)
     : optimizer_(optimizer), step_(step) {
   register_weights(*step);
+  step->engine().require_none_summoned("prepare(optimizer)");
+  const OnMasters refuses_or_fits_state(optimizer_, step->engine());
 }
 
 ManagedOptimizer::~ManagedOptimizer() {
@@ -54,7 +56,7 @@ void ManagedOptimizer::register_weights(TrainingStep& step) {
   for (const at::Tensor& weight : current) {
     named.emplace_back(fmt::format("the optimizer's tensor #{}", named.size()), weight);
   }
-  replica_ = step.engine().replicate("prepare(optimizer)", named, nullptr);
+  replica_ = step.engine().add_optimizer(named);
   registered_ = std::move(current);
 }
 
@@ -74,8 +76,8 @@ void ManagedOptimizer::require_same_rates(TrainingStep& step) const {
 
 void ManagedOptimizer::clip(TrainingStep& step) const {
   if (const double limit = step.settings().gradient_clipping; limit > 0) {
-    const auto gradients = gradients_of(registered_);
-    clip_to_norm(gradients, total_norm(gradients, 2), limit);
+    const GradientSet gradients(step.engine(), registered_);
+    gradients.clip_to_norm(gradients.norm(2), limit);
   }
 }
 
@@ -99,11 +101,7 @@ void ManagedOptimizer::update(TrainingStep& step) {
   if (!applies) return;
   clip(step);
   run_optimizer(step);
-  if (step.settings().amp_level == AmpLevel::O2) {
-    for (const Parameter* parameter : engine.parameters_of(registered_)) {
-      if (parameter->master && parameter->weight.grad().defined()) parameter->master->publish();
-    }
-  }
+  engine.publish(registered_);
   forget_cast_weights();
   if (step.local_steps() > 0 && ++local_updates_ % step.local_steps() == 0) {
     engine.average_weights(engine.parameters_of(registered_));
@@ -118,7 +116,7 @@ void ManagedOptimizer::run_optimizer(TrainingStep& step) {
     optimizer_.step();
     return;
   }
-  HostGroup* host = step.engine().gradient_ranks().host_group();
+  HostGroup* host = on_masters.has_shards() ? nullptr : step.engine().gradient_ranks().host_group();
   for (const auto& updates : begin_fused_step(optimizer_)) {
     if (host != nullptr && shared_update_.apply(*host, optimizer_, updates)) continue;
     apply_whole_updates(optimizer_, updates);
@@ -151,11 +149,12 @@ at::Tensor ManagedOptimizer::step(const torch::optim::Optimizer::LossClosure& cl
     ranks.all_reduce(mean, ReduceOp::Mean);
     return mean;
   };
-  if (is_stock_element_wise(optimizer_)) {
+  if (is_element_wise(optimizer_)) {
     auto loss = evaluate();
     update(*step);
     return loss;
   }
+  const OnMasters refuses_shards(optimizer_, step->engine());
   const Settings& settings = step->settings();
   if (settings.scaler.enabled || settings.amp_level == AmpLevel::O2 || step->local_steps() > 0) {
     fail(

@@ -1,14 +1,53 @@
 #include "training/on_masters.hpp"
 
+#include <c10/util/Type.h>
+
 #include <unordered_map>
 
+#include "base/report.hpp"
 #include "optim/optimizer_state.hpp"
 #include "torch_internals/tensors.hpp"
 
 namespace accel::detail {
 namespace {
 
-void move_state(torch::optim::Optimizer& optimizer, const at::Tensor& from, const at::Tensor& to) {
+using torch::optim::Optimizer;
+
+// An entry among the state that keeps torch::save from writing one rank's part as if it were all.
+struct PartialState final : torch::optim::OptimizerCloneableParamState<PartialState> {
+  using OptimizerParamState::serialize;
+  void serialize(torch::serialize::OutputArchive& /*archive*/) const override {
+    fail("this optimizer's state is sharded, so torch::save() would write only one rank's part");
+  }
+
+  static void* key() {
+    static char unique = 0;
+    return &unique;
+  }
+};
+
+void require_element_wise(Optimizer& optimizer) {
+  if (is_element_wise(optimizer)) return;
+  fail(
+      "{} cannot train sharded weights, because it is not known to treat each element alone. Use "
+      "SGD, Adam, AdamW, Adagrad or RMSprop, or NO_SHARD. An optimizer of your own that does can "
+      "also derive from accel::ElementWiseOptimizer.",
+      c10::demangle(typeid(optimizer).name()));
+}
+
+// State may date from before prepare(), or have been loaded. Adagrad's is made in its constructor.
+void fit_state(Optimizer& optimizer, const Parameter& parameter, const at::Tensor& replacement) {
+  const auto state = optimizer.state().find(identity(parameter.original));
+  if (state == optimizer.state().end()) return;
+  for (at::Tensor* tensor : tensors_in(*state->second)) {
+    if (parameter.sharded && tensor->sizes() != replacement.sizes()) {
+      *tensor = parameter.sharded->layout().part_of(*tensor).clone();
+    }
+    if (tensor->dtype() != replacement.dtype()) *tensor = tensor->to(replacement.dtype());
+  }
+}
+
+void move_state(Optimizer& optimizer, const at::Tensor& from, const at::Tensor& to) {
   const auto found = optimizer.state().find(identity(from));
   if (found == optimizer.state().end()) return;
   auto state = std::move(found->second);
@@ -18,40 +57,42 @@ void move_state(torch::optim::Optimizer& optimizer, const at::Tensor& from, cons
 
 }  // namespace
 
-OnMasters::OnMasters(torch::optim::Optimizer& optimizer, DataParallel& engine)
-    : optimizer_(optimizer) {
-  std::unordered_map<void*, MasterWeight*> masters;
-  for (const Parameter* parameter : engine.parameters()) {
-    if (parameter->master) masters[identity(parameter->weight)] = parameter->master.get();
+OnMasters::OnMasters(Optimizer& optimizer, DataParallel& engine) : optimizer_(optimizer) {
+  std::unordered_map<void*, Parameter*> replaced;
+  for (Parameter* parameter : engine.parameters()) {
+    if (parameter->master || parameter->sharded)
+      replaced[identity(parameter->original)] = parameter;
   }
-  if (masters.empty()) return;
+  if (replaced.empty()) return;
   // All that can throw comes before the first swap.
-  std::vector<at::Tensor> replacements;
   for (auto& group : optimizer.param_groups()) {
     for (at::Tensor& weight : group.params()) {
-      const auto master = masters.find(identity(weight));
-      if (master == masters.end()) continue;
-      replacements.push_back(master->second->current());
-      swaps_.push_back({.place = &weight, .weight = weight});
-      const auto state = optimizer.state().find(identity(weight));
-      if (state == optimizer.state().end()) continue;
-      // Adagrad makes its state when it is constructed, perhaps from the low-precision weight.
-      for (at::Tensor* tensor : tensors_in(*state->second)) *tensor = tensor->to(at::kFloat);
+      const auto found = replaced.find(identity(weight));
+      if (found == replaced.end()) continue;
+      Parameter& parameter = *found->second;
+      if (parameter.sharded && !std::exchange(has_shards_, true)) require_element_wise(optimizer);
+      swaps_.push_back(
+          {&weight, &parameter,
+           parameter.sharded ? parameter.sharded->current() : parameter.master->current()});
+      fit_state(optimizer, parameter, swaps_.back().replacement);
     }
   }
-  for (size_t index = 0; index < swaps_.size(); ++index) {
-    const Swap& swap = swaps_[index];
-    *swap.place = replacements[index];
-    swap.place->mutable_grad() = swap.weight.grad();
-    move_state(optimizer, swap.weight, *swap.place);
+  optimizer.state().erase(PartialState::key());
+  for (const auto& [place, parameter, replacement] : swaps_) {
+    *place = replacement;
+    if (parameter->master) replacement.mutable_grad() = parameter->original.grad();
+    move_state(optimizer, parameter->original, replacement);
   }
 }
 
 OnMasters::~OnMasters() {
-  for (const Swap& swap : swaps_) {
-    move_state(optimizer_, *swap.place, swap.weight);
-    swap.place->mutable_grad().reset();
-    *swap.place = swap.weight;
+  for (const auto& [place, parameter, replacement] : swaps_) {
+    move_state(optimizer_, replacement, parameter->original);
+    if (parameter->master) replacement.mutable_grad().reset();
+    *place = parameter->original;
+  }
+  if (has_shards_ && !optimizer_.state().empty()) {
+    optimizer_.state()[PartialState::key()] = std::make_unique<PartialState>();
   }
 }
 

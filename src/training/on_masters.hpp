@@ -8,24 +8,29 @@
 
 namespace accel::detail {
 
-/// While alive, the optimizer holds each weight's master in its place, with the weight's gradient
-/// and state. At all other times it holds the program's own tensors, so that its groups can be
-/// read, extended and saved as usual.
+/// While alive, the optimizer holds each weight's master or shard in its place, with the weight's
+/// gradient and state. At all other times it holds the program's own tensors, so that its groups
+/// can be read and extended as usual.
 class OnMasters {
  public:
+  /// Cuts down state that is still whole. Throws if the optimizer cannot work on shards.
   OnMasters(torch::optim::Optimizer& optimizer, DataParallel& engine);
   OnMasters(const OnMasters&) = delete;
   OnMasters& operator=(const OnMasters&) = delete;
   ~OnMasters();
 
+  [[nodiscard]] bool has_shards() const { return has_shards_; }
+
  private:
   struct Swap {
     at::Tensor* place;
-    at::Tensor weight;
+    Parameter* parameter;
+    at::Tensor replacement;
   };
 
   torch::optim::Optimizer& optimizer_;
   std::vector<Swap> swaps_;
+  bool has_shards_ = false;
 };
 
 }  // namespace accel::detail

@@ -8,35 +8,13 @@
 #include "torch_internals/tensors.hpp"
 
 namespace accel::detail {
-namespace {
 
-GradientReducer::Settings reducer_settings(Communicator& ranks, const Settings& settings) {
-  constexpr double mebibyte = 1 << 20;
-  constexpr double largest_cap = 1e9;  // Keeps "no limit" within an integer.
-  // On one host, backward and the reduction would only take turns on the same cores.
-  bool overlap = settings.overlap_communication.value_or(ranks.spans_hosts()) && ranks.size() > 1;
-  if (overlap && ranks.all_reduce_number(ranks.allows_threads() ? 1 : 0, ReduceOp::Min) == 0) {
-    if (settings.overlap_communication) {
-      fail(
-          "overlap_communication needs MPI_THREAD_MULTIPLE. Ask for it in MPI_Init_thread(), or "
-          "leave the option unset.");
-    }
-    overlap = false;
-  }
-  return {.bucket_bytes =
-              static_cast<int64_t>(std::min(settings.bucket_cap_mb, largest_cap) * mebibyte),
-          .overlap = overlap};
-}
-
-}  // namespace
-
-TrainingStep::TrainingStep(const std::shared_ptr<Communicator>& ranks, c10::Device device,
-                           const Settings& settings)
+TrainingStep::TrainingStep(const Job& job, const Settings& settings)
     : settings_(settings),
-      engine_(ranks, device, reducer_settings(*ranks, settings)),
+      engine_(job, settings),
       window_(settings.gradient_accumulation_steps),
       scaling_(settings.scaler),
-      batch_group_(std::make_shared<BatchGroup>(BatchGroup{.ranks = ranks})) {
+      batch_group_(std::make_shared<BatchGroup>(BatchGroup{.ranks = job.world})) {
   engine_.reducer().set_hook(make_comm_hook(settings));
 }
 
@@ -51,6 +29,7 @@ void TrainingStep::set_local_steps(int64_t steps) {
 }
 
 void TrainingStep::start_afresh() {
+  const auto hidden = engine_.hide_placeholders();
   engine_.drop_gradients();
   scaling_.reset();
   window_ = Window(settings_.gradient_accumulation_steps);
@@ -74,12 +53,18 @@ void TrainingStep::backward(const at::Tensor& loss, std::optional<double> weight
   if (weight && no_sync_depth_ > 0 && (!in_micro_batch_ || window_.closes())) {
     fail("backward() cannot weigh a loss across ranks under no_sync(). Use accumulate() instead.");
   }
+  engine_.require_none_summoned("backward()");
+  const auto hidden = engine_.hide_placeholders();
   if (!in_micro_batch_) begin_lone_micro_batch();
   if (settings_.activation_checkpointing == true && !has_marked_region_) {
     about_regions_(
         "activation_checkpointing is on, but the model marks no region to recompute. In its "
         "forward(), replace `x = block(x)` by `x = accel::checkpoint(block, x)`.");
   }
+  // A rank that is still in forward joins exchanges, but has not got its window ready for the
+  // gradients that they would bring.
+  const bool sends = no_sync_depth_ == 0 && (window_.closes() || engine_.mixes_early());
+  if (sends && engine_.sharding() != nullptr) engine_.ranks().require_same("backward()");
   restart_segments();
   const auto plain = suspend_autocast(engine_.device().type());
 
@@ -92,7 +77,7 @@ void TrainingStep::backward(const at::Tensor& loss, std::optional<double> weight
   const auto run = [&] { run_backward(loss, factors.loss * scaling_.factor(), retain_graph); };
   if (window_.closes() && no_sync_depth_ == 0) return reduce(run);
   owes_reduction_ = true;
-  run();
+  engine_.accumulate_gradients(run, /*may_send=*/no_sync_depth_ == 0);
 }
 
 void TrainingStep::begin_lone_micro_batch() {
@@ -131,7 +116,8 @@ Window::Ranks TrainingStep::exchanges() {
   Window::Ranks ranks{
       .mean =
           by(ReduceOp::Mean, "backward(), with a weight or at the end of an accumulation window")};
-  if (batch_group_->has_mixed) ranks.max = by(ReduceOp::Max, "backward(), with a weight");
+  if (batch_group_->has_mixed || engine_.mixes_early())
+    ranks.max = by(ReduceOp::Max, "backward(), with a weight");
   return ranks;
 }
 
@@ -160,6 +146,8 @@ void TrainingStep::reduce(const std::function<void()>& backward) {
 }
 
 void TrainingStep::finish_gradients() {
+  engine_.require_none_summoned("a step or clipping");
+  const auto hidden = engine_.hide_placeholders();
   if (!window_.is_closed()) {
     const bool was_open = window_.is_open();
     if (!was_open && settings_.gradient_accumulation_steps > 1 && engine_.has_local_gradients()) {
@@ -176,6 +164,7 @@ void TrainingStep::finish_gradients() {
 void TrainingStep::finish_gradients(int64_t& last_seen) {
   finish_gradients();
   if (reductions_ == last_seen) {
+    const auto hidden = engine_.hide_placeholders();
     engine_.distrust_gradients();
     reduce([] {});
   }

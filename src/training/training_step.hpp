@@ -27,13 +27,12 @@ struct UpdateHistory {
   [[nodiscard]] bool last_was_skipped() const { return skipped_at > applied_at; }
 };
 
-/// Takes gradients from `backward` to the point where they are the same on all ranks, and tells
+/// Takes gradients from `backward` to the point where they are averaged over all ranks, and tells
 /// optimizers and schedulers when that is. Its calls are collective wherever they close a window.
 class TrainingStep {
  public:
   /// Collective.
-  TrainingStep(const std::shared_ptr<Communicator>& ranks, c10::Device device,
-               const Settings& settings);
+  TrainingStep(const Job& job, const Settings& settings);
 
   [[nodiscard]] DataParallel& engine() { return engine_; }
   [[nodiscard]] const Settings& settings() const { return settings_; }

@@ -89,7 +89,7 @@ TEST_F(TwoHosts, TrainLikeOneProcessThroughTheHierarchicalPath) {
       "launch", {std::filesystem::canonical("/proc/self/exe"),
                  "--gtest_filter=Parity.HoldsForAnMlp/*:Parity.HoldsWhenRanksTakeOther*"});
   EXPECT_TRUE(succeeded(parity));
-  EXPECT_TRUE(contains(parity.output, {"HoldsForAnMlp/Overlapped"}));
+  EXPECT_TRUE(contains(parity.output, {"HoldsForAnMlp/Overlapped", "HoldsForAnMlp/Hybrid"}));
 }
 
 TEST_F(TwoHosts, GetTheLaunchersVariablesAndFolderAndReportAFailure) {

@@ -6,6 +6,7 @@
 #include <thread>
 
 #include "comm/mpi_runtime.hpp"
+#include "comm/parts.hpp"
 #include "comm/shared_window_communicator.hpp"
 #include "support/checks.hpp"
 
@@ -57,6 +58,26 @@ TEST_P(Transport, GivesEachRankItsRowFromEveryRank) {
   group->all_to_all(received, rows_of(rank));
   for (int source = 0; source < size; ++source) {
     EXPECT_TRUE(close(received[source], rows_of(source).view({size, 7})[rank]));
+  }
+}
+
+TEST_P(Transport, GathersAndReducesListsOfUnevenParts) {
+  std::vector<detail::PartedTensor> tensors;
+  for (const auto dtype : {at::kFloat, at::kBFloat16, at::kComplexDouble}) {
+    for (const int64_t count : {1, 0, 5, 700'001}) {
+      const auto own = detail::even_part(count, size, rank);
+      tensors.push_back({.elements = count,
+                         .dtype = dtype,
+                         .part = at::ones({own.size()}, dtype),
+                         .whole = contribution(rank, count, at::kFloat).mul(size).to(dtype),
+                         .accumulates = count == 5});
+    }
+  }
+  detail::reduce_parts(*group, tensors);
+  detail::gather_parts(*group, tensors);
+  for (const auto& tensor : tensors) {
+    const auto sum = all_contributions(size, tensor.elements, at::kDouble).sum(0);
+    EXPECT_TRUE(close(tensor.whole, sum + (tensor.accumulates ? 1 : 0), 1e-5));
   }
 }
 

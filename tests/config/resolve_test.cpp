@@ -98,6 +98,33 @@ TEST_F(Resolving, TranslatesBothVersionsOfFsdp) {
   }
 }
 
+TEST_F(Resolving, TranslatesHowFsdpWraps) {
+  EXPECT_TRUE(shows(show("distributed_type: FSDP\nfsdp_config: {fsdp_backward_prefetch: 2,\n"
+                         "  fsdp_auto_wrap_policy: size_based_wrap, fsdp_min_num_params: 2000}"),
+                    {{"backward_prefetch", "BACKWARD_POST"},
+                     {"auto_wrap_policy", "SIZE_BASED_WRAP"},
+                     {"min_num_params", "2000"},
+                     {"forward_prefetch", "null"}}));
+  EXPECT_TRUE(rejected(show("ignored_modules: 'head('"), {"head(", "a regular expression"}));
+}
+
+TEST(Settings, ChooseTheShardAxisOrSayWhyNoneFits) {
+  using enum ShardingStrategy;
+  const auto size = [](const Options& options, const Numbers& hosts = {0, 0, 0, 3, 3, 3}) {
+    return detail::choose_shard_size(detail::resolve_settings(options, {}).sharding, hosts);
+  };
+  EXPECT_EQ(size({}), 1);
+  EXPECT_EQ(size({.sharding_strategy = SHARD_OPTIMIZER}), 6);
+  EXPECT_EQ(size({.sharding_strategy = HYBRID_SHARD}), 3);
+  EXPECT_EQ(size({.dp_shard_size = 2}), 2);
+  EXPECT_EQ(size({.sharding_strategy = FULL_SHARD, .dp_replicate_size = 2}), 3);
+  EXPECT_TRUE(refuses([&] { size({.dp_shard_size = 4}); }, {"4, which does not divide", "6 rank"}));
+  EXPECT_TRUE(refuses([&] { size({.dp_replicate_size = 2}); }, {"2 x dp_shard_size 1"}));
+  EXPECT_TRUE(
+      refuses([&] { size({.sharding_strategy = NO_SHARD, .dp_shard_size = 2}); }, {"is NO_SHARD"}));
+  EXPECT_TRUE(refuses([&] { size({.sharding_strategy = HYBRID_SHARD}, {0, 0, 2}); }, {"hosts"}));
+}
+
 TEST_F(Resolving, TranslatesDeepSpeedInlineAndFromJson) {
   const std::string start = "distributed_type: DEEPSPEED\ndeepspeed_config:\n";
   EXPECT_TRUE(shows(show(start + "  gradient_accumulation_steps: 4\n  gradient_clipping: auto\n" +

@@ -1,6 +1,5 @@
 #include "parallel/data_parallel.hpp"
 
-#include "comm/mpi_communicator.hpp"
 #include "support/training.hpp"
 
 namespace accel::tests {
@@ -139,10 +138,11 @@ TEST_F(DataParallel, TrainsATorchScriptModule) {
 
 TEST_F(DataParallel, StartsReductionsWhileBackwardRunsWhenItOverlaps) {
   ACCEL_REQUIRE_RANKS(2);
-  detail::DataParallel engine(detail::make_mpi_communicator(std::nullopt, detail::Seconds(60)),
-                              at::kCPU, {.bucket_bytes = 1, .overlap = true});
+  const auto settings =
+      detail::resolve_settings({.bucket_cap_mb = 1e-6, .overlap_communication = true}, {});
+  detail::DataParallel engine(detail::join_job(settings, {}, std::nullopt), settings);
   const auto net = make_mlp();
-  const auto replica = engine.replicate("test", net->named_parameters().pairs(), nullptr);
+  const auto replica = engine.add_model(detail::tensors_of(*net));
   for (int64_t update = 0; update < 3; ++update) {
     net.ptr()->zero_grad();
     engine.reduce_gradients([&] { loss_of(net, batch_at({update, 0, rank})).backward(); }, 1);

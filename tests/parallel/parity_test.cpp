@@ -1,10 +1,12 @@
-// Models of many kinds, under every way of reducing, against plain LibTorch in one process.
+// Models of many kinds, under every way of reducing and sharding, against plain LibTorch in one
+// process.
 #include "support/training.hpp"
 
 namespace accel::tests {
 namespace {
 
 using namespace torch::nn;
+using enum ShardingStrategy;
 
 struct Way {
   const char* name;
@@ -35,7 +37,7 @@ Recipe branching(const std::function<std::string(Place)>& uses) {
 }
 
 Problem convolutions() {
-  Sequential net(Conv2d(Conv2dOptions(1, 4, 3).padding(1)), GroupNorm(2, 4), Tanh(),
+  Sequential net(Conv2d(Conv2dOptions(1, 4, 3).padding(1)), GroupNorm(2, 4), Tanh(), BatchNorm2d(4),
                  Conv2d(Conv2dOptions(4, 3, {2, 3})), Flatten());
   net->to(at::kDouble);
   for (const auto& weight : net->parameters()) {
@@ -52,8 +54,53 @@ TEST_P(Parity, HoldsInFloat32) {
   EXPECT_TRUE(trains_like_one_process({.tolerance = 2e-5, .dtype = at::kFloat}));
 }
 
-TEST_P(Parity, HoldsForConvolutionsWithChannelsLastWeights) {
+TEST_P(Parity, HoldsForConvolutionsWithBatchNormAndChannelsLastWeights) {
   EXPECT_TRUE(trains_like_one_process({.make_problem = convolutions}));
+}
+
+TEST_P(Parity, HoldsForAnLstm) {
+  EXPECT_TRUE(trains_like_one_process({.make_problem = [] {
+    LSTM lstm(LSTMOptions(2, 3).num_layers(2));
+    lstm->to(at::kDouble);
+    return Problem{lstm.ptr(), [lstm](const Batch& batch, Place) mutable {
+                     const auto states = std::get<0>(lstm(batch.data.view({3, -1, 2})));
+                     return at::mse_loss(states[-1], batch.target);
+                   }};
+  }}));
+}
+
+TEST_P(Parity, HoldsForARecomputedTransformerEncoder) {
+  const auto encoder = [] {
+    const auto layer = TransformerEncoderLayerOptions(6, 2).dim_feedforward(7).dropout(0);
+    TransformerEncoder net(TransformerEncoderOptions(layer, 2));
+    net->to(at::kDouble);
+    return Problem{net.ptr(), [net](const Batch& batch, Place place) mutable {
+                     const auto inputs = batch.data.view({2, 2, 6});
+                     const auto outputs = place.update == 1 ? checkpoint(net, inputs) : net(inputs);
+                     return at::mse_loss(outputs.view({4, 6}).narrow(1, 0, 3), batch.target);
+                   }};
+  };
+  EXPECT_TRUE(trains_like_one_process({.make_problem = encoder, .updates = 3}));
+}
+
+TEST_P(Parity, HoldsForWeightsSmallerThanTheNumberOfRanks) {
+  EXPECT_TRUE(trains_like_one_process({.make_problem = [] {
+    Sequential net(Linear(6, 1), PReLU(), Linear(1, 3));
+    net->to(at::kDouble);
+    return Problem{net.ptr(), [net](const Batch& batch, Place) { return loss_of(net, batch); }};
+  }}));
+}
+
+TEST_P(Parity, HoldsWithClippingAndALossScale) {
+  Options options = GetParam().options;
+  options.scaler = {.enabled = true, .growth_interval = 2};
+  restart(options);
+  for (const double order : {2.0, std::numeric_limits<double>::infinity()}) {
+    EXPECT_TRUE(trains_like_one_process(
+        {.optimizers = {make_sgd},
+         .oracle_before_step = [&](const auto& all) { utils::clip_grad_norm_(all, 0.05, order); },
+         .before_step = [&](const auto& all) { accelerator->clip_grad_norm_(all, 0.05, order); }}));
+  }
 }
 
 TEST_P(Parity, HoldsWhenALayerRunsTwiceAndAnotherNever) {
@@ -123,17 +170,32 @@ TEST_P(Parity, HoldsForSparseGradients) {
 
 INSTANTIATE_TEST_SUITE_P(
     , Parity,
-    ::testing::Values(Way{"Default", {}},
-                      Way{"ManyBucketsAccumulating",
-                          {.gradient_accumulation_steps = 3, .bucket_cap_mb = tiny_buckets}},
-                      Way{"Mpi", {.gradient_accumulation_steps = 2, .transport = Transport::Mpi}},
-                      Way{"Overlapped",
-                          {.bucket_cap_mb = tiny_buckets, .overlap_communication = true}},
-                      Way{"OverlappedMpiAccumulating",
-                          {.gradient_accumulation_steps = 2,
-                           .bucket_cap_mb = tiny_buckets,
-                           .overlap_communication = true,
-                           .transport = Transport::Mpi}}),
+    ::testing::Values(
+        Way{"Default", {}},
+        Way{"ManyBucketsAccumulating",
+            {.gradient_accumulation_steps = 3, .bucket_cap_mb = tiny_buckets}},
+        Way{"Mpi", {.gradient_accumulation_steps = 2, .transport = Transport::Mpi}},
+        Way{"Overlapped", {.bucket_cap_mb = tiny_buckets, .overlap_communication = true}},
+        Way{"OverlappedMpiAccumulating",
+            {.gradient_accumulation_steps = 2,
+             .bucket_cap_mb = tiny_buckets,
+             .overlap_communication = true,
+             .transport = Transport::Mpi}},
+        Way{"Zero1", sharded(SHARD_OPTIMIZER, {.gradient_accumulation_steps = 2})},
+        Way{"Zero2OverlappedMpi", sharded(SHARD_GRAD_OP, {.gradient_accumulation_steps = 2,
+                                                          .bucket_cap_mb = tiny_buckets,
+                                                          .overlap_communication = true,
+                                                          .transport = Transport::Mpi})},
+        Way{"Zero3",
+            sharded(FULL_SHARD, {.gradient_accumulation_steps = 2, .bucket_cap_mb = tiny_buckets})},
+        Way{"Zero3AutomaticMpi", {.transport = Transport::Mpi, .sharding_strategy = FULL_SHARD}},
+        Way{"Zero3Overlapped",
+            sharded(FULL_SHARD, {.bucket_cap_mb = tiny_buckets, .overlap_communication = true})},
+        Way{"HybridPrefetching",
+            sharded(HYBRID_SHARD, {.gradient_accumulation_steps = 2,
+                                   .backward_prefetch = BackwardPrefetch::BACKWARD_POST,
+                                   .forward_prefetch = true})},
+        Way{"HybridZero2", sharded(HYBRID_SHARD_ZERO2)}),
     [](const auto& way) { return way.param.name; });
 
 }  // namespace

@@ -18,7 +18,14 @@ AssertionResult train_with(const Recipe& recipe, const MakeOptimizer& make_optim
   const Weights actual = problem.module->parameters();
   const auto oracle_optimizer = make_optimizer(expected);
   const auto plain_optimizer = make_optimizer(actual);
-  const auto [model, optimizer] = accelerator.prepare(problem.module, *plain_optimizer);
+  const auto model = accelerator.prepare(problem.module);
+  const auto optimizer = accelerator.prepare(*plain_optimizer);
+  const auto with_whole = [&](const std::function<AssertionResult()>& check) {
+    if (accelerator.distributed_type() != DistributedType::FSDP) return check();
+    AssertionResult result(false);
+    accelerator.summon_full_params(model, [&] { result = check(); }, {.with_grads = true});
+    return result;
+  };
 
   for (int64_t update = 0; update < recipe.updates; ++update) {
     oracle_optimizer->zero_grad();
@@ -33,7 +40,8 @@ AssertionResult train_with(const Recipe& recipe, const MakeOptimizer& make_optim
       accelerator.backward(
           problem.loss({batch.data.to(recipe.dtype), batch.target.to(recipe.dtype)}, place));
       if (accelerator.sync_gradients()) {
-        auto same = match(gradients_of(actual), gradients_of(expected), recipe.tolerance);
+        auto same = with_whole(
+            [&] { return match(gradients_of(actual), gradients_of(expected), recipe.tolerance); });
         if (!same) return same << " (the gradients of update " << update << ")";
       }
       if (recipe.before_step) recipe.before_step(actual);
@@ -43,7 +51,7 @@ AssertionResult train_with(const Recipe& recipe, const MakeOptimizer& make_optim
     if (recipe.oracle_before_step) recipe.oracle_before_step(expected);
     oracle_optimizer->step();
   }
-  return match(actual, expected, recipe.tolerance);
+  return with_whole([&] { return match(actual, expected, recipe.tolerance); });
 }
 
 }  // namespace
@@ -76,6 +84,15 @@ Batch float_batch_at(Place place, int64_t rows) {
 
 at::Tensor loss_of(torch::nn::Sequential model, const Batch& batch) {
   return at::mse_loss(model->forward(batch.data), batch.target);
+}
+
+Options sharded(ShardingStrategy strategy, Options options) {
+  options.sharding_strategy = strategy;
+  options.min_num_params = 1;
+  if (strategy >= ShardingStrategy::HYBRID_SHARD && detail::launched_ranks() % 2 == 0) {
+    options.dp_shard_size = 2;
+  }
+  return options;
 }
 
 Problem mlp_problem() {

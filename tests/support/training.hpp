@@ -40,6 +40,9 @@ struct Problem {
 
 Problem mlp_problem();
 
+/// Every layer is a unit of its own. A hybrid strategy gets groups of two if the ranks allow it.
+Options sharded(ShardingStrategy strategy, Options options = {});
+
 struct Recipe {
   /// Called under a different seed on each rank, so that rank 0's weights must be sent around.
   std::function<Problem()> make_problem = mlp_problem;

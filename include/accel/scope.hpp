@@ -1,0 +1,25 @@
+#pragma once
+
+#include <functional>
+#include <utility>
+
+namespace accel {
+
+/// Keeps a mode switched on until it is destroyed.
+class [[nodiscard]] Scope {
+ public:
+  Scope(Scope&& other) noexcept : leave_(std::exchange(other.leave_, nullptr)) {}
+  Scope& operator=(Scope&&) = delete;
+  ~Scope() {
+    if (leave_) leave_();
+  }
+
+ private:
+  friend class Accelerator;
+  friend Scope init_empty_weights();
+  explicit Scope(std::function<void()> leave) : leave_(std::move(leave)) {}
+
+  std::function<void()> leave_;
+};
+
+}  // namespace accel

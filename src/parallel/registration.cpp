@@ -1,0 +1,191 @@
+// The part of `DataParallel` that sets it up and takes in models and optimizers.
+#include <algorithm>
+#include <unordered_map>
+#include <unordered_set>
+
+#include "base/report.hpp"
+#include "comm/operations.hpp"
+#include "parallel/data_parallel.hpp"
+#include "torch_internals/storage_guard.hpp"
+#include "torch_internals/tensors.hpp"
+
+namespace accel::detail {
+namespace {
+
+constexpr int64_t mebibyte = 1 << 20;
+
+GradientReducer::Settings reducer_settings(Communicator& ranks, const Settings& settings) {
+  constexpr double largest_cap = 1e9;  // Keeps "no limit" within an integer.
+  // On one host, backward and the reduction would only take turns on the same cores.
+  bool overlap = settings.overlap_communication.value_or(ranks.spans_hosts()) && ranks.size() > 1;
+  if (overlap && ranks.all_reduce_number(ranks.allows_threads() ? 1 : 0, ReduceOp::Min) == 0) {
+    if (settings.overlap_communication) {
+      fail(
+          "overlap_communication needs MPI_THREAD_MULTIPLE. Ask for it in MPI_Init_thread(), or "
+          "leave the option unset.");
+    }
+    overlap = false;
+  }
+  return {.bucket_bytes =
+              static_cast<int64_t>(std::min(settings.bucket_cap_mb, largest_cap) * mebibyte),
+          .overlap = overlap};
+}
+
+Sharding::Settings sharding_settings(const Communicator& shard_ranks, const Settings& settings,
+                                     GradientReducer::Settings traffic) {
+  const int stage = zero_stage(settings.sharding.strategy);
+  const bool is_remote = shard_ranks.spans_hosts();
+  const bool overlap = traffic.overlap && settings.overlap_communication.value_or(is_remote);
+  // Autocast would keep its copies of gathered weights in the graph, which undoes the sharding.
+  const bool lowers = stage == 3 || settings.amp_level == AmpLevel::O2;
+  return {
+      .stage = stage,
+      .low_precision = lowers ? dtype_of(settings.mixed_precision) : std::nullopt,
+      .overlap = overlap,
+      // On one host there is little latency to hide, and a gradient is best sent from the cache.
+      .bucket_bytes = is_remote ? traffic.bucket_bytes : std::min(traffic.bucket_bytes, mebibyte),
+      .prefetch = {.forward_prefetch = settings.sharding.forward_prefetch.value_or(overlap),
+                   .backward_prefetch = settings.sharding.backward_prefetch.value_or(
+                       overlap ? BackwardPrefetch::BACKWARD_PRE : BackwardPrefetch::NO_PREFETCH)}};
+}
+
+std::vector<at::Tensor> values_of(const NamedTensors& named) {
+  std::vector<at::Tensor> tensors;
+  tensors.reserve(named.size());
+  for (const auto& [name, tensor] : named) tensors.push_back(tensor);
+  return tensors;
+}
+
+// Checks tensors as they come, and describes them for the ranks to compare.
+struct Intake {
+  void take(const std::string& name, const at::Tensor& tensor) {
+    if (tensor.device() != device || tensor.layout() != at::kStrided) {
+      fail("{} needs dense tensors on {}, but {} is a {} tensor on {}", call, device.str(), name,
+           c10::str(tensor.layout()), tensor.device().str());
+    }
+    signature += fmt::format(", {} {}", name, describe(tensor));
+    // Gradients travel in memory order.
+    if (!tensor.is_contiguous()) signature += c10::str(" strides ", tensor.strides());
+    if (const auto unit = unit_of.find(identity(tensor)); unit != unit_of.end()) {
+      signature += fmt::format(" in unit {}", unit->second);
+    } else {
+      replicated.push_back(tensor);
+    }
+  }
+
+  void take_weight(const std::string& name, const at::Tensor& weight) {
+    if (!weight.is_leaf()) {
+      fail(
+          "{} found that {} was computed from another tensor, so it never gets a gradient. Use "
+          "Module::to() rather than Tensor::to() on a parameter.",
+          call, name);
+    }
+    take(name, weight);
+  }
+
+  std::string_view call;
+  c10::Device device;
+  std::string signature{call};
+  std::unordered_map<void*, size_t> unit_of{};
+  std::vector<at::Tensor> replicated{};
+};
+
+}  // namespace
+
+DataParallel::DataParallel(const Job& job, const Settings& settings)
+    : ranks_(job.world), device_(job.state.device) {
+  const auto traffic = reducer_settings(*ranks_, settings);
+  reducer_ = std::make_shared<GradientReducer>(ranks_, traffic);
+  if (settings.amp_level == AmpLevel::O2) low_precision_ = dtype_of(settings.mixed_precision);
+  if (settings.sharding.strategy != ShardingStrategy::NO_SHARD) {
+    planner_.emplace(settings.sharding.units);
+  }
+  if (!job.shard_ranks) return;
+  sharding_ = std::make_unique<Sharding>(ranks_, job.shard_ranks, device_,
+                                         sharding_settings(*job.shard_ranks, settings, traffic));
+  if (job.replicate_ranks->size() == 1) return;
+  shard_reducer_ = std::make_unique<GradientReducer>(
+      job.replicate_ranks, GradientReducer::Settings{.bucket_bytes = traffic.bucket_bytes});
+}
+
+Replicas DataParallel::release_from_optimizers(const ModelTensors& model) {
+  std::unordered_set<void*> own;
+  for (const auto& [name, weight] : model.parameters) own.insert(identity(weight));
+  Replicas optimizers;
+  for (const auto& replica : replicas()) {
+    if (!replica->is_optimizers) continue;
+    const size_t released = std::erase_if(replica->parameters, [&](const auto& parameter) {
+      if (!own.contains(identity(parameter->original))) return false;
+      if (parameter->bucket == nullptr) return true;
+      fail(
+          "prepare(model) cannot shard a model that has been trained through its optimizer alone. "
+          "Prepare the model before the first backward().");
+    });
+    if (released > 0) optimizers.push_back(replica);
+  }
+  return optimizers;
+}
+
+std::shared_ptr<Replica> DataParallel::add_model(const ModelTensors& model) {
+  const Replicas optimizers = sharding_ ? release_from_optimizers(model) : Replicas();
+  auto replica = add("prepare(model)", model.parameters, &model);
+  for (const auto& optimizer : optimizers) optimizer->owners.push_back(replica);
+  if (!low_precision_) return replica;
+  const auto lowerable = find_lowerable(model);
+  for (Parameter* parameter : parameters()) {
+    if (parameter->sharded || !lowerable.contains(identity(parameter->original))) continue;
+    parameter->master = std::make_unique<MasterWeight>(parameter->original, *low_precision_);
+  }
+  return replica;
+}
+
+std::shared_ptr<Replica> DataParallel::add_optimizer(const NamedTensors& weights) {
+  return add("prepare(optimizer)", weights, nullptr);
+}
+
+std::shared_ptr<Replica> DataParallel::add(std::string_view call, const NamedTensors& weights,
+                                           const ModelTensors* model) {
+  auto replica = std::make_shared<Replica>();
+  replica->is_optimizers = model == nullptr;
+  std::unordered_map<void*, std::shared_ptr<Replica>> owners;
+  for (const auto& owner : replicas()) {
+    for (const Parameter* known : owner->all_parameters())
+      owners[identity(known->original)] = owner;
+  }
+  ShardPlan plan;
+  if (planner_ && model != nullptr) {
+    plan = plan_shards(*planner_, *model,
+                       [&](const at::Tensor& weight) { return owners.contains(identity(weight)); });
+  }
+  Intake intake{.call = call, .device = device_};
+  for (size_t unit = 0; sharding_ && unit < plan.units.size(); ++unit) {
+    for (const at::Tensor& weight : plan.units[unit].weights)
+      intake.unit_of[identity(weight)] = unit;
+  }
+
+  for (const auto& [name, weight] : weights) {
+    const auto [entry, is_new] = owners.try_emplace(identity(weight), replica);
+    if (is_new) {
+      intake.take_weight(name, weight);
+      replica->add(name, weight, [reducer = std::weak_ptr(reducer_)](Parameter& parameter) {
+        if (const auto alive = reducer.lock()) alive->on_gradient(parameter);
+      });
+    } else if (entry->second != replica &&
+               std::ranges::count(replica->owners, entry->second) == 0) {
+      replica->owners.push_back(entry->second);
+    }
+  }
+  if (model != nullptr) {
+    for (const auto& [name, buffer] : model->buffers()) intake.take(name, buffer);
+    replica->buffers = [buffers = model->buffers] { return values_of(buffers()); };
+  }
+
+  ranks_->require_same(intake.signature, "Build the same model on all ranks.");
+  for (const at::Tensor& tensor : intake.replicated) make_plain(tensor);
+  copy_from_first_rank(*ranks_, intake.replicated);
+  if (model != nullptr && !intake.unit_of.empty()) sharding_->shard(*replica, *model, plan);
+  replicas_.push_back(replica);
+  return replica;
+}
+
+}  // namespace accel::detail

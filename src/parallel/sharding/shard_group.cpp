@@ -1,0 +1,146 @@
+#include "parallel/sharding/shard_group.hpp"
+
+#include "base/report.hpp"
+#include "parallel/master_weight.hpp"
+#include "torch_internals/interception.hpp"
+#include "torch_internals/storage_guard.hpp"
+#include "torch_internals/tensors.hpp"
+
+namespace accel::detail {
+namespace {
+
+// The storage points at the gathered values only during an operation. A raw pointer could outlive
+// the buffer, or carry a write that nobody sees.
+class WeightGuard final : public StorageGuard {
+ public:
+  WeightGuard(const std::shared_ptr<ShardGroup>& group, std::shared_ptr<Unit> unit, size_t member,
+              ShardLayout layout)
+      : StorageGuard(fmt::format("the weight {} is sharded, so its memory cannot be reached "
+                                 "directly. Use get_state_dict() or summon_full_params().",
+                                 layout.name)),
+        group_(group),
+        unit_(std::move(unit)),
+        member_(member),
+        layout_(std::move(layout)) {}
+
+  // Overwriting the whole weight needs no gather, and keeps all the precision of the source.
+  bool intercept(Operation& operation) override {
+    const bool rebinds = operation.name() == "aten::set_";
+    if (!rebinds && operation.name() != "aten::copy_") return false;
+    const auto arguments = operation.arguments();
+    const at::Tensor target = arguments[0].toTensor();
+    const bool has_source = arguments.size() == (rebinds ? 2 : 3) && arguments[1].isTensor();
+    const at::Tensor source = has_source ? arguments[1].toTensor() : at::Tensor();
+    const bool is_own = guard_of(target).get() == this;
+    const bool overwrites = is_own && has_source && source.sizes() == layout_.sizes &&
+                            target.sizes() == layout_.sizes && target.strides() == layout_.strides;
+    if (rebinds && !overwrites) {
+      fail("set_() would take the sharded weight {} apart. Use copy_().", layout_.name);
+    }
+    const bool records = at::GradMode::is_enabled() && overwrites &&
+                         (target.requires_grad() || source.requires_grad());
+    if (!overwrites || (records && !rebinds)) return false;
+
+    const auto whole = layout_.make_whole(shard().device()).copy_(untracked(source));
+    const auto group = lock_group();
+    const std::scoped_lock lock(group->exchange.mutex());
+    require_same_write(*group, whole);
+    shard().copy_(layout_.part_of(whole));
+    group->gatherer.evict(*unit_);
+    bump_version(target);
+    operation.answer(target);
+    return true;
+  }
+
+  void open() override {
+    auto group = lock_group();
+    std::unique_lock lock(group->exchange.mutex());
+    group->gatherer.acquire(unit_);
+    ++unit_->pins;
+    if (depth_++ == 0) {
+      point_at(unit_->buffer.data_ptr<uint8_t>() + unit_->members[member_].offset);
+      open_group_ = std::move(group);
+    }
+    lock.release();
+  }
+
+  void keep_writes() override {
+    const auto whole = unit_->whole(member_);
+    require_same_write(*open_group_, whole);
+    const auto part = whole.narrow(0, layout_.part.begin, layout_.part.size());
+    if (part.dtype() == shard().dtype()) {
+      shard().copy_(part);
+    } else {
+      take_changes(shard(), part);
+    }
+  }
+
+  void close(bool may_have_written) noexcept override {
+    const auto group = --depth_ == 0 ? std::move(open_group_) : open_group_;
+    const std::scoped_lock lock(std::adopt_lock, group->exchange.mutex());
+    if (depth_ == 0) point_at(nullptr);
+    // A write may have failed, or been refused.
+    unit_->is_spoiled = unit_->is_spoiled || may_have_written;
+    if (--unit_->pins == 0 && std::exchange(unit_->is_spoiled, false)) {
+      group->gatherer.evict(*unit_);
+    }
+  }
+
+  void make_plain(const at::Tensor& leaf) override {
+    const auto group = lock_group();
+    group->world->require_same("prepare(), of the sharded weight " + layout_.name);
+    replace_data(leaf, group->gather_whole(layout_, shard()), layout_.dtype);
+  }
+
+ private:
+  [[nodiscard]] const at::Tensor& shard() const { return unit_->members[member_].tensor.part; }
+
+  [[nodiscard]] std::shared_ptr<ShardGroup> lock_group() const {
+    auto group = group_.lock();
+    if (!group) {
+      fail(
+          "the weight {} is sharded, and the Accelerator that could gather it is gone. Call "
+          "get_state_dict() before that is destroyed.",
+          layout_.name);
+    }
+    return group;
+  }
+
+  // Each rank keeps only its part of what it wrote, so writes that differ would be mixed.
+  void require_same_write(ShardGroup& group, const at::Tensor& whole) const {
+    group.world->require_same(
+        fmt::format("a write to the sharded weight {}, with the digest {:016x}", layout_.name,
+                    digest(whole)),
+        "Write the same values on all ranks, or edit it inside summon_full_params().");
+  }
+
+  std::weak_ptr<ShardGroup> group_;
+  std::shared_ptr<Unit> unit_;
+  size_t member_;
+  ShardLayout layout_;
+  std::shared_ptr<ShardGroup> open_group_;
+  int depth_ = 0;
+};
+
+}  // namespace
+
+at::Tensor ShardGroup::gather_whole(const ShardLayout& layout, const at::Tensor& shard) const {
+  auto whole = layout.make_whole(shard.device());
+  const PartedTensor tensor{.elements = layout.elements,
+                            .dtype = layout.dtype,
+                            .part = untracked(shard),
+                            .whole = layout.flatten(whole)};
+  gather_parts(exchange.ranks(), {&tensor, 1});
+  return whole;
+}
+
+at::Tensor gather_on_use(const std::shared_ptr<ShardGroup>& group,
+                         const std::shared_ptr<Unit>& unit, const ShardLayout& layout,
+                         const at::Tensor& shard, at::ScalarType dtype) {
+  const size_t member = unit->add(
+      {.elements = layout.elements, .dtype = dtype, .part = untracked(shard), .whole = {}});
+  return std::make_shared<WeightGuard>(group, unit, member, layout)
+      ->make_tensor(layout.sizes, layout.strides, at::dtype(dtype).device(shard.device()));
+}
+
+}  // namespace accel::detail

@@ -1,0 +1,38 @@
+#pragma once
+
+#include <memory>
+
+#include "parallel/sharding/gatherer.hpp"
+#include "parallel/sharding/layout.hpp"
+#include "parallel/sharding/shard_exchange.hpp"
+
+namespace accel::detail {
+
+/// The ranks that divide one copy of each model.
+struct ShardGroup {
+  ShardGroup(std::shared_ptr<Communicator> all, std::shared_ptr<Communicator> own,
+             c10::Device device, bool overlap, Gatherer::Settings prefetch,
+             std::function<void(std::span<const int64_t>)> reduce)
+      : world(std::move(all)),
+        exchange(std::move(own), overlap,
+                 {.gather = [this](int64_t unit) { gatherer.serve(unit); },
+                  .reduce = std::move(reduce)}),
+        gatherer(exchange, device, prefetch) {}
+
+  /// Collective, right after an operation has been opened on `world`. The whole of which `shard` is
+  /// this rank's part.
+  [[nodiscard]] at::Tensor gather_whole(const ShardLayout& layout, const at::Tensor& shard) const;
+
+  std::shared_ptr<Communicator> world;
+  ShardExchange exchange;
+  Gatherer gatherer;
+};
+
+/// Adds a weight to a unit, and returns the tensor that stands for it: each operation on that, or
+/// on a view of it, first gathers the unit in `dtype`. An operation that writes to it is
+/// collective, and throws unless all ranks write the same.
+at::Tensor gather_on_use(const std::shared_ptr<ShardGroup>& group,
+                         const std::shared_ptr<Unit>& unit, const ShardLayout& layout,
+                         const at::Tensor& shard, at::ScalarType dtype);
+
+}  // namespace accel::detail

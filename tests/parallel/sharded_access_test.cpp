@@ -1,0 +1,197 @@
+// Touching sharded weights: it works or throws, and no write is lost.
+#include <torch/script.h>
+
+#include "support/training.hpp"
+
+namespace accel::tests {
+namespace {
+
+using enum ShardingStrategy;
+
+class ShardedAccess : public RankTest {
+ protected:
+  void SetUp() override {
+    ACCEL_REQUIRE_RANKS(2);
+    use(sharded(FULL_SHARD));
+  }
+
+  void use(const Options& options) {
+    model.reset();
+    errors_of([&] { restart(options); });
+    net = make_float_mlp();
+    oracle = make_float_mlp();
+    model = accelerator->prepare(net);
+    weight = net->parameters()[0];
+    expected = oracle->parameters()[0].detach();
+  }
+
+  AssertionResult holds_expected() {
+    return match(accelerator->get_state_dict(*model).values(), oracle->parameters(), 0);
+  }
+
+  torch::nn::Sequential net, oracle;
+  std::optional<PreparedModel<torch::nn::Sequential>> model;
+  at::Tensor weight, expected;
+  at::Tensor inputs = float_batch_at({}).data;
+};
+
+AssertionResult throws_with(const std::function<void()>& work, Fragments fragments) {
+  try {
+    work();
+  } catch (const std::exception& error) {
+    return contains(error.what(), fragments);
+  }
+  return ::testing::AssertionFailure() << "nothing was thrown";
+}
+
+TEST_F(ShardedAccess, ReadsThroughOperationsWork) {
+  EXPECT_EQ(accelerator->distributed_type(), DistributedType::FSDP);
+  EXPECT_EQ(weight.sizes(), expected.sizes());
+  EXPECT_TRUE(weight.equal(expected));
+  EXPECT_EQ(weight.data().t()[1][30].item<float>(), expected[30][1].item<float>());
+  EXPECT_EQ(c10::str(weight.detach().clone()), c10::str(expected));
+  EXPECT_TRUE(close(torch::nn::utils::parameters_to_vector(net->parameters()),
+                    torch::nn::utils::parameters_to_vector(oracle->parameters()), 0));
+  const c10::InferenceMode inference;
+  EXPECT_TRUE(close(net->forward(inputs), oracle->forward(inputs), 0));
+}
+
+TEST_F(ShardedAccess, OneRankCanEvaluateWhileTheOthersWait) {
+  use(sharded(HYBRID_SHARD));
+  if (rank == 0) EXPECT_TRUE(close((*model)(inputs), oracle->forward(inputs), 0));
+  accelerator->wait_for_everyone();
+}
+
+TEST_F(ShardedAccess, RawAccessThrowsAndNamesTheWeight) {
+  net->forward(inputs);
+  const auto last = net->parameters().back();
+  EXPECT_TRUE(throws_with([&] { return last.data_ptr<float>(); }, {"4.bias is sharded"}));
+  std::ostringstream file;
+  EXPECT_TRUE(throws_with([&] { torch::save(net, file); }, {"0.weight", "summon_full_params"}));
+}
+
+TEST_F(ShardedAccess, WritesThatAllRanksMakeAreKept) {
+  const torch::NoGradGuard no_gradients;
+  for (const at::Tensor& tensor : {weight, expected}) {
+    tensor.mul_(2);
+    tensor.data()[20].fill_(1);
+    at::_foreach_add_({tensor, tensor}, 0.5);
+    torch::manual_seed(3);
+    tensor.select(1, 2).normal_();
+  }
+  EXPECT_TRUE(holds_expected());
+  EXPECT_TRUE(close(net->forward(inputs), oracle->forward(inputs), 0));
+}
+
+TEST_F(ShardedAccess, LoadingKeepsFullPrecision) {
+  use(sharded(FULL_SHARD, {.mixed_precision = PrecisionType::BF16}));
+  for (const auto& parameter : oracle->parameters()) parameter.data().div_(3);
+  std::stringstream file;
+  torch::save(oracle, file);
+  torch::load(net, file);
+  EXPECT_TRUE(holds_expected());
+  weight.data().copy_(expected.div_(3));
+  weight.data()[0].zero_();
+  expected[0].zero_();
+  EXPECT_TRUE(holds_expected());
+}
+
+TEST_F(ShardedAccess, WritesThatWouldBeMixedOrLostAreRefused) {
+  const torch::NoGradGuard no_gradients;
+  EXPECT_TRUE(refuses([&] { weight.add_(rank); }, {"sharded weight 0.weight", "summon_full"}));
+  const auto write_alone = [&] {
+    if (rank == 0) weight.zero_();
+    accelerator->wait_for_everyone();
+  };
+  EXPECT_TRUE(refuses(write_alone, {"rank 0: a write to the sharded weight 0.weight"}));
+  EXPECT_TRUE(refuses([&] { weight.set_(at::ones({2})); }, {"0.weight", "copy_()"}));
+  EXPECT_TRUE(weight.equal(expected));
+  EXPECT_TRUE(holds_expected());
+
+  net->to(at::kDouble);
+  EXPECT_TRUE(refuses([&] { return holds_expected(); }, {".weight has been given other data"}));
+}
+
+TEST_F(ShardedAccess, AViewFromBeforeShardingDoesNotGoStale) {
+  const torch::nn::Linear layer(3, 3);
+  const auto view = layer->weight.t();
+  const auto handle = accelerator->prepare(layer);
+  EXPECT_TRUE(throws_with([&] { view.sum(); }, {"shared the memory of weight"}));
+}
+
+TEST_F(ShardedAccess, GradientsThrowRatherThanLookEmpty) {
+  for (const auto strategy : {SHARD_OPTIMIZER, FULL_SHARD}) {
+    use(sharded(strategy));
+    torch::optim::SGD sgd(net->parameters(), torch::optim::SGDOptions(0.1).momentum(0.5));
+    const auto optimizer = accelerator->prepare(sgd);
+    accelerator->backward((*model)(inputs).sum());
+    const Fragments message{"the gradient of 0.weight is sharded"};
+    EXPECT_TRUE(refuses([&] { torch::nn::utils::clip_grad_norm_(net->parameters(), 1); }, message));
+    EXPECT_TRUE(refuses([&] { sgd.step(); }, message));
+    optimizer.step();
+    std::ostringstream file;
+    EXPECT_TRUE(refuses([&] { torch::save(sgd, file); }, {"only one rank's part"}));
+  }
+}
+
+TEST_F(ShardedAccess, SummoningSpreadsOneRanksEditsUnderEveryStrategy) {
+  for (const auto strategy : {NO_SHARD, SHARD_GRAD_OP, FULL_SHARD, HYBRID_SHARD}) {
+    for (const bool lowers : {false, true}) {
+      use(sharded(strategy, {.mixed_precision = lowers ? PrecisionType::BF16 : PrecisionType::NO,
+                             .amp_level = lowers ? AmpLevel::O2 : AmpLevel::O1}));
+      weight.sum();  // Leaves a gathered copy, which must not outlive the edit.
+      accelerator->summon_full_params(*model, [&] {
+        EXPECT_EQ(weight.data_ptr<float>()[7], expected.data_ptr<float>()[7]);
+        std::ostringstream file;
+        if (rank == 0) torch::save(net, file);
+        if (rank == ranks - 1) weight.data_ptr<float>()[0] = 0.1F;
+        if (rank == 0) net->parameters()[1].set_data(at::ones({37}));
+      });
+      expected[0][0] = 0.1F;
+      oracle->parameters()[1].data().fill_(1);
+      EXPECT_TRUE(holds_expected());
+      EXPECT_TRUE(weight.equal(expected.to(lowers ? at::kBFloat16 : at::kFloat)));
+    }
+  }
+}
+
+TEST_F(ShardedAccess, SummoningRefusesConflictsTrainingAndLateViews) {
+  at::Tensor view;
+  const auto conflict = [&] { view = weight.data().fill_(rank); };
+  EXPECT_TRUE(refuses([&] { accelerator->summon_full_params(*model, conflict); },
+                      {"changed 0.weight in different ways"}));
+  expected.zero_();
+  EXPECT_TRUE(throws_with([&] { view.add_(1); }, {"0.weight was valid only inside"}));
+  const auto train = [&] { accelerator->backward(weight.sum()); };
+  EXPECT_TRUE(refuses([&] { accelerator->summon_full_params(*model, train); }, {"Train outside"}));
+  EXPECT_TRUE(holds_expected());
+}
+
+TEST_F(ShardedAccess, WeightsOutliveTheirHandleButNotTheAccelerator) {
+  model.reset();
+  EXPECT_TRUE(close(net->forward(inputs), oracle->forward(inputs), 0));
+  model = accelerator->prepare(net);
+  EXPECT_TRUE(holds_expected());
+  accelerator.reset();
+  EXPECT_TRUE(refuses([&] { weight.sum(); }, {"0.weight", "get_state_dict() before"}));
+}
+
+TEST_F(ShardedAccess, TorchScriptGathersToo) {
+  torch::jit::Module script("Script");
+  const auto matrix = expected.clone().requires_grad_();
+  script.register_parameter("weight", matrix, false);
+  script.define("def forward(self, x):\n  return torch.tanh(x @ self.weight.t()).sum()\n");
+  torch::optim::SGD sgd({matrix}, 0.1);
+  const auto [handle, optimizer] = accelerator->prepare(script, sgd);
+  for (int step = 0; step < 4; ++step) {
+    accelerator->backward(handle(inputs).toTensor());
+    optimizer.step();
+    optimizer.zero_grad();
+    expected = expected - 0.1 * (1 - inputs.mm(expected.t()).tanh().square()).t().mm(inputs);
+  }
+  EXPECT_TRUE(close(accelerator->get_state_dict(handle)["weight"], expected, 1e-5));
+  EXPECT_TRUE(throws_with([&] { return matrix.data_ptr(); }, {"is sharded"}));
+}
+
+}  // namespace
+}  // namespace accel::tests
