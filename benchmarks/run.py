@@ -5,15 +5,20 @@ machine whose speed drifts favours none of them.
 """
 
 import argparse
+import contextlib
 import os
 import re
 import statistics
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
+
+import psutil
 
 HERE = Path(__file__).resolve().parent
 PEERS = HERE / "peers"
@@ -37,6 +42,20 @@ def measure(*commands: Command, folder: str | None = None) -> Figures:
         for name, value in re.findall(r"(\w+)=([\d.e+-]+)", output):
             figures[name] = max(figures.get(name, 0.0), float(value))
     return figures
+
+
+def peak_mebibytes(command: Command) -> float:
+    """Return the peak proportional set size of all its processes, which counts a page once."""
+    process = psutil.Popen(command, env=ENVIRONMENT, stdout=subprocess.DEVNULL)
+    peak = 0
+    while process.poll() is None:
+        with contextlib.suppress(psutil.Error):
+            family = [process, *process.children(recursive=True)]
+            peak = max(peak, sum(member.memory_full_info().pss for member in family))
+        time.sleep(0.02)
+    if process.returncode:
+        sys.exit(f"{command!r} exited with {process.returncode}")
+    return peak / 2**20
 
 
 def peer(script: str, *arguments: str) -> Command:
@@ -69,18 +88,20 @@ class Bench:
     rounds: int
     data: Path
 
-    def launch(self, program: str, *arguments: str) -> Command:
-        launch = [str(self.build / "bin/accel"), "launch", "--cpu", "--num_processes", "2"]
+    def launch(self, program: str, *arguments: str, flags: tuple[str, ...] = ()) -> Command:
+        launch = [str(self.build / "bin/accel"), "launch", "--cpu", "--num_processes", "2", *flags]
         return [*launch, str(self.build / program), *arguments]
 
-    def step(self) -> None:
-        print_header("Step", "accel ms", "Accelerate ms", "Floor ms", "Speed-up", "Over the floor")
+    def step(self, strategy: str = "NO_SHARD", rival: str = "Accelerate") -> None:
+        print_header("Step", "accel ms", f"{rival} ms", "Floor ms", "Speed-up", "Over the floor")
+        flags = "--sharding_strategy", strategy
         for workload in ("mlp", "gpt", "big"):
+            ours = self.launch("benchmarks/step", workload, "accel", flags=flags)
             floor = [str(self.build / "benchmarks/step"), workload, "floor"]
             rounds = [
                 {
-                    "accel": measure(self.launch("benchmarks/step", workload, "accel"))["ms"],
-                    "peer": measure(peer("step.py", workload))["ms"],
+                    "accel": measure(ours)["ms"],
+                    "peer": measure(peer("step.py", workload, strategy))["ms"],
                     "floor": measure(floor, floor)["ms"],
                 }
                 for _ in range(self.rounds)
@@ -88,6 +109,26 @@ class Bench:
             times = (median_of(rounds, name) for name in ("accel", "peer", "floor"))
             ratios = ratio_of(rounds, "peer", "accel"), ratio_of(rounds, "accel", "floor")
             print_row(workload, *times, *ratios)
+
+    def sharded_step(self) -> None:
+        self.step("FULL_SHARD", "FSDP2")
+
+    def memory(self) -> None:
+        def for_model(command: Callable[[str], Command]) -> float:
+            # The small model stands for what processes take before they hold one.
+            return peak_mebibytes(command("big")) - peak_mebibytes(command("mlp"))
+
+        def ours(strategy: str, ranks: int, workload: str) -> Command:
+            flags = "--sharding_strategy", strategy, "--num_processes", str(ranks)
+            return self.launch("benchmarks/step", workload, "accel", flags=flags)
+
+        alone = for_model(lambda name: [str(self.build / "benchmarks/step"), name, "floor"])
+        print_header(f"Share of {alone:.0f} MiB per rank", "2 ranks", "4 ranks")
+        for strategy in ("NO_SHARD", "SHARD_OPTIMIZER", "SHARD_GRAD_OP", "FULL_SHARD"):
+            needs = (for_model(partial(ours, strategy, ranks)) / ranks for ranks in (2, 4))
+            print_row(strategy, *(f"{need / alone:.2f}" for need in needs))
+        theirs = for_model(lambda name: peer("step.py", name, "FULL_SHARD")) / 2
+        print_row("FSDP2", f"{theirs / alone:.2f}", "")
 
     def all_reduce(self) -> None:
         columns = "In a window ms", "Copied in ms", "MPI ms", "Gloo ms", "MPI/window", "Gloo/window"
@@ -125,8 +166,8 @@ class Bench:
     def over_slow_link(self, hook: str) -> Figures:
         hosts = ["bash", str(HERE.parent / "tests/cli/two_hosts.sh")]
         link = ["bash", str(HERE / "slow_link.sh"), "1gbit"]
-        launch = self.launch("examples/fashion_mnist", "--data", str(self.data))
-        launch[2:2] = ["--mpirun_hostfile", "hosts", "--comm_hook", hook]
+        flags = "--mpirun_hostfile", "hosts", "--comm_hook", hook
+        launch = self.launch("examples/fashion_mnist", "--data", str(self.data), flags=flags)
         with tempfile.TemporaryDirectory() as folder:
             figures = measure([*hosts, *link, *launch], folder=folder)
         figures["mb"] = figures["bytes"] / 1e6
@@ -151,6 +192,8 @@ class Bench:
 
 BENCHMARKS: dict[str, Callable[[Bench], None]] = {
     "step": Bench.step,
+    "sharded_step": Bench.sharded_step,
+    "memory": Bench.memory,
     "all_reduce": Bench.all_reduce,
     "fashion_mnist": Bench.fashion_mnist,
     "recompute": Bench.recompute,

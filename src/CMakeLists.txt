@@ -70,7 +70,8 @@ add_library(accel SHARED
   parallel/sharding/shard_group.cpp
   parallel/sharding/sharded_weight.cpp
   parallel/sharding/sharding.cpp
-  parallel/sharding/units.cpp
+  parallel/sharding/unit.cpp
+  parallel/sharding/unit_planner.cpp
   parallel/shared_update.cpp
   parallel/sync_batch_norm.cpp
   parallel/whole_weights.cpp

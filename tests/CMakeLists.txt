@@ -8,7 +8,7 @@ set(one_process
   data/batch_plan
   optim/optim
   parallel/plans
-  parallel/units
+  parallel/unit_planner
   state/state
   torch_internals/internals
 )

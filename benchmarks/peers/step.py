@@ -1,10 +1,12 @@
-"""Times one AdamW step under Accelerate, as ../step.cpp does under accel."""
+"""Times one AdamW step under Accelerate or PyTorch's FSDP2, as ../step.cpp does under accel."""
 
 import sys
 
 import torch
 from common import make_accelerator, make_mlp, median_milliseconds, report
 from torch import Tensor, nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 from torch.nn import functional
 
 VOCABULARY = 256
@@ -42,7 +44,15 @@ class Gpt(nn.Module):
         return functional.linear(self.body(x), self.embedding)
 
 
-def main(workload: str) -> None:
+def shard(model: nn.Module, ranks: int) -> None:
+    """Apply FSDP2 to each block. Accelerate itself does not shard on CPUs."""
+    mesh = init_device_mesh("cpu", (ranks,))
+    for block in [module for module in model.modules() if isinstance(module, Layer)]:
+        fully_shard(block, mesh=mesh)
+    fully_shard(model, mesh=mesh)
+
+
+def main(workload: str, strategy: str = "NO_SHARD") -> None:
     accelerator = make_accelerator()
     if workload == "mlp":
         model, repeats = make_mlp(), 300
@@ -52,8 +62,11 @@ def main(workload: str) -> None:
         model, repeats = (Gpt(64, 768, 12, 12), 5) if big else (Gpt(128, 256, 4, 4), 20)
         inputs = torch.randint(VOCABULARY, (1, 64) if big else (2, 128))
         targets = inputs.roll(-1, 1).flatten()
-    adamw = torch.optim.AdamW(model.parameters(), 1e-3, fused=True)
-    model, optimizer = accelerator.prepare(model, adamw)
+    if strategy == "FULL_SHARD":
+        shard(model, accelerator.num_processes)
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-3, fused=True)
+    if strategy == "NO_SHARD":
+        model, optimizer = accelerator.prepare(model, optimizer)
 
     def step() -> None:
         accelerator.backward(functional.cross_entropy(model(inputs).flatten(0, -2), targets))
@@ -65,4 +78,4 @@ def main(workload: str) -> None:
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    main(*sys.argv[1:])

@@ -54,6 +54,13 @@ int open_file(const Address& address) {
   return open(path.c_str(), O_RDWR | O_CLOEXEC);
 }
 
+// It is only advice, so a kernel that does not know it may refuse.
+void advise(std::byte* data, Range bytes, int advice) {
+  const int64_t page = sysconf(_SC_PAGESIZE);
+  const Range pages{.begin = round_up(bytes.begin, page), .end = bytes.end / page * page};
+  if (pages.size() > 0) madvise(data + pages.begin, pages.size(), advice);
+}
+
 }  // namespace
 
 std::shared_ptr<SharedSegment> SharedSegment::create(Communicator& host, int64_t bytes) {
@@ -86,8 +93,19 @@ bool SharedSegment::map(int64_t part, int64_t parts) {
 
 SharedSegment::~SharedSegment() {
   if (data_ != nullptr) munmap(data_, size_);
-  if (file_ >= 0) close(file_);
+  close_file();
 }
+
+void SharedSegment::close_file() {
+  if (file_ >= 0) close(std::exchange(file_, -1));
+}
+
+void SharedSegment::map_pages(Range bytes) const {
+  constexpr int populate_read = 22;  // MADV_POPULATE_READ, which older headers lack.
+  advise(data_, bytes, populate_read);
+}
+
+void SharedSegment::unmap_pages(Range bytes) const { advise(data_, bytes, MADV_DONTNEED); }
 
 at::Tensor SharedSegment::bytes() {
   return at::from_blob(

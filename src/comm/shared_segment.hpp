@@ -28,6 +28,14 @@ class SharedSegment : public std::enable_shared_from_this<SharedSegment> {
   /// The whole segment as a byte tensor, which keeps it alive.
   at::Tensor bytes();
 
+  /// Adds the whole pages within these bytes to this process, or takes them away until they are
+  /// next touched. Neither changes the contents.
+  void map_pages(Range bytes) const;
+  void unmap_pages(Range bytes) const;
+
+  /// Frees a file descriptor, at the price of `make_private`.
+  void close_file();
+
   /// From now on this rank's writes are its own (copy on write). The contents and addresses stay,
   /// provided that no rank writes to the segment while it is still shared there.
   void make_private() noexcept;

@@ -64,7 +64,7 @@ class Deferred final : public StorageGuard {
 
   bool intercept(Operation& operation) override;
 
-  void open() override {
+  void open(bool /*writes*/) override {
     if (!recipe_) return;  // An operation may have several views of one storage.
     const WithoutInterceptors unseen;
     const at::NoGradGuard no_gradients;
@@ -74,7 +74,7 @@ class Deferred final : public StorageGuard {
   }
 
   void make_plain(const at::Tensor& leaf) override {
-    open();
+    open(/*writes=*/false);
     set_intercepted(leaf, false);
   }
 

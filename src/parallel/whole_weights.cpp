@@ -1,7 +1,6 @@
 #include "parallel/whole_weights.hpp"
 
 #include <ATen/Functions.h>
-#include <c10/util/ScopeExit.h>
 
 #include <algorithm>
 #include <deque>
@@ -179,9 +178,6 @@ void with_whole_weights(DataParallel& engine, const ModelTensors& model,
                                           with_gradients ? " with gradients" : ""),
                               "Pass the same model and options on all ranks.");
   static_cast<void>(engine.hide_placeholders());  // Applies what the program has cleared.
-  const auto forget_gathered = c10::make_scope_exit([&] {
-    if (engine.sharding() != nullptr) engine.sharding()->group().gatherer.evict_all();
-  });
   std::deque<Summoned> summoned;
   std::vector<Editable> editables;
   for (Parameter* parameter : parameters) {
@@ -191,7 +187,10 @@ void with_whole_weights(DataParallel& engine, const ModelTensors& model,
   }
   for (Editable& editable : editables) editable.digest_before = editable.present_digest();
   work();
-  if (const auto conflict = spread_edits(engine.ranks(), editables)) {
+  const auto conflict = spread_edits(engine.ranks(), editables);
+  if (engine.sharding() != nullptr)
+    engine.sharding()->group().finish_writing("summon_full_params()'s edits");
+  if (conflict) {
     fail(
         "ranks changed {} in different ways inside summon_full_params(), so only the lowest rank's "
         "change is kept. Edit on one rank, or alike on all.",

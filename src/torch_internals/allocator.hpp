@@ -4,9 +4,9 @@ namespace accel::detail {
 
 /// While alive, this thread's large CPU tensors can take the place of freed ones of the same size.
 ///
-/// LibTorch allocates with posix_memalign, for which glibc looks for more than the size. So the hole
-/// that a freed gradient leaves is too small for the next, and a sharded backward would grow the
-/// heap by the whole model. A CPU allocator that the program has installed is left alone.
+/// LibTorch allocates with posix_memalign, for which glibc looks for more than the size. So the
+/// hole that a freed gradient leaves is too small for the next, and a sharded backward would grow
+/// the heap by the whole model. A CPU allocator that the program has installed is left alone.
 class ReuseFreedMemory {
  public:
   ReuseFreedMemory();

@@ -57,7 +57,8 @@ class OpenGuards {
   }
 
   void open() {
-    for (; opened_ < uses_.size(); ++opened_) uses_[opened_].guard->open();
+    const bool writes = std::ranges::any_of(uses_, &Use::writes);
+    for (; opened_ < uses_.size(); ++opened_) uses_[opened_].guard->open(writes);
   }
 
  private:

@@ -37,7 +37,7 @@ at::Tensor StorageGuard::make_tensor(at::IntArrayRef sizes, at::IntArrayRef stri
   return tensor;
 }
 
-void StorageGuard::open() { throw_error(message_); }
+void StorageGuard::open(bool /*writes*/) { throw_error(message_); }
 
 void StorageGuard::make_plain(const at::Tensor& /*leaf*/) { throw_error(message_); }
 

@@ -27,8 +27,9 @@ class StorageGuard : public std::enable_shared_from_this<StorageGuard> {
   /// May deal with an operation itself, and then returns true. Else the operation runs between
   /// `open` and `close`, with `keep_writes` after it if it wrote to the storage.
   virtual bool intercept(Operation& /*operation*/) { return false; }
-  /// By default throws the message.
-  virtual void open();
+  /// By default throws the message. `writes` tells whether the operation writes to any guarded
+  /// storage.
+  virtual void open(bool writes);
   virtual void keep_writes() {}
   virtual void close(bool /*may_have_written*/) noexcept {}
 

@@ -8,14 +8,16 @@ namespace {
 
 using enum ShardingStrategy;
 
-class ShardedAccess : public RankTest {
+// Shards in shared memory are mapped, and others copied.
+class ShardedAccess : public RankTest, public ::testing::WithParamInterface<Transport> {
  protected:
   void SetUp() override {
     ACCEL_REQUIRE_RANKS(2);
     use(sharded(FULL_SHARD));
   }
 
-  void use(const Options& options) {
+  void use(Options options) {
+    options.transport = GetParam();
     model.reset();
     errors_of([&] { restart(options); });
     net = make_float_mlp();
@@ -44,7 +46,7 @@ AssertionResult throws_with(const std::function<void()>& work, Fragments fragmen
   return ::testing::AssertionFailure() << "nothing was thrown";
 }
 
-TEST_F(ShardedAccess, ReadsThroughOperationsWork) {
+TEST_P(ShardedAccess, ReadsThroughOperationsWork) {
   EXPECT_EQ(accelerator->distributed_type(), DistributedType::FSDP);
   EXPECT_EQ(weight.sizes(), expected.sizes());
   EXPECT_TRUE(weight.equal(expected));
@@ -56,13 +58,13 @@ TEST_F(ShardedAccess, ReadsThroughOperationsWork) {
   EXPECT_TRUE(close(net->forward(inputs), oracle->forward(inputs), 0));
 }
 
-TEST_F(ShardedAccess, OneRankCanEvaluateWhileTheOthersWait) {
+TEST_P(ShardedAccess, OneRankCanEvaluateWhileTheOthersWait) {
   use(sharded(HYBRID_SHARD));
   if (rank == 0) EXPECT_TRUE(close((*model)(inputs), oracle->forward(inputs), 0));
   accelerator->wait_for_everyone();
 }
 
-TEST_F(ShardedAccess, RawAccessThrowsAndNamesTheWeight) {
+TEST_P(ShardedAccess, RawAccessThrowsAndNamesTheWeight) {
   net->forward(inputs);
   const auto last = net->parameters().back();
   EXPECT_TRUE(throws_with([&] { return last.data_ptr<float>(); }, {"4.bias is sharded"}));
@@ -70,7 +72,7 @@ TEST_F(ShardedAccess, RawAccessThrowsAndNamesTheWeight) {
   EXPECT_TRUE(throws_with([&] { torch::save(net, file); }, {"0.weight", "summon_full_params"}));
 }
 
-TEST_F(ShardedAccess, WritesThatAllRanksMakeAreKept) {
+TEST_P(ShardedAccess, WritesThatAllRanksMakeAreKept) {
   const torch::NoGradGuard no_gradients;
   for (const at::Tensor& tensor : {weight, expected}) {
     tensor.mul_(2);
@@ -83,7 +85,7 @@ TEST_F(ShardedAccess, WritesThatAllRanksMakeAreKept) {
   EXPECT_TRUE(close(net->forward(inputs), oracle->forward(inputs), 0));
 }
 
-TEST_F(ShardedAccess, LoadingKeepsFullPrecision) {
+TEST_P(ShardedAccess, LoadingKeepsFullPrecision) {
   use(sharded(FULL_SHARD, {.mixed_precision = PrecisionType::BF16}));
   for (const auto& parameter : oracle->parameters()) parameter.data().div_(3);
   std::stringstream file;
@@ -96,7 +98,7 @@ TEST_F(ShardedAccess, LoadingKeepsFullPrecision) {
   EXPECT_TRUE(holds_expected());
 }
 
-TEST_F(ShardedAccess, WritesThatWouldBeMixedOrLostAreRefused) {
+TEST_P(ShardedAccess, WritesThatWouldBeMixedOrLostAreRefused) {
   const torch::NoGradGuard no_gradients;
   EXPECT_TRUE(refuses([&] { weight.add_(rank); }, {"sharded weight 0.weight", "summon_full"}));
   const auto write_alone = [&] {
@@ -112,14 +114,14 @@ TEST_F(ShardedAccess, WritesThatWouldBeMixedOrLostAreRefused) {
   EXPECT_TRUE(refuses([&] { return holds_expected(); }, {".weight has been given other data"}));
 }
 
-TEST_F(ShardedAccess, AViewFromBeforeShardingDoesNotGoStale) {
+TEST_P(ShardedAccess, AViewFromBeforeShardingDoesNotGoStale) {
   const torch::nn::Linear layer(3, 3);
   const auto view = layer->weight.t();
   const auto handle = accelerator->prepare(layer);
   EXPECT_TRUE(throws_with([&] { view.sum(); }, {"shared the memory of weight"}));
 }
 
-TEST_F(ShardedAccess, GradientsThrowRatherThanLookEmpty) {
+TEST_P(ShardedAccess, GradientsThrowRatherThanLookEmpty) {
   for (const auto strategy : {SHARD_OPTIMIZER, FULL_SHARD}) {
     use(sharded(strategy));
     torch::optim::SGD sgd(net->parameters(), torch::optim::SGDOptions(0.1).momentum(0.5));
@@ -134,7 +136,7 @@ TEST_F(ShardedAccess, GradientsThrowRatherThanLookEmpty) {
   }
 }
 
-TEST_F(ShardedAccess, SummoningSpreadsOneRanksEditsUnderEveryStrategy) {
+TEST_P(ShardedAccess, SummoningSpreadsOneRanksEditsUnderEveryStrategy) {
   for (const auto strategy : {NO_SHARD, SHARD_GRAD_OP, FULL_SHARD, HYBRID_SHARD}) {
     for (const bool lowers : {false, true}) {
       use(sharded(strategy, {.mixed_precision = lowers ? PrecisionType::BF16 : PrecisionType::NO,
@@ -155,7 +157,7 @@ TEST_F(ShardedAccess, SummoningSpreadsOneRanksEditsUnderEveryStrategy) {
   }
 }
 
-TEST_F(ShardedAccess, SummoningRefusesConflictsTrainingAndLateViews) {
+TEST_P(ShardedAccess, SummoningRefusesConflictsTrainingAndLateViews) {
   at::Tensor view;
   const auto conflict = [&] { view = weight.data().fill_(rank); };
   EXPECT_TRUE(refuses([&] { accelerator->summon_full_params(*model, conflict); },
@@ -167,7 +169,7 @@ TEST_F(ShardedAccess, SummoningRefusesConflictsTrainingAndLateViews) {
   EXPECT_TRUE(holds_expected());
 }
 
-TEST_F(ShardedAccess, WeightsOutliveTheirHandleButNotTheAccelerator) {
+TEST_P(ShardedAccess, WeightsOutliveTheirHandleButNotTheAccelerator) {
   model.reset();
   EXPECT_TRUE(close(net->forward(inputs), oracle->forward(inputs), 0));
   model = accelerator->prepare(net);
@@ -176,7 +178,7 @@ TEST_F(ShardedAccess, WeightsOutliveTheirHandleButNotTheAccelerator) {
   EXPECT_TRUE(refuses([&] { weight.sum(); }, {"0.weight", "get_state_dict() before"}));
 }
 
-TEST_F(ShardedAccess, TorchScriptGathersToo) {
+TEST_P(ShardedAccess, TorchScriptGathersToo) {
   torch::jit::Module script("Script");
   const auto matrix = expected.clone().requires_grad_();
   script.register_parameter("weight", matrix, false);
@@ -192,6 +194,8 @@ TEST_F(ShardedAccess, TorchScriptGathersToo) {
   EXPECT_TRUE(close(accelerator->get_state_dict(handle)["weight"], expected, 1e-5));
   EXPECT_TRUE(throws_with([&] { return matrix.data_ptr(); }, {"is sharded"}));
 }
+
+INSTANTIATE_TEST_SUITE_P(, ShardedAccess, ::testing::Values(Transport::Auto, Transport::Mpi));
 
 }  // namespace
 }  // namespace accel::tests

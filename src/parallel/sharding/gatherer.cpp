@@ -11,25 +11,7 @@ namespace {
 
 constexpr int64_t none = ShardExchange::none;
 
-int64_t bytes_of(const PartedTensor& tensor) {
-  return tensor.elements * static_cast<int64_t>(c10::elementSize(tensor.dtype));
-}
-
 }  // namespace
-
-size_t Unit::add(PartedTensor tensor) {
-  // As LibTorch's allocator aligns, since some kernels round differently otherwise.
-  constexpr int64_t alignment = 64;
-  const int64_t offset = round_up(bytes, alignment);
-  bytes = offset + bytes_of(tensor);
-  members.push_back({.tensor = std::move(tensor), .offset = offset});
-  return members.size() - 1;
-}
-
-at::Tensor Unit::whole(size_t member) const {
-  const auto& [tensor, offset] = members[member];
-  return buffer.narrow(0, offset, bytes_of(tensor)).view(tensor.dtype);
-}
 
 std::shared_ptr<Unit> Gatherer::make_unit() {
   std::erase_if(units_, [](const auto& entry) { return entry.second.expired(); });
@@ -40,7 +22,8 @@ std::shared_ptr<Unit> Gatherer::make_unit() {
   return unit;
 }
 
-void Gatherer::acquire(const std::shared_ptr<Unit>& unit) {
+void Gatherer::acquire(const std::shared_ptr<Unit>& unit, bool for_writing) {
+  if (for_writing && unit->is_mapped) evict(*unit);
   if (unit->last_use == 0) {
     auto next = predict_after(*unit);
     if (in_backward_ && settings_.backward_prefetch == BackwardPrefetch::BACKWARD_POST) {
@@ -50,7 +33,7 @@ void Gatherer::acquire(const std::shared_ptr<Unit>& unit) {
                                 ? settings_.backward_prefetch == BackwardPrefetch::BACKWARD_PRE
                                 : settings_.forward_prefetch;
     make_room_for(*unit);
-    const int64_t now = reserve(unit);
+    const int64_t now = reserve(unit, for_writing);
     const int64_t later = prefetches ? reserve(next) : none;
     if (now != none || later != none) exchange_.request_units(now, later);
     if (unit->arrival.valid()) unit->arrival.get();
@@ -85,26 +68,33 @@ void Gatherer::make_room_for(const Unit& unit) {
   });
 }
 
-int64_t Gatherer::reserve(const std::shared_ptr<Unit>& unit) {
+int64_t Gatherer::reserve(const std::shared_ptr<Unit>& unit, bool for_writing) {
   if (!unit) return none;
   if (!unit->buffer.defined()) {
-    // The smallest that fits. If none does, the largest is replaced, so their number never grows
-    // beyond what was in use at once.
-    std::ranges::sort(free_buffers_, {}, &at::Tensor::numel);
-    const auto fitting =
-        std::ranges::lower_bound(free_buffers_, unit->bytes, {}, &at::Tensor::numel);
-    if (fitting != free_buffers_.end()) {
-      unit->buffer = *fitting;
-      free_buffers_.erase(fitting);
+    if (unit->shared && !for_writing) {
+      unit->map();
     } else {
-      if (!free_buffers_.empty()) free_buffers_.pop_back();
-      const c10::InferenceMode outlives_inference(false);
-      unit->buffer = at::empty({unit->bytes}, at::dtype(at::kByte).device(device_));
+      unit->buffer = take_buffer(unit->bytes);
+      unit->awaits_gather = true;
     }
-    unit->awaits_gather = true;
     resident_.push_back(unit);
   }
   return unit->awaits_gather ? unit->id : none;
+}
+
+// The smallest that fits. If none does, the largest is replaced, so their number never grows beyond
+// what was in use at once.
+at::Tensor Gatherer::take_buffer(int64_t bytes) {
+  std::ranges::sort(free_buffers_, {}, &at::Tensor::numel);
+  const auto fitting = std::ranges::lower_bound(free_buffers_, bytes, {}, &at::Tensor::numel);
+  if (fitting != free_buffers_.end()) {
+    auto buffer = *fitting;
+    free_buffers_.erase(fitting);
+    return buffer;
+  }
+  if (!free_buffers_.empty()) free_buffers_.pop_back();
+  const c10::InferenceMode outlives_inference(false);
+  return at::empty({bytes}, at::dtype(at::kByte).device(device_));
 }
 
 void Gatherer::serve(int64_t id) {
@@ -129,10 +119,7 @@ void Gatherer::serve(int64_t id) {
 void Gatherer::evict_if(const std::function<bool(const Unit&)>& condition) {
   std::erase_if(resident_, [&](const std::shared_ptr<Unit>& unit) {
     if (unit->pins > 0 || !condition(*unit)) return false;
-    free_buffers_.push_back(std::exchange(unit->buffer, {}));
-    unit->awaits_gather = false;
-    unit->arrival = {};
-    unit->last_use = 0;
+    if (auto buffer = unit->release(); buffer.defined()) free_buffers_.push_back(std::move(buffer));
     return true;
   });
 }

@@ -2,45 +2,15 @@
 
 #include <ATen/core/Tensor.h>
 
-#include <future>
 #include <map>
 #include <memory>
 #include <vector>
 
-#include "comm/parts.hpp"
 #include "config/settings.hpp"
 #include "parallel/sharding/shard_exchange.hpp"
+#include "parallel/sharding/unit.hpp"
 
 namespace accel::detail {
-
-/// Weights that are gathered together. It lives as long as any of them, handles or not.
-struct Unit {
-  struct Member {
-    /// Without `whole`.
-    PartedTensor tensor;
-    int64_t offset = 0;  ///< In `buffer`.
-  };
-
-  /// Returns the member's index.
-  size_t add(PartedTensor tensor);
-  /// A member's elements in `buffer`.
-  [[nodiscard]] at::Tensor whole(size_t member) const;
-
-  int64_t id = 0;
-  std::vector<int64_t> enclosing;
-  std::vector<Member> members;
-  int64_t bytes = 0;
-
-  /// Defined from the moment that this rank asks for the weights until they are evicted.
-  at::Tensor buffer;
-  bool awaits_gather = false;
-  std::shared_future<void> arrival;
-  /// 0 if it was only prefetched.
-  int64_t last_use = 0;
-  int pins = 0;
-  /// An operation under way may leave `buffer` different from the shards.
-  bool is_spoiled = false;
-};
 
 /// Keeps whole the units that are in use, in a few reused buffers. Those are the current one, the
 /// one before it, the units around them, and one that is prefetched.
@@ -58,7 +28,7 @@ class Gatherer {
   std::shared_ptr<Unit> make_unit();
 
   /// Returns when the unit is whole. It stays so while `pins` is above 0.
-  void acquire(const std::shared_ptr<Unit>& unit);
+  void acquire(const std::shared_ptr<Unit>& unit, bool for_writing);
   /// For the exchange: sends this rank's parts, and takes the others' if it has asked.
   void serve(int64_t id);
 
@@ -73,7 +43,8 @@ class Gatherer {
   void evict_if(const std::function<bool(const Unit&)>& condition);
   void make_room_for(const Unit& unit);
   /// Returns the unit's id if it must be gathered, and else `none`.
-  int64_t reserve(const std::shared_ptr<Unit>& unit);
+  int64_t reserve(const std::shared_ptr<Unit>& unit, bool for_writing = false);
+  at::Tensor take_buffer(int64_t bytes);
   /// Notes that the unit is needed anew, and returns the one that followed it last time.
   std::shared_ptr<Unit> predict_after(const Unit& unit);
 

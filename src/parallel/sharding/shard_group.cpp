@@ -46,19 +46,19 @@ class WeightGuard final : public StorageGuard {
     const std::scoped_lock lock(group->exchange.mutex());
     require_same_write(*group, whole);
     shard().copy_(layout_.part_of(whole));
-    group->gatherer.evict(*unit_);
+    group->finish_writing("a write to a sharded weight");
     bump_version(target);
     operation.answer(target);
     return true;
   }
 
-  void open() override {
+  void open(bool writes) override {
     auto group = lock_group();
     std::unique_lock lock(group->exchange.mutex());
-    group->gatherer.acquire(unit_);
+    group->gatherer.acquire(unit_, writes);
     ++unit_->pins;
     if (depth_++ == 0) {
-      point_at(unit_->buffer.data_ptr<uint8_t>() + unit_->members[member_].offset);
+      point_at(unit_->buffer.data_ptr<uint8_t>() + unit_->members[member_].bytes.begin);
       open_group_ = std::move(group);
     }
     lock.release();
@@ -73,6 +73,7 @@ class WeightGuard final : public StorageGuard {
     } else {
       take_changes(shard(), part);
     }
+    open_group_->finish_writing("a write to a sharded weight");
   }
 
   void close(bool may_have_written) noexcept override {
@@ -134,13 +135,16 @@ at::Tensor ShardGroup::gather_whole(const ShardLayout& layout, const at::Tensor&
   return whole;
 }
 
+void ShardGroup::finish_writing(std::string_view call) {
+  gatherer.evict_all();
+  world->require_same(fmt::format("the end of {}", call));
+}
+
 at::Tensor gather_on_use(const std::shared_ptr<ShardGroup>& group,
-                         const std::shared_ptr<Unit>& unit, const ShardLayout& layout,
-                         const at::Tensor& shard, at::ScalarType dtype) {
-  const size_t member = unit->add(
-      {.elements = layout.elements, .dtype = dtype, .part = untracked(shard), .whole = {}});
-  return std::make_shared<WeightGuard>(group, unit, member, layout)
-      ->make_tensor(layout.sizes, layout.strides, at::dtype(dtype).device(shard.device()));
+                         const std::shared_ptr<Unit>& unit, const ShardLayout& layout) {
+  const PartedTensor& tensor = unit->members.back().tensor;
+  return std::make_shared<WeightGuard>(group, unit, unit->members.size() - 1, layout)
+      ->make_tensor(layout.sizes, layout.strides, tensor.part.options().dtype(tensor.dtype));
 }
 
 }  // namespace accel::detail

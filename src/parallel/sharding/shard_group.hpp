@@ -23,16 +23,18 @@ struct ShardGroup {
   /// this rank's part.
   [[nodiscard]] at::Tensor gather_whole(const ShardLayout& layout, const at::Tensor& shard) const;
 
+  /// Collective, after shards have been written to. No rank may read them until all are done.
+  void finish_writing(std::string_view call);
+
   std::shared_ptr<Communicator> world;
   ShardExchange exchange;
   Gatherer gatherer;
 };
 
-/// Adds a weight to a unit, and returns the tensor that stands for it: each operation on that, or
-/// on a view of it, first gathers the unit in `dtype`. An operation that writes to it is
-/// collective, and throws unless all ranks write the same.
+/// Returns the tensor that stands for the unit's last member: each operation on that, or on a view
+/// of it, first gathers the unit. An operation that writes to it is collective, and throws unless
+/// all ranks write the same.
 at::Tensor gather_on_use(const std::shared_ptr<ShardGroup>& group,
-                         const std::shared_ptr<Unit>& unit, const ShardLayout& layout,
-                         const at::Tensor& shard, at::ScalarType dtype);
+                         const std::shared_ptr<Unit>& unit, const ShardLayout& layout);
 
 }  // namespace accel::detail

@@ -50,15 +50,18 @@ ShardedWeight::ShardedWeight(Parameter& parameter, int64_t id,
               group->exchange.ranks().size()),
       dtype_(dtype) {
   const at::Tensor& original = parameter.original;
-  const auto part = layout_.part_of(original);
-  parameter.weight = untracked(unit || is_lowered() ? part.clone() : part);
-  parameter.weight.requires_grad_(original.requires_grad());
   if (unit) {
-    stand_in_ = gather_on_use(group, unit, layout_, parameter.weight, dtype);
+    unit->add(layout_, original, dtype);
+    parameter.weight = untracked(unit->members.back().tensor.part);
+    stand_in_ = gather_on_use(group, unit, layout_);
     replace_data(original, stand_in_, layout_.dtype);
   } else if (is_lowered()) {
+    parameter.weight = layout_.part_of(original).clone();
     replace_data(original, untracked(original).to(dtype), layout_.dtype);
+  } else {
+    parameter.weight = untracked(layout_.part_of(original));
   }
+  parameter.weight.requires_grad_(original.requires_grad());
   placeholder_ = std::make_shared<GradientGuard>(layout_, parameter.weight)
                      ->make_tensor(layout_.sizes, layout_.strides,
                                    at::dtype(layout_.dtype).device(original.device()));

@@ -85,27 +85,27 @@ void Sharding::shard(Replica& replica, const ModelTensors& model, const ShardPla
       settings_.low_precision ? find_lowerable(model) : std::unordered_set<void*>();
   std::unordered_map<void*, std::unique_ptr<Parameter>*> places;
   for (auto& parameter : replica.parameters) places[identity(parameter->original)] = &parameter;
-  std::vector<std::shared_ptr<Unit>> units(plan.units.size());
-  if (stage() == 3) std::ranges::generate(units, [&] { return group_->gatherer.make_unit(); });
+  const auto is_lowered = [&](const at::Tensor& weight) {
+    return lowerable.contains(identity(weight));
+  };
+  std::vector<std::shared_ptr<Unit>> units;
 
   replica.shards = std::make_shared<Replica>();
   FormerMemory former;
   const ReuseFreedMemory reuse;
   const auto tidy = c10::make_scope_exit([&] { std::erase(replica.parameters, nullptr); });
-  for (size_t index = 0; index < units.size(); ++index) {
-    for (const size_t outer : plan.units[index].enclosing) {
-      if (units[index]) units[index]->enclosing.push_back(units[outer]->id);
-    }
-    for (const at::Tensor& weight : plan.units[index].weights) {
+  for (const auto& [weights, enclosing] : plan.units) {
+    const auto& unit =
+        units.emplace_back(make_unit(weights, std::ranges::any_of(weights, is_lowered)));
+    for (const at::Tensor& weight : weights) {
       make_plain(weight);
       copy_from_first_rank(*group_->world, {weight});
       auto& place = *places.at(identity(weight));
       Parameter& parameter = *place;
       former.add(parameter);
-      const auto dtype =
-          lowerable.contains(identity(weight)) ? settings_.low_precision : std::nullopt;
-      const auto sharded = std::make_shared<ShardedWeight>(
-          parameter, weights_made_++, group_, units[index], dtype.value_or(weight.scalar_type()));
+      const auto dtype = is_lowered(weight) ? settings_.low_precision : std::nullopt;
+      const auto sharded = std::make_shared<ShardedWeight>(parameter, weights_made_++, group_, unit,
+                                                           dtype.value_or(weight.scalar_type()));
       weights_[sharded->id()] = parameter.sharded = sharded;
       parameter.hook.reset();
       parameter.hook =
@@ -115,8 +115,24 @@ void Sharding::shard(Replica& replica, const ModelTensors& model, const ShardPla
       replica.shards->parameters.push_back(std::move(place));
     }
   }
+  for (size_t index = 0; stage() == 3 && index < units.size(); ++index) {
+    for (const size_t outer : plan.units[index].enclosing) {
+      units[index]->enclosing.push_back(units[outer]->id);
+    }
+  }
   former.revoke_unless_in(model);
   return_free_memory();
+  group_->finish_writing("prepare(model)");
+}
+
+std::shared_ptr<Unit> Sharding::make_unit(std::span<const at::Tensor> weights, bool lowers_any) {
+  if (stage() < 3) return nullptr;
+  auto unit = group_->gatherer.make_unit();
+  Communicator& ranks = group_->exchange.ranks();
+  if (ranks.host_group() != nullptr && !ranks.spans_hosts() && !lowers_any) {
+    unit->share_memory(*ranks.host_group(), weights);
+  }
+  return unit;
 }
 
 void Sharding::for_each_weight(c10::function_ref<void(ShardedWeight&)> visit) {
@@ -203,7 +219,7 @@ void Sharding::publish(std::span<Parameter* const> parameters) {
     bump_version(parameter->original);
     if (parameter->sharded->stays_whole()) tensors.push_back(parameter->sharded->for_publishing());
   }
-  group_->gatherer.evict_all();
+  group_->finish_writing("optimizer.step()");
   gather_parts(group_->exchange.ranks(), tensors);
 }
 

@@ -8,7 +8,7 @@
 #include "config/settings.hpp"
 #include "parallel/sharding/shard_group.hpp"
 #include "parallel/sharding/sharded_weight.hpp"
-#include "parallel/sharding/units.hpp"
+#include "parallel/sharding/unit_planner.hpp"
 
 namespace accel::detail {
 
@@ -65,6 +65,8 @@ class Sharding {
   void publish(std::span<Parameter* const> parameters);
 
  private:
+  /// Null below stage 3.
+  std::shared_ptr<Unit> make_unit(std::span<const at::Tensor> weights, bool lowers_any);
   void for_each_weight(c10::function_ref<void(ShardedWeight&)> visit);
   void on_gradient(const ShardedWeight& weight);
   void reduce_pending();

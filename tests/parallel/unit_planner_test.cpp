@@ -1,4 +1,4 @@
-#include "parallel/sharding/units.hpp"
+#include "parallel/sharding/unit_planner.hpp"
 
 #include <fmt/ranges.h>
 

@@ -1,0 +1,59 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <future>
+#include <memory>
+#include <vector>
+
+#include "comm/parts.hpp"
+#include "comm/shared_segment.hpp"
+#include "parallel/sharding/layout.hpp"
+
+namespace accel::detail {
+
+/// Weights that are gathered together. It lives as long as any of them, handles or not.
+///
+/// On one host the ranks' shards can lie side by side in shared memory, where they already form the
+/// whole weights. Gathering for reading then copies nothing: it maps the other ranks' pages.
+struct Unit {
+  struct Member {
+    /// Without `whole`.
+    PartedTensor tensor;
+    Range bytes;      ///< In `buffer`.
+    Range own_bytes;  ///< This rank's part of those.
+  };
+
+  /// Collective. Before any `add`, which must then get these weights in their own dtypes. Without
+  /// enough shared memory it changes nothing.
+  void share_memory(HostGroup& host, std::span<const at::Tensor> weights);
+  /// Copies this rank's part of `weight` into a new last member, which is gathered in `dtype`.
+  void add(const ShardLayout& layout, const at::Tensor& weight, at::ScalarType dtype);
+
+  /// A member's elements in `buffer`.
+  [[nodiscard]] at::Tensor whole(size_t member) const;
+
+  /// Makes `buffer` the shared memory, which must not be written to.
+  void map();
+  /// Undefines `buffer`, and returns it unless it was mapped.
+  at::Tensor release();
+
+  int64_t id = 0;
+  std::vector<int64_t> enclosing;
+  std::vector<Member> members;
+  int64_t bytes = 0;
+  std::shared_ptr<SharedSegment> shared;
+
+  /// Defined from the moment that this rank asks for the weights until they are evicted.
+  at::Tensor buffer;
+  bool is_mapped = false;
+  bool awaits_gather = false;
+  std::shared_future<void> arrival;
+  /// 0 if it was only prefetched.
+  int64_t last_use = 0;
+  int pins = 0;
+  /// An operation under way may leave `buffer` different from the shards.
+  bool is_spoiled = false;
+};
+
+}  // namespace accel::detail
