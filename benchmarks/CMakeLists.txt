@@ -1,6 +1,9 @@
 accel_add_program(step_benchmark step step.cpp)
 target_include_directories(step_benchmark PRIVATE "${PROJECT_SOURCE_DIR}/examples")
 
+accel_add_program(checkpoint_benchmark checkpoint checkpoint.cpp)
+target_include_directories(checkpoint_benchmark PRIVATE "${PROJECT_SOURCE_DIR}/examples")
+
 accel_add_program(recompute_benchmark recompute recompute.cpp)
 target_include_directories(recompute_benchmark PRIVATE "${PROJECT_SOURCE_DIR}/examples")
 

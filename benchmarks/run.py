@@ -130,6 +130,32 @@ class Bench:
         theirs = for_model(lambda name: peer("step.py", name, "FULL_SHARD")) / 2
         print_row("FSDP2", f"{theirs / alone:.2f}", "")
 
+    def checkpoint_round(self, *flags: str) -> Figures:
+        # A temporary folder elsewhere may be in memory.
+        with tempfile.TemporaryDirectory(dir=self.build) as folder:
+            ours = measure(self.launch("benchmarks/checkpoint", flags=flags), folder=folder)
+            return ours | measure(peer("checkpoint.py"), folder=folder)
+
+    def checkpoint(self) -> None:
+        columns = {
+            "save": "raw",
+            "peer_durable": "raw",
+            "first_stall": "peer_save",
+            "stall": "peer_save",
+            "load": "peer_load",
+        }
+        for strategy, layout in (
+            ("NO_SHARD", "FULL_STATE_DICT"),
+            ("FULL_SHARD", "FULL_STATE_DICT"),
+            ("FULL_SHARD", "SHARDED_STATE_DICT"),
+        ):
+            flags = "--sharding_strategy", strategy, "--state_dict_type", layout
+            rounds = [self.checkpoint_round(*flags) for _ in range(self.rounds)]
+            print_header(f"{strategy}, {layout}", "ms", "Against", "ms", "Ratio")
+            for name, other in columns.items():
+                times = median_of(rounds, name), other, median_of(rounds, other)
+                print_row(name, *times, ratio_of(rounds, name, other))
+
     def all_reduce(self) -> None:
         columns = "In a window ms", "Copied in ms", "MPI ms", "Gloo ms", "MPI/window", "Gloo/window"
         print_header("All-reduce", *columns)
@@ -194,6 +220,7 @@ BENCHMARKS: dict[str, Callable[[Bench], None]] = {
     "step": Bench.step,
     "sharded_step": Bench.sharded_step,
     "memory": Bench.memory,
+    "checkpoint": Bench.checkpoint,
     "all_reduce": Bench.all_reduce,
     "fashion_mnist": Bench.fashion_mnist,
     "recompute": Bench.recompute,

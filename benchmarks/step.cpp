@@ -7,30 +7,10 @@
 
 #include <fmt/format.h>
 
-#include "gpt_model.hpp"
 #include "timing.hpp"
+#include "workload.hpp"
 
 namespace {
-
-struct Workload {
-  torch::nn::Sequential model;
-  torch::Tensor inputs, targets;
-  int repeats = 0;
-};
-
-Workload make_workload(std::string_view name) {
-  using namespace torch::nn;
-  if (name == "mlp") {
-    return {Sequential(Linear(784, 512), ReLU(), Linear(512, 256), ReLU(), Linear(256, 10)),
-            torch::randn({64, 784}), torch::randint(10, {64}, torch::kLong), 300};
-  }
-  if (name != "gpt" && name != "big") throw std::invalid_argument("no such workload");
-  const bool big = name == "big";
-  const auto size = big ? example::GptSize{.context = 64, .width = 768, .heads = 12, .layers = 12}
-                        : example::GptSize{.context = 128, .width = 256, .heads = 4, .layers = 4};
-  const auto tokens = torch::randint(size.vocabulary, {big ? 1 : 2, size.context}, torch::kLong);
-  return {Sequential(example::Gpt(size)), tokens, tokens.roll(-1, 1), big ? 5 : 20};
-}
 
 double time_accel(const Workload& work) {
   accel::Accelerator accelerator;

@@ -24,10 +24,47 @@ target_include_directories(accel_core PUBLIC . "${PROJECT_SOURCE_DIR}/include")
 set_property(SOURCE base/versions.cpp PROPERTY COMPILE_DEFINITIONS ACCEL_VERSION="${PROJECT_VERSION}")
 target_link_libraries(accel_core PUBLIC ${ACCEL_FMT} Threads::Threads)
 
+# The files of checkpoints, likewise.
+add_library(accel_formats OBJECT
+  checkpoint/formats/datum.cpp
+  checkpoint/formats/json.cpp
+  checkpoint/formats/pickle_reader.cpp
+  checkpoint/formats/pickle_writer.cpp
+  checkpoint/formats/safetensors.cpp
+  checkpoint/formats/tensor_bytes.cpp
+  checkpoint/formats/torch_file.cpp
+  checkpoint/formats/weight_files.cpp
+  checkpoint/formats/zip.cpp
+  checkpoint/storage/exports.cpp
+  checkpoint/storage/files.cpp
+  checkpoint/storage/folder.cpp
+  checkpoint/storage/manifest.cpp
+  checkpoint/storage/numbering.cpp
+  checkpoint/storage/stored_checkpoint.cpp
+)
+accel_set_warnings(accel_formats)
+set_target_properties(accel_formats PROPERTIES POSITION_INDEPENDENT_CODE ON)
+target_link_libraries(accel_formats PUBLIC accel_core accel::libdeflate nlohmann_json::nlohmann_json)
+
 add_library(accel SHARED
   accelerator.cpp
+  checkpointing.cpp
   layers.cpp
   processes.cpp
+  checkpoint/background_save.cpp
+  checkpoint/checkpointer.cpp
+  checkpoint/commit.cpp
+  checkpoint/copy_memory.cpp
+  checkpoint/load_plan.cpp
+  checkpoint/model_files.cpp
+  checkpoint/save_plan.cpp
+  checkpoint/snapshot.cpp
+  checkpoint/state/optimizers.cpp
+  checkpoint/state/progress.cpp
+  checkpoint/state/values.cpp
+  checkpoint/state/weights.cpp
+  checkpoint/verdict.cpp
+  checkpoint/verification.cpp
   comm/background_queue.cpp
   comm/codec.cpp
   comm/communicator.cpp
@@ -87,6 +124,7 @@ add_library(accel SHARED
   torch_internals/gradient_hook.cpp
   torch_internals/interception.cpp
   torch_internals/kernels.cpp
+  torch_internals/private_members.cpp
   torch_internals/storage_guard.cpp
   torch_internals/tensors.cpp
   training/batch_size_search.cpp
@@ -106,7 +144,8 @@ set_property(SOURCE torch_internals/cpu_loops.cpp PROPERTY COMPILE_OPTIONS
   $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)
 target_include_directories(accel PUBLIC
   "$<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>" "$<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>")
-target_link_libraries(accel PUBLIC accel::libtorch PRIVATE accel_core MPI::MPI_CXX ${CMAKE_DL_LIBS})
+target_link_libraries(accel PUBLIC accel::libtorch
+  PRIVATE accel_core accel_formats MPI::MPI_CXX ${CMAKE_DL_LIBS})
 # Its exit handler must still be there when a program that loaded it with dlopen() ends.
 target_link_options(accel PRIVATE LINKER:-z,nodelete LINKER:--no-undefined)
 set_target_properties(accel PROPERTIES LIBRARY_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/lib")

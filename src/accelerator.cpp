@@ -51,6 +51,7 @@ std::unique_ptr<detail::Runtime> start(const Options& options, std::optional<int
   runtime->job = detail::join_job(runtime->settings, environment, communicator);
   runtime->step = std::make_shared<detail::TrainingStep>(runtime->job, runtime->settings);
   runtime->forward_mode = make_forward_mode(*runtime);
+  runtime->checkpointer = std::make_unique<detail::Checkpointer>(runtime->settings.checkpoints);
   current_runtime = runtime.get();
   return runtime;
 }
@@ -114,12 +115,15 @@ std::shared_ptr<const detail::ForwardMode> Accelerator::forward_mode() const {
 void Accelerator::prepare_loader(const detail::LoaderHandle& loader) {
   loader_of(loader)->prepare(
       {.ranks = runtime().job.world, .device = device(), .passes = runtime().passes});
+  runtime().loaders.find_or(loader_of(loader).get(), [&] { return loader_of(loader); });
 }
 
 PreparedOptimizer Accelerator::prepare_object(torch::optim::Optimizer& optimizer) {
-  return PreparedOptimizer(runtime().optimizers.find_or(&optimizer, [&] {
+  auto managed = runtime().optimizers.find_or(&optimizer, [&] {
     return std::make_shared<detail::ManagedOptimizer>(optimizer, runtime().step);
-  }));
+  });
+  runtime().checkpointer->expect_saves(runtime().training_state());
+  return PreparedOptimizer(std::move(managed));
 }
 
 PreparedScheduler Accelerator::prepare_object(torch::optim::LRScheduler& scheduler) {

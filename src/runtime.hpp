@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "base/report.hpp"
+#include "checkpoint/checkpointer.hpp"
 #include "config/settings.hpp"
 #include "data/pass.hpp"
 #include "state/job.hpp"
@@ -34,9 +35,15 @@ class Registry {
 
   template <typename Function>
   void for_each(Function function) const {
+    for (const auto& entry : all()) function(*entry);
+  }
+
+  [[nodiscard]] std::vector<std::shared_ptr<Entry>> all() const {
+    std::vector<std::shared_ptr<Entry>> alive;
     for (const auto& [object, entry] : entries_) {
-      if (const auto alive = entry.lock()) function(*alive);
+      if (auto locked = entry.lock()) alive.push_back(std::move(locked));
     }
+    return alive;
   }
 
  private:
@@ -54,11 +61,18 @@ struct Runtime {
   Registry<Replica> models;
   Registry<ManagedOptimizer> optimizers;
   Registry<ManagedScheduler> schedulers;
+  Registry<Loader> loaders;
+  std::vector<Stateful> objects;
+  std::unique_ptr<Checkpointer> checkpointer;
   bool trigger = false;
   OneTimeWarning about_padded_scalars;
 
-  std::shared_ptr<ManagedScheduler> manage_scheduler(const void* scheduler) {
-    return schedulers.find_or(scheduler, [&] { return std::make_shared<ManagedScheduler>(step); });
+  [[nodiscard]] TrainingState training_state() const;
+
+  template <typename Scheduler>
+  std::shared_ptr<ManagedScheduler> manage_scheduler(Scheduler* scheduler) {
+    return schedulers.find_or(scheduler,
+                              [&] { return std::make_shared<ManagedScheduler>(scheduler, step); });
   }
 };
 

@@ -3,6 +3,8 @@ find_package(GTest REQUIRED)
 # One program holds all tests, and each ctest runs those of one source file.
 set(one_process
   base/base
+  checkpoint/faults
+  checkpoint/formats
   config/reading
   config/resolve
   data/batch_plan
@@ -14,6 +16,8 @@ set(one_process
 )
 # These start jobs themselves.
 set(launching
+  checkpoint/jobs
+  checkpoint/python
   cli/commands
   cli/estimate
   cli/launch
@@ -23,6 +27,9 @@ set(launching
   training/python_peers
 )
 set(many_ranks
+  checkpoint/commit
+  checkpoint/model_files
+  checkpoint/resume
   comm/communicator
   comm/operations
   data/loader
@@ -49,17 +56,24 @@ if(NOT ACCEL_BUILD_EXAMPLES)
   list(REMOVE_ITEM launching examples)
 endif()
 
-set(sources ${one_process} ${launching} ${many_ranks})
+add_library(accel_test_support OBJECT
+  support/checks.cpp support/faulty_disk.cpp support/trainer.cpp support/training.cpp)
+accel_compile_with_libtorch(accel_test_support)
+target_include_directories(accel_test_support PUBLIC . ../src)
+target_link_libraries(accel_test_support PUBLIC accel::accel GTest::gmock)
+accel_add_program(checkpoint_program checkpoint_program checkpoint/program.cpp)
+target_link_libraries(checkpoint_program PRIVATE accel_test_support)
+
+set(sources ${one_process} ${launching} ${many_ranks} checkpoint/reshard)
 list(TRANSFORM sources APPEND _test.cpp)
-accel_add_program(accel_tests accel_tests
-  main.cpp support/checks.cpp support/command.cpp support/training.cpp ${sources})
-target_include_directories(accel_tests PRIVATE . ../src)
-target_link_libraries(accel_tests PRIVATE GTest::gmock MPI::MPI_CXX)
-add_dependencies(accel_tests accel_cli accel_self_test)
+accel_add_program(accel_tests accel_tests main.cpp support/command.cpp ${sources})
+target_link_libraries(accel_tests PRIVATE accel_test_support MPI::MPI_CXX)
+add_dependencies(accel_tests accel_cli accel_self_test checkpoint_program)
 set_property(SOURCE support/command.cpp cli/machines_test.cpp config/resolve_test.cpp
-  training/python_peers_test.cpp
+  checkpoint/jobs_test.cpp checkpoint/python_test.cpp training/python_peers_test.cpp
   PROPERTY COMPILE_DEFINITIONS
-  ACCEL_COMMAND="$<TARGET_FILE:accel_cli>" PROJECT_FOLDER="${PROJECT_SOURCE_DIR}")
+  ACCEL_COMMAND="$<TARGET_FILE:accel_cli>" PROJECT_FOLDER="${PROJECT_SOURCE_DIR}"
+  CHECKPOINT_PROGRAM="$<TARGET_FILE:checkpoint_program>")
 if(ACCEL_BUILD_EXAMPLES)
   add_dependencies(accel_tests gpt_example fashion_mnist_example)
   set_property(SOURCE examples_test.cpp PROPERTY COMPILE_DEFINITIONS
@@ -75,6 +89,10 @@ set_tests_properties(${launching} PROPERTIES PROCESSORS 2)
 foreach(name IN LISTS many_ranks)
   accel_add_test(NAME ${name} COMMAND accel_tests ${name}_test.cpp RANKS 1 2 3 4)
 endforeach()
+
+accel_add_test(NAME checkpoint/reshard COMMAND accel_tests checkpoint/reshard_test.cpp RANKS 4)
+
+add_subdirectory(fuzz)
 
 add_test(NAME package COMMAND ${CMAKE_COMMAND} "-DBUILD=${PROJECT_BINARY_DIR}"
   "-DGENERATOR=${CMAKE_GENERATOR}" "-DCOMPILER=${CMAKE_CXX_COMPILER}"

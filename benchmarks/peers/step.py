@@ -52,16 +52,19 @@ def shard(model: nn.Module, ranks: int) -> None:
     fully_shard(model, mesh=mesh)
 
 
+def make_workload(name: str) -> tuple[nn.Module, Tensor, Tensor, int]:
+    """Return the model, a batch's inputs and targets, and how often to repeat a step."""
+    if name == "mlp":
+        return make_mlp(), torch.randn(64, 784), torch.randint(10, (64,)), 300
+    big = name == "big"
+    model, repeats = (Gpt(64, 768, 12, 12), 5) if big else (Gpt(128, 256, 4, 4), 20)
+    inputs = torch.randint(VOCABULARY, (1, 64) if big else (2, 128))
+    return model, inputs, inputs.roll(-1, 1).flatten(), repeats
+
+
 def main(workload: str, strategy: str = "NO_SHARD") -> None:
     accelerator = make_accelerator()
-    if workload == "mlp":
-        model, repeats = make_mlp(), 300
-        inputs, targets = torch.randn(64, 784), torch.randint(10, (64,))
-    else:
-        big = workload == "big"
-        model, repeats = (Gpt(64, 768, 12, 12), 5) if big else (Gpt(128, 256, 4, 4), 20)
-        inputs = torch.randint(VOCABULARY, (1, 64) if big else (2, 128))
-        targets = inputs.roll(-1, 1).flatten()
+    model, inputs, targets, repeats = make_workload(workload)
     if strategy == "FULL_SHARD":
         shard(model, accelerator.num_processes)
     optimizer = torch.optim.AdamW(model.parameters(), 1e-3, fused=True)

@@ -1,9 +1,10 @@
 #pragma once
 
 #include <accel/capabilities.hpp>
+#include <accel/checkpointing.hpp>
 #include <accel/comm_hook.hpp>
 #include <accel/data_loader.hpp>
-#include <accel/detail/model_tensors.hpp>
+#include <accel/detail/stateful.hpp>
 #include <accel/error.hpp>
 #include <accel/memory.hpp>
 #include <accel/options.hpp>
@@ -129,7 +130,7 @@ class Accelerator : public detail::Processes {
   template <typename Model>
   [[nodiscard]] torch::OrderedDict<std::string, at::Tensor> get_state_dict(
       const PreparedModel<Model>& model) const {
-    return copy_tensors(detail::tensors_of(*detail::module_of(model.model_)));
+    return copy_tensors(detail::tensors_of_any(model));
   }
 
   /// Collective. Runs `work` with the model's weights whole and in full precision on every rank, to
@@ -138,7 +139,7 @@ class Accelerator : public detail::Processes {
   template <typename Model>
   void summon_full_params(const PreparedModel<Model>& model, const std::function<void()>& work,
                           SummonOptions options = {}) const {
-    summon(detail::tensors_of(*detail::module_of(model.model_)), work, options);
+    summon(detail::tensors_of_any(model), work, options);
   }
 
   /// The module as it was passed to `prepare`.
@@ -154,19 +155,53 @@ class Accelerator : public detail::Processes {
     return loader;
   }
 
+  /// Collective. Saves all that is prepared or registered, and returns the folder, which by default
+  /// is the next numbered one under `project_dir()`. The batch in hand counts as consumed. Throws
+  /// on all ranks if one fails or gradients await their update, and earlier checkpoints then stay
+  /// whole.
+  std::filesystem::path save_state(const std::filesystem::path& output_dir = {},
+                                   SaveStateOptions options = {});
+  /// Under `async_save`: returns when the last checkpoint is durable, or throws what went wrong.
+  /// Every other call that saves or loads does this first.
+  void wait_for_save();
+  /// Collective. Loads a checkpoint of accel's or Accelerate's, by default the highest numbered
+  /// one, from any number of ranks and any strategy. Damage or a mismatch throws before anything
+  /// changes.
+  void load_state(const std::filesystem::path& input_dir = {});
+  /// Collective. Loads the newest whole checkpoint under `project_dir()`. Returns false if there is
+  /// none at all, and throws if there are only damaged ones.
+  bool resume();
+  [[nodiscard]] const std::filesystem::path& project_dir() const;
+
+  /// Adds variables to checkpoints: numbers, strings, tensors, modules, and objects with
+  /// `state_dict()` and `load_state_dict()` or LibTorch's `save()` and `load()`. They are matched
+  /// by their order, and must be alive at every later save and load.
+  template <typename... Objects>
+  void register_for_checkpointing(Objects&... objects) {
+    (register_object(detail::make_stateful(objects)), ...);
+  }
+  /// While the scope lasts, every rank calls `hook` before the state is taken. Files that it writes
+  /// to its folder become part of the checkpoint.
+  Scope register_save_state_pre_hook(StateHook hook);
+  /// Likewise after a checkpoint has been verified, and before the state changes.
+  Scope register_load_state_pre_hook(StateHook hook);
+
+  /// Collective. Writes a model's weights as Hugging Face's libraries read them, in place of an
+  /// earlier export to that folder.
+  template <typename Model>
+  void save_model(const Model& model, const std::filesystem::path& save_directory,
+                  const SaveModelOptions& options = {}) {
+    save_weights(detail::tensors_of_any(model), save_directory, options);
+  }
+
  private:
   template <typename T>
-  static constexpr bool is_model = std::same_as<T, torch::jit::Module> || requires(T model) {
-    static_cast<const torch::nn::Module*>(model.get());
-  };
-
-  template <typename T>
   std::shared_ptr<detail::Replica> register_if_model(const T& object) {
-    if constexpr (is_model<T>) {
+    if constexpr (detail::ModuleHandle<T>) {
       if constexpr (!std::same_as<T, torch::jit::Module>) {
         if (!object) throw Error("accel: prepare() was given an empty module");
       }
-      return register_model(detail::tensors_of(*detail::module_of(object)));
+      return register_model(detail::tensors_of_any(object));
     } else {
       return nullptr;
     }
@@ -175,7 +210,7 @@ class Accelerator : public detail::Processes {
   template <typename Object>
   auto prepare_one(Object&& object) {
     using T = std::remove_cvref_t<Object>;
-    if constexpr (is_model<T>) {
+    if constexpr (detail::ModuleHandle<T>) {
       auto replica = register_if_model(object);
       return PreparedModel<T>(std::forward<Object>(object), std::move(replica), forward_mode());
     } else if constexpr (detail::is_instance<T, PreparedModel>) {
@@ -206,6 +241,9 @@ class Accelerator : public detail::Processes {
   PreparedPlateauScheduler prepare_object(const PreparedPlateauScheduler& scheduler);
   void summon(const detail::ModelTensors& tensors, const std::function<void()>& work,
               SummonOptions options) const;
+  void register_object(detail::Stateful object);
+  void save_weights(const detail::ModelTensors& model, const std::filesystem::path& folder,
+                    const SaveModelOptions& options);
   static void skip_batches(const detail::LoaderHandle& loader, int64_t batches);
   [[nodiscard]] torch::OrderedDict<std::string, at::Tensor> copy_tensors(
       const detail::ModelTensors& tensors) const;

@@ -2,6 +2,7 @@
 
 #include <chrono>
 #include <cstdint>
+#include <filesystem>
 #include <functional>
 #include <optional>
 #include <string>
@@ -49,6 +50,13 @@ enum class BackwardPrefetch : std::uint8_t {
   BACKWARD_PRE,   ///< Before it works on the current unit.
   BACKWARD_POST,  ///< When that has its first gradient.
   NO_PREFETCH,
+};
+
+/// How a checkpoint stores weights and optimizer state.
+enum class StateDictType : std::uint8_t {
+  FULL_STATE_DICT,     ///< Whole, in Accelerate's files.
+  LOCAL_STATE_DICT,    ///< The same as the next.
+  SHARDED_STATE_DICT,  ///< Each rank writes its own part.
 };
 
 struct ModuleSummary {
@@ -132,6 +140,17 @@ struct Options {
   std::optional<BackwardPrefetch> backward_prefetch{};
   /// Whether forward asks for the next unit early. By default where communication overlaps.
   std::optional<bool> forward_prefetch{};
+  /// Numbered checkpoints go to its folder "checkpoints". By default the working directory.
+  std::optional<std::filesystem::path> project_dir{};
+  /// How many of them are kept. By default all.
+  std::optional<int64_t> total_limit{};
+  /// For hosts that do not share a disk: each gets all that its ranks need. Default false.
+  std::optional<bool> save_on_each_node{};
+  /// Default `FULL_STATE_DICT`. A load takes either.
+  std::optional<StateDictType> state_dict_type{};
+  /// Whether `save_state` returns after a copy in memory, which a thread then writes. Default
+  /// false.
+  std::optional<bool> async_save{};
 };
 
 }  // namespace accel

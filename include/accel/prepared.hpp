@@ -3,6 +3,7 @@
 #pragma once
 
 #include <accel/detail/forward.hpp>
+#include <accel/detail/model_tensors.hpp>
 #include <accel/detail/traits.hpp>
 
 #include <torch/csrc/jit/api/module.h>
@@ -30,6 +31,23 @@ auto* module_of(Model& model) {
     return &model;
   } else {
     return model.get();
+  }
+}
+
+template <typename Model>
+concept ModuleHandle = std::same_as<Model, torch::jit::Module> || requires(Model model) {
+  static_cast<const torch::nn::Module*>(model.get());
+};
+
+/// Takes a module, a handle to one, or a prepared model.
+template <typename Model>
+ModelTensors tensors_of_any(const Model& model) {
+  if constexpr (std::derived_from<Model, torch::nn::Module>) {
+    return tensors_of(model);
+  } else if constexpr (ModuleHandle<Model>) {
+    return tensors_of(*module_of(model));
+  } else {
+    return tensors_of_any(model.model_);
   }
 }
 }  // namespace detail
@@ -64,6 +82,8 @@ class PreparedModel {
 
  private:
   friend Accelerator;
+  template <typename Any>
+  friend detail::ModelTensors detail::tensors_of_any(const Any& model);
   PreparedModel(Model model, std::shared_ptr<detail::Replica> replica,
                 std::shared_ptr<const detail::ForwardMode> mode)
       : model_(std::move(model)), replica_(std::move(replica)), mode_(std::move(mode)) {}

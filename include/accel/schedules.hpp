@@ -10,6 +10,11 @@
 
 namespace accel {
 
+class LambdaLR;
+namespace detail {
+std::vector<double>& initial_rates(LambdaLR& scheduler);
+}
+
 /// The update numbered `step`, from 0, uses the initial rate times `factor(step)`.
 class LambdaLR : public torch::optim::LRScheduler {
  public:
@@ -19,6 +24,7 @@ class LambdaLR : public torch::optim::LRScheduler {
   std::vector<double> get_lrs() override;
 
  private:
+  friend std::vector<double>& detail::initial_rates(LambdaLR& scheduler);
   [[nodiscard]] std::vector<double> rates_at(int64_t step) const;
 
   std::function<double(int64_t)> factor_;

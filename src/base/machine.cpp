@@ -3,11 +3,13 @@
 #include <fmt/format.h>
 #include <malloc.h>
 #include <sched.h>
+#include <sys/mman.h>
 
 #include <algorithm>
 #include <cstring>
 #include <fstream>
 #include <map>
+#include <memory>
 #include <optional>
 #include <thread>
 #include <vector>
@@ -85,6 +87,13 @@ void return_free_memory() {
 #ifdef __GLIBC__
   malloc_trim(0);
 #endif
+}
+
+void prefer_huge_pages(void* memory, int64_t bytes) {
+  constexpr size_t page = size_t{2} << 20;
+  auto room = static_cast<size_t>(bytes);
+  if (std::align(page, page, memory, room) != nullptr)
+    madvise(memory, room / page * page, MADV_HUGEPAGE);
 }
 
 }  // namespace accel::detail

@@ -18,4 +18,7 @@ void bind_to_share(int64_t index, int64_t parts);
 /// Hands memory that the C library keeps for later back to the system.
 void return_free_memory();
 
+/// Asks for huge pages, which take far less time per byte when they are first written to.
+void prefer_huge_pages(void* memory, int64_t bytes);
+
 }  // namespace accel::detail

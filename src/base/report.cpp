@@ -21,6 +21,11 @@ void set_reporting_rank(std::optional<int> rank) { reporting_rank = rank.value_o
 
 std::string labelled(std::string_view message) { return label().append(message); }
 
+std::string_view without_label(std::string_view message) {
+  const std::string own = label();
+  return message.substr(message.starts_with(own) ? own.size() : 0);
+}
+
 void throw_error(std::string_view message) { throw Error(labelled(message)); }
 
 void warn(std::string_view message) {

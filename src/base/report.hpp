@@ -18,6 +18,9 @@ void set_reporting_rank(std::optional<int> rank);
 /// The message as an error would carry it.
 std::string labelled(std::string_view message);
 
+/// For quoting an error inside another.
+std::string_view without_label(std::string_view message);
+
 [[noreturn]] void throw_error(std::string_view message);
 
 /// Throws an `Error`.

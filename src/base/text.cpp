@@ -114,8 +114,7 @@ std::string nearest(std::string_view word, std::span<const std::string> candidat
   return best == candidates.end() ? "" : *best;
 }
 
-std::string printable(std::string_view text) {
-  constexpr size_t longest = 200;
+std::string printable(std::string_view text, size_t longest) {
   std::string result;
   for (const char letter : text.substr(0, longest)) {
     const auto byte = static_cast<unsigned char>(letter);

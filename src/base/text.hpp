@@ -28,7 +28,7 @@ std::optional<int64_t> parse_integer(std::string_view text);
 std::string nearest(std::string_view word, std::span<const std::string> candidates);
 
 /// For a message: one line of limited length, with control characters escaped.
-std::string printable(std::string_view text);
+std::string printable(std::string_view text, size_t longest = 200);
 /// The words as a POSIX shell would have to be given them.
 std::string shell_quoted(std::span<const std::string> words);
 

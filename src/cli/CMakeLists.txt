@@ -1,12 +1,12 @@
 # The accel command. It does not link LibTorch, so it starts at once.
 add_executable(accel_cli
   ../base/text_file.cpp
-  ../checkpoint/safetensors_header.cpp
   ../config/document.cpp
   ../config/files.cpp
   ../config/flags.cpp
   ../config/render.cpp
   ../config/resolve.cpp
+  checkpoint_commands.cpp
   config_command.cpp
   env_command.cpp
   estimate_command.cpp
@@ -24,7 +24,7 @@ add_executable(accel_cli
 add_executable(accel::cli ALIAS accel_cli)
 accel_set_warnings(accel_cli)
 target_link_libraries(accel_cli PRIVATE
-  accel_core Iconv::Iconv nlohmann_json::nlohmann_json yaml-cpp::yaml-cpp util)
+  accel_core accel_formats Iconv::Iconv yaml-cpp::yaml-cpp util)
 set_target_properties(accel_cli PROPERTIES
   OUTPUT_NAME accel EXPORT_NAME cli RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/bin")
 

@@ -13,6 +13,8 @@ int test_command(Words words);
 int config_command(Words words);
 int env_command(Words words);
 int estimate_memory_command(Words words);
+int inspect_command(Words words);
+int merge_weights_command(Words words);
 
 // Not for users: mpirun starts the first for each rank, that starts the second, and that the
 // program.

@@ -7,7 +7,7 @@
 
 #include "base/report.hpp"
 #include "base/text.hpp"
-#include "checkpoint/safetensors_header.hpp"
+#include "checkpoint/formats/safetensors.hpp"
 #include "cli/commands.hpp"
 #include "config/config.hpp"
 #include "config/values.hpp"
@@ -64,8 +64,9 @@ ModelSize measure(const std::vector<std::string>& models) {
       continue;
     }
     for (const auto& file : files_at(model)) {
-      for (const auto& tensor : read_safetensors_header(file))
-        tensors[tensor.name] = tensor.elements;
+      for (const auto& [name, tensor] : read_safetensors(std::make_shared<InputFile>(file))) {
+        tensors[tensor->entry_name] = tensor->elements;
+      }
     }
   }
   for (const auto& [name, elements] : tensors) {

@@ -16,6 +16,8 @@ constexpr std::string_view help = R"(Usage: accel COMMAND [ARGUMENTS]
   config            Write a config file, or show what one resolves to
   env               Describe this set-up, for a bug report
   estimate-memory   Show what each sharding strategy needs for a model
+  inspect           List and verify a checkpoint
+  merge-weights     Write a checkpoint's weights to one file
   test              Check that training on several ranks works here
 
 `accel COMMAND --help` says more. `accel --version` prints the version.
@@ -26,6 +28,7 @@ int dispatch(Words words) {
       {"launch", launch_command},    {"config", config_command},
       {"env", env_command},          {"estimate-memory", estimate_memory_command},
       {"test", test_command},        {"stand-in", stand_in_command},
+      {"inspect", inspect_command},  {"merge-weights", merge_weights_command},
       {"run-rank", run_rank_command}};
   if (words.empty() || words[0] == "--help" || words[0] == "-h" || words[0] == "help") {
     fmt::print(words.empty() ? stderr : stdout, "{}", help);
@@ -38,7 +41,8 @@ int dispatch(Words words) {
   if (const auto found = commands.find(words[0]); found != commands.end()) {
     return found->second(words.subspan(1));
   }
-  const std::vector<std::string> names{"launch", "config", "env", "estimate-memory", "test"};
+  const std::vector<std::string> names{"launch",  "config",        "env", "estimate-memory",
+                                       "inspect", "merge-weights", "test"};
   fail("{} is not a command. Did you mean {}?", printable(words[0]), nearest(words[0], names));
 }
 

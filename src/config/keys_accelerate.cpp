@@ -43,7 +43,7 @@ Section fsdp() {
           notice(Boolean, "use_orig_params=true", "a model always keeps its own parameters"),
           notice(Boolean, "cpu_ram_efficient_loading=true",
                  "the program chooses that with init_empty_weights"),
-          notice(Choice, "state_dict_type=FULL_STATE_DICT", "state dicts are always whole")
+          sets(Choice, "state_dict_type=FULL_STATE_DICT", "state_dict_type")
               .among("FULL_STATE_DICT=1 LOCAL_STATE_DICT=2 SHARDED_STATE_DICT=3"),
           notice(Boolean, "sync_module_states=true", "all ranks always get rank 0's weights"),
       }};
@@ -96,7 +96,7 @@ Section megatron() {
           notice(Count, "recompute_num_layers", program_marks),
           notice(Boolean, "overlap_cpu_optimizer_d2h_h2d=false", "it only tunes offloading"),
           notice(Boolean, "no_load_optim=false no_save_optim=false",
-                 "the program saves its own state"),
+                 "a checkpoint holds what the program has prepared"),
           notice(Text, "attention_backend", own_model),
           notice(Number, "attention_dropout hidden_dropout", own_model),
           notice(Boolean,

@@ -77,7 +77,7 @@ Section json_top() {
                  for_reports),
           notice(Any, "activation_checkpointing", "the program marks what is recomputed"),
           notice(Any, "aio", tunes_offloading),
-          notice(Any, "checkpoint", "the program saves its own state"),
+          notice(Any, "checkpoint", "accel's own keys choose how checkpoints are saved"),
           notice(Any, "compile", "LibTorch has no graph compiler"),
           refusal(Any, "amp torch_autocast data_types communication_data_type",
                   "a choice of types beyond mixed_precision and comm_hook"),

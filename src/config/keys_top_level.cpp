@@ -60,6 +60,13 @@ Section training() {
           .among("BACKWARD_PRE BACKWARD_POST NO_PREFETCH"),
       effect(Boolean, "forward_prefetch",
              "Forward gathers the next unit early; by default if traffic overlaps"),
+      effect(Text, "project_dir=.", "Numbered checkpoints go to its folder `checkpoints`"),
+      effect(Count, "total_limit", "How many of them are kept; by default all"),
+      effect(Boolean, "save_on_each_node=false", "For hosts that do not share a disk"),
+      effect(Choice, "state_dict_type=FULL_STATE_DICT",
+             "With either of the others, each rank saves its own part")
+          .among("FULL_STATE_DICT LOCAL_STATE_DICT SHARDED_STATE_DICT"),
+      effect(Boolean, "async_save=false", "Training goes on while a checkpoint is written"),
       refusal(Count, "tp_size=1", "tensor parallelism"),
       refusal(Count, "pp_size=1", "pipeline parallelism"),
       refusal(Boolean, "offload_optimizer=false offload_params=false", "offloading"),

@@ -23,6 +23,7 @@ std::string text_of(const Key& key, const Value& value) {
     return index < choices.size() ? choices[index] : fmt::format("#{}", index);
   } else if constexpr (std::is_same_v<Value, Seconds>) {
     return fmt::to_string(std::min(value, Seconds::max()).count());
+
   } else if constexpr (std::is_arithmetic_v<Value> || std::is_same_v<Value, std::string>) {
     return fmt::to_string(value);
   } else {
@@ -74,6 +75,11 @@ void read_options(Config& config, const Options& options) {
   take("ignored_modules", options.ignored_modules);
   take("backward_prefetch", options.backward_prefetch);
   take("forward_prefetch", options.forward_prefetch);
+
+  take("total_limit", options.total_limit);
+  take("save_on_each_node", options.save_on_each_node);
+  take("state_dict_type", options.state_dict_type);
+  take("async_save", options.async_save);
 }
 
 // The launcher cannot check these, since the program may still supply the missing half.
@@ -109,7 +115,8 @@ bool is_regular_expression(const std::string& text) {
 std::string describe(const Config& config) {
   std::vector<std::string> values;
   for (const Key& key : all_keys()) {
-    if (!key.row->reaches_ranks || key.id == "timeout" || key.id == "seed") continue;
+    const bool may_differ = key.id == "timeout" || key.id == "seed" || key.id == "project_dir";
+    if (!key.row->reaches_ranks || may_differ) continue;
     values.push_back(fmt::format("{}={}", key.id, config.text(key.id)));
   }
   return fmt::format("{}", fmt::join(values, " "));
@@ -149,6 +156,18 @@ ShardingSettings sharding_of(const Config& config, const Options& options) {
     sharding.units.policy = AutoWrapPolicy::SIZE_BASED_WRAP;
   }
   return sharding;
+}
+
+CheckpointSettings checkpoints_of(const Config& config, const Options& options) {
+  // The config would trim a path that ends with a space.
+  CheckpointSettings checkpoints{
+      .project_dir = options.project_dir.value_or(config.text("project_dir")),
+      .save_on_each_node = config.is_true("save_on_each_node"),
+      .state_dict_type = choice_of<StateDictType>(config, "state_dict_type"),
+      .async_save = config.is_true("async_save")};
+  if (config.find("total_limit") != nullptr)
+    checkpoints.total_limit = config.integer("total_limit");
+  return checkpoints;
 }
 
 // The ranks on each host, if all hosts have as many and each host's are consecutive.
@@ -243,6 +262,7 @@ Settings resolve_settings(const Options& options, const Environment& environment
                     .power_sgd_rank = config.integer("power_sgd_rank"),
                     .power_sgd_start = config.integer("power_sgd_start"),
                     .sharding = sharding_of(config, options),
+                    .checkpoints = checkpoints_of(config, options),
                     .description = describe(config)};
   if (config.find("seed") != nullptr) settings.seed = config.integer("seed");
   for (const auto& item : split(config.text("no_recompute_segments"), ',')) {

@@ -42,6 +42,14 @@ struct ShardingSettings {
   std::optional<bool> forward_prefetch{};
 };
 
+struct CheckpointSettings {
+  std::string project_dir{};
+  std::optional<int64_t> total_limit{};
+  bool save_on_each_node = false;
+  StateDictType state_dict_type{};
+  bool async_save = false;
+};
+
 /// ZeRO's number for it, from 0 to 3.
 int zero_stage(ShardingStrategy strategy);
 
@@ -70,6 +78,7 @@ struct Settings {
   int64_t power_sgd_rank = 0;
   int64_t power_sgd_start = 0;
   ShardingSettings sharding{};
+  CheckpointSettings checkpoints{};
 
   /// Everything that ranks must agree on.
   std::string description{};

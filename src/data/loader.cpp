@@ -1,5 +1,7 @@
 #include "data/loader.hpp"
 
+#include <c10/util/ScopeExit.h>
+
 #include <algorithm>
 
 #include "base/report.hpp"
@@ -133,7 +135,7 @@ int64_t Loader::size() const {
 
 void Loader::set_epoch(int64_t epoch) {
   if (epoch < 0) fail("set_epoch() was given {}, but epochs count from 0", epoch);
-  epoch_ = epoch;
+  if (std::exchange(epoch_, epoch) != epoch) loaded_.reset();
 }
 
 int64_t Loader::real_rows() const {
@@ -145,12 +147,61 @@ int64_t Loader::real_rows() const {
 void Loader::skip_first_batches(int64_t batches) {
   if (batches < 0) fail("skip_first_batches() was given {}, but must get 0 or more", batches);
   batches_to_skip_ = batches;
+  loaded_.reset();
+}
+
+int64_t Loader::first_place(const BatchPlan& plan) const {
+  if (loaded_) return loaded_->place;
+  return is_stream() ? batches_to_skip_ * plan.ranks * plan.batch_size
+                     : plan.place_after(batches_to_skip_);
+}
+
+LoaderPosition Loader::position() const {
+  LoaderPosition position{.seed = seed_, .epoch = epoch_};
+  const auto pass = pass_.lock();
+  if (loaded_) {
+    position = *loaded_;
+  } else if (pass && pass->is_open()) {
+    position.is_at_end = pass->at_last_batch();
+    for (int rank = 0; rank < std::ssize(pass->shares()); ++rank) {
+      const Share& share = pass->shares()[rank];
+      if (!is_pre_sharded() || rank == context_.ranks->rank())
+        position.place = share.first + share.rows;
+    }
+  } else if (batches_to_skip_ > 0 && reads_data()) {
+    position.place = first_place(plan_for(own_order()));
+  }
+  const auto samples = reads_data() ? source_.size() : std::nullopt;
+  position.samples = samples ? static_cast<int64_t>(*samples) : -1;
+  return position;
+}
+
+void Loader::move_to(const LoaderPosition& position) {
+  seed_ = position.seed;
+  epoch_ = position.epoch;
+  batches_to_skip_ = 0;
+  loaded_ = position;
+  if (const auto pass = pass_.lock()) pass->change_course();
 }
 
 std::shared_ptr<Pass> Loader::start_pass() {
   if (const auto earlier = pass_.lock()) earlier->close();
+  auto pass = std::make_shared<Pass>(shared_from_this(), context_.ranks->rank());
+  pass_ = pass;
+  if (context_.passes) context_.passes->add(pass);
+  return pass;
+}
+
+Pass::Course Loader::open_course() {
   Communicator& ranks = *context_.ranks;
-  const int64_t skipped = std::exchange(batches_to_skip_, 0);
+  const auto only_once = c10::make_scope_exit([&] {
+    batches_to_skip_ = 0;
+    loaded_.reset();
+  });
+  if (loaded_ && loaded_->is_at_end) {
+    return {make_local_feed(std::make_unique<Prefetcher>([] { return std::nullopt; }, 0, 0),
+                            ranks.size())};
+  }
   const bool shares_sampler = options_.sampler && !dispatches() && !is_pre_sharded();
   if (shares_sampler || dispatches()) {
     ranks.require_same(fmt::format("a pass over a DataLoader, epoch {}", epoch_));
@@ -164,7 +215,7 @@ std::shared_ptr<Pass> Loader::start_pass() {
   }
 
   BatchPlan plan = plan_for(order);
-  plan.start = is_stream() ? skipped * plan.ranks * plan.batch_size : plan.place_after(skipped);
+  plan.start = first_place(plan);
   const Tail tail = plan.tail;
   const bool known_even = !is_stream() && !dispatches() && !is_pre_sharded() &&
                           plan.batches_of(0) == plan.batches_of(plan.ranks - 1);
@@ -191,12 +242,8 @@ std::shared_ptr<Pass> Loader::start_pass() {
     feed = make_local_feed(std::move(prefetcher), ranks.size());
   }
 
-  const bool may_be_uneven = tail == Tail::Keep && ranks.size() > 1 && !known_even;
-  auto pass =
-      std::make_shared<Pass>(shared_from_this(), std::move(feed), ranks.rank(), may_be_uneven);
-  pass_ = pass;
-  if (context_.passes) context_.passes->add(pass);
-  return pass;
+  return {.feed = std::move(feed),
+          .may_be_uneven = tail == Tail::Keep && ranks.size() > 1 && !known_even};
 }
 
 void Loader::place(const Erased& batch) const {

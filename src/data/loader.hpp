@@ -17,6 +17,18 @@ struct LoaderContext {
   std::shared_ptr<ActivePasses> passes{};
 };
 
+/// Where a loader stands, on one rank.
+struct LoaderPosition {
+  uint64_t seed = 0;
+  int64_t epoch = 0;
+  /// The epoch's last batch has been handed out, but its pass has not ended.
+  bool is_at_end = false;
+  /// The samples handed out so far: those of all ranks, unless it is pre-sharded.
+  int64_t place = 0;
+  /// In the data. Negative if this rank does not know.
+  int64_t samples = -1;
+};
+
 /// The state behind all copies of a `DataLoader`.
 class Loader : public std::enable_shared_from_this<Loader> {
  public:
@@ -34,30 +46,38 @@ class Loader : public std::enable_shared_from_this<Loader> {
   /// Makes the next pass, and only that one, start after this many of each rank's batches.
   void skip_first_batches(int64_t batches);
 
+  [[nodiscard]] LoaderPosition position() const;
+  /// Makes the pass under way go on from there, or else the next one.
+  void move_to(const LoaderPosition& position);
+  [[nodiscard]] bool is_pre_sharded() const;
+
   /// Collective with a sampler, `dispatch_batches` or `pre_sharded`.
   std::shared_ptr<Pass> start_pass();
 
   // For the pass.
+  Pass::Course open_course();
   void complete_epoch() { ++epoch_; }
   void place(const Erased& batch) const;
 
  private:
   [[nodiscard]] bool is_stream() const { return !source_.fetch; }
   [[nodiscard]] bool dispatches() const;
-  [[nodiscard]] bool is_pre_sharded() const;
   [[nodiscard]] bool reads_data() const { return !dispatches() || context_.ranks->rank() == 0; }
   [[nodiscard]] uint64_t own_seed() const;
   [[nodiscard]] Order own_order() const;
   [[nodiscard]] BatchPlan plan_for(const Order& order) const;
   [[nodiscard]] std::optional<BatchPlan> whole_plan() const;
   void agree_on_size();
+  [[nodiscard]] int64_t first_place(const BatchPlan& plan) const;
 
   Source source_;
   DataLoaderOptions options_;
   LoaderContext context_;
   uint64_t seed_;
   int64_t epoch_ = 0;
+  // Where the next pass starts. At most one is set.
   int64_t batches_to_skip_ = 0;
+  std::optional<LoaderPosition> loaded_;
   /// Where this rank cannot tell from its own dataset. Negative if the length is unknown.
   std::optional<int64_t> agreed_size_;
   std::weak_ptr<Pass> pass_;

@@ -5,12 +5,18 @@
 
 namespace accel::detail {
 
-Pass::Pass(std::shared_ptr<Loader> loader, std::unique_ptr<Feed> feed, int rank, bool may_be_uneven)
-    : loader_(std::move(loader)),
-      feed_(std::move(feed)),
-      rank_(rank),
-      may_be_uneven_(may_be_uneven),
-      upcoming_(feed_->peek()) {}
+Pass::Pass(std::shared_ptr<Loader> loader, int rank) : loader_(std::move(loader)), rank_(rank) {
+  take_course();
+}
+
+void Pass::take_course() {
+  close();
+  needs_course_ = false;
+  Course course = loader_->open_course();
+  upcoming_ = course.feed->peek();
+  feed_ = std::move(course.feed);
+  may_be_uneven_ = course.may_be_uneven;
+}
 
 bool Pass::has_rows(const std::vector<Share>& shares) const {
   return !shares.empty() && shares[rank_].rows > 0;
@@ -23,6 +29,7 @@ Erased Pass::next() {
         "this pass over a DataLoader was ended by an error or by a newer pass over the same "
         "loader. A nested loop needs a loader of its own.");
   }
+  if (needs_course_) take_course();
   if (at_last_batch()) {
     finished_ = true;
     close();

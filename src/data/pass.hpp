@@ -13,7 +13,16 @@ class Loader;
 /// One loop over a loader. It looks one round ahead, to know when a batch is the last.
 class Pass {
  public:
-  Pass(std::shared_ptr<Loader> loader, std::unique_ptr<Feed> feed, int rank, bool may_be_uneven);
+  /// The rounds that are left.
+  struct Course {
+    std::unique_ptr<Feed> feed;
+    bool may_be_uneven = false;
+  };
+
+  Pass(std::shared_ptr<Loader> loader, int rank);
+
+  /// Makes `next` ask the loader for a new course.
+  void change_course() { needs_course_ = true; }
 
   /// This rank's next batch, or null at the end, which completes the loader's epoch.
   Erased next();
@@ -29,12 +38,14 @@ class Pass {
   void require_even(std::string_view operation) const;
 
  private:
+  void take_course();
   [[nodiscard]] bool has_rows(const std::vector<Share>& shares) const;
 
   std::shared_ptr<Loader> loader_;  // Before the feed, whose workers use its dataset.
   std::unique_ptr<Feed> feed_;
   int rank_;
-  bool may_be_uneven_;
+  bool may_be_uneven_ = false;
+  bool needs_course_ = false;
   bool finished_ = false;
   std::vector<Share> current_;
   std::vector<Share> upcoming_;

@@ -3,6 +3,8 @@
 
 #include <torch/optim/optimizer.h>
 
+#include <optional>
+#include <variant>
 #include <vector>
 
 namespace accel::detail {
@@ -14,5 +16,29 @@ bool is_element_wise(const torch::optim::Optimizer& optimizer);
 /// The defined tensors of the state of one of those five, each with one value per element of its
 /// weight. Empty for other kinds of state.
 std::vector<at::Tensor*> tensors_in(torch::optim::OptimizerParamState& state);
+
+/// Nothing for a custom optimizer's options that do not know their rate.
+std::optional<double> rate_of(const torch::optim::OptimizerOptions& options);
+
+/// Replaces the state by what the optimizer's own `load()` makes of the archive. If that throws,
+/// the state stays.
+void load_archive(torch::optim::Optimizer& optimizer, torch::serialize::InputArchive& archive);
+
+// What follows knows only those five, and calls their fields as Python does.
+
+using OptionField = std::variant<double*, bool*, std::tuple<double, double>*>;
+std::vector<std::pair<const char*, OptionField>> fields_of(torch::optim::OptimizerOptions& options);
+
+struct StateFields {
+  int64_t* step = nullptr;  ///< SGD has none.
+  std::vector<std::pair<const char*, at::Tensor*>> tensors{};
+};
+StateFields fields_of(torch::optim::OptimizerParamState& state);
+/// The tensors without which a step with these options fails.
+std::vector<const char*> needed_fields(torch::optim::OptimizerOptions& options);
+
+/// Empty state for one weight. Null unless the class is exactly one of the five.
+std::unique_ptr<torch::optim::OptimizerParamState> make_state(
+    const torch::optim::Optimizer& optimizer);
 
 }  // namespace accel::detail

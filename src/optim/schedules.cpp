@@ -72,6 +72,8 @@ std::vector<double> LambdaLR::rates_at(int64_t step) const {
   return rates;
 }
 
+std::vector<double>& detail::initial_rates(LambdaLR& scheduler) { return scheduler.initial_rates_; }
+
 WarmupLR::WarmupLR(torch::optim::Optimizer& optimizer, int64_t warmup_steps)
     : LambdaLR(optimizer, [steps = checked_warmup(warmup_steps)](int64_t step) {
         return fraction(step, steps);

@@ -2,7 +2,7 @@
 
 #include <ATen/Functions.h>
 
-#include <map>
+#include <algorithm>
 
 #include "torch_internals/generators.hpp"
 
@@ -32,10 +32,11 @@ void average(const GradBucket& bucket, const std::vector<at::Tensor>& tensors) {
 // next gradient.
 class PowerSgd {
  public:
-  PowerSgd(int64_t rank, int64_t start) : rank_(rank), start_(start) {}
+  PowerSgd(int64_t rank, int64_t start, std::shared_ptr<PowerSgdStates> states)
+      : rank_(rank), start_(start), states_(std::move(states)) {}
 
   void operator()(const GradBucket& bucket) {
-    State& state = states_[bucket.index()];
+    PowerSgdState& state = (*states_)[bucket.index()];
     if (state.reductions++ < start_) return bucket.all_reduce(bucket.buffer(), Reduction::Mean);
     std::vector<at::Tensor> compressed;
     std::vector<at::Tensor> first_message;
@@ -46,7 +47,7 @@ class PowerSgd {
         first_message.push_back(gradient.is_complex() ? at::view_as_real(gradient) : gradient);
       }
     }
-    if (state.errors.empty()) begin(state, compressed, bucket.index());
+    if (!fits(state, compressed)) begin(state, compressed, bucket.index());
 
     std::vector<at::Tensor> matrices;
     std::vector<at::Tensor> lefts;
@@ -79,12 +80,18 @@ class PowerSgd {
   }
 
  private:
-  struct State {
-    int64_t reductions = 0;
-    std::vector<at::Tensor> errors;
-    std::vector<at::Tensor> rights;
-    double loss_scale = 1;  // Of the errors.
-  };
+  // State from a checkpoint may be that of other buckets, or of another width.
+  [[nodiscard]] bool fits(const PowerSgdState& state,
+                          const std::vector<at::Tensor>& gradients) const {
+    const auto is_error = [](const at::Tensor& error, const at::Tensor& gradient) {
+      return error.sizes() == gradient.sizes() && error.dtype() == gradient.dtype();
+    };
+    const auto is_right = [&](const at::Tensor& right, const at::Tensor& /*gradient*/) {
+      return right.size(-1) == rank_;
+    };
+    return std::ranges::equal(state.errors, gradients, is_error) &&
+           std::ranges::equal(state.rights, gradients, is_right);
+  }
 
   // The factors must at least halve the size.
   [[nodiscard]] bool is_worth_compressing(const at::Tensor& gradient) const {
@@ -95,7 +102,8 @@ class PowerSgd {
            2 * (rows + (gradient.numel() / rows)) * rank_ < gradient.numel();
   }
 
-  void begin(State& state, const std::vector<at::Tensor>& gradients, int64_t seed) const {
+  void begin(PowerSgdState& state, const std::vector<at::Tensor>& gradients, int64_t seed) const {
+    state = {.reductions = state.reductions};
     const auto generator = make_generator(seed);
     for (const at::Tensor& gradient : gradients) {
       state.errors.push_back(at::zeros_like(gradient));
@@ -111,19 +119,19 @@ class PowerSgd {
 
   int64_t rank_;
   int64_t start_;
-  std::map<int64_t, State> states_;
+  std::shared_ptr<PowerSgdStates> states_;
 };
 
 }  // namespace
 
-CommHook make_comm_hook(const Settings& settings) {
+CommHook make_comm_hook(const Settings& settings, std::shared_ptr<PowerSgdStates> states) {
   switch (settings.comm_hook) {
     case DDPCommunicationHookType::FP16:
       return narrow_to(at::kHalf);
     case DDPCommunicationHookType::BF16:
       return narrow_to(at::kBFloat16);
     case DDPCommunicationHookType::POWER_SGD:
-      return PowerSgd(settings.power_sgd_rank, settings.power_sgd_start);
+      return PowerSgd(settings.power_sgd_rank, settings.power_sgd_start, std::move(states));
     default:
       return nullptr;
   }

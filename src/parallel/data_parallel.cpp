@@ -112,7 +112,7 @@ void DataParallel::publish(std::span<const at::Tensor> weights) {
   for (const Parameter* parameter : updated) {
     if (parameter->master) parameter->master->publish();
   }
-  if (sharding_) sharding_->publish(updated);
+  if (sharding_) sharding_->publish(updated, "optimizer.step()");
 }
 
 void DataParallel::broadcast_buffers() {
@@ -120,8 +120,9 @@ void DataParallel::broadcast_buffers() {
   std::vector<at::Tensor> buffers;
   size_t bytes = 0;
   for (const auto& replica : replicas()) {
-    if (!replica->buffers) continue;
-    for (const auto& buffer : replica->buffers()) bytes += buffers.emplace_back(buffer).nbytes();
+    if (replica->is_optimizers) continue;
+    for (const auto& [name, buffer] : replica->model.buffers())
+      bytes += buffers.emplace_back(buffer).nbytes();
   }
   if (buffers.empty()) return;
   ranks_->require_same(fmt::format("the broadcast of buffers, {} bytes", bytes),

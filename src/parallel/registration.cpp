@@ -49,13 +49,6 @@ Sharding::Settings sharding_settings(const Communicator& shard_ranks, const Sett
                        overlap ? BackwardPrefetch::BACKWARD_PRE : BackwardPrefetch::NO_PREFETCH)}};
 }
 
-std::vector<at::Tensor> values_of(const NamedTensors& named) {
-  std::vector<at::Tensor> tensors;
-  tensors.reserve(named.size());
-  for (const auto& [name, tensor] : named) tensors.push_back(tensor);
-  return tensors;
-}
-
 // Checks tensors as they come, and describes them for the ranks to compare.
 struct Intake {
   void take(const std::string& name, const at::Tensor& tensor) {
@@ -177,7 +170,7 @@ std::shared_ptr<Replica> DataParallel::add(std::string_view call, const NamedTen
   }
   if (model != nullptr) {
     for (const auto& [name, buffer] : model->buffers()) intake.take(name, buffer);
-    replica->buffers = [buffers = model->buffers] { return values_of(buffers()); };
+    replica->model = *model;
   }
 
   ranks_->require_same(intake.signature, "Build the same model on all ranks.");

@@ -84,7 +84,8 @@ struct Replica {
   bool is_optimizers = false;
   std::vector<std::unique_ptr<Parameter>> parameters;
   std::vector<std::unique_ptr<Bucket>> buckets;
-  std::function<std::vector<at::Tensor>()> buffers;
+  /// Empty for an optimizer's.
+  ModelTensors model;
   /// The sharded parameters, of which the ranks along the replicate axis hold the same part.
   std::shared_ptr<Replica> shards;
   /// Replicas that were first to register parameters of this one.

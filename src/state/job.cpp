@@ -66,6 +66,7 @@ Job join_job(const Settings& settings, const Environment& environment,
     const auto hosts = mpi->all_gather_number(mpi->host());
     const int shards = choose_shard_size(settings.sharding, hosts);
     job.state.distributed_type = shards > 1 ? DistributedType::FSDP : DistributedType::MULTI_CPU;
+    job.host = mpi->host();
     job.state.num_processes = mpi->size();
     job.state.process_index = mpi->rank();
     job.state.local_process_index =

@@ -14,6 +14,8 @@ namespace accel::detail {
 /// This process's place among the ranks, and its connection to them.
 struct Job {
   AcceleratorState state;
+  /// Equal for the ranks of one host.
+  int64_t host = 0;
   std::shared_ptr<Communicator> world;
   /// This rank's neighbours along each axis. Both are null unless the shard axis is longer than 1.
   std::shared_ptr<Communicator> shard_ranks;

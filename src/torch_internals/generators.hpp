@@ -17,6 +17,9 @@ at::Generator default_generator(c10::Device device);
 class GeneratorState {
  public:
   explicit GeneratorState(at::Generator generator);
+  GeneratorState(at::Generator generator, at::Tensor state)
+      : generator_(std::move(generator)), state_(std::move(state)) {}
+  [[nodiscard]] const at::Tensor& state() const { return state_; }
   [[nodiscard]] const at::Generator& generator() const { return generator_; }
   void restore() const;
 

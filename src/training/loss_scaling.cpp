@@ -54,6 +54,14 @@ void LossScaling::unscale(DataParallel& engine) {
   }
 }
 
+void LossScaling::restore(const State& state) {
+  if (!settings_.dynamic) return;
+  scaler_.scale_ = state.scale;
+  scaler_.clean_updates_ = state.clean_updates;
+  scaler_.overflows_ = state.overflows;
+  at_reduction_ = scaler_;
+}
+
 bool LossScaling::judge(DataParallel& engine, std::span<const at::Tensor> weights) {
   if (!settings_.enabled) return true;
   const bool overflowed =

@@ -27,6 +27,17 @@ class LossScaling {
   /// For when all gradients have been dropped.
   void reset() { factor_.reset(); }
 
+  struct State {
+    float scale = 1;
+    int64_t clean_updates = 0;
+    int64_t overflows = 0;
+  };
+  [[nodiscard]] State state() const {
+    return {scaler_.scale_, scaler_.clean_updates_, scaler_.overflows_};
+  }
+  /// A scale that the settings fix stays as it is.
+  void restore(const State& state);
+
   /// Whether an optimizer of these weights may step. The scale moves once per reduction, however
   /// many optimizers ask, and backs off if any of them may not.
   bool judge(DataParallel& engine, std::span<const at::Tensor> weights);

@@ -63,12 +63,7 @@ void ManagedOptimizer::register_weights(TrainingStep& step) {
 void ManagedOptimizer::require_same_rates(TrainingStep& step) const {
   std::string call = "optimizer.step(), with the learning rate";
   for (const auto& group : optimizer_.param_groups()) {
-    // A custom optimizer's options need not know their rate.
-    try {
-      call += fmt::format(" {}", group.options().get_lr());
-    } catch (const c10::Error&) {
-      break;
-    }
+    if (const auto rate = rate_of(group.options())) call += fmt::format(" {}", *rate);
   }
   step.engine().gradient_ranks().require_same(call,
                                               "Prepare the scheduler, and step it on all ranks.");
@@ -162,13 +157,15 @@ at::Tensor ManagedOptimizer::step(const torch::optim::Optimizer::LossClosure& cl
         "with loss scaling, amp_level o2 or local SGD. Use bf16 at level o1.");
   }
   require_same_rates(*step);
-  step->record_update(optimizer_, /*was_applied=*/true);
+
   const auto plain = suspend_autocast(autocast.device);
-  return optimizer_.step([&] {
+  auto first_loss = optimizer_.step([&] {
     auto loss = evaluate();
     clip(*step);
     return loss;
   });
+  step->record_update(optimizer_, /*was_applied=*/true);
+  return first_loss;
 }
 
 void ManagedOptimizer::copy_state_from_first_rank() {
@@ -188,9 +185,7 @@ void ManagedOptimizer::copy_state_from_first_rank() {
         "an optimizer saves no state, so each rank keeps its own after local SGD. If it has any, "
         "implement its save() and load(), or the ranks' weights will drift apart.");
   }
-  if (ranks.rank() == 0) return;
-  optimizer_.state().clear();
-  optimizer_.load(archive);
+  if (ranks.rank() != 0) load_archive(optimizer_, archive);
 }
 
 void ManagedOptimizer::zero_grad(bool set_to_none) {

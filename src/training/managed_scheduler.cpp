@@ -4,26 +4,20 @@
 
 #include <algorithm>
 
+#include "torch_internals/private_members.hpp"
 #include "training/managed_optimizer.hpp"
 
 namespace accel::detail {
 namespace {
 
-// A scheduler hides its optimizer, but shows subclasses the rates that it finds there.
-struct RateReader : torch::optim::LRScheduler {
-  static std::vector<double> read(const LRScheduler& scheduler) {
-    return (scheduler.*&RateReader::get_current_lrs)();
-  }
-};
-
 bool drives(const torch::optim::LRScheduler& scheduler, torch::optim::Optimizer& optimizer) {
-  const auto rates = RateReader::read(scheduler);
+  const auto rates = current_rates(scheduler);
   if (rates.empty() || rates.size() != optimizer.param_groups().size()) return false;
   auto& options = optimizer.param_groups().front().options();
   try {
     const double rate = options.get_lr();
     options.set_lr((2 * rate) + 1);
-    const bool follows = RateReader::read(scheduler) != rates;
+    const bool follows = current_rates(scheduler) != rates;
     options.set_lr(rate);
     return follows;
   } catch (const c10::Error&) {
@@ -32,6 +26,12 @@ bool drives(const torch::optim::LRScheduler& scheduler, torch::optim::Optimizer&
 }
 
 }  // namespace
+
+void ManagedScheduler::catch_up() {
+  const auto step = lock_step(step_);
+  closed_windows_ = step->closed_windows();
+  update_clock_ = step->update_clock();
+}
 
 bool ManagedScheduler::has_only_skipped(const torch::optim::LRScheduler& scheduler) {
   const auto step = lock_step(step_);

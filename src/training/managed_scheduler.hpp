@@ -1,8 +1,10 @@
 #pragma once
 
 #include <torch/optim/schedulers/lr_scheduler.h>
+#include <torch/optim/schedulers/reduce_on_plateau_scheduler.h>
 
 #include <memory>
+#include <variant>
 
 #include "training/training_step.hpp"
 
@@ -11,8 +13,17 @@ namespace accel::detail {
 /// Decides which calls on a prepared scheduler advance it.
 class ManagedScheduler {
  public:
-  explicit ManagedScheduler(const std::shared_ptr<TrainingStep>& step)
-      : step_(step), closed_windows_(step->closed_windows()), update_clock_(step->update_clock()) {}
+  using Scheduler =
+      std::variant<torch::optim::LRScheduler*, torch::optim::ReduceLROnPlateauScheduler*>;
+
+  ManagedScheduler(Scheduler scheduler, const std::shared_ptr<TrainingStep>& step)
+      : scheduler_(scheduler), step_(step) {
+    catch_up();
+  }
+
+  [[nodiscard]] const Scheduler& scheduler() const { return scheduler_; }
+  /// Disregards the updates so far.
+  void catch_up();
 
   /// Whether this call counts, which it then records.
   bool take_turn();
@@ -23,9 +34,10 @@ class ManagedScheduler {
   double mean_over_ranks(double metric);
 
  private:
+  Scheduler scheduler_;
   std::weak_ptr<TrainingStep> step_;
-  int64_t closed_windows_;  // At the last call that counted.
-  int64_t update_clock_;
+  int64_t closed_windows_ = 0;  // At the last call that counted.
+  int64_t update_clock_ = 0;
 };
 
 }  // namespace accel::detail

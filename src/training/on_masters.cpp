@@ -17,7 +17,9 @@ using torch::optim::Optimizer;
 struct PartialState final : torch::optim::OptimizerCloneableParamState<PartialState> {
   using OptimizerParamState::serialize;
   void serialize(torch::serialize::OutputArchive& /*archive*/) const override {
-    fail("this optimizer's state is sharded, so torch::save() would write only one rank's part");
+    fail(
+        "this optimizer's state is sharded, so torch::save() would write only one rank's part. Use "
+        "save_state().");
   }
 
   static void* key() {

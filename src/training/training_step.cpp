@@ -2,7 +2,6 @@
 
 #include <ATen/ops/full.h>
 
-#include "parallel/compression.hpp"
 #include "parallel/recomputation.hpp"
 #include "torch_internals/autocast.hpp"
 #include "torch_internals/tensors.hpp"
@@ -15,12 +14,13 @@ TrainingStep::TrainingStep(const Job& job, const Settings& settings)
       window_(settings.gradient_accumulation_steps),
       scaling_(settings.scaler),
       batch_group_(std::make_shared<BatchGroup>(BatchGroup{.ranks = job.world})) {
-  engine_.reducer().set_hook(make_comm_hook(settings));
+  engine_.reducer().set_hook(make_comm_hook(settings, compression_));
 }
 
 void TrainingStep::record_update(torch::optim::Optimizer& optimizer, bool was_applied) {
   UpdateHistory& history = histories_[&optimizer];
   (was_applied ? history.applied_at : history.skipped_at) = ++update_clock_;
+  awaits_update_ = false;
 }
 
 void TrainingStep::set_local_steps(int64_t steps) {
@@ -34,6 +34,31 @@ void TrainingStep::start_afresh() {
   scaling_.reset();
   window_ = Window(settings_.gradient_accumulation_steps);
   owes_reduction_ = false;
+}
+
+void TrainingStep::resume_after(int64_t closed_windows) {
+  start_afresh();
+  closed_windows_ = closed_windows;
+  histories_.clear();
+}
+
+void TrainingStep::require_between_updates(std::string_view call) {
+  if (!window_.is_at_boundary()) {
+    fail(
+        "{} was called inside an accumulation window, whose gradients would be lost. Call it after "
+        "optimizer.step(), when sync_gradients() is true.",
+        call);
+  }
+  const auto hidden = engine_.hide_placeholders();
+  const auto has_gradient = [](const Parameter* parameter) {
+    return parameter->weight.grad().defined() || parameter->original.grad().defined();
+  };
+  if (awaits_update_ && std::ranges::any_of(engine_.parameters(), has_gradient)) {
+    fail(
+        "{} was called between backward() and optimizer.step(), so the gradients would be lost. "
+        "Call it after the step, or after zero_grad().",
+        call);
+  }
 }
 
 void TrainingStep::enter_micro_batch(bool ends_epoch) {
@@ -66,6 +91,7 @@ void TrainingStep::backward(const at::Tensor& loss, std::optional<double> weight
   const bool sends = no_sync_depth_ == 0 && (window_.closes() || engine_.mixes_early());
   if (sends && engine_.sharding() != nullptr) engine_.ranks().require_same("backward()");
   restart_segments();
+  awaits_update_ = true;
   const auto plain = suspend_autocast(engine_.device().type());
 
   const bool was_open = window_.is_open();
@@ -178,6 +204,7 @@ void TrainingStep::clear_gradients(std::span<const at::Tensor> weights, bool set
   // generator's is yet to come and must find what earlier micro-batches accumulated.
   const bool has_stepped = last_seen > reductions_before_micro_batch_;
   if (in_micro_batch_ && window_.closes() && window_.expects_backward() && !has_stepped) return;
+  awaits_update_ = awaits_update_ && set_to_none;
   for (const at::Tensor& weight : weights) {
     at::Tensor& gradient = weight.mutable_grad();
     if (set_to_none) {

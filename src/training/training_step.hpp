@@ -12,6 +12,7 @@
 #include "base/report.hpp"
 #include "comm/communicator.hpp"
 #include "config/settings.hpp"
+#include "parallel/compression.hpp"
 #include "parallel/data_parallel.hpp"
 #include "parallel/sync_batch_norm.hpp"
 #include "training/loss_scaling.hpp"
@@ -39,6 +40,7 @@ class TrainingStep {
   [[nodiscard]] const Window& window() const { return window_; }
 
   [[nodiscard]] LossScaling& scaling() { return scaling_; }
+  [[nodiscard]] PowerSgdStates& compression() { return *compression_; }
   [[nodiscard]] const std::shared_ptr<BatchGroup>& batch_group() const { return batch_group_; }
 
   /// Of each prepared optimizer that has stepped.
@@ -56,6 +58,10 @@ class TrainingStep {
   void note_marked_region() { has_marked_region_ = true; }
   /// Collective. Forgets the window and all gradients, after ranks failed at different points.
   void start_afresh();
+  /// The same, after a load.
+  void resume_after(int64_t closed_windows);
+  /// Throws if there are gradients that an update has yet to use.
+  void require_between_updates(std::string_view call);
 
   void enter_micro_batch(bool ends_epoch);
   void leave_micro_batch() { in_micro_batch_ = false; }
@@ -91,6 +97,7 @@ class TrainingStep {
   DataParallel engine_;
   Window window_;
   LossScaling scaling_;
+  std::shared_ptr<PowerSgdStates> compression_ = std::make_shared<PowerSgdStates>();
   std::shared_ptr<BatchGroup> batch_group_;
   std::map<torch::optim::Optimizer*, UpdateHistory> histories_;
   int64_t update_clock_ = 0;
@@ -100,6 +107,7 @@ class TrainingStep {
   bool ever_accumulated_ = false;
   int no_sync_depth_ = 0;
   bool owes_reduction_ = false;
+  bool awaits_update_ = false;
   int64_t reductions_ = 0;
   int64_t reductions_before_micro_batch_ = 0;
   int64_t closed_windows_ = 0;

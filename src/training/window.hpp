@@ -24,6 +24,8 @@ class Window {
   [[nodiscard]] bool closes() const { return closes_; }
   /// Whether gradients are in the provisional scale.
   [[nodiscard]] bool is_open() const { return scale_.has_value(); }
+  /// Whether the next micro-batch would be the first of a window, and none is under way.
+  [[nodiscard]] bool is_at_boundary() const { return position_ == 0 && !is_open(); }
   /// Whether a closing backward has run since the window began.
   [[nodiscard]] bool is_closed() const { return closed_; }
   /// Whether the window has more micro-batches than the current one.

@@ -50,12 +50,12 @@ TEST_F(Estimate, NamesWhatIsWrongWithItsInput) {
   EXPECT_TRUE(rejected(accel({"estimate-memory", "1B", "--num_processes", "0"}), {"from 1"}));
   EXPECT_TRUE(refuses([] { estimate_memory(-1); }, {"num_params", "-1"}));
   const Shown damaged{
-      {safetensors(two_tensors, 2051), "b has offsets outside"},
+      {safetensors(two_tensors, 2051), "at b, its offsets lie outside"},
       {"version https://git-lfs", "announces a header"},
-      {safetensors("[[[[[[1]]]]]]", 0), "nested too deeply"},
+      {safetensors(std::string(100, '['), 0), "nested too deeply"},
       {safetensors(R"({"a":{"dtype":"F32","shape":[4294967296,4294967296],"data_offsets":[0,0]}})",
                    0),
-       "does not fit"}};
+       "impossible size"}};
   for (const auto& [contents, reason] : damaged) {
     write("bad.safetensors", contents);
     EXPECT_TRUE(
@@ -71,7 +71,7 @@ TEST_F(Estimate, SurvivesAnyChangeToAHeader) {
     file[random() % (8 + two_tensors.size())] = letters[random() % letters.size()];
     write("changed.safetensors", file);
     const auto result = accel({"estimate-memory", "changed.safetensors"});
-    ASSERT_TRUE(result.exit_code == 0 || rejected(result, {"not a whole safetensors file"}));
+    ASSERT_TRUE(result.exit_code == 0 || rejected(result, {"cannot read changed.safetensors"}));
   }
 }
 

@@ -28,6 +28,12 @@ testing::RunResult CommandTest::show(std::string_view contents, Words flags, Var
   return accel(std::move(flags), std::move(variables));
 }
 
+void PythonTest::SetUp() {
+  if (run({"sh", "-c", "python -c 'import accelerate'"}).exit_code != 0) {
+    GTEST_SKIP() << "needs Python's Accelerate";
+  }
+}
+
 Shown settings_in(const testing::RunResult& result) {
   Shown settings;
   Words path;

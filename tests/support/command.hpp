@@ -21,6 +21,12 @@ class CommandTest : public FileTest {
   testing::RunResult show(std::string_view contents, Words flags = {}, Variables variables = {});
 };
 
+/// Skips its tests unless Python has Accelerate.
+class PythonTest : public CommandTest {
+ protected:
+  void SetUp() override;
+};
+
 Shown settings_in(const testing::RunResult& result);
 /// Whether `accel config show` succeeded and printed at least these.
 AssertionResult shows(const testing::RunResult& result, const Shown& expected);

@@ -4,14 +4,8 @@
 namespace accel::tests {
 namespace {
 
-class PythonPeers : public CommandTest {
+class PythonPeers : public PythonTest {
  protected:
-  void SetUp() override {
-    if (run({"sh", "-c", "python -c 'import accelerate'"}).exit_code != 0) {
-      GTEST_SKIP() << "needs Python's Accelerate";
-    }
-  }
-
   std::vector<at::Tensor> compute(const std::string& what) {
     EXPECT_TRUE(succeeded(run({"python", PROJECT_FOLDER "/tests/training/python_peers.py", what})));
     const std::string bytes = read_file(temp_dir() / "result.pt");

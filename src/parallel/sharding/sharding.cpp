@@ -211,7 +211,7 @@ void Sharding::serve_reduction(std::span<const int64_t> ids) {
       [tensors = std::move(tensors)](Communicator& ranks) { reduce_parts(ranks, tensors); });
 }
 
-void Sharding::publish(std::span<Parameter* const> parameters) {
+void Sharding::publish(std::span<Parameter* const> parameters, std::string_view call) {
   const std::scoped_lock lock(group_->exchange.mutex());
   std::vector<PartedTensor> tensors;
   for (const Parameter* parameter : parameters) {
@@ -219,7 +219,7 @@ void Sharding::publish(std::span<Parameter* const> parameters) {
     bump_version(parameter->original);
     if (parameter->sharded->stays_whole()) tensors.push_back(parameter->sharded->for_publishing());
   }
-  group_->finish_writing("optimizer.step()");
+  group_->finish_writing(call);
   gather_parts(group_->exchange.ranks(), tensors);
 }
 

@@ -62,7 +62,7 @@ class Sharding {
   void run_backward(const std::function<void()>& backward, bool reduces);
 
   /// Collective. Makes the weights follow these parameters' shards.
-  void publish(std::span<Parameter* const> parameters);
+  void publish(std::span<Parameter* const> parameters, std::string_view call);
 
  private:
   /// Null below stage 3.

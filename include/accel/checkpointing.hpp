@@ -1,0 +1,65 @@
+// What `Accelerator`'s calls for checkpoints take, and loading weights without an `Accelerator`.
+#pragma once
+
+#include <accel/constants.hpp>
+#include <accel/detail/model_tensors.hpp>
+#include <accel/prepared.hpp>
+
+#include <filesystem>
+#include <functional>
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+namespace accel {
+
+/// An object's state: numbers, strings and tensors, alone or in lists, tuples and dicts.
+using StateDict = std::map<std::string, c10::IValue>;
+
+/// Is given the folder that is being written or read.
+using StateHook = std::function<void(const std::filesystem::path&)>;
+
+struct SaveStateOptions {
+  /// If false, a `FULL_STATE_DICT` has pytorch_model.bin in place of model.safetensors.
+  bool safe_serialization = true;
+};
+
+struct SaveModelOptions {
+  /// A larger model is split into several files and an index. In bytes.
+  int64_t max_shard_size = 10'000'000'000;
+  /// If false, the files are those of Python's `torch.save`.
+  bool safe_serialization = true;
+};
+
+struct LoadModelOptions {
+  /// Throws unless the model and the files have the same names. Shapes must match either way.
+  bool strict = true;
+  /// Gives the model's name for a name in the files, or nothing to leave that tensor out.
+  std::function<std::optional<std::string>(const std::string&)> rename{};
+};
+
+struct IncompatibleKeys {
+  std::vector<std::string> missing_keys;     ///< The model's, which keep their values.
+  std::vector<std::string> unexpected_keys;  ///< The files'.
+};
+
+namespace detail {
+IncompatibleKeys load_weights(const ModelTensors& model, const std::filesystem::path& checkpoint,
+                              const LoadModelOptions& options);
+}
+
+/// Loads a safetensors file, a state dict from Python's `torch.save`, an index of such files, or a
+/// folder from `save_model` or `save_state`. Values are converted to the model's dtypes. A mismatch
+/// or a malformed file throws before anything changes.
+///
+/// `model` is a module, its holder or `shared_ptr`, or its prepared handle. For a prepared model
+/// the call is collective, and each rank reads only its own shards.
+template <typename Model>
+IncompatibleKeys load_checkpoint_in_model(const Model& model,
+                                          const std::filesystem::path& checkpoint,
+                                          const LoadModelOptions& options = {}) {
+  return detail::load_weights(detail::tensors_of_any(model), checkpoint, options);
+}
+
+}  // namespace accel

@@ -1,0 +1,29 @@
+#pragma once
+
+#include <functional>
+#include <future>
+
+namespace accel::detail {
+
+/// Runs one save at a time on a thread. A failure that the program never sees, because it ends
+/// without another `wait`, is printed and makes the process exit with 1.
+class BackgroundSave {
+ public:
+  BackgroundSave() = default;
+  BackgroundSave(const BackgroundSave&) = delete;
+  BackgroundSave& operator=(const BackgroundSave&) = delete;
+  ~BackgroundSave();
+
+  /// After a `wait`.
+  void start(std::function<void()> save);
+  /// Rethrows what the last save threw, once.
+  void wait();
+
+ private:
+  static void at_exit(int status, void* argument);
+  void finish() noexcept;
+
+  std::future<void> save_;
+};
+
+}  // namespace accel::detail

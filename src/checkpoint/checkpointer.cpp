@@ -1,0 +1,199 @@
+#include "checkpoint/checkpointer.hpp"
+
+#include <accel/detail/codec.hpp>
+
+#include <c10/util/ScopeExit.h>
+
+#include "checkpoint/load_plan.hpp"
+#include "checkpoint/save_plan.hpp"
+#include "checkpoint/storage/numbering.hpp"
+#include "checkpoint/verdict.hpp"
+#include "checkpoint/verification.hpp"
+
+namespace accel::detail {
+namespace {
+
+std::set<std::string> write_manifest(Manifest manifest, const Stage& stage,
+                                     std::vector<ListedFile> files) {
+  manifest.files = std::move(files);
+  write_file(stage.path() / manifest_name, render_manifest(manifest));
+  std::set<std::string> obsolete;
+  for (const ListedFile& file :
+       find_whole_manifest(FolderView(stage.target())).value_or(Manifest()).files) {
+    obsolete.insert(file.name);
+  }
+  return obsolete;
+}
+
+// A copy, since a hook may remove itself.
+void run_hooks(const StateHooks& hooks, const Path& folder) {
+  for (const StateHook& hook : StateHooks(hooks)) hook(folder);
+}
+
+}  // namespace
+
+Checkpointer::Checkpointer(CheckpointSettings settings)
+    : settings_(std::move(settings)),
+      project_(normal_folder(settings_.project_dir)),
+      checkpoints_(checkpoints_in(project_)) {}
+
+void Checkpointer::begin(const TrainingState& state, std::string_view call,
+                         std::string_view details) {
+  state.job->world->require_same(
+      fmt::format("{}, {}{}", call, state.summary(), details),
+      "Prepare and register the same objects on all ranks, and pass the same arguments.");
+  wait();
+  state.step->engine().require_none_summoned(call);
+  if (state.step->local_steps() > 0)
+    fail("{} cannot run inside local_sgd(), where ranks' weights differ", call);
+}
+
+void Checkpointer::expect_saves(const TrainingState& state) {
+  if (settings_.async_save)
+    copies_.expect(
+        estimate_own_bytes(state, settings_.state_dict_type != StateDictType::FULL_STATE_DICT));
+}
+
+void Checkpointer::connect_background(const Job& job) {
+  if (background_world_) return;
+  if (job.world->all_reduce_number(job.world->allows_threads() ? 1 : 0, ReduceOp::Min) == 0) {
+    fail(
+        "async_save needs MPI_THREAD_MULTIPLE. Ask for it in MPI_Init_thread(), or switch the "
+        "option off.");
+  }
+  background_world_ = job.world->split(0);
+  if (job.shard_ranks)
+    background_shards_ = job.world->split(job.state.mesh.coordinate(Axis::Replicate));
+}
+
+std::vector<int64_t> Checkpointer::numbers(Communicator& ranks, std::string_view call,
+                                           bool only_checkpoints) const {
+  std::vector<int64_t> own;
+  on_all_ranks(ranks, call, [&] {
+    for (const int64_t number : numbers_in(checkpoints_)) {
+      if (!only_checkpoints || holds_checkpoint(FolderView(numbered_folder(checkpoints_, number))))
+        own.push_back(number);
+    }
+  });
+  std::set<int64_t> all;
+  for (const std::string& bytes : ranks.all_gather_bytes(encode(own))) {
+    for (const int64_t number : decode<decltype(own)>(bytes)) all.insert(number);
+  }
+  return {all.rbegin(), all.rend()};
+}
+
+Path Checkpointer::save(const TrainingState& state, const Path& folder, SaveStateOptions options) {
+  constexpr std::string_view call = "save_state()";
+  const Job& job = *state.job;
+  Communicator& ranks = *job.world;
+  const bool is_numbered = folder.empty();
+  begin(
+      state, call,
+      fmt::format(", numbered={} safe_serialization={}", is_numbered, options.safe_serialization));
+  on_all_ranks(ranks, call, [&] { state.step->require_between_updates(call); });
+  if (settings_.async_save) connect_background(job);
+
+  const auto taken =
+      is_numbered ? numbers(ranks, call, /*only_checkpoints=*/false) : std::vector<int64_t>();
+  const int64_t number = std::max(next_number_, taken.empty() ? 0 : taken.front() + 1);
+  Path target = is_numbered ? numbered_folder(checkpoints_, number) : normal_folder(folder);
+  const SaveLayout layout{.is_sharded = settings_.state_dict_type != StateDictType::FULL_STATE_DICT,
+                          .serialization = serialization_of(options.safe_serialization),
+                          .next_number = is_numbered ? number + 1 : next_number_};
+  const auto tidy = [&] {
+    if (is_numbered) remove_stages_of(checkpoints_, numbered_prefix);
+  };
+  Commit commit{
+      .call = std::string(call),
+      .destination = open_destination(
+          job, call, target, settings_.save_on_each_node ? Disks::EachNode : Disks::Shared, tidy)};
+  const Destination& destination = commit.destination;
+  auto discard = c10::make_scope_exit([&] {
+    if (destination.commits()) destination.stage.discard();
+  });
+  commit.complete = std::bind_front(
+      write_manifest,
+      Manifest{.id = destination.id, .is_sharded = layout.is_sharded, .ranks = ranks.size()});
+  if (is_numbered && settings_.total_limit) {
+    commit.afterwards = std::bind_front(prune, checkpoints_, *settings_.total_limit, damaged_);
+  }
+
+  on_all_ranks(ranks, call, [&] { run_hooks(*save_hooks, destination.stage.path()); });
+  Snapshot snapshot(settings_.async_save ? background_shards_ : job.shard_ranks);
+  commit.files = plan_save(state, destination, layout, snapshot);
+  on_all_ranks(ranks, call, [&] {
+    if (destination.commits()) snapshot.reserve_for_gathering();
+    if (settings_.async_save) snapshot.copy_into(copies_);
+  });
+  discard.release();
+  if (settings_.async_save) {
+    background_.start(
+        [world = background_world_, commit = std::move(commit)] { run_commit(*world, commit); });
+  } else {
+    run_commit(ranks, commit);
+  }
+  next_number_ = layout.next_number;
+  return target;
+}
+
+void Checkpointer::load_folder(const TrainingState& state, std::string_view call,
+                               const Path& folder) {
+  Communicator& ranks = *state.job->world;
+  VerifiedCheckpoint checkpoint = open_verified(ranks, call, folder);
+  if (ranks.all_reduce_number(load_hooks->empty() ? 0 : 1, ReduceOp::Max) > 0) {
+    // A hook looks for its files under their final names.
+    on_all_ranks(ranks, call, [&] {
+      if (checkpoint.readers.index == 0) checkpoint.stored.folder().finish();
+    });
+    on_all_ranks(ranks, call, [&] { checkpoint.stored = StoredCheckpoint(FolderView(folder)); });
+  }
+  std::unique_ptr<LoadPlan> plan;
+  const auto make_plan = [&] {
+    plan = std::make_unique<LoadPlan>(state, checkpoint.stored);
+    require_unchanged(checkpoint.stored);
+  };
+  on_all_ranks(ranks, call, make_plan);
+  try {
+    on_all_ranks(ranks, call, [&] { run_hooks(*load_hooks, folder); });
+    plan->apply(call);
+  } catch (const Damage& damage) {
+    fail("{} stopped halfway, so part of the state has changed: {}", call,
+         without_label(damage.what()));
+  }
+  next_number_ = std::max(next_number_, plan->next_number());
+}
+
+void Checkpointer::load(const TrainingState& state, const Path& folder) {
+  constexpr std::string_view call = "load_state()";
+  begin(state, call, folder.empty() ? "" : ", from a folder");
+  if (!folder.empty()) return load_folder(state, call, normal_folder(folder));
+  const auto found = numbers(*state.job->world, call, /*only_checkpoints=*/true);
+  if (found.empty()) fail("{} found no checkpoint in {}", call, shown(checkpoints_));
+  load_folder(state, call, numbered_folder(checkpoints_, found.front()));
+}
+
+bool Checkpointer::resume(const TrainingState& state) {
+  constexpr std::string_view call = "resume()";
+  Communicator& ranks = *state.job->world;
+  begin(state, call);
+  std::string reasons;
+  for (const int64_t number : numbers(ranks, call, /*only_checkpoints=*/true)) {
+    const Path folder = numbered_folder(checkpoints_, number);
+    try {
+      load_folder(state, call, folder);
+      if (ranks.rank() == 0 && !reasons.empty()) {
+        warn(fmt::format("resumed from {}, because no newer checkpoint is whole:{}", shown(folder),
+                         reasons));
+      }
+      return true;
+    } catch (const Damage& damage) {
+      damaged_.insert(number);
+      reasons += fmt::format("\n  {}", without_label(damage.what()));
+    }
+  }
+  if (reasons.empty()) return false;
+  fail("{} found no whole checkpoint in {}:{}\nTo start afresh, move that folder away.", call,
+       shown(checkpoints_), reasons);
+}
+
+}  // namespace accel::detail

@@ -1,0 +1,58 @@
+#pragma once
+
+#include <list>
+#include <set>
+
+#include "checkpoint/background_save.hpp"
+#include "checkpoint/commit.hpp"
+#include "checkpoint/copy_memory.hpp"
+#include "checkpoint/training_state.hpp"
+
+namespace accel::detail {
+
+using StateHooks = std::list<StateHook>;
+
+/// Saves and loads the training state, and numbers a project's checkpoints. All but `wait` are
+/// collective, first wait for a save under way, and fail on all ranks or none.
+class Checkpointer {
+ public:
+  explicit Checkpointer(CheckpointSettings settings);
+
+  /// An empty `folder` stands for the next numbered one. Returns the folder.
+  Path save(const TrainingState& state, const Path& folder, SaveStateOptions options);
+  void wait() { background_.wait(); }
+  /// An empty `folder` stands for the highest numbered one.
+  void load(const TrainingState& state, const Path& folder);
+  bool resume(const TrainingState& state);
+
+  /// Not collective. Under `async_save`, readies the memory for a copy of this state.
+  void expect_saves(const TrainingState& state);
+
+  [[nodiscard]] const Path& project() const { return project_; }
+
+  std::shared_ptr<StateHooks> save_hooks = std::make_shared<StateHooks>();
+  std::shared_ptr<StateHooks> load_hooks = std::make_shared<StateHooks>();
+
+ private:
+  void begin(const TrainingState& state, std::string_view call, std::string_view details = {});
+  void connect_background(const Job& job);
+  /// Those that any rank sees, from the highest down.
+  std::vector<int64_t> numbers(Communicator& ranks, std::string_view call,
+                               bool only_checkpoints) const;
+  /// Throws `Damage` only while nothing has changed.
+  void load_folder(const TrainingState& state, std::string_view call, const Path& folder);
+
+  CheckpointSettings settings_;
+  Path project_;
+  Path checkpoints_;
+  int64_t next_number_ = 0;
+  std::set<int64_t> damaged_;
+
+  /// A save in the background has these to itself.
+  std::shared_ptr<Communicator> background_world_;
+  std::shared_ptr<Communicator> background_shards_;
+  CopyMemory copies_;
+  BackgroundSave background_;
+};
+
+}  // namespace accel::detail

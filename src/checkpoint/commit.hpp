@@ -1,0 +1,54 @@
+// How ranks write a folder together, so that it has all its new files or none.
+#pragma once
+
+#include "checkpoint/formats/weight_files.hpp"
+#include "checkpoint/storage/manifest.hpp"
+#include "state/job.hpp"
+
+namespace accel::detail {
+
+/// This rank's stage, and who shares it.
+struct Destination {
+  Stage stage;
+  std::string id;
+  /// For each rank, the lowest one that writes to the same disk.
+  std::vector<int64_t> committers;
+  int rank = 0;
+
+  [[nodiscard]] int64_t committer() const { return committers[rank]; }
+  [[nodiscard]] bool commits() const { return committer() == rank; }
+};
+
+enum class Disks : std::uint8_t {
+  Shared,     ///< Throws unless all ranks see rank 0's stage.
+  FirstOnly,  ///< Only rank 0 will write.
+  EachNode,   ///< A host that does not see it gets a stage of its own.
+};
+
+/// Collective. Makes the stages. A committer calls `tidy` first.
+Destination open_destination(const Job& job, std::string_view call, const Path& target, Disks disks,
+                             const std::function<void()>& tidy = nullptr);
+
+struct PlannedFile {
+  FileRecipe recipe;
+  /// If not, this rank only helps to gather what another writes.
+  bool is_own = true;
+};
+
+struct Commit {
+  std::string call;
+  Destination destination;
+  /// In one order on all ranks that gather for each other.
+  std::vector<PlannedFile> files{};
+  /// A committer calls it when all files are in their stages. It may add files, and returns the
+  /// names of those in the target that are obsolete. Files on other disks are marked as remote.
+  std::function<std::set<std::string>(const Stage&, std::vector<ListedFile>)> complete{};
+  /// A committer calls it when all have committed. If it throws, that is only a warning.
+  std::function<void()> afterwards{};
+};
+
+/// Collective. Throws on all ranks if any fails, and then leaves the target as it was, or
+/// committed.
+void run_commit(Communicator& ranks, const Commit& commit);
+
+}  // namespace accel::detail

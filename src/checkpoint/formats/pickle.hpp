@@ -1,0 +1,83 @@
+// Python's pickles, as data only. LibTorch's own unpickler refuses what Accelerate writes, such as
+// an OrderedDict or a NumPy array.
+#pragma once
+
+#include "checkpoint/formats/datum.hpp"
+
+namespace accel::detail {
+
+/// What `torch.save` puts in a pickle in place of a tensor's memory.
+struct StorageReference {
+  const ElementType* type = nullptr;
+  std::string key;
+};
+
+/// A tensor, `offset` elements into its storage. Its type is the storage's unless that is untyped.
+struct PickledTensor {
+  StorageReference storage;
+  const ElementType* type = nullptr;
+  int64_t offset = 0;
+  Shape shape;
+  Shape strides;
+};
+
+/// Reads one pickle and leaves `bytes` after it. Nothing that the pickle names is called: objects
+/// other than tensors and dicts become `Datum::other`. Time and memory are bounded by a multiple of
+/// the pickle's size. Throws `Malformed`.
+Datum unpickle(ByteReader& bytes, const std::function<Datum(const PickledTensor&)>& make_tensor);
+
+/// A pickle that `torch.load` takes with `weights_only=True`. Each distinct tensor is appended to
+/// `storages`, and its place there is its key.
+std::string pickle(const Datum& datum, std::vector<const TensorBytes*>& storages);
+
+/// The names are those of Python's pickletools.
+enum class Opcode : std::uint8_t {
+  MARK = '(',
+  STOP = '.',
+  POP = '0',
+  POP_MARK = '1',
+  DUP = '2',
+  BINBYTES = 'B',
+  SHORT_BINBYTES = 'C',
+  BINFLOAT = 'G',
+  BININT = 'J',
+  BININT1 = 'K',
+  BININT2 = 'M',
+  NONE = 'N',
+  BINPERSID = 'Q',
+  REDUCE = 'R',
+  BINSTRING = 'T',
+  SHORT_BINSTRING = 'U',
+  BINUNICODE = 'X',
+  EMPTY_LIST = ']',
+  APPEND = 'a',
+  BUILD = 'b',
+  GLOBAL = 'c',
+  APPENDS = 'e',
+  BINGET = 'h',
+  LONG_BINGET = 'j',
+  BINPUT = 'q',
+  LONG_BINPUT = 'r',
+  SETITEM = 's',
+  TUPLE = 't',
+  SETITEMS = 'u',
+  EMPTY_TUPLE = ')',
+  EMPTY_DICT = '}',
+  PROTO = 0x80,
+  NEWOBJ = 0x81,
+  TUPLE1 = 0x85,
+  TUPLE2 = 0x86,
+  TUPLE3 = 0x87,
+  NEWTRUE = 0x88,
+  NEWFALSE = 0x89,
+  LONG1 = 0x8a,
+  SHORT_BINUNICODE = 0x8c,
+  EMPTY_SET = 0x8f,
+  ADDITEMS = 0x90,
+  FROZENSET = 0x91,
+  STACK_GLOBAL = 0x93,
+  MEMOIZE = 0x94,
+  FRAME = 0x95
+};
+
+}  // namespace accel::detail

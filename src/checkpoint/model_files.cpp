@@ -1,0 +1,95 @@
+#include "checkpoint/model_files.hpp"
+
+#include "base/text.hpp"
+#include "checkpoint/save_plan.hpp"
+#include "checkpoint/state/weights.hpp"
+#include "checkpoint/storage/exports.hpp"
+#include "checkpoint/verdict.hpp"
+#include "checkpoint/verification.hpp"
+#include "torch_internals/autocast.hpp"
+
+namespace accel::detail {
+namespace {
+
+StoredTensors renamed(const StoredTensors& stored, const LoadModelOptions& options) {
+  if (!options.rename) return stored;
+  StoredTensors result;
+  for (const auto& [name, tensor] : stored) {
+    const auto own = options.rename(name);
+    if (own && result.try_emplace(*own, tensor).first->second != tensor) {
+      fail("rename gives the name {} to {} and to another tensor", printable(*own),
+           printable(name));
+    }
+  }
+  return result;
+}
+
+}  // namespace
+
+void save_model_files(const Job& job, DataParallel& engine, const ModelTensors& model,
+                      const Path& folder, const SaveModelOptions& options, bool on_each_node) {
+  constexpr std::string_view call = "save_model()";
+  Communicator& ranks = *job.world;
+  ranks.require_same(
+      fmt::format("{}, {} weights, max_shard_size={} safe_serialization={}", call,
+                  model.parameters.size(), options.max_shard_size, options.safe_serialization),
+      "Pass the same model and options on all ranks.");
+  if (options.max_shard_size < 1)
+    fail("{} needs a max_shard_size of 1 or more, not {}", call, options.max_shard_size);
+  const Serialization serialization = serialization_of(options.safe_serialization);
+  Snapshot snapshot(job.shard_ranks);
+  std::vector<FileRecipe> recipes;
+  on_all_ranks(ranks, call, [&] {
+    if (folder.empty()) fail("{} needs a folder", call);
+    recipes = weight_files(hold_tensors(live_tensors(model, &engine), snapshot), serialization,
+                           options.max_shard_size);
+    snapshot.reserve_for_gathering();
+  });
+  ranks.require_same(fmt::format("{}, of the sharded tensors{}", call, snapshot.signature()));
+  Commit commit{.call = std::string(call),
+                .destination = open_destination(job, call, normal_folder(folder),
+                                                on_each_node ? Disks::EachNode : Disks::FirstOnly),
+                .complete = [&](const Stage& stage, const std::vector<ListedFile>& files) {
+                  return replaced_by_export(stage.target(), files, serialization);
+                }};
+  for (FileRecipe& recipe : recipes)
+    add_gathered(commit.files, std::move(recipe), commit.destination, job.state.mesh);
+  run_commit(ranks, commit);
+}
+
+IncompatibleKeys load_model_files(DataParallel* engine, const ModelTensors& model, const Path& path,
+                                  const LoadModelOptions& options) {
+  constexpr std::string_view call = "load_checkpoint_in_model()";
+  const auto alone = make_single_communicator();
+  Communicator& ranks = engine != nullptr ? engine->ranks() : *alone;
+  ranks.require_same(
+      fmt::format("{}, {} weights, strict={}", call, model.parameters.size(), options.strict),
+      "Pass the same model and options on all ranks.");
+  std::unique_ptr<StoredModel> stored;
+  on_all_ranks(ranks, call, [&] { stored = std::make_unique<StoredModel>(path); });
+  run_checks(ranks, call, Readers(ranks, call, path), [&] { return stored->checks; });
+
+  Differences differences;
+  std::unique_ptr<WeightLoad> load;
+  on_all_ranks(ranks, call, [&] {
+    load = std::make_unique<WeightLoad>(live_tensors(model, engine),
+                                        renamed(stored->tensors, options), differences);
+    const Differences faults{.keys = options.strict ? differences.keys : IncompatibleKeys(),
+                             .misshapen = differences.misshapen};
+    faults.require_none(fmt::format("{} does not match the model", shown(path)),
+                        "The option `rename` can change or leave out the file's names, and without "
+                        "`strict` some may be absent.");
+    if (stored->checkpoint) load->require_present(*stored->checkpoint);
+  });
+  ranks.require_same(
+      fmt::format("{}, with {} tensors missing", call, differences.keys.missing_keys.size()),
+      "Pass the same files on all ranks.");
+  if (engine != nullptr && engine->sharding() != nullptr)
+    engine->sharding()->group().finish_writing("reading weights");
+  on_all_ranks(ranks, call, [&] { load->apply(); });
+  if (engine != nullptr) load->publish(*engine);
+  forget_cast_weights();
+  return differences.keys;
+}
+
+}  // namespace accel::detail

@@ -1,0 +1,271 @@
+#include "checkpoint/save_plan.hpp"
+
+#include <accel/detail/codec.hpp>
+
+#include <torch/optim/sgd.h>
+
+#include "checkpoint/formats/torch_file.hpp"
+#include "checkpoint/state/optimizers.hpp"
+#include "checkpoint/state/progress.hpp"
+#include "checkpoint/state/values.hpp"
+#include "checkpoint/verdict.hpp"
+#include "optim/optimizer_state.hpp"
+#include "training/on_masters.hpp"
+
+namespace accel::detail {
+namespace {
+
+constexpr std::string_view call = "save_state()";
+
+FileRecipe torch_file(std::string name, Datum datum) {
+  return {std::move(name),
+          [datum = std::move(datum)](const Sink& sink) { write_torch_file(datum, sink); }};
+}
+
+uint32_t checksum_of(const Datum& datum) {
+  uint32_t sum = 0;
+  write_torch_file(datum, [&](std::string_view bytes) { sum = checksum(bytes, sum); });
+  return sum;
+}
+
+class SavePlanner {
+ public:
+  SavePlanner(const TrainingState& state, const Destination& destination, const SaveLayout& layout,
+              Snapshot& snapshot)
+      : state_(state), destination_(destination), layout_(layout), snapshot_(snapshot) {}
+
+  std::vector<PlannedFile> run() {
+    Communicator& ranks = *state_.job->world;
+    std::vector<LoaderPosition> positions;
+    on_all_ranks(ranks, call, [&] {
+      for (size_t index = 0; index < state_.models.size(); ++index) add_model(index);
+      for (size_t index = 0; index < state_.optimizers.size(); ++index) add_optimizer(index);
+      add_small_states();
+      for (const auto& loader : state_.loaders) positions.push_back(loader->position());
+    });
+    ranks.require_same(fmt::format("{}, of the sharded tensors{}", call, snapshot_.signature()));
+    add_loaders(ranks.all_gather_bytes(encode(positions)));
+    add_generators(ranks.all_gather_bytes(generator_bytes()));
+    add_own_states(ranks.all_gather_bytes(encode(checksums_)));
+    return std::move(files_);
+  }
+
+ private:
+  void add_common(std::string name, Datum datum) {
+    if (destination_.commits()) files_.push_back({torch_file(std::move(name), std::move(datum))});
+  }
+
+  // For state that is usually, but not always, the same on all ranks.
+  void add_if_different(std::string key, Datum datum) {
+    if (destination_.committers.size() == 1) return;
+    checksums_.push_back(checksum_of(datum));
+    candidates_.emplace_back(std::move(key), std::move(datum));
+  }
+
+  // The ranks that write to this disk and hold the same values divide them.
+  TensorPart own_share(const HeldTensor& tensor, bool is_buffer) {
+    if (is_buffer) {
+      TensorPart part = snapshot_.share_of(tensor, 1, 0);
+      if (!destination_.commits()) part.values = snapshot_.hold(tensor.values.narrow(0, 0, 0));
+      return part;
+    }
+    const int stride = tensor.is_sharded() ? state_.job->state.mesh.size(Axis::Shard) : 1;
+    int64_t holders = 0;
+    int64_t before = 0;
+    for (int rank = destination_.rank % stride; rank < std::ssize(destination_.committers);
+         rank += stride) {
+      if (destination_.committers[rank] != destination_.committer()) continue;
+      ++holders;
+      if (rank < destination_.rank) ++before;
+    }
+    return snapshot_.share_of(tensor, holders, before);
+  }
+
+  void add_parts(std::string_view stem, size_t index, const NamedBytes& tensors,
+                 const std::set<std::string>& buffers) {
+    std::vector<TensorPart> parts;
+    const TensorBytes* last = nullptr;
+    for (const auto& [name, tensor] : tensors) {
+      if (std::exchange(last, tensor.get()) != tensor.get()) {
+        parts.push_back(
+            own_share(dynamic_cast<const HeldTensor&>(*tensor), buffers.contains(name)));
+      }
+      parts.back().names.push_back(name);
+    }
+    files_.push_back(
+        {{parts_file(stem, index, destination_.rank),
+          [parts = std::move(parts)](const Sink& sink) { write_parts(parts, sink); }}});
+  }
+
+  void add_model(size_t index) {
+    auto tensors = live_tensors(state_.models[index], &state_.step->engine());
+    const NamedBytes held = hold_tensors(tensors, snapshot_);
+    std::erase_if(tensors, [](const LiveTensor& tensor) { return !tensor.is_buffer; });
+    if (layout_.is_sharded) {
+      std::set<std::string> buffers;
+      for (const LiveTensor& buffer : tensors) buffers.insert(buffer.names[0]);
+      add_parts(FSDP_MODEL_NAME, index, held, buffers);
+    } else {
+      const std::string name = model_file(index, layout_.serialization);
+      add_gathered(files_, weights_file(name, held, layout_.serialization), destination_,
+                   state_.job->state.mesh);
+    }
+    add_if_different(buffers_key(index), dict_of(hold_tensors(tensors, snapshot_)));
+  }
+
+  void add_optimizer(size_t index) {
+    torch::optim::Optimizer& optimizer = state_.optimizers[index]->optimizer();
+    DataParallel& engine = state_.step->engine();
+    const OptimizerWeights weights(optimizer, state_.models, engine);
+    loose_.add(dict_of(hold_tensors(weights.loose, snapshot_)));
+    const std::string name = indexed_file(OPTIMIZER_NAME, index);
+    if (!has_known_state(optimizer)) return add_other_optimizer(name, optimizer);
+    static_cast<void>(
+        OnMasters(optimizer, engine));  // Cuts down state that the program has loaded.
+    NamedBytes apart;
+    Datum described =
+        describe_optimizer(optimizer, weights, snapshot_, layout_.is_sharded ? &apart : nullptr);
+    if (!layout_.is_sharded) {
+      return add_gathered(files_, torch_file(name, std::move(described)), destination_,
+                          state_.job->state.mesh);
+    }
+    add_common(name, std::move(described));
+    add_parts(OPTIMIZER_NAME, index, apart, {});
+  }
+
+  void add_other_optimizer(const std::string& name, torch::optim::Optimizer& optimizer) {
+    const OnMasters on_masters(optimizer, state_.step->engine());
+    torch::serialize::OutputArchive archive;
+    optimizer.save(archive);
+    Datum entries = to_datum(archive, snapshot_);
+    if (entries.keys().empty() && !optimizer.state().empty()) {
+      fail("{} has state that it does not save. Implement its save() and load().",
+           c10::demangle(typeid(optimizer).name()));
+    }
+    Datum rates = Datum::list();
+    for (const auto& group : optimizer.param_groups()) {
+      const auto rate = rate_of(group.options());
+      rates.add(rate ? Datum(*rate) : Datum());
+    }
+    Datum described = Datum::dict({{"rates", rates}});
+    if (on_masters.has_shards() && !entries.keys().empty()) {
+      described.add("cut", state_.shard_signature());
+      own_.add(name, std::move(entries));
+    } else {
+      described.add("archive", std::move(entries));
+    }
+    add_common(name, std::move(described));
+  }
+
+  void add_small_states() {
+    for (size_t index = 0; index < state_.schedulers.size(); ++index) {
+      add_common(indexed_file(SCHEDULER_NAME, index),
+                 describe_scheduler(*state_.schedulers[index]));
+    }
+    if (state_.step->settings().scaler.enabled)
+      add_common(std::string(SCALER_NAME), describe_scaler(*state_.step));
+    for (size_t index = 0; index < state_.objects.size(); ++index) {
+      const Datum described = describe_object(state_.objects[index], snapshot_);
+      add_common(object_file(index), described);
+      add_if_different(object_file(index), described);
+    }
+    if (Datum buckets = describe_compression(*state_.step, snapshot_); !buckets.is_none()) {
+      own_.add(compression_key, std::move(buckets));
+      different_.add(compression_key);
+    }
+  }
+
+  void add_loaders(const std::vector<std::string>& by_rank) {
+    std::vector<std::vector<LoaderPosition>> positions(state_.loaders.size());
+    for (const std::string& bytes : by_rank) {
+      const auto own = decode<std::vector<LoaderPosition>>(bytes);
+      for (size_t index = 0; index < own.size(); ++index) positions[index].push_back(own[index]);
+    }
+    for (size_t index = 0; index < positions.size(); ++index) {
+      add_common(indexed_file(SAMPLER_NAME, index),
+                 describe_loader(*state_.loaders[index], positions[index]));
+    }
+  }
+
+  // Each disk gets them all, so that a rank may come back on another host.
+  void add_generators(const std::vector<std::string>& by_rank) {
+    for (int rank = 0; rank < std::ssize(by_rank); ++rank) {
+      const bool is_remote = destination_.committers[rank] != destination_.committer();
+      if (rank != destination_.rank && !(is_remote && destination_.commits())) continue;
+      files_.push_back(
+          {torch_file(generator_file(rank), describe_generator(by_rank[rank], snapshot_))});
+    }
+  }
+
+  void add_own_states(const std::vector<std::string>& by_rank) {
+    std::vector<std::vector<uint32_t>> sums;
+    sums.reserve(by_rank.size());
+    for (const std::string& bytes : by_rank) sums.push_back(decode<std::vector<uint32_t>>(bytes));
+    for (size_t index = 0; index < candidates_.size(); ++index) {
+      const auto differs = [&](const auto& other) { return other[index] != checksums_[index]; };
+      const auto& [key, datum] = candidates_[index];
+      if (std::ranges::any_of(sums, differs)) different_.add(key);
+      if (differs(sums[destination_.committer()])) own_.add(key, datum);
+    }
+    if (!own_.keys().empty()) files_.push_back({torch_file(rank_file(destination_.rank), own_)});
+    add_common(state_file, Datum::dict({{"windows", state_.step->closed_windows()},
+                                        {"next_number", layout_.next_number},
+                                        {"loose_weights", loose_},
+                                        {"differs_by_rank", different_}}));
+  }
+
+  const TrainingState& state_;
+  const Destination& destination_;
+  const SaveLayout& layout_;
+  Snapshot& snapshot_;
+  std::vector<PlannedFile> files_;
+  std::vector<std::pair<std::string, Datum>> candidates_;
+  std::vector<uint32_t> checksums_;
+  Datum own_ = Datum::dict();
+  Datum different_ = Datum::list();
+  Datum loose_ = Datum::list();
+};
+
+}  // namespace
+
+std::vector<PlannedFile> plan_save(const TrainingState& state, const Destination& destination,
+                                   const SaveLayout& layout, Snapshot& snapshot) {
+  return SavePlanner(state, destination, layout, snapshot).run();
+}
+
+int64_t estimate_own_bytes(const TrainingState& state, bool is_sharded) {
+  DataParallel& engine = state.step->engine();
+  const auto bytes_of = [](const std::vector<Parameter*>& parameters) {
+    int64_t bytes = 0;
+    for (const Parameter* parameter : parameters) {
+      bytes += parameter->weight.numel() *
+               static_cast<int64_t>(c10::elementSize(parameter->gradient_dtype()));
+    }
+    return bytes;
+  };
+  int64_t bytes = bytes_of(engine.parameters());
+  for (const auto& managed : state.optimizers) {
+    for (auto& group : managed->optimizer().param_groups()) {
+      const auto* sgd = dynamic_cast<const torch::optim::SGDOptions*>(&group.options());
+      const int64_t tensors =
+          sgd != nullptr && sgd->momentum() != 0 ? 1 : std::ssize(needed_fields(group.options()));
+      bytes += tensors * bytes_of(engine.parameters_of(group.params()));
+    }
+  }
+  const Mesh& mesh = state.job->state.mesh;
+  if (is_sharded) return bytes / mesh.size(Axis::Replicate);
+  return mesh.coordinate(Axis::Replicate) == 0 ? bytes : 0;
+}
+
+void add_gathered(std::vector<PlannedFile>& files, FileRecipe recipe,
+                  const Destination& destination, const Mesh& mesh) {
+  const int shards = mesh.size(Axis::Shard);
+  const auto is_neighbour = [&](int64_t committer) {
+    return committer / shards == destination.rank / shards;
+  };
+  if (std::ranges::any_of(destination.committers, is_neighbour)) {
+    files.push_back({.recipe = std::move(recipe), .is_own = destination.commits()});
+  }
+}
+
+}  // namespace accel::detail

@@ -1,0 +1,29 @@
+// Which files a checkpoint has, and which rank writes each.
+#pragma once
+
+#include "checkpoint/commit.hpp"
+#include "checkpoint/snapshot.hpp"
+#include "checkpoint/training_state.hpp"
+
+namespace accel::detail {
+
+struct SaveLayout {
+  bool is_sharded = false;
+  Serialization serialization = Serialization::Safetensors;
+  /// The least number for a later numbered checkpoint.
+  int64_t next_number = 0;
+};
+
+/// Collective. The files that this rank writes or helps to gather. Their tensors are `snapshot`'s.
+std::vector<PlannedFile> plan_save(const TrainingState& state, const Destination& destination,
+                                   const SaveLayout& layout, Snapshot& snapshot);
+
+/// About how much of the weights and the optimizers' state this rank will hand over, on a shared
+/// disk.
+int64_t estimate_own_bytes(const TrainingState& state, bool is_sharded);
+
+/// Adds a file that each committer writes, if this rank has a part in that.
+void add_gathered(std::vector<PlannedFile>& files, FileRecipe recipe,
+                  const Destination& destination, const Mesh& mesh);
+
+}  // namespace accel::detail

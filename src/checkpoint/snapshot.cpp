@@ -1,0 +1,159 @@
+#include "checkpoint/snapshot.hpp"
+
+#include <ATen/ops/empty.h>
+
+#include <atomic>
+#include <thread>
+
+#include "base/machine.hpp"
+#include "comm/parts.hpp"
+#include "torch_internals/storage_guard.hpp"
+#include "torch_internals/tensors.hpp"
+
+namespace accel::detail {
+namespace {
+
+// Small enough to be still in the cache when it is written, after its checksum has read it.
+constexpr int64_t piece_bytes = int64_t{512} << 10;
+
+struct Copy {
+  char* target;
+  const char* source;
+  size_t bytes;
+};
+
+// Training stands still until this is done, so the host's other cores are free to help.
+void copy_in_parallel(const std::vector<Copy>& copies) {
+  constexpr int most_threads = 8;
+  std::atomic<size_t> next = 0;
+  const auto work = [&] {
+    for (size_t index = next++; index < copies.size(); index = next++) {
+      std::memcpy(copies[index].target, copies[index].source, copies[index].bytes);
+    }
+  };
+  std::vector<std::jthread> helpers(std::min(usable_cores(), most_threads) - 1);
+  for (auto& helper : helpers) helper = std::jthread(work);
+  work();
+}
+
+}  // namespace
+
+const ElementType& element_type(at::ScalarType dtype) {
+  const auto* type = find_element_type(&ElementType::name, dtype_name(dtype));
+  if (type == nullptr) fail("cannot store a tensor of {}", dtype_name(dtype));
+  return *type;
+}
+
+at::ScalarType scalar_type(const ElementType& type) {
+  for (int index = 0; index < static_cast<int>(at::ScalarType::Undefined); ++index) {
+    const auto dtype = static_cast<at::ScalarType>(index);
+    if (dtype_name(dtype) == type.name) return dtype;
+  }
+  throw Malformed("it holds a tensor of {}, which LibTorch lacks", type.name);
+}
+
+HeldTensor::HeldTensor(at::Tensor part_values, Shape sizes, Shape order, int64_t part_begin,
+                       std::shared_ptr<Gathering> gathering)
+    : TensorBytes(element_type(part_values.scalar_type()), std::move(sizes)),
+      values(std::move(part_values)),
+      strides(std::move(order)),
+      begin(part_begin),
+      gathering_(std::move(gathering)) {}
+
+void HeldTensor::stream(const Sink& sink) const {
+  at::Tensor memory = values;
+  if (is_sharded()) {
+    memory =
+        sink ? gathering_->buffer.narrow(0, 0, bytes).view(values.scalar_type()) : at::Tensor();
+    const PartedTensor tensor{
+        .elements = elements, .dtype = values.scalar_type(), .part = values, .whole = memory};
+    gather_parts(*gathering_->ranks, {&tensor, 1});
+  }
+  if (!sink || bytes == 0) return;
+  const at::Tensor ordered = memory.as_strided(shape, strides).contiguous().cpu();
+  const std::string_view all(static_cast<const char*>(ordered.const_data_ptr()), bytes);
+  for (int64_t done = 0; done < bytes; done += piece_bytes) sink(all.substr(done, piece_bytes));
+}
+
+Snapshot::Snapshot(std::shared_ptr<Communicator> shard_ranks)
+    : gathering_(std::make_shared<Gathering>(Gathering{.ranks = std::move(shard_ranks)})) {}
+
+std::shared_ptr<const HeldTensor> Snapshot::keep(std::shared_ptr<HeldTensor> tensor) {
+  held_.push_back(tensor);
+  return tensor;
+}
+
+std::shared_ptr<const HeldTensor> Snapshot::hold(const at::Tensor& tensor) {
+  element_type(tensor.scalar_type());
+  if (tensor.is_meta()) fail("cannot store {}, which is on the meta device", describe(tensor));
+  at::Tensor dense = tensor.detach();
+  if (dense.layout() != at::kStrided) dense = dense.to_dense();
+  if (guard_of(dense) || !is_dense(dense) || dense.is_conj() || dense.is_neg()) {
+    dense = at::empty(dense.sizes(), dense.options()).copy_(dense);
+  }
+  return keep(std::make_shared<HeldTensor>(flat_memory(dense, {.end = dense.numel()}),
+                                           dense.sizes().vec(), dense.strides().vec(), 0, nullptr));
+}
+
+std::shared_ptr<const HeldTensor> Snapshot::hold(const at::Tensor& shard,
+                                                 const ShardLayout* layout) {
+  if (layout == nullptr) return hold(shard);
+  signature_ += fmt::format(" {}", layout->name);
+  return keep(std::make_shared<HeldTensor>(untracked(shard).contiguous(), layout->sizes,
+                                           layout->strides, layout->part.begin, gathering_));
+}
+
+TensorPart Snapshot::share_of(const HeldTensor& tensor, int64_t holders, int64_t holder) {
+  const Range share = even_part(tensor.values.numel(), holders, holder);
+  return {.names = {},
+          .shape = tensor.shape,
+          .strides = tensor.strides,
+          .begin = tensor.begin + share.begin,
+          .values = hold(tensor.values.narrow(0, share.begin, share.size()))};
+}
+
+std::vector<std::shared_ptr<HeldTensor>> Snapshot::in_use() const {
+  std::vector<std::shared_ptr<HeldTensor>> tensors;
+  for (const auto& held : held_) {
+    if (auto tensor = held.lock()) tensors.push_back(std::move(tensor));
+  }
+  return tensors;
+}
+
+void Snapshot::reserve_for_gathering() {
+  int64_t largest = 0;
+  for (const auto& tensor : in_use())
+    largest = std::max(largest, tensor->is_sharded() ? tensor->bytes : 0);
+  gathering_->buffer = at::empty({largest}, at::kByte);
+}
+
+void Snapshot::copy_into(CopyMemory& copies) {
+  constexpr int64_t alignment = 64;
+  constexpr size_t most_per_copy = size_t{16} << 20;
+  const auto tensors = in_use();
+  const auto room_for = [&](const auto& tensor) {
+    return round_up(static_cast<int64_t>(tensor->values.nbytes()), alignment);
+  };
+  int64_t total = 0;
+  for (const auto& tensor : tensors) total += room_for(tensor);
+  const at::Tensor& memory = copies.take(total);
+
+  std::vector<Copy> pieces;
+  std::vector<at::Tensor> sources;
+  int64_t offset = 0;
+  for (const auto& tensor : tensors) {
+    const at::Tensor& source = sources.emplace_back(tensor->values.cpu());
+    const size_t bytes = source.nbytes();
+    for (size_t done = 0; done < bytes; done += most_per_copy) {
+      pieces.push_back({static_cast<char*>(memory.data_ptr()) + offset + done,
+                        static_cast<const char*>(source.const_data_ptr()) + done,
+                        std::min(most_per_copy, bytes - done)});
+    }
+    tensor->values =
+        memory.narrow(0, offset, static_cast<int64_t>(bytes)).view(source.scalar_type());
+    offset += room_for(tensor);
+  }
+  copy_in_parallel(pieces);
+}
+
+}  // namespace accel::detail

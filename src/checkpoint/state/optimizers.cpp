@@ -1,0 +1,301 @@
+#include "checkpoint/state/optimizers.hpp"
+
+#include <ATen/Functions.h>
+#include <torch/optim.h>
+
+#include "checkpoint/state/values.hpp"
+#include "optim/optimizer_state.hpp"
+#include "torch_internals/tensors.hpp"
+
+namespace accel::detail {
+namespace {
+
+using namespace torch::optim;
+using Kind = Datum::Kind;
+
+std::string apart_name(std::string_view field, std::string_view weight) {
+  return fmt::format("{}:{}", field, weight);
+}
+
+Datum describe_options(OptimizerOptions& options) {
+  Datum group = Datum::dict({{"maximize", false}});
+  for (const auto& [name, field] : fields_of(options)) {
+    if (const auto* pair = std::get_if<std::tuple<double, double>*>(&field)) {
+      group.add(name, Datum::tuple({std::get<0>(**pair), std::get<1>(**pair)}));
+    } else {
+      const auto* flag = std::get_if<bool*>(&field);
+      group.add(name, flag != nullptr ? Datum(**flag) : Datum(*std::get<double*>(field)));
+    }
+  }
+  if (group.find("betas") != nullptr)
+    group.add("decoupled_weight_decay", typeid(options) == typeid(AdamWOptions));
+  return group;
+}
+
+std::shared_ptr<OptimizerOptions> read_options(const OptimizerOptions& present, const Datum& group,
+                                               std::string_view subject) {
+  std::shared_ptr<OptimizerOptions> options = present.clone();
+  for (const auto& [name, field] : fields_of(*options)) {
+    const Datum* value = group.find(name);
+    if (value == nullptr)
+      fail("{}: it has no {}, so it is another kind of optimizer's", subject, name);
+    if (const auto* pair = std::get_if<std::tuple<double, double>*>(&field)) {
+      if (value->items().size() != 2) throw Malformed("its {} is not a pair", name);
+      **pair = {value->items()[0].number(), value->items()[1].number()};
+    } else if (const auto* flag = std::get_if<bool*>(&field)) {
+      **flag = value->integer() != 0;
+    } else {
+      *std::get<double*>(field) = value->number();
+    }
+  }
+  if (const Datum* flag = group.find("maximize"); flag != nullptr && flag->integer() != 0) {
+    fail("{}: it maximizes, which LibTorch's optimizers cannot", subject);
+  }
+  const Datum* decoupled = group.find("decoupled_weight_decay");
+  if (decoupled != nullptr && group.at("weight_decay").number() != 0 &&
+      (decoupled->integer() != 0) != (typeid(present) == typeid(AdamWOptions))) {
+    fail("{}: its weight decay is that of {}", subject,
+         decoupled->integer() != 0 ? "AdamW" : "Adam");
+  }
+  return options;
+}
+
+Datum describe_state(OptimizerParamState& state, const LiveTensor& weight, Snapshot& snapshot,
+                     NamedBytes* apart) {
+  const StateFields fields = fields_of(state);
+  Datum described = Datum::dict();
+  if (fields.step != nullptr) {
+    // Python counts in float32, which is exact only so far.
+    const auto dtype = *fields.step <= (int64_t{1} << 24) ? at::kFloat : at::kDouble;
+    described.add("step", snapshot.hold(at::scalar_tensor(*fields.step, dtype)));
+  }
+  for (const auto& [name, tensor] : fields.tensors) {
+    if (!tensor->defined()) continue;
+    auto held = snapshot.hold(*tensor, weight.layout());
+    if (apart != nullptr) apart->emplace_back(apart_name(name, weight.names[0]), held);
+    described.add(name, apart != nullptr ? Datum() : Datum(held));
+  }
+  return described;
+}
+
+// Python's keys are numbers, or under its FSDP names.
+std::string key_of(const Datum& key) {
+  return key.kind() == Kind::Text ? key.text() : std::to_string(key.integer());
+}
+
+struct Match {
+  const LiveTensor* weight;
+  std::string key;
+  std::string name;
+};
+
+std::vector<Match> match_by_name(const std::vector<LiveTensor>& weights,
+                                 const std::vector<Datum>& keys, const std::vector<Datum>& names,
+                                 Differences& differences) {
+  if (names.size() != keys.size()) throw Malformed("its param_names do not fit its params");
+  std::map<std::string, size_t> saved;
+  for (size_t index = 0; index < names.size(); ++index) saved[names[index].text()] = index;
+  std::set<std::string> used;
+  std::vector<Match> matches;
+  for (const LiveTensor& weight : weights) {
+    const size_t before = matches.size();
+    for (const std::string& own : weight.names) {
+      // Python's DDP wraps a model in an attribute of that name.
+      const auto found = saved.contains(own) ? saved.find(own) : saved.find("module." + own);
+      if (found == saved.end()) continue;
+      used.insert(found->first);
+      if (matches.size() == before)
+        matches.push_back({&weight, key_of(keys[found->second]), found->first});
+    }
+    if (matches.size() == before) differences.keys.missing_keys.push_back(weight.names[0]);
+  }
+  for (const auto& [name, index] : saved) {
+    if (!used.contains(name)) differences.keys.unexpected_keys.push_back(name);
+  }
+  return matches;
+}
+
+std::vector<Match> match_by_position(const std::vector<LiveTensor>& weights,
+                                     const std::vector<Datum>& keys, std::string_view subject) {
+  // LibTorch lists a tied weight under each name, and Python once.
+  std::set<void*> seen;
+  std::vector<Match> matches;
+  for (const LiveTensor& weight : weights) {
+    if (seen.insert(identity(weight.tensor)).second || weights.size() == keys.size()) {
+      matches.push_back({&weight, {}, weight.names[0]});
+    }
+  }
+  if (matches.size() != keys.size()) {
+    fail("{}: a group has {} weights there and {} here", subject, keys.size(), matches.size());
+  }
+  for (size_t index = 0; index < keys.size(); ++index) matches[index].key = key_of(keys[index]);
+  return matches;
+}
+
+std::vector<Match> match(const std::vector<LiveTensor>& weights, const Datum& group,
+                         std::string_view subject, Differences& differences) {
+  const auto& keys = group.at("params").items();
+  if (const Datum* names = group.find("param_names"))
+    return match_by_name(weights, keys, names->items(), differences);
+  if (!keys.empty() && keys[0].kind() == Kind::Text)
+    return match_by_name(weights, keys, keys, differences);
+  return match_by_position(weights, keys, subject);
+}
+
+}  // namespace
+
+OptimizerWeights::OptimizerWeights(Optimizer& optimizer, std::span<const ModelTensors> models,
+                                   DataParallel& engine) {
+  std::unordered_map<void*, std::pair<size_t, LiveTensor>> known;
+  for (size_t model = 0; model < models.size(); ++model) {
+    for (const auto& [name, weight] : models[model].parameters) {
+      auto& [owner, live] =
+          known.try_emplace(identity(weight), model, LiveTensor{{}, weight}).first->second;
+      if (owner == model) live.names.push_back(name);
+    }
+  }
+  for (Parameter* parameter : engine.parameters()) {
+    const auto found = known.find(identity(parameter->original));
+    if (found != known.end() && (parameter->master || parameter->sharded))
+      found->second.second.parameter = parameter;
+  }
+  std::set<size_t> owners;
+  for (const auto& group : optimizer.param_groups()) {
+    for (const at::Tensor& weight : group.params()) {
+      if (!known.contains(identity(weight))) {
+        loose.push_back({{fmt::format("#{}", loose.size())}, weight});
+        known.try_emplace(identity(weight), models.size(), loose.back());
+      }
+      owners.insert(known.at(identity(weight)).first);
+    }
+  }
+  owners.erase(models.size());
+  for (const auto& group : optimizer.param_groups()) {
+    groups.emplace_back();
+    for (const at::Tensor& weight : group.params()) {
+      const auto& [owner, live] = known.at(identity(weight));
+      for (std::string& name : groups.back().emplace_back(live).names) {
+        if (owners.size() > 1 && owner < models.size()) name = fmt::format("{}:{}", owner, name);
+      }
+    }
+  }
+}
+
+bool has_known_state(const Optimizer& optimizer) { return make_state(optimizer) != nullptr; }
+
+Datum describe_optimizer(Optimizer& optimizer, const OptimizerWeights& weights, Snapshot& snapshot,
+                         NamedBytes* apart) {
+  Datum states = Datum::dict();
+  Datum groups = Datum::list();
+  std::unordered_map<void*, int64_t> keys;
+  for (size_t index = 0; index < weights.groups.size(); ++index) {
+    Datum own_keys = Datum::list();
+    Datum names = Datum::list();
+    for (const LiveTensor& weight : weights.groups[index]) {
+      const auto [key, is_new] = keys.try_emplace(identity(weight.tensor), std::ssize(keys));
+      if (!is_new) continue;
+      own_keys.add(key->second);
+      names.add(weight.names[0]);
+      const auto state = optimizer.state().find(identity(weight.tensor));
+      if (state == optimizer.state().end()) continue;
+      states.add(key->second, describe_state(*state->second, weight, snapshot, apart));
+    }
+    Datum group = describe_options(optimizer.param_groups()[index].options());
+    group.add("params", std::move(own_keys));
+    group.add("param_names", std::move(names));
+    groups.add(std::move(group));
+  }
+  return Datum::dict({{"state", std::move(states)}, {"param_groups", std::move(groups)}});
+}
+
+OptimizerLoad::OptimizerLoad(Optimizer& optimizer, const OptimizerWeights& weights,
+                             const Datum& saved, const StoredTensors& apart,
+                             std::string_view subject)
+    : optimizer_(&optimizer) {
+  if (saved.find("param_groups") == nullptr) fail("{}: it is another kind of optimizer's", subject);
+  const auto& groups = saved.at("param_groups").items();
+  if (groups.size() != weights.groups.size()) {
+    fail("{}: it has {} parameter group(s), and the optimizer {}", subject, groups.size(),
+         weights.groups.size());
+  }
+  const Datum& saved_states = saved.at("state");
+  std::map<std::string, const Datum*> states;
+  for (size_t index = 0; index < saved_states.keys().size(); ++index) {
+    states[key_of(saved_states.keys()[index])] = &saved_states.items()[index];
+  }
+  Differences differences;
+  std::set<void*> seen;
+  for (size_t index = 0; index < groups.size(); ++index) {
+    options_.push_back(
+        read_options(optimizer.param_groups()[index].options(), groups[index], subject));
+    for (const auto& [weight, key, name] :
+         match(weights.groups[index], groups[index], subject, differences)) {
+      const Datum* state = states[key];
+      if (state == nullptr || state->keys().empty() ||
+          !seen.insert(identity(weight->tensor)).second)
+        continue;
+      add_entry(*weight, name, *state, apart, differences);
+    }
+  }
+  differences.require_none(subject);
+}
+
+void OptimizerLoad::add_entry(const LiveTensor& weight, const std::string& name, const Datum& state,
+                              const StoredTensors& apart, Differences& differences) {
+  const auto blank = make_state(*optimizer_);
+  const StateFields fields = fields_of(*blank);
+  Entry entry{.weight = weight, .step = fields.step != nullptr ? state.at("step").integer() : 0};
+  for (const auto& [field, tensor] : fields.tensors) {
+    const Datum* inside = state.find(field);
+    const auto outside = apart.find(apart_name(field, name));
+    if (inside == nullptr && outside == apart.end()) continue;
+    const auto stored = inside != nullptr ? inside->stored() : outside->second;
+    if (differences.compare(apart_name(field, name), *stored, weight.tensor))
+      entry.tensors[field] = stored;
+  }
+  // Older versions of Python's SGD keep None without momentum.
+  if (fields.step == nullptr && entry.tensors.empty()) return;
+  for (const char* field : needed_fields(*options_.back())) {
+    if (state.find(field) == nullptr && !apart.contains(apart_name(field, name))) {
+      differences.keys.missing_keys.push_back(apart_name(field, name));
+    }
+  }
+  entries_.push_back(std::move(entry));
+}
+
+void OptimizerLoad::require_present(const StoredCheckpoint& checkpoint) const {
+  for (const Entry& entry : entries_) {
+    for (const auto& [field, stored] : entry.tensors) {
+      checkpoint.require_elements(*stored, entry.weight.part(), entry.weight.order());
+    }
+  }
+}
+
+void OptimizerLoad::apply() const {
+  for (size_t index = 0; index < options_.size(); ++index) {
+    // In place, since the program may hold a reference to them.
+    const auto targets = fields_of(optimizer_->param_groups()[index].options());
+    const auto sources = fields_of(*options_[index]);
+    for (size_t field = 0; field < targets.size(); ++field) {
+      std::visit([&]<typename T>(T* target) { *target = *std::get<T*>(sources[field].second); },
+                 targets[field].second);
+    }
+  }
+  for (const auto& [weight, step, tensors] : entries_) {
+    auto state = make_state(*optimizer_);
+    const StateFields fields = fields_of(*state);
+    if (fields.step != nullptr) *fields.step = step;
+    const auto options = weight.exact().options();
+    for (const auto& [field, tensor] : fields.tensors) {
+      if (!tensors.contains(field)) continue;
+      *tensor = weight.layout() != nullptr
+                    ? at::empty({weight.part().size()}, options)
+                    : at::empty_strided(weight.tensor.sizes(), weight.order(), options);
+      read_into(flat_memory(*tensor, {.end = tensor->numel()}), *tensors.at(field), weight.part(),
+                weight.order());
+    }
+    optimizer_->state()[identity(weight.tensor)] = std::move(state);
+  }
+}
+
+}  // namespace accel::detail

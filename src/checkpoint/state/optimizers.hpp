@@ -1,0 +1,59 @@
+// An optimizer's state by parameter name, as Python's `state_dict()` has it.
+#pragma once
+
+#include <torch/optim/optimizer.h>
+
+#include <unordered_map>
+
+#include "checkpoint/state/weights.hpp"
+
+namespace accel::detail {
+
+/// What a checkpoint calls an optimizer's weights.
+struct OptimizerWeights {
+  /// Names begin with "1:" and so on if the optimizer spans several models. Tensors that belong to
+  /// none are "#0", "#1" and so on.
+  OptimizerWeights(torch::optim::Optimizer& optimizer, std::span<const ModelTensors> models,
+                   DataParallel& engine);
+
+  /// By group, as the optimizer lists them.
+  std::vector<std::vector<LiveTensor>> groups;
+  /// Those of no model, whose values are saved with the optimizer.
+  std::vector<LiveTensor> loose;
+};
+
+/// Whether it is exactly one of the five whose state accel knows. Any other is saved by its own
+/// `save()`.
+bool has_known_state(const torch::optim::Optimizer& optimizer);
+
+/// With `apart`, the tensors that have a weight's shape go there, and not into the result.
+Datum describe_optimizer(torch::optim::Optimizer& optimizer, const OptimizerWeights& weights,
+                         Snapshot& snapshot, NamedBytes* apart);
+
+/// Changes nothing until it is applied.
+class OptimizerLoad {
+ public:
+  /// Throws `Malformed`, or `Error` that begins with `subject` if the state does not fit.
+  OptimizerLoad(torch::optim::Optimizer& optimizer, const OptimizerWeights& weights,
+                const Datum& saved, const StoredTensors& apart, std::string_view subject);
+
+  void require_present(const StoredCheckpoint& checkpoint) const;
+  /// The optimizer's state must be empty.
+  void apply() const;
+
+ private:
+  struct Entry {
+    LiveTensor weight;
+    int64_t step = 0;
+    StoredTensors tensors{};
+  };
+
+  void add_entry(const LiveTensor& weight, const std::string& name, const Datum& state,
+                 const StoredTensors& apart, Differences& differences);
+
+  torch::optim::Optimizer* optimizer_;
+  std::vector<std::shared_ptr<torch::optim::OptimizerOptions>> options_;
+  std::vector<Entry> entries_;
+};
+
+}  // namespace accel::detail

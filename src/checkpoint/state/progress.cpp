@@ -1,0 +1,280 @@
+#include "checkpoint/state/progress.hpp"
+
+#include <accel/schedules.hpp>
+
+#include <random>
+
+#include "checkpoint/state/values.hpp"
+#include "checkpoint/state/weights.hpp"
+#include "torch_internals/generators.hpp"
+#include "torch_internals/private_members.hpp"
+
+namespace accel::detail {
+namespace {
+
+using torch::optim::LRScheduler;
+using Plateau = torch::optim::ReduceLROnPlateauScheduler;
+
+template <typename Integer>
+Integer read_count(const Datum& saved, std::string_view key) {
+  const int64_t count = saved.at(key).integer();
+  if (count < 0 || !std::in_range<Integer>(count)) throw Malformed("its {} is {}", key, count);
+  return static_cast<Integer>(count);
+}
+
+Datum list_of(const std::vector<double>& numbers) {
+  return Datum::list({numbers.begin(), numbers.end()});
+}
+
+std::vector<at::Tensor> read_tensors(const Datum& list) {
+  std::vector<at::Tensor> tensors;
+  for (const Datum& item : list.items()) tensors.push_back(read_tensor(*item.stored()));
+  return tensors;
+}
+
+Change plan_plateau(Plateau& scheduler, const Datum& saved) {
+  return [state = state_of(scheduler), best = static_cast<float>(saved.at("best").number()),
+          bad = read_count<int>(saved, "num_bad_epochs"),
+          cooldown = read_count<int>(saved, "cooldown_counter"),
+          epoch = read_count<int>(saved, "last_epoch")] {
+    *state.best = best;
+    *state.num_bad_epochs = bad;
+    *state.cooldown_counter = cooldown;
+    *state.last_epoch = epoch;
+  };
+}
+
+Change plan_schedule(LRScheduler& scheduler, const Datum& saved) {
+  auto* lambda = dynamic_cast<LambdaLR*>(&scheduler);
+  std::vector<double> rates;
+  if (const Datum* saved_rates = saved.find("base_lrs")) {
+    for (const Datum& rate : saved_rates->items()) rates.push_back(rate.number());
+  }
+  return [&scheduler, lambda, rates, count = read_count<unsigned>(saved, "last_epoch")] {
+    step_count(scheduler) = count;
+    if (lambda == nullptr || rates.empty()) return;
+    initial_rates(*lambda) = rates;
+    initial_rates(*lambda).resize(std::min(rates.size(), current_rates(scheduler).size()));
+  };
+}
+
+at::Tensor read_generator(const StoredCheckpoint& checkpoint, int64_t rank) {
+  return checkpoint.read(generator_file(rank), [&](const Datum& saved) {
+    const auto stored = saved.at("torch_manual_seed").stored();
+    try {
+      if (stored->bytes > std::ssize(generator_bytes()))
+        throw Malformed("its generator's state is too large");
+      auto state = read_tensor(*stored);
+      make_generator(0).set_state(state);
+      return state;
+    } catch (const c10::Error& error) {
+      throw Malformed("LibTorch refuses its generator's state: {}", error.what_without_backtrace());
+    }
+  });
+}
+
+}  // namespace
+
+Datum describe_scheduler(const ManagedScheduler& scheduler) {
+  if (auto* const* plateau = std::get_if<Plateau*>(&scheduler.scheduler())) {
+    const PlateauState state = state_of(**plateau);
+    return Datum::dict({{"best", double{*state.best}},
+                        {"num_bad_epochs", *state.num_bad_epochs},
+                        {"cooldown_counter", *state.cooldown_counter},
+                        {"last_epoch", *state.last_epoch}});
+  }
+  LRScheduler& schedule = *std::get<LRScheduler*>(scheduler.scheduler());
+  const int64_t count = step_count(schedule);
+  const auto rates = current_rates(schedule);
+  // Python's LambdaLR insists on the last key, and its other schedulers do not mind it.
+  Datum described = Datum::dict({{"last_epoch", count},
+                                 {"_step_count", count + 1},
+                                 {"_last_lr", list_of(rates)},
+                                 {"lr_lambdas", Datum::list(std::vector<Datum>(rates.size()))}});
+  if (auto* lambda = dynamic_cast<LambdaLR*>(&schedule))
+    described.add("base_lrs", list_of(initial_rates(*lambda)));
+  return described;
+}
+
+Change plan_scheduler(ManagedScheduler& scheduler, const Datum& saved, std::string_view subject) {
+  auto* const* plateau = std::get_if<Plateau*>(&scheduler.scheduler());
+  if ((plateau != nullptr) != (saved.find("best") != nullptr)) {
+    fail("{}: only one of the two reduces the rate on a plateau", subject);
+  }
+  return [&scheduler,
+          change = plateau != nullptr
+                       ? plan_plateau(**plateau, saved)
+                       : plan_schedule(*std::get<LRScheduler*>(scheduler.scheduler()), saved)] {
+    change();
+    scheduler.catch_up();
+  };
+}
+
+Datum describe_scaler(TrainingStep& step) {
+  const ScalerSettings& settings = step.settings().scaler;
+  const LossScaling::State state = step.scaling().state();
+  return Datum::dict({{"scale", double{state.scale}},
+                      {"growth_factor", settings.growth_factor},
+                      {"backoff_factor", settings.backoff_factor},
+                      {"growth_interval", settings.growth_interval},
+                      {"_growth_tracker", state.clean_updates},
+                      {"_backoff_tracker", state.overflows}});
+}
+
+Change plan_scaler(TrainingStep& step, const Datum& saved) {
+  if (saved.keys().empty()) return [] {};  // Python's was switched off.
+  const LossScaling::State state{.scale = static_cast<float>(saved.at("scale").number()),
+                                 .clean_updates = read_count<int>(saved, "_growth_tracker"),
+                                 .overflows = saved.find("_backoff_tracker") != nullptr
+                                                  ? read_count<int>(saved, "_backoff_tracker")
+                                                  : 0};
+  if (!std::isfinite(state.scale) || state.scale <= 0)
+    throw Malformed("its scale is {}", state.scale);
+  return [&step, state] { step.scaling().restore(state); };
+}
+
+Datum describe_loader(const Loader& loader, std::span<const LoaderPosition> positions) {
+  if (!loader.is_pre_sharded()) positions = positions.first(1);
+  Datum places = Datum::list();
+  Datum samples = Datum::list();
+  for (const LoaderPosition& position : positions) {
+    places.add(position.place);
+    samples.add(position.samples);
+  }
+  return Datum::dict({{"seed", static_cast<int64_t>(positions[0].seed)},
+                      {"epoch", positions[0].epoch},
+                      {"at_end", std::ranges::all_of(positions, &LoaderPosition::is_at_end)},
+                      {"places", places},
+                      {"samples", samples}});
+}
+
+Change plan_loader(Loader& loader, const Datum& saved, int rank, int ranks,
+                   std::string_view subject) {
+  LoaderPosition position{.seed = static_cast<uint64_t>(saved.at("seed").integer()),
+                          .epoch = read_count<int>(saved, "epoch"),
+                          .is_at_end = saved.at("at_end").integer() != 0};
+  const Shape places = shape_of(saved.at("places"));
+  const Shape samples = shape_of(saved.at("samples"));
+  constexpr int64_t furthest = int64_t{1} << 60;
+  if (places.empty() || places.size() != samples.size() || std::ranges::min(places) < 0 ||
+      std::ranges::max(places) > furthest) {
+    throw Malformed("its places are impossible");
+  }
+  if (!position.is_at_end && std::ranges::max(places) > 0) {
+    constexpr std::string_view remedy =
+        "To begin an epoch afresh, prepare the loader after the load.";
+    const size_t parts = loader.is_pre_sharded() ? ranks : 1;
+    if (places.size() != parts) {
+      fail("{}: it stopped in the middle of data in {} part(s), but this is in {}. {}", subject,
+           places.size(), parts, remedy);
+    }
+    const int64_t then = samples[rank % parts];
+    if (const int64_t now = loader.position().samples; then >= 0 && now >= 0 && then != now) {
+      fail("{}: it stopped in the middle of {} samples, but there are now {}. {}", subject, then,
+           now, remedy);
+    }
+    position.place = places[rank % parts];
+  }
+  return [&loader, position] { loader.move_to(position); };
+}
+
+std::string generator_bytes() {
+  const at::Tensor state = GeneratorState(default_generator(at::kCPU)).state();
+  return {static_cast<const char*>(state.const_data_ptr()), state.nbytes()};
+}
+
+// Accelerate restores LibTorch's generator only after Python's and NumPy's, so those get valid
+// states.
+Datum describe_generator(std::string bytes, Snapshot& snapshot) {
+  constexpr int64_t words = std::mt19937::state_size;
+  std::mt19937 random(checksum(bytes));
+  const auto draw = [&] {
+    Shape state(words);
+    std::ranges::generate(state, [&] { return static_cast<int64_t>(random()); });
+    return state;
+  };
+  Shape python = draw();
+  python.push_back(words);
+  return Datum::dict(
+      {{"step", 0},
+       {"random_state", Datum::tuple({3, tuple_of(python), {}})},
+       {"numpy_random_seed", Datum::tuple({"MT19937", tuple_of(draw()), words, 0, 0.0})},
+       {"torch_manual_seed", snapshot.hold(as_tensor(bytes).clone())}});
+}
+
+Change plan_generator(const StoredCheckpoint& checkpoint, int rank) {
+  const int64_t saved_ranks = std::max<int64_t>(checkpoint.ranks(), 1);
+  at::Tensor state = read_generator(checkpoint, rank < saved_ranks ? rank : 0);
+  // A rank that is new shares the stream of the others if they share one, and else gets its own.
+  if (rank >= saved_ranks && !state.equal(read_generator(checkpoint, saved_ranks - 1))) {
+    const uint32_t seed =
+        checksum({static_cast<const char*>(state.const_data_ptr()), state.nbytes()});
+    state = make_generator(mix_seed(seed, rank)).get_state();
+  }
+  return [state] { GeneratorState(default_generator(at::kCPU), state).restore(); };
+}
+
+Datum describe_compression(TrainingStep& step, Snapshot& snapshot) {
+  const auto hold_all = [&](const std::vector<at::Tensor>& tensors) {
+    Datum list = Datum::list();
+    for (const at::Tensor& tensor : tensors) list.add(snapshot.hold(tensor));
+    return list;
+  };
+  Datum buckets = Datum::list();
+  for (const auto& [index, state] : step.compression()) {
+    buckets.add(Datum::dict({{"bucket", index},
+                             {"reductions", state.reductions},
+                             {"errors", hold_all(state.errors)},
+                             {"rights", hold_all(state.rights)},
+                             {"loss_scale", state.loss_scale}}));
+  }
+  return buckets.items().empty() ? Datum() : buckets;
+}
+
+Change plan_compression(TrainingStep& step, const Datum* saved) {
+  PowerSgdStates states;
+  for (const Datum& bucket : saved != nullptr ? saved->items() : std::vector<Datum>()) {
+    states[bucket.at("bucket").integer()] = {.reductions = read_count<int>(bucket, "reductions"),
+                                             .errors = read_tensors(bucket.at("errors")),
+                                             .rights = read_tensors(bucket.at("rights")),
+                                             .loss_scale = bucket.at("loss_scale").number()};
+  }
+  return [&step, states] { step.compression() = states; };
+}
+
+Datum describe_object(const Stateful& object, Snapshot& snapshot) {
+  if (object.model) return dict_of(hold_tensors(live_tensors(object.model(), nullptr), snapshot));
+  if (object.state_dict) return to_datum(object.state_dict(), snapshot);
+  torch::serialize::OutputArchive archive;
+  object.save(archive);
+  return to_datum(archive, snapshot);
+}
+
+Change plan_object(const Stateful& object, const Datum& saved, std::string_view subject) {
+  if (object.model) {
+    Differences differences;
+    const WeightLoad load(live_tensors(object.model(), nullptr), tensors_in(saved), differences);
+    differences.require_none(subject);
+    return [load] { load.apply(); };
+  }
+  if (object.load) return [&object, archive = to_archive(saved)] { object.load(*archive); };
+  const StateDict state = to_state_dict(saved);
+  if (object.is_plain) {
+    const std::string kind = object.state_dict().at("value").tagKind();
+    if (state.size() != 1 || !state.contains("value") || state.at("value").tagKind() != kind) {
+      fail("{}: it does not hold one {}. Register objects in the same order.", subject, kind);
+    }
+  }
+  return [&object, state] { object.load_state_dict(state); };
+}
+
+void assign_loaded(at::Tensor& target, const at::Tensor& loaded) {
+  if (target.defined() && loaded.defined() && target.sizes() == loaded.sizes() &&
+      target.dtype() == loaded.dtype()) {
+    target.detach().copy_(loaded);
+  } else {
+    target = target.defined() && loaded.defined() ? loaded.to(target.device()) : loaded;
+  }
+}
+
+}  // namespace accel::detail

@@ -1,0 +1,61 @@
+// A model's parameters and buffers, to and from files.
+#pragma once
+
+#include <accel/checkpointing.hpp>
+
+#include "checkpoint/snapshot.hpp"
+#include "checkpoint/storage/stored_checkpoint.hpp"
+#include "parallel/data_parallel.hpp"
+
+namespace accel::detail {
+
+/// One of the program's tensors, under all its names.
+struct LiveTensor {
+  std::vector<std::string> names;
+  at::Tensor tensor;
+  /// Null unless the engine keeps its exact values elsewhere.
+  Parameter* parameter = nullptr;
+  bool is_buffer = false;
+
+  /// Null unless it is sharded.
+  [[nodiscard]] const ShardLayout* layout() const;
+  /// Its values in full precision: the shard, the master or the tensor itself.
+  [[nodiscard]] at::Tensor exact() const;
+  /// What this rank holds of it, and the strides by which that is counted.
+  [[nodiscard]] Range part() const;
+  [[nodiscard]] Shape order() const;
+};
+
+/// `engine` may be null for a model that is not prepared.
+std::vector<LiveTensor> live_tensors(const ModelTensors& model, DataParallel* engine);
+NamedBytes hold_tensors(std::span<const LiveTensor> tensors, Snapshot& snapshot);
+
+/// Collects the ways in which stored tensors do not fit the program's.
+struct Differences {
+  /// Returns whether it fits.
+  bool compare(const std::string& name, const StoredTensor& stored, const at::Tensor& tensor);
+  /// Throws unless there are none. `subject` reads like "x.bin does not match the model".
+  void require_none(std::string_view subject, std::string_view remedy = {}) const;
+
+  IncompatibleKeys keys;
+  std::vector<std::string> misshapen;
+};
+
+/// Reads headers when it is made, and changes nothing until it is applied.
+class WeightLoad {
+ public:
+  WeightLoad(std::vector<LiveTensor> tensors, const StoredTensors& stored,
+             Differences& differences);
+
+  /// Throws unless this host has all that this rank needs.
+  void require_present(const StoredCheckpoint& checkpoint) const;
+  /// Writes to this rank's memory only. No other rank may be reading its shards.
+  void apply() const;
+  /// Collective, after all ranks have applied.
+  void publish(DataParallel& engine) const;
+
+ private:
+  std::vector<std::pair<LiveTensor, std::shared_ptr<const StoredTensor>>> pairs_;
+};
+
+}  // namespace accel::detail

@@ -1,0 +1,50 @@
+// The file that makes a folder one of accel's checkpoints.
+#pragma once
+
+#include <optional>
+
+#include "checkpoint/storage/folder.hpp"
+
+namespace accel::detail {
+
+inline constexpr int64_t checkpoint_version = 1;
+inline constexpr std::string_view manifest_name = "accel_manifest.json";
+
+/// A file has a checksum per block, so that ranks can divide its verification.
+inline constexpr int64_t block_bytes = int64_t{32} << 20;
+
+struct ListedFile {
+  /// Accounts for more bytes at its end.
+  void append(std::string_view more);
+
+  std::string name;
+  int64_t bytes = 0;
+  std::vector<uint32_t> checksums{};
+  /// It was written to another host's disk.
+  bool is_remote = false;
+};
+
+struct Manifest {
+  int64_t version = checkpoint_version;
+  /// Equal on all hosts' disks for one save.
+  std::string id{};
+  bool is_sharded = false;
+  int64_t ranks = 1;
+  std::vector<ListedFile> files{};
+
+  [[nodiscard]] const ListedFile* find(std::string_view name) const;
+};
+
+std::string render_manifest(const Manifest& manifest);
+
+/// Throws `Damage` unless it is whole, and a plain `Error` if its version is newer.
+Manifest read_manifest(const InputFile& file);
+/// Nothing if the folder has none.
+std::optional<Manifest> find_manifest(const FolderView& folder);
+/// Likewise if it has a damaged one.
+std::optional<Manifest> find_whole_manifest(const FolderView& folder);
+
+/// Reads the file.
+ListedFile list_file(const Path& folder, const std::string& name);
+
+}  // namespace accel::detail

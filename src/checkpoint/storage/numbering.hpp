@@ -1,0 +1,23 @@
+// The numbered checkpoints of a project.
+#pragma once
+
+#include <optional>
+#include <set>
+
+#include "checkpoint/storage/files.hpp"
+
+namespace accel::detail {
+
+inline constexpr std::string_view numbered_prefix = "checkpoint_";
+
+Path checkpoints_in(const Path& project);
+Path numbered_folder(const Path& checkpoints, int64_t number);
+
+/// Of all entries with such a name, whatever they hold.
+std::set<int64_t> numbers_in(const Path& checkpoints);
+
+/// Keeps the `limit` newest of accel's own that are not `damaged`, and removes the older ones. It
+/// removes only files that a manifest lists.
+void prune(const Path& checkpoints, int64_t limit, const std::set<int64_t>& damaged);
+
+}  // namespace accel::detail

@@ -1,0 +1,40 @@
+#pragma once
+
+#include <accel/detail/stateful.hpp>
+
+#include "data/loader.hpp"
+#include "state/job.hpp"
+#include "training/managed_optimizer.hpp"
+#include "training/managed_scheduler.hpp"
+
+namespace accel::detail {
+
+/// All that a checkpoint covers, each kind in the order in which it was prepared or registered.
+struct TrainingState {
+  const Job* job = nullptr;
+  TrainingStep* step = nullptr;
+  std::vector<ModelTensors> models{};
+  std::vector<std::shared_ptr<ManagedOptimizer>> optimizers{};
+  std::vector<std::shared_ptr<ManagedScheduler>> schedulers{};
+  std::vector<std::shared_ptr<Loader>> loaders{};
+  std::vector<Stateful> objects{};
+
+  /// What ranks must agree on before they save or load.
+  [[nodiscard]] std::string summary() const {
+    return fmt::format("{} models, {} optimizers, {} schedulers, {} loaders, {} registered objects",
+                       models.size(), optimizers.size(), schedulers.size(), loaders.size(),
+                       objects.size());
+  }
+
+  /// Says how the state of an optimizer that saves itself was cut, since accel cannot cut it anew.
+  [[nodiscard]] std::string shard_signature() const {
+    return fmt::format("sharded over {} of {} ranks", job->state.mesh.size(Axis::Shard),
+                       job->world->size());
+  }
+};
+
+/// The key in a rank's own file of a model's buffers.
+inline std::string buffers_key(size_t model) { return fmt::format("buffers_{}", model); }
+inline constexpr const char* compression_key = "power_sgd";
+
+}  // namespace accel::detail

@@ -1,0 +1,80 @@
+// The part of the facade that saves and loads.
+#include <accel/accelerator.hpp>
+
+#include "checkpoint/model_files.hpp"
+#include "runtime.hpp"
+
+namespace accel {
+namespace {
+
+// Returns what removes it. That may outlive the Accelerator.
+std::function<void()> add_hook(const std::shared_ptr<detail::StateHooks>& hooks, StateHook hook) {
+  if (!hook) detail::fail("a pre-hook must not be empty");
+  return [hooks, place = hooks->insert(hooks->end(), std::move(hook))] { hooks->erase(place); };
+}
+
+}  // namespace
+
+detail::TrainingState detail::Runtime::training_state() const {
+  TrainingState state{.job = &job,
+                      .step = step.get(),
+                      .optimizers = optimizers.all(),
+                      .schedulers = schedulers.all(),
+                      .loaders = loaders.all(),
+                      .objects = objects};
+  for (const auto& replica : models.all()) state.models.push_back(replica->model);
+  return state;
+}
+
+std::filesystem::path Accelerator::save_state(const std::filesystem::path& output_dir,
+                                              SaveStateOptions options) {
+  return runtime().checkpointer->save(runtime().training_state(), output_dir, options);
+}
+
+void Accelerator::wait_for_save() { runtime().checkpointer->wait(); }
+
+void Accelerator::load_state(const std::filesystem::path& input_dir) {
+  runtime().checkpointer->load(runtime().training_state(), input_dir);
+}
+
+bool Accelerator::resume() { return runtime().checkpointer->resume(runtime().training_state()); }
+
+const std::filesystem::path& Accelerator::project_dir() const {
+  return runtime().checkpointer->project();
+}
+
+Scope Accelerator::register_save_state_pre_hook(StateHook hook) {
+  return Scope(add_hook(runtime().checkpointer->save_hooks, std::move(hook)));
+}
+
+Scope Accelerator::register_load_state_pre_hook(StateHook hook) {
+  return Scope(add_hook(runtime().checkpointer->load_hooks, std::move(hook)));
+}
+
+void Accelerator::register_object(detail::Stateful object) {
+  runtime().objects.push_back(std::move(object));
+}
+
+void Accelerator::save_weights(const detail::ModelTensors& model,
+                               const std::filesystem::path& folder,
+                               const SaveModelOptions& options) {
+  wait_for_save();
+  detail::save_model_files(runtime().job, runtime().step->engine(), model, folder, options,
+                           runtime().settings.checkpoints.save_on_each_node);
+}
+
+IncompatibleKeys detail::load_weights(const ModelTensors& model,
+                                      const std::filesystem::path& checkpoint,
+                                      const LoadModelOptions& options) {
+  Runtime* runtime = live_runtime();
+  if (runtime == nullptr) return load_model_files(nullptr, model, checkpoint, options);
+  runtime->checkpointer->wait();
+  std::vector<at::Tensor> weights;
+  weights.reserve(model.parameters.size());
+  for (const auto& [name, weight] : model.parameters) weights.push_back(weight);
+  DataParallel& engine = runtime->step->engine();
+  return load_model_files(engine.parameters_of(weights).empty() ? nullptr : &engine, model,
+                          checkpoint, options);
+}
+
+}  // namespace accel

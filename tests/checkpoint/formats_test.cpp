@@ -1,0 +1,163 @@
+// The readers, on files that accel would not write.
+#include <sys/stat.h>
+
+#include <random>
+
+#include "checkpoint/formats/pickle.hpp"
+#include "checkpoint/formats/safetensors.hpp"
+#include "checkpoint/formats/torch_file.hpp"
+#include "checkpoint/formats/weight_files.hpp"
+#include "checkpoint/formats/zip.hpp"
+#include "checkpoint/state/values.hpp"
+#include "checkpoint/storage/manifest.hpp"
+#include "support/trainer.hpp"
+#include "torch_internals/tensors.hpp"
+
+namespace accel::tests {
+namespace {
+
+using namespace std::string_literals;
+using detail::Datum;
+using detail::Sink;
+
+class Formats : public FileTest {
+ protected:
+  std::shared_ptr<const detail::InputFile> file_of(
+      const std::string& name, const std::function<void(const Sink&)>& produce) {
+    std::string bytes;
+    produce([&](std::string_view more) { bytes += more; });
+    return std::make_shared<detail::InputFile>(write(name, bytes));
+  }
+
+  Datum read_pickled(const std::string& pickle, const std::string& storage = {}) {
+    return detail::read_torch_file(file_of("file.bin", [&](const Sink& sink) {
+      detail::ZipWriter zip(sink);
+      zip.add("any/data.pkl", pickle);
+      zip.add("any/data/0", storage);
+      zip.finish();
+    }));
+  }
+
+  AssertionResult is_unreadable(const std::string& name, Fragments fragments) {
+    return refuses([&] { detail::read_weights(detail::FolderView(temp_dir()), name); }, fragments);
+  }
+
+  detail::Snapshot snapshot{nullptr};
+};
+
+TEST_F(Formats, APickleRunsNothingAndCannotExhaustTheReader) {
+  const Path marker = temp_dir() / "ran";
+  const std::string command = "touch " + marker.string();
+  const Datum call =
+      read_pickled("cos\nsystem\nU"s + static_cast<char>(command.size()) + command + "\x85R.");
+  EXPECT_EQ(call.describe(), "the Python object os.system");
+  EXPECT_FALSE(exists(marker));
+
+  std::string doubling = "]q\0"s;
+  for (int level = 0; level < 60; ++level) doubling += "h\0h\0\x86q\0"s;
+  for (const auto& [pickle, reason] : std::map<std::string, std::string>{
+           {doubling + ".", "too many values"},
+           {"]q\0h\0a."s, "nested too deeply"},
+           {"N" + std::string(1 << 20, '\x85') + ".", "nested too deeply"},
+           {"X\xff\xff\xff\xff", "cut short"},
+           {"(a.", "empty stack"}}) {
+    EXPECT_TRUE(refuses([&] { read_pickled(pickle); }, {"file.bin", reason}));
+  }
+}
+
+TEST_F(Formats, ATensorMustLieWithinItsStorage) {
+  std::vector<const detail::TensorBytes*> storages;
+  const std::string pickle = detail::pickle(snapshot.hold(torch::ones({3})), storages);
+  EXPECT_EQ(read_pickled(pickle, std::string(12, '\0')).tensor()->describe(), "float32[3]");
+  EXPECT_TRUE(
+      refuses([&] { read_pickled(pickle, std::string(11, '\0')); }, {"outside its storage"}));
+}
+
+TEST_F(Formats, AnIndexCannotLeaveItsFolder) {
+  file_of("inner/w.safetensors", [&](const Sink& sink) {
+    detail::write_safetensors({{"w", snapshot.hold(torch::ones({1}))}}, sink);
+  });
+  const auto write_index = [&](const std::string& file) {
+    write("i.json", fmt::format(R"({{"weight_map": {{"w": "{}"}}}})", file));
+  };
+  for (const std::string& file :
+       {"inner/../inner/w.safetensors"s, (temp_dir() / "inner/w.safetensors").string(),
+        "inner/w.safetensors\\u0000"s}) {
+    write_index(file);
+    EXPECT_TRUE(is_unreadable("i.json", {"i.json", "outside its folder"}));
+  }
+  write_index("inner/w.safetensors");
+  EXPECT_EQ(detail::read_weights(detail::FolderView(temp_dir()), "i.json").size(), 1);
+  ASSERT_EQ(mkfifo((temp_dir() / "pipe").c_str(), 0600), 0);
+  write_index("pipe");
+  EXPECT_TRUE(is_unreadable("i.json", {"not a regular file"}));
+}
+
+TEST_F(Formats, AnOversizedHeaderIsRefusedBeforeItIsRead) {
+  resize_file(Path(write("huge.safetensors", "\0\0\0\0\x08\0\0\0{"s)), int64_t{1} << 36);
+  EXPECT_TRUE(is_unreadable("huge.safetensors", {"announces a header of 34359738368 bytes"}));
+  write("pointer.bin", "version https://git-lfs.github.com/spec/v1\n");
+  EXPECT_TRUE(is_unreadable("pointer.bin", {"pointer.bin", "not a file from Python's torch.save"}));
+}
+
+TEST_F(Formats, AnyStretchInAnyOrderCanBeReadFromAnyParts) {
+  std::mt19937 random(1);
+  const auto below = [&](int64_t end) { return static_cast<int64_t>(random() % end); };
+  const auto in_random_order = [&](const at::Tensor& tensor) {
+    Numbers order = count_to(tensor.dim());
+    std::ranges::shuffle(order, random);
+    return at::empty_permuted(tensor.sizes(), order, tensor.options()).copy_(tensor);
+  };
+  for (int round = 0; round < 300; ++round) {
+    Numbers shape(below(5));
+    for (int64_t& size : shape) size = 1 + below(4);
+    const auto whole = in_random_order(at::randint(1000, shape, at::kShort));
+    const auto held = snapshot.hold(whole);
+    std::vector<std::shared_ptr<const detail::InputFile>> files;
+    for (const int64_t holders : {1 + below(5), below(3)}) {  // Two disks' parts overlap.
+      for (int64_t holder = 0; holder < holders; ++holder) {
+        auto part = snapshot.share_of(*held, holders, holder);
+        part.names = {"w"};
+        files.push_back(file_of(std::to_string(files.size()),
+                                [&](const Sink& sink) { detail::write_parts({&part, 1}, sink); }));
+      }
+    }
+    const auto wanted = in_random_order(whole);
+    const int64_t parts = 1 + below(4);
+    const auto range = detail::even_part(whole.numel(), parts, below(parts));
+    const auto read = at::empty({range.size()}, at::kShort);
+    detail::read_into(read, *detail::read_parts(files).at("w"), range, wanted.strides().vec());
+    ASSERT_TRUE(read.equal(detail::flat_memory(wanted, range))) << "round " << round;
+  }
+}
+
+TEST_F(Formats, ASplitKeepsTheOrderAndFillsEachFileUpToTheLimit) {
+  std::mt19937 random(2);
+  for (int round = 0; round < 1000; ++round) {
+    Numbers bytes(random() % 12);
+    for (int64_t& size : bytes) size = 1 + static_cast<int64_t>(random() % 14);
+    size_t begin = 0;
+    for (const size_t end : detail::plan_split(bytes, 10)) {
+      const auto file = std::span(bytes).subspan(begin, end - begin);
+      const int64_t filled = std::accumulate(file.begin(), file.end(), int64_t{0});
+      ASSERT_TRUE(filled <= 10 || file.size() == 1);
+      ASSERT_TRUE(end == bytes.size() || (filled > 0 && filled + bytes[end] > 10));
+      begin = end;
+    }
+    ASSERT_EQ(begin, bytes.size());
+  }
+}
+
+TEST_F(Formats, AFilesChecksumsDoNotDependOnHowItWasWritten) {
+  const std::string bytes(detail::block_bytes + 9, 'x');
+  detail::ListedFile listed{.name = "a"};
+  listed.append(std::string_view(bytes).substr(0, 5));
+  listed.append(std::string_view(bytes).substr(5));
+  write("a", bytes);
+  EXPECT_EQ(detail::list_file(temp_dir(), "a").checksums, listed.checksums);
+  EXPECT_EQ(listed.checksums.back(), detail::checksum("xxxxxxxxx"));
+  EXPECT_EQ(detail::checksum("123456789"), 0xcbf43926);
+}
+
+}  // namespace
+}  // namespace accel::tests

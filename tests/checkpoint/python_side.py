@@ -1,0 +1,100 @@
+"""Python's half of python_test.cpp. It works in the current folder."""
+
+import sys
+import zipfile
+from pathlib import Path
+
+import safetensors.torch
+import torch
+from accelerate import Accelerator, load_checkpoint_in_model
+from torch import nn
+
+OPTIMIZERS = {
+    "adamw": lambda weights: torch.optim.AdamW(weights, 0.01, amsgrad=True),
+    "adam": lambda weights: torch.optim.Adam(weights, 0.01, weight_decay=0.1),
+    "sgd": lambda weights: torch.optim.SGD(weights, 0.05, momentum=0.9),
+    "adagrad": lambda weights: torch.optim.Adagrad(weights, 0.01, lr_decay=0.1),
+    "rmsprop": lambda weights: torch.optim.RMSprop(weights, 0.001, momentum=0.5, centered=True),
+}
+
+
+class Counter:
+    value = 0
+
+    def state_dict(self):
+        return {"value": self.value}
+
+    def load_state_dict(self, state):
+        self.value = state["value"]
+
+
+def make_net():
+    layers = nn.Linear(6, 6), nn.BatchNorm1d(6), nn.Tanh(), nn.Dropout(0.3), nn.Linear(6, 6)
+    net = nn.Sequential(*layers).double()
+    net[0].bias = None
+    return net
+
+
+def train(name, source, target):
+    """Load `source`, make 3 updates, save `target`, make 3 more, and keep the weights."""
+    accelerator = Accelerator(cpu=True)
+    accelerator.scaler = torch.amp.GradScaler("cpu", enabled=True)
+    net, counter = make_net(), Counter()
+    plain = OPTIMIZERS[name](net.parameters())
+    schedule = torch.optim.lr_scheduler.LambdaLR(plain, lambda step: 0.9**step)
+    model, optimizer, scheduler = accelerator.prepare(net, plain, schedule)
+    accelerator.register_for_checkpointing(counter)
+    if source:
+        accelerator.load_state(source)
+    for update in range(6):
+        rows = torch.rand(8, 6, dtype=torch.double)
+        accelerator.backward(nn.functional.mse_loss(model(rows), rows))
+        optimizer.step()
+        scheduler.step()
+        optimizer.zero_grad()
+        counter.value += 1
+        if update == 2:
+            accelerator.save_state(target, safe_serialization=name != "sgd")
+    extras = {
+        "counter": torch.tensor(counter.value),
+        "scale": torch.tensor(accelerator.scaler.get_scale()),
+    }
+    safetensors.torch.save_file(net.state_dict() | extras, f"{target}.safetensors")
+
+
+def resume_each():
+    for name in OPTIMIZERS:
+        for file in Path(f"cpp_{name}").glob("*.bin"):
+            assert zipfile.ZipFile(file).testzip() is None
+        train(name, f"cpp_{name}", f"continued_{name}")
+        train(name, None, f"python_{name}")
+
+
+def weights():
+    """Read what accel exported, and write it again in every form that Python has."""
+    accelerator = Accelerator(cpu=True)
+    nets = {}
+    for name in ("safe", "pickled", "merged"):
+        net = nets[name] = nn.Sequential(nn.Linear(4, 4), nn.Conv2d(2, 3, 2), nn.Linear(4, 4))
+        net[2].weight = net[0].weight
+        if name == "merged":
+            safetensors.torch.load_model(net, "merged/model.safetensors")
+        else:
+            load_checkpoint_in_model(net, name)
+        assert all(map(torch.equal, net.parameters(), nets["safe"].parameters()))
+    net = net.to(memory_format=torch.channels_last)
+    accelerator.save_model(net, "out/safe", max_shard_size=100)
+    accelerator.save_model(net, "out/pickled", max_shard_size=100, safe_serialization=False)
+    torch.save(net.state_dict(), "out/old.bin", _use_new_zipfile_serialization=False)
+    torch.save(net.state_dict(keep_vars=True), "out/protocol5.pt", pickle_protocol=5)
+    views = {
+        name: torch.stack([-value, value], -1)[..., 1] for name, value in net.state_dict().items()
+    }
+    torch.save(views, "out/views.bin")
+
+    typed = torch.load("types/pytorch_model.bin", weights_only=True, mmap=True)
+    assert all(str(value.dtype) == f"torch.{name}" for name, value in typed.items())
+    torch.save(typed, "types/again.bin")
+
+
+{"resume_each": resume_each, "weights": weights}[sys.argv[1]]()

@@ -1,0 +1,85 @@
+// A libFuzzer target for one of the readers of stored files, chosen by the macro READER.
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include "checkpoint/formats/pickle.hpp"
+#include "checkpoint/formats/safetensors.hpp"
+#include "checkpoint/formats/torch_file.hpp"
+#include "checkpoint/storage/stored_checkpoint.hpp"
+
+namespace accel::detail {
+namespace {
+
+std::shared_ptr<const InputFile> as_file(std::string_view bytes) {
+  static const int descriptor = memfd_create("input", 0);
+  if (ftruncate(descriptor, 0) != 0 ||
+      pwrite(descriptor, bytes.data(), bytes.size(), 0) != std::ssize(bytes))
+    std::abort();
+  return std::make_shared<InputFile>(fmt::format("/proc/self/fd/{}", descriptor));
+}
+
+// A tensor with strides of 0 may be far larger than its file. Only its start is read.
+void read_all(const StoredTensor& tensor) {
+  constexpr int64_t most = 4096;
+  const Range start{.end = std::min(tensor.elements, most)};
+  std::string bytes(start.size() * tensor.type.bits / 8, '\0');
+  tensor.read(start, row_major(tensor.shape), bytes.data());
+  if (tensor.elements <= most) tensor.stream([](std::string_view piece) { checksum(piece); });
+}
+
+void read_all(const StoredTensors& tensors) {
+  for (const auto& [name, tensor] : tensors) read_all(*tensor);
+}
+
+void read_all(const Datum& datum) {
+  if (datum.kind() == Datum::Kind::Tensor) read_all(*datum.stored());
+  if (datum.kind() < Datum::Kind::List || datum.kind() == Datum::Kind::Other) return;
+  for (const Datum& item : datum.items()) read_all(item);
+}
+
+[[maybe_unused]] void safetensors(std::string_view bytes) {
+  const auto file = as_file(bytes);
+  read_all(read_safetensors(file));
+  read_all(read_parts(std::array{file, file}));
+}
+
+[[maybe_unused]] void torch_file(std::string_view bytes) {
+  const auto file = as_file(bytes);
+  read_all(read_torch_file(file));
+  for (const Check& check : own_checks(*file)) check.run();
+}
+
+// Without the archive around it, whose offsets most changes would break.
+[[maybe_unused]] void pickles(std::string_view bytes) {
+  ByteReader reader(bytes);
+  unpickle(reader, [](const PickledTensor& tensor) {
+    return std::make_shared<StoredTensor>(*tensor.type, tensor.shape, tensor.strides);
+  });
+}
+
+// A manifest gets a valid first line, or next to nothing would pass its checksum.
+[[maybe_unused]] void listings(std::string_view bytes) {
+  if (bytes.find("weight_map") == std::string_view::npos) {
+    const auto rest = bytes.substr(bytes.find('\n') + 1);
+    read_manifest(*as_file(fmt::format("{{\"crc32\": \"{:08x}\",\n{}", checksum(rest), rest)));
+    return;
+  }
+  const auto index = as_file(bytes);
+  read_index(*index, [](const std::string& name) {
+    if (!(Path("/folder") / name).lexically_normal().string().starts_with("/folder/")) std::abort();
+    return StoredTensors{{"gain", nullptr}, {"tied", nullptr}};
+  });
+}
+
+}  // namespace
+}  // namespace accel::detail
+
+extern "C" int LLVMFuzzerTestOneInput(const char* data, size_t size) {
+  // Any other exception is a finding.
+  try {
+    accel::detail::READER({data, size});
+  } catch (const accel::Error&) {              // NOLINT(*-empty-catch)
+  } catch (const accel::detail::Malformed&) {  // NOLINT(*-empty-catch)
+  }
+  return 0;
+}
