@@ -20,7 +20,7 @@ void run_marked_region(const std::vector<at::Tensor>& inputs, const std::functio
                        Replay replay);
 
 template <typename Function, typename... Inputs>
-auto call_region(Function function, std::tuple<Inputs...>& inputs) {
+auto call_region(Function function, std::tuple<Inputs...>& inputs) {  // NOLINT(*-value-param)
   if constexpr (std::is_invocable_v<Function&, Inputs&...>) {
     return std::apply(function, inputs);
   } else {

@@ -13,6 +13,7 @@ class SyncBatchNormImpl : public torch::nn::BatchNormImplBase<1, SyncBatchNormIm
  public:
   using BatchNormImplBase::BatchNormImplBase;
 
+  // NOLINTNEXTLINE(*-shadowing-base-method): LibTorch's forward is not virtual.
   at::Tensor forward(const at::Tensor& input);
   void pretty_print(std::ostream& stream) const override;
 

@@ -105,7 +105,7 @@ void check_combinations(Config& config) {
 
 bool is_regular_expression(const std::string& text) {
   try {
-    const std::regex parsed(text);
+    static_cast<void>(std::regex(text));
     return true;
   } catch (const std::regex_error&) {
     return false;

@@ -44,8 +44,8 @@ std::vector<Parameter*> DataParallel::parameters_of(std::span<const at::Tensor> 
 
 void DataParallel::average_weights(const std::vector<Parameter*>& parameters) {
   std::vector<at::Tensor> values;
-  std::vector<Parameter*> trainable;
-  for (Parameter* parameter : parameters) {
+  std::vector<const Parameter*> trainable;
+  for (const Parameter* parameter : parameters) {
     if (!parameter->weight.requires_grad()) continue;
     trainable.push_back(parameter);
     values.push_back(parameter->exact_values());

@@ -14,6 +14,7 @@ const at::Tensor& GradBucket::buffer() const { return bucket_->memory; }
 
 std::vector<at::Tensor> GradBucket::gradients() const {
   std::vector<at::Tensor> gradients;
+  gradients.reserve(bucket_->members.size());
   // Not the slots themselves, which move out of the bucket if anyone keeps them.
   for (const detail::Parameter* member : bucket_->members) {
     gradients.push_back(detail::place_in(member->memory, member->slot));
@@ -23,6 +24,7 @@ std::vector<at::Tensor> GradBucket::gradients() const {
 
 std::vector<at::Tensor> GradBucket::parameters() const {
   std::vector<at::Tensor> weights;
+  weights.reserve(bucket_->members.size());
   for (const detail::Parameter* member : bucket_->members) weights.push_back(member->weight);
   return weights;
 }

@@ -124,10 +124,11 @@ std::shared_ptr<Replica> DataParallel::add_model(const ModelTensors& model) {
   auto replica = add("prepare(model)", model.parameters, &model);
   for (const auto& optimizer : optimizers) optimizer->owners.push_back(replica);
   if (!low_precision_) return replica;
+  const at::ScalarType dtype = *low_precision_;
   const auto lowerable = find_lowerable(model);
   for (Parameter* parameter : parameters()) {
     if (parameter->sharded || !lowerable.contains(identity(parameter->original))) continue;
-    parameter->master = std::make_unique<MasterWeight>(parameter->original, *low_precision_);
+    parameter->master = std::make_unique<MasterWeight>(parameter->original, dtype);
   }
   return replica;
 }

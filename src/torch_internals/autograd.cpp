@@ -58,8 +58,8 @@ SavedTensorScope::~SavedTensorScope() { newest = outer_; }
 
 SavedTensorScope::Unpack SavedTensorScope::save(const at::Tensor& tensor) {
   // With its history, a saved output would keep alive the node that holds it.
-  const at::Tensor data = tensor.tensor_data();
-  if (newest == nullptr) return [data] { return data; };
+  at::Tensor data = tensor.tensor_data();
+  if (newest == nullptr) return [data = std::move(data)] { return data; };
   const WithoutInterceptors unseen;
   return newest->pack_(data);
 }

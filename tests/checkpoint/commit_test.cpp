@@ -237,7 +237,7 @@ TEST_F(OwnDisks, HoldAllThatTheirRanksNeed) {
   EXPECT_EQ(listing(accelerator->project_dir() / "checkpoints"), "checkpoint_5");
 
   restart_with(local());
-  Trainer whole;
+  Trainer whole;  // NOLINT(*-const-correctness): a load changes it.
   EXPECT_TRUE(refuses([&] { accelerator->resume(); }, {"other hosts' disks", ".safetensors"}));
   on_first_rank([&] {
     using enum std::filesystem::copy_options;

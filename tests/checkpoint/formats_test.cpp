@@ -61,7 +61,7 @@ TEST_F(Formats, APickleRunsNothingAndCannotExhaustTheReader) {
            {"N" + std::string(1 << 20, '\x85') + ".", "nested too deeply"},
            {"X\xff\xff\xff\xff", "cut short"},
            {"(a.", "empty stack"}}) {
-    EXPECT_TRUE(refuses([&] { read_pickled(pickle); }, {"file.bin", reason}));
+    EXPECT_TRUE(refuses([this, &bytes = pickle] { read_pickled(bytes); }, {"file.bin", reason}));
   }
 }
 

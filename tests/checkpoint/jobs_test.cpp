@@ -41,10 +41,12 @@ TEST_F(Jobs, ThatAreKilledAtRandomEndAsIfTheyHadNotBeen) {
        {std::tuple("NO_SHARD", "FULL_STATE_DICT", "false"),
         {"FULL_SHARD", "SHARDED_STATE_DICT", "false"},
         {"FULL_SHARD", "FULL_STATE_DICT", "true"}}) {
+    const Words flags{"--sharding_strategy", strategy,      "--state_dict_type", layout,
+                      "--async_save",        in_background, "--total_limit",     "1"};
     const auto in = [&](const std::string& project, int64_t updates) {
-      return job({"--sharding_strategy", strategy, "--state_dict_type", layout, "--async_save",
-                  in_background, "--total_limit", "1", "--project_dir", project},
-                 {std::to_string(updates)});
+      Words own = flags;
+      own.insert(own.end(), {"--project_dir", project});
+      return job(own, {std::to_string(updates)});
     };
     const std::string project = fmt::format("{} {}", strategy, layout);
     const int64_t unfinished = in_background == std::string("true") ? 1 : 0;

@@ -1,5 +1,6 @@
 """Python's half of python_test.cpp. It works in the current folder."""
 
+import shutil
 import sys
 import zipfile
 from pathlib import Path
@@ -62,12 +63,25 @@ def train(name, source, target):
     safetensors.torch.save_file(net.state_dict() | extras, f"{target}.safetensors")
 
 
+def rename_as_under_fsdp(source, target):
+    """Accelerate's FSDP needs a GPU, so its layout is made from a plain checkpoint."""
+    shutil.copytree(source, target, ignore=shutil.ignore_patterns("model.*"))
+    weights = safetensors.torch.load_file(source / "model.safetensors")
+    torch.save(weights, target / "pytorch_model_fsdp.bin")
+    names = [name for name, _ in make_net().named_parameters()]
+    saved = torch.load(source / "optimizer.bin")
+    saved["state"] = {names[key]: state for key, state in saved["state"].items()}
+    saved["param_groups"][0]["params"] = names[::-1]
+    torch.save(saved, target / "optimizer.bin")
+
+
 def resume_each():
     for name in OPTIMIZERS:
         for file in Path(f"cpp_{name}").glob("*.bin"):
             assert zipfile.ZipFile(file).testzip() is None
         train(name, f"cpp_{name}", f"continued_{name}")
         train(name, None, f"python_{name}")
+    rename_as_under_fsdp(Path("python_adamw"), Path("fsdp"))
 
 
 def weights():

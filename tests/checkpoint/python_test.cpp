@@ -83,6 +83,7 @@ TEST_F(WithPython, EachSideContinuesFromTheOthersCheckpoint) {
     expect_close(train(name, "continued_" + name, 9),
                  fmt::format("continued_{}.safetensors", name));
   }
+  expect_close(train("adamw", "fsdp", 6), "python_adamw.safetensors");
   EXPECT_TRUE(
       contains(accel({"inspect", "python_sgd"}).output, {"model 0: 8 tensors", "readable"}));
   flip_byte(temp_dir() / "python_adam/optimizer.bin", 100);

@@ -42,7 +42,7 @@ class Resume : public CheckpointTest {
 };
 
 template <typename Kind, typename Settings>
-MakeOptimizer maker(Settings settings) {
+MakeOptimizer maker(const Settings& settings) {
   return [settings](const Weights& weights) { return std::make_unique<Kind>(weights, settings); };
 }
 
@@ -124,7 +124,8 @@ TEST_F(Resume, RestoresLbfgsAPlateauSchedulerAndAWeightOutsideAnyModel) {
     const auto point = torch::tensor({-1.0, 2.0}, at::dtype(at::kDouble).requires_grad(true));
     LBFGS lbfgs({point}, LBFGSOptions(0.3).max_iter(2));
     ReduceLROnPlateauScheduler plateau(lbfgs, ReduceLROnPlateauScheduler::min, 0.5, 2);
-    const auto [optimizer, scheduler] = accelerator->prepare(lbfgs, plateau);
+    const auto optimizer = accelerator->prepare(lbfgs);
+    const auto scheduler = accelerator->prepare(plateau);
     int step = 0;
     accelerator->register_for_checkpointing(step);
     accelerator->resume();

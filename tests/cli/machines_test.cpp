@@ -92,6 +92,23 @@ TEST_F(TwoHosts, TrainLikeOneProcessThroughTheHierarchicalPath) {
   EXPECT_TRUE(contains(parity.output, {"HoldsForAnMlp/Overlapped", "HoldsForAnMlp/Hybrid"}));
 }
 
+TEST_F(TwoHosts, ResumeExactlyFromDisksOfTheirOwn) {
+  const auto train = [&](const std::string& project, const std::string& updates) {
+    const auto result =
+        on_two_hosts("launch", {"--sharding_strategy", "FULL_SHARD", "--save_on_each_node", "true",
+                                "--async_save", "true", "--project_dir", project, "sh", "-c",
+                                R"sh(mkdir -p "$(hostname)"; cd "$(hostname)"; exec "$@")sh", "sh",
+                                CHECKPOINT_PROGRAM, updates});
+    EXPECT_TRUE(succeeded(result));
+    return result.output;
+  };
+  const std::string whole = train("whole", "2");
+  train("stopped", "1");
+  EXPECT_TRUE(contains(train("stopped", "2"), {"start=1", whole.substr(whole.find("digest="))}));
+  EXPECT_TRUE(
+      succeeded(accel({"merge-weights", "second/stopped/checkpoints/checkpoint_1", "out"})));
+}
+
 TEST_F(TwoHosts, GetTheLaunchersVariablesAndFolderAndReportAFailure) {
   const auto result = on_two_hosts("launch", {"sh", "-c", R"(
       [ $RANK = 3 ] || sleep 600

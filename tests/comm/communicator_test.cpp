@@ -53,7 +53,9 @@ TEST_P(Transport, IsTheOneThatWasAskedFor) {
 }
 
 TEST_P(Transport, GivesEachRankItsRowFromEveryRank) {
-  const auto rows_of = [&](int source) { return contribution(source, 7 * size, at::kShort); };
+  const auto rows_of = [&](int source) {
+    return contribution(source, int64_t{7} * size, at::kShort);
+  };
   const auto received = at::empty({size, 7}, at::kShort);
   group->all_to_all(received, rows_of(rank));
   for (int source = 0; source < size; ++source) {

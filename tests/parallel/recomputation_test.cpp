@@ -31,7 +31,8 @@ struct AwkwardImpl : Module {
 
   at::Tensor forward(const at::Tensor& inputs) {
     auto x = checkpoint(first, inputs) * 1;  // Its input needs no gradient.
-    for (int pass = 0; pass < 2; ++pass) x = checkpoint([this](auto y) { return block(y); }, x);
+    for (int pass = 0; pass < 2; ++pass)
+      x = checkpoint([this](const auto& y) { return block(y); }, x);
     return x;
   }
 

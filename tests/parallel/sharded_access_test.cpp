@@ -6,6 +6,7 @@
 namespace accel::tests {
 namespace {
 
+using Model = PreparedModel<torch::nn::Sequential>;
 using enum ShardingStrategy;
 
 // Shards in shared memory are mapped, and others copied.
@@ -22,7 +23,7 @@ class ShardedAccess : public RankTest, public ::testing::WithParamInterface<Tran
     errors_of([&] { restart(options); });
     net = make_float_mlp();
     oracle = make_float_mlp();
-    model = accelerator->prepare(net);
+    model = std::make_unique<Model>(accelerator->prepare(net));
     weight = net->parameters()[0];
     expected = oracle->parameters()[0].detach();
   }
@@ -32,7 +33,7 @@ class ShardedAccess : public RankTest, public ::testing::WithParamInterface<Tran
   }
 
   torch::nn::Sequential net, oracle;
-  std::optional<PreparedModel<torch::nn::Sequential>> model;
+  std::unique_ptr<Model> model;
   at::Tensor weight, expected;
   at::Tensor inputs = float_batch_at({}).data;
 };
@@ -172,7 +173,7 @@ TEST_P(ShardedAccess, SummoningRefusesConflictsTrainingAndLateViews) {
 TEST_P(ShardedAccess, WeightsOutliveTheirHandleButNotTheAccelerator) {
   model.reset();
   EXPECT_TRUE(close(net->forward(inputs), oracle->forward(inputs), 0));
-  model = accelerator->prepare(net);
+  model = std::make_unique<Model>(accelerator->prepare(net));
   EXPECT_TRUE(holds_expected());
   accelerator.reset();
   EXPECT_TRUE(refuses([&] { weight.sum(); }, {"0.weight", "get_state_dict() before"}));

@@ -106,9 +106,9 @@ TEST_F(ShardingCost, EachStrategyHoldsWhatZeroSays) {
       EXPECT_NEAR(held() - weights, frees ? 2.0 / layers : 0, 0.02) << "gathered weights";
     }
     const double before_backward = held();
-    const auto micro_batch = [&] {
+    const auto micro_batch = [&, &prepared = model] {
       const auto scope = accelerator->accumulate();
-      accelerator->backward(model(inputs).sum());
+      accelerator->backward(prepared(inputs).sum());
     };
     micro_batch();
     EXPECT_NEAR(held() - before_backward, strategy <= SHARD_OPTIMIZER ? 1 : part, 0.03)
@@ -135,7 +135,7 @@ TEST_F(ShardingCost, EachStageSendsWhatZeroSays) {
     EXPECT_NEAR(sent_per_step() / replicated, 1, 0.01);
   }
   // The last two units are still whole when backward begins, and the first is not needed in it.
-  const double gathered = 0.5 * (2 * layers - 3) / layers;
+  const double gathered = 0.5 * ((2 * layers) - 3) / layers;
   for (const bool prefetches : {false, true}) {
     use(FULL_SHARD, {.overlap_communication = prefetches});
     EXPECT_NEAR(sent_per_step() / replicated, 0.5 + gathered, 0.01);

@@ -72,21 +72,26 @@ TEST_F(Units, LeaveOutIgnoredModulesAndWhatIsTiedToThem) {
   EXPECT_TRUE(refuses([&] { return plan({.ignored_modules = "hea"}); }, {"no module", "'head'"}));
 }
 
+void make_random_model(std::mt19937& random, std::vector<detail::ModuleName>& modules,
+                       std::vector<detail::WeightOutline>& weights) {
+  modules = {{"", "Root"}};
+  weights.clear();
+  for (int index = 0; index < 60; ++index) {
+    const std::string parent = modules[random() % modules.size()].path;
+    const auto path = fmt::format("{}{}m{}", parent, parent.empty() ? "" : ".", index);
+    modules.push_back({path, random() % 4 == 0 ? "Block" : "Other"});
+    if (!weights.empty() && random() % 9 == 0) {
+      weights[random() % weights.size()].names.push_back(path + ".tied");
+    }
+    weights.push_back({{path + ".weight"}, int64_t{1} << (random() % 21)});
+  }
+  modules.back().type = "Block";
+}
+
 TEST_F(Units, HoldEachWeightOnceAndAreSmallWhenChosenAutomatically) {
   std::mt19937 random(1);
   for (int round = 0; round < 200; ++round) {
-    modules = {{"", "Root"}};
-    weights.clear();
-    for (int index = 0; index < 60; ++index) {
-      const std::string parent = modules[random() % modules.size()].path;
-      const auto path = fmt::format("{}{}m{}", parent, parent.empty() ? "" : ".", index);
-      modules.push_back({path, random() % 4 == 0 ? "Block" : "Other"});
-      if (!weights.empty() && random() % 9 == 0) {
-        weights[random() % weights.size()].names.push_back(path + ".tied");
-      }
-      weights.push_back({{path + ".weight"}, int64_t{1} << (random() % 21)});
-    }
-    modules.back().type = "Block";
+    make_random_model(random, modules, weights);
     for (const UnitSettings& settings :
          {UnitSettings{}, UnitSettings{.policy = SIZE_BASED_WRAP, .min_num_params = 1000},
           UnitSettings{.policy = TRANSFORMER_BASED_WRAP, .classes = {"Block"}}}) {

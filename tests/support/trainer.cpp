@@ -21,7 +21,7 @@ at::Tensor make_rows() { return at::randn({29, 12}, at::detail::createCPUGenerat
 
 // Sharded state is a vector in the weight's memory order.
 at::Tensor whole_state(const at::Tensor& state, const at::Tensor& weight) {
-  Accelerator& accelerator = Accelerator::instance();
+  const Accelerator& accelerator = Accelerator::instance();
   const int shards = accelerator.state().mesh.size(Axis::Shard);
   if (shards == 1) return state.clone();
   auto parts = accelerator.gather_object(std::vector{state});

@@ -31,7 +31,7 @@ TEST_F(BatchSizeSearch, RecoversWhenOneRankFailsInTheMiddleOfTraining) {
         const auto make_problem = [&] {
           Problem problem = mlp_problem();
           const bool is_oracle = problem.module->parameters()[0].equal(make_mlp()->parameters()[0]);
-          problem.loss = [&, inner = problem.loss, is_oracle](Batch batch, Place place) {
+          problem.loss = [&, inner = problem.loss, is_oracle](const Batch& batch, Place place) {
             const bool fails = size > 3 && rank == ranks - 1 && (!is_oracle || ranks == 1) &&
                                place.update == 2 && place.micro_batch == 5 - size;
             if (fails && !in_backward) run_out_of_memory();

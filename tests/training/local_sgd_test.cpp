@@ -36,6 +36,7 @@ class Oracle {
   void average() {
     using namespace torch::nn::utils;
     std::vector<at::Tensor> vectors;
+    vectors.reserve(models_.size());
     for (const auto& model : models_) vectors.push_back(parameters_to_vector(model->parameters()));
     const auto mean = at::stack(vectors).mean(0).detach();
     for (const auto& model : models_) vector_to_parameters(mean.clone(), model->parameters());

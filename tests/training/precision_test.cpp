@@ -117,7 +117,7 @@ TEST_F(Precision, TrainsLikePlainAutocastAtBothLevelsInsideOneLongScope) {
       const auto [model, optimizer] = accelerator->prepare(net, *plain);
       for (int64_t update = 0; update < 3; ++update) {
         // Ranks are averaged after backward, which rounds differently from dividing before it.
-        for (int64_t index = 0; index < 2 * ranks; ++index) {
+        for (int64_t index = 0; index < int64_t{2} * ranks; ++index) {
           const Batch batch = float_batch_at({update, index / ranks, index % ranks});
           (at::mse_loss(forward_in(at::kBFloat16, oracle, batch.data), batch.target) / 2)
               .backward();
@@ -163,6 +163,7 @@ TEST_F(Precision, LevelTwoLowersMatricesUntilTheHandleDies) {
   {
     const auto model = accelerator->prepare(net);
     std::vector<int64_t> sizes;
+    sizes.reserve(weights.size());
     for (const auto& weight : weights) sizes.push_back(weight.element_size());
     EXPECT_EQ(sizes, (Numbers{2, 4, 4, 4, 4, 4, 4, 4})) << "not biases, norms or shared memory";
     accelerator->backward(model(inputs).sum());

@@ -9,7 +9,7 @@
 namespace accel::detail {
 namespace {
 
-constexpr int64_t prefix_bytes = 8;
+constexpr int64_t header_offset = 8;
 constexpr const char* metadata_key = "__metadata__";
 constexpr const char* parts_key = "accel.parts";
 
@@ -46,6 +46,7 @@ Entry read_entry(const Json& json, const std::shared_ptr<const InputFile>& file,
 
 void require_filled(const Header& header, Range data) {
   std::vector<std::pair<int64_t, int64_t>> places;
+  places.reserve(header.entries.size() + 1);
   for (const auto& [name, entry] : header.entries)
     places.emplace_back(entry.bytes.begin, entry.bytes.end);
   places.emplace_back(data.end, data.end);
@@ -57,9 +58,9 @@ void require_filled(const Header& header, Range data) {
 }
 
 Header read_header(const std::shared_ptr<const InputFile>& file) {
-  const auto length = ByteReader(file->read(0, prefix_bytes)).number<uint64_t>();
-  const Json json = parse_json(read_json_text(*file, prefix_bytes, length));
-  const Range data{.begin = prefix_bytes + static_cast<int64_t>(length), .end = file->size()};
+  const auto length = ByteReader(file->read(0, header_offset)).number<uint64_t>();
+  const Json json = parse_json(read_json_text(*file, header_offset, length));
+  const Range data{.begin = header_offset + static_cast<int64_t>(length), .end = file->size()};
   Header header;
   for (const auto& item : json.items()) {
     try {
@@ -109,7 +110,7 @@ void write(NamedBytes tensors, Json metadata, const Sink& sink) {
   metadata["format"] = "pt";
   header[metadata_key] = std::move(metadata);
   std::string text = render_json(header);
-  text.resize(round_up(std::ssize(text), prefix_bytes), ' ');
+  text.resize(round_up(std::ssize(text), header_offset), ' ');
   std::string prefix;
   append_number<uint64_t>(prefix, text.size());
   if (sink) sink(prefix + text);

@@ -3,6 +3,7 @@
 #include <ATen/Functions.h>
 #include <torch/optim.h>
 
+#include "base/machine.hpp"
 #include "checkpoint/state/values.hpp"
 #include "optim/optimizer_state.hpp"
 #include "torch_internals/tensors.hpp"
@@ -142,10 +143,9 @@ std::vector<Match> match(const std::vector<LiveTensor>& weights, const Datum& gr
   return match_by_position(weights, keys, subject);
 }
 
-}  // namespace
-
-OptimizerWeights::OptimizerWeights(Optimizer& optimizer, std::span<const ModelTensors> models,
-                                   DataParallel& engine) {
+// Each weight with the first model that has it, by its identity.
+std::unordered_map<void*, std::pair<size_t, LiveTensor>> weights_of(
+    std::span<const ModelTensors> models, DataParallel& engine) {
   std::unordered_map<void*, std::pair<size_t, LiveTensor>> known;
   for (size_t model = 0; model < models.size(); ++model) {
     for (const auto& [name, weight] : models[model].parameters) {
@@ -159,6 +159,14 @@ OptimizerWeights::OptimizerWeights(Optimizer& optimizer, std::span<const ModelTe
     if (found != known.end() && (parameter->master || parameter->sharded))
       found->second.second.parameter = parameter;
   }
+  return known;
+}
+
+}  // namespace
+
+OptimizerWeights::OptimizerWeights(Optimizer& optimizer, std::span<const ModelTensors> models,
+                                   DataParallel& engine) {
+  auto known = weights_of(models, engine);
   std::set<size_t> owners;
   for (const auto& group : optimizer.param_groups()) {
     for (const at::Tensor& weight : group.params()) {
@@ -291,6 +299,8 @@ void OptimizerLoad::apply() const {
       *tensor = weight.layout() != nullptr
                     ? at::empty({weight.part().size()}, options)
                     : at::empty_strided(weight.tensor.sizes(), weight.order(), options);
+      if (tensor->is_cpu())
+        prefer_huge_pages(tensor->data_ptr(), static_cast<int64_t>(tensor->nbytes()));
       read_into(flat_memory(*tensor, {.end = tensor->numel()}), *tensors.at(field), weight.part(),
                 weight.order());
     }

@@ -98,7 +98,7 @@ c10::TypePtr common_type(const std::vector<IValue>& values) {
 
 IValue to_list(const Datum& datum) {
   const auto values = to_values(datum.items());
-  c10::impl::GenericList list(common_type(values));
+  const c10::impl::GenericList list(common_type(values));
   for (const IValue& value : values) list.push_back(value);
   return list;
 }
@@ -115,7 +115,7 @@ IValue to_dict(const Datum& datum) {
   }
   const auto keys = to_values(datum.keys());
   const auto values = to_values(datum.items());
-  c10::impl::GenericDict dict(common_type(keys), common_type(values));
+  const c10::impl::GenericDict dict(common_type(keys), common_type(values));
   for (size_t index = 0; index < keys.size(); ++index)
     dict.insert_or_assign(keys[index], values[index]);
   return dict;

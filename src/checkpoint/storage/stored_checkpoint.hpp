@@ -50,6 +50,7 @@ class StoredCheckpoint {
 
   /// Calls `use` with the file's contents, and blames the file for what they lack.
   template <typename Use>
+  // NOLINTNEXTLINE(*-nodiscard): `use` may return nothing.
   auto read(const std::string& name, Use use) const {
     return reading(folder_.locate(name), [&] { return use(read_torch_file(name)); });
   }
