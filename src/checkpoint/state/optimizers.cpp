@@ -3,7 +3,6 @@
 #include <ATen/Functions.h>
 #include <torch/optim.h>
 
-#include "base/machine.hpp"
 #include "checkpoint/state/values.hpp"
 #include "optim/optimizer_state.hpp"
 #include "torch_internals/tensors.hpp"
@@ -299,8 +298,7 @@ void OptimizerLoad::apply() const {
       *tensor = weight.layout() != nullptr
                     ? at::empty({weight.part().size()}, options)
                     : at::empty_strided(weight.tensor.sizes(), weight.order(), options);
-      if (tensor->is_cpu())
-        prefer_huge_pages(tensor->data_ptr(), static_cast<int64_t>(tensor->nbytes()));
+
       read_into(flat_memory(*tensor, {.end = tensor->numel()}), *tensors.at(field), weight.part(),
                 weight.order());
     }
