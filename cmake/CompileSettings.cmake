@@ -31,10 +31,23 @@ function(accel_compile_with_libtorch target)
   target_precompile_headers(${target} REUSE_FROM accel_precompiled_header)
 endfunction()
 
+# Under CMAKE_UNITY_BUILD, each folder of a target is one translation unit. Most of a file's time
+# goes into LibTorch's declarations, which a folder then pays for once.
+function(accel_group_by_folder target)
+  set_target_properties(${target} PROPERTIES UNITY_BUILD_MODE GROUP)
+  get_target_property(sources ${target} SOURCES)
+  foreach(source IN LISTS sources)
+    cmake_path(GET source PARENT_PATH folder)
+    string(MAKE_C_IDENTIFIER "in/${folder}" group)
+    set_property(SOURCE ${source} PROPERTY UNITY_GROUP ${group})
+  endforeach()
+endfunction()
+
 # Adds a program that uses accel, built as `output` in the current binary folder.
 function(accel_add_program target output)
   add_executable(${target} ${ARGN})
   target_link_libraries(${target} PRIVATE accel::accel)
   set_target_properties(${target} PROPERTIES OUTPUT_NAME ${output})
   accel_compile_with_libtorch(${target})
+  accel_group_by_folder(${target})
 endfunction()

@@ -19,6 +19,7 @@ add_library(accel_core OBJECT
   state/discovery.cpp
 )
 accel_set_warnings(accel_core)
+accel_group_by_folder(accel_core)
 set_target_properties(accel_core PROPERTIES POSITION_INDEPENDENT_CODE ON)
 target_include_directories(accel_core PUBLIC . "${PROJECT_SOURCE_DIR}/include")
 set_property(SOURCE base/versions.cpp PROPERTY COMPILE_DEFINITIONS ACCEL_VERSION="${PROJECT_VERSION}")
@@ -43,6 +44,7 @@ add_library(accel_formats OBJECT
   checkpoint/storage/stored_checkpoint.cpp
 )
 accel_set_warnings(accel_formats)
+accel_group_by_folder(accel_formats)
 set_target_properties(accel_formats PROPERTIES POSITION_INDEPENDENT_CODE ON)
 target_link_libraries(accel_formats PUBLIC accel_core accel::libdeflate nlohmann_json::nlohmann_json)
 
@@ -139,6 +141,7 @@ add_library(accel SHARED
 )
 add_library(accel::accel ALIAS accel)
 accel_compile_with_libtorch(accel)
+accel_group_by_folder(accel)
 # g++ takes a SmallVector inside LibTorch's TensorIterator for uninitialised.
 set_property(SOURCE torch_internals/cpu_loops.cpp PROPERTY COMPILE_OPTIONS
   $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)

@@ -59,6 +59,7 @@ endif()
 add_library(accel_test_support OBJECT
   support/checks.cpp support/faulty_disk.cpp support/trainer.cpp support/training.cpp)
 accel_compile_with_libtorch(accel_test_support)
+accel_group_by_folder(accel_test_support)
 target_include_directories(accel_test_support PUBLIC . ../src)
 target_link_libraries(accel_test_support PUBLIC accel::accel GTest::gmock)
 accel_add_program(checkpoint_program checkpoint_program checkpoint/program.cpp)
@@ -69,14 +70,12 @@ list(TRANSFORM sources APPEND _test.cpp)
 accel_add_program(accel_tests accel_tests main.cpp support/command.cpp ${sources})
 target_link_libraries(accel_tests PRIVATE accel_test_support MPI::MPI_CXX)
 add_dependencies(accel_tests accel_cli accel_self_test checkpoint_program)
-set_property(SOURCE support/command.cpp cli/machines_test.cpp config/resolve_test.cpp
-  checkpoint/jobs_test.cpp checkpoint/python_test.cpp training/python_peers_test.cpp
-  PROPERTY COMPILE_DEFINITIONS
+target_compile_definitions(accel_tests PRIVATE
   ACCEL_COMMAND="$<TARGET_FILE:accel_cli>" PROJECT_FOLDER="${PROJECT_SOURCE_DIR}"
   CHECKPOINT_PROGRAM="$<TARGET_FILE:checkpoint_program>")
 if(ACCEL_BUILD_EXAMPLES)
   add_dependencies(accel_tests gpt_example fashion_mnist_example)
-  set_property(SOURCE examples_test.cpp PROPERTY COMPILE_DEFINITIONS
+  target_compile_definitions(accel_tests PRIVATE
     GPT_EXAMPLE="$<TARGET_FILE:gpt_example>"
     FASHION_MNIST_EXAMPLE="$<TARGET_FILE:fashion_mnist_example>")
 endif()

@@ -15,7 +15,7 @@
 namespace accel::detail {
 namespace {
 
-constexpr std::string_view call = "save_state()";
+constexpr std::string_view save_call = "save_state()";
 
 FileRecipe torch_file(std::string name, Datum datum) {
   return {std::move(name),
@@ -37,13 +37,14 @@ class SavePlanner {
   std::vector<PlannedFile> run() {
     Communicator& ranks = *state_.job->world;
     std::vector<LoaderPosition> positions;
-    on_all_ranks(ranks, call, [&] {
+    on_all_ranks(ranks, save_call, [&] {
       for (size_t index = 0; index < state_.models.size(); ++index) add_model(index);
       for (size_t index = 0; index < state_.optimizers.size(); ++index) add_optimizer(index);
       add_small_states();
       for (const auto& loader : state_.loaders) positions.push_back(loader->position());
     });
-    ranks.require_same(fmt::format("{}, of the sharded tensors{}", call, snapshot_.signature()));
+    ranks.require_same(
+        fmt::format("{}, of the sharded tensors{}", save_call, snapshot_.signature()));
     add_loaders(ranks.all_gather_bytes(encode(positions)));
     add_generators(ranks.all_gather_bytes(generator_bytes()));
     add_own_states(ranks.all_gather_bytes(encode(checksums_)));

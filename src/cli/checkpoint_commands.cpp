@@ -26,15 +26,15 @@ model_1.safetensors and so on. It needs little memory.
   --unsafe_serialization   Writes pytorch_model.bin instead
 )";
 
-struct Arguments {
+struct Given {
   std::vector<Path> paths;
   bool has_flag = false;
 };
 
 // Nothing if it has printed the help.
-std::optional<Arguments> read_arguments(Words words, size_t paths, std::string_view flag,
-                                        std::string_view help) {
-  Arguments arguments;
+std::optional<Given> read_arguments(Words words, size_t paths, std::string_view flag,
+                                    std::string_view help) {
+  Given arguments;
   for (std::string word : words) {
     if (word == "--help" || word == "-h") {
       fmt::print("{}", help);

@@ -18,7 +18,7 @@
 namespace accel::detail {
 namespace {
 
-constexpr std::string_view help = R"(Usage:
+constexpr std::string_view config_help = R"(Usage:
   accel config [--config_file FILE]           Asks a few questions, and writes the file
   accel config default [--config_file FILE]   Writes a file for one process, unless there is one
   accel config show [FLAGS]                   Prints the settings that accel launch would use
@@ -145,7 +145,7 @@ int config_command(Words words) {
     fail("{} is not a flag. To name a file, use --config_file.", printable(arguments.program[0]));
   }
   if (arguments.help) {
-    fmt::print("{}", help);
+    fmt::print("{}", config_help);
   } else if (action == "show") {
     show(arguments);
   } else if (action == "keys") {

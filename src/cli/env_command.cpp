@@ -19,7 +19,7 @@
 namespace accel::detail {
 namespace {
 
-constexpr std::string_view help = R"(Usage: accel env [--config_file FILE]
+constexpr std::string_view env_help = R"(Usage: accel env [--config_file FILE]
 
 Prints versions, devices, transports, variables and the resolved settings, for a bug report.
 )";
@@ -77,7 +77,7 @@ void print_machine(const Environment& environment) {
 int env_command(Words words) {
   const Arguments arguments = parse_arguments(words);
   if (arguments.help) {
-    fmt::print("{}", help);
+    fmt::print("{}", env_help);
     return 0;
   }
   if (!arguments.program.empty()) fail("accel env takes no program. See accel env --help.");

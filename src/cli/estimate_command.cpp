@@ -15,7 +15,7 @@
 namespace accel::detail {
 namespace {
 
-constexpr std::string_view help = R"(Usage: accel estimate-memory MODEL... [FLAGS]
+constexpr std::string_view estimate_help = R"(Usage: accel estimate-memory MODEL... [FLAGS]
 
 Prints the memory that each rank needs under each sharding strategy, without activations. MODEL is a
 count of parameters, such as 124M or 7B, or safetensors files, or a folder of them.
@@ -131,7 +131,7 @@ std::string in_units(int64_t bytes) {
 
 int estimate_memory_command(Words words) {
   if (std::ranges::count(words, "--help") + std::ranges::count(words, "-h") > 0) {
-    fmt::print("{}", help);
+    fmt::print("{}", estimate_help);
     return 0;
   }
   std::vector<std::string> models;

@@ -54,7 +54,7 @@ Relay open_channel(int stream) {
   return {.writer = std::move(pipe.writer), .source = std::move(pipe.reader)};
 }
 
-struct Sink {
+struct Outlet {
   File log;
   int console = -1;
   std::string prefix;
@@ -95,12 +95,12 @@ Relay make_relay(const Config& config, int stream, int64_t rank, int64_t local_r
   const bool prefixed = selects(config, "tee", stream, local_rank);
   const std::filesystem::path folder = config.text("log_dir");
   if (!prefixed && folder.empty()) return {};
-  const auto sink = std::make_shared<Sink>();
-  if (!folder.empty()) sink->log = open_log(folder / fmt::format("rank_{}", rank), stream);
-  if (prefixed) sink->prefix = fmt::format("[{}{}]:", config.text("role"), rank);
-  if (prefixed || !selects(config, "redirects", stream, local_rank)) sink->console = stream;
+  const auto outlet = std::make_shared<Outlet>();
+  if (!folder.empty()) outlet->log = open_log(folder / fmt::format("rank_{}", rank), stream);
+  if (prefixed) outlet->prefix = fmt::format("[{}{}]:", config.text("role"), rank);
+  if (prefixed || !selects(config, "redirects", stream, local_rank)) outlet->console = stream;
   Relay relay = open_channel(stream);
-  relay.reader = [sink](std::string_view text) { sink->take(text); };
+  relay.reader = [outlet](std::string_view text) { outlet->take(text); };
   return relay;
 }
 

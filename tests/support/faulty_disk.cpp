@@ -37,7 +37,7 @@ void FaultyDisk::record(const FileChange& change) {
   if (change.kind == Write && !unsynced_data_.contains(inode)) {
     unsynced_data_[inode] = open(change.path.c_str(), O_WRONLY | O_CLOEXEC);
   } else if (change.kind == Sync) {
-    if (const auto file = unsynced_data_.extract(inode)) close(file.mapped());
+    if (const auto file = unsynced_data_.extract(inode)) ::close(file.mapped());
     std::erase_if(unsynced_names_, [&](const auto& name) { return name.first == inode; });
   } else if (change.kind == Create || change.kind == MakeFolder || change.kind == Rename) {
     const auto& name = change.kind == Rename ? change.destination : change.path;
@@ -49,7 +49,7 @@ void FaultyDisk::lose_unsynced() {
   for (const auto& [inode, descriptor] : std::exchange(unsynced_data_, {})) {
     if (fault_ >= Fault::LostData && ftruncate(descriptor, 0) != 0)
       throw std::runtime_error("cannot truncate");
-    close(descriptor);
+    ::close(descriptor);
   }
   // A name may since have moved, with the folder that holds it.
   for (size_t index = unsynced_names_.size(); fault_ == Fault::LostNames && index-- > 0;) {
