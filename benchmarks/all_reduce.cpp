@@ -5,7 +5,7 @@
 #include <mpi.h>
 #include <torch/torch.h>
 
-#include "comm/mpi_runtime.hpp"
+#include "comm/mpi/connection.hpp"
 #include "comm/shared_window_communicator.hpp"
 #include "timing.hpp"
 
@@ -17,7 +17,7 @@ int main(int argc, char** argv) try {
   torch::set_num_threads(1);
 
   start_mpi();
-  const auto mpi = make_mpi_communicator(std::nullopt, std::chrono::minutes(1));
+  const auto mpi = connect_mpi(std::nullopt, std::make_shared<Watch>(std::chrono::minutes(1)));
   const auto shared = make_shared_window_communicator(mpi, mpi->host());
   const auto in_window = shared->allocate(count, torch::kFloat);
   const auto ordinary = torch::zeros({count});

@@ -58,8 +58,14 @@ def peak_mebibytes(command: Command) -> float:
     return peak / 2**20
 
 
-def peer(script: str, *arguments: str) -> Command:
-    torchrun = ["torchrun", "--nproc-per-node=2", "--rdzv-backend=c10d"]
+def count_gpus() -> int:
+    script = "import torch; print(f'gpus={torch.cuda.device_count()}')"
+    return int(measure([sys.executable, "-c", script])["gpus"])
+
+
+def peer(script: str, *arguments: str, ranks: int = 2) -> Command:
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--rdzv-backend=c10d"]
+    torchrun.append(f"--nproc-per-node={ranks}")
     loopback = ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     return [*torchrun, *loopback, str(PEERS / script), *arguments]
 
@@ -112,6 +118,24 @@ class Bench:
 
     def sharded_step(self) -> None:
         self.step("FULL_SHARD", "FSDP2")
+
+    def gpu_step(self) -> None:
+        if not (gpus := count_gpus()):
+            sys.exit("gpu_step needs a GPU")
+        launch = [str(self.build / "bin/accel"), "launch", "--no_default_config", "--device=cuda"]
+        launch += [f"--num_processes={gpus}"]
+        print_header(f"Step on {gpus} GPU(s)", "accel ms", "Accelerate or FSDP2 ms", "Speed-up")
+        for strategy in ("NO_SHARD", "FULL_SHARD")[:gpus]:
+            for workload in ("mlp", "gpt", "big"):
+                program = [str(self.build / "benchmarks/step"), workload, "accel"]
+                ours = [*launch, f"--sharding_strategy={strategy}", *program]
+                theirs = peer("step.py", workload, strategy, "cuda", ranks=gpus)
+                rounds = [
+                    {"accel": measure(ours)["ms"], "peer": measure(theirs)["ms"]}
+                    for _ in range(self.rounds)
+                ]
+                times = (median_of(rounds, name) for name in ("accel", "peer"))
+                print_row(f"{workload}, {strategy}", *times, ratio_of(rounds, "peer", "accel"))
 
     def memory(self) -> None:
         def for_model(command: Callable[[str], Command]) -> float:
@@ -219,6 +243,7 @@ class Bench:
 BENCHMARKS: dict[str, Callable[[Bench], None]] = {
     "step": Bench.step,
     "sharded_step": Bench.sharded_step,
+    "gpu_step": Bench.gpu_step,
     "memory": Bench.memory,
     "checkpoint": Bench.checkpoint,
     "all_reduce": Bench.all_reduce,
@@ -238,7 +263,9 @@ def main() -> None:
     if unknown := set(arguments.names) - set(BENCHMARKS):
         parser.error(f"no benchmark is named {', '.join(sorted(unknown))}")
     bench = Bench(arguments.build.resolve(), arguments.rounds, arguments.data.resolve())
-    for name in arguments.names or BENCHMARKS:
+    for name in arguments.names or [
+        name for name in BENCHMARKS if name != "gpu_step" or count_gpus()
+    ]:
         BENCHMARKS[name](bench)
 
 

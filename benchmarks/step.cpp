@@ -17,10 +17,13 @@ double time_accel(const Workload& work) {
   torch::optim::AdamW adamw(work.model->parameters(), 1e-3);
   const auto model = accelerator.prepare(work.model);
   const auto optimizer = accelerator.prepare(adamw);
+  const auto inputs = work.inputs.to(accelerator.device());
+  const auto targets = work.targets.to(accelerator.device());
   return median_milliseconds(work.repeats, [&] {
-    accelerator.backward(example::token_loss(model(work.inputs), work.targets));
+    accelerator.backward(example::token_loss(model(inputs), targets));
     optimizer.step();
     optimizer.zero_grad();
+    if (accelerator.device().is_cuda()) torch::cuda::synchronize();
   });
 }
 

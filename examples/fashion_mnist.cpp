@@ -42,7 +42,7 @@ void train(const example::Flags& flags) {
 
   const auto start = std::chrono::steady_clock::now();
   while (train_loader.epoch() < epochs) {
-    auto total_loss = torch::zeros({});
+    auto total_loss = torch::zeros({}, accelerator.device());
     for (const auto& batch : train_loader) {
       const auto scope = accelerator.accumulate();
       const auto loss = functional::cross_entropy(model(batch.data), batch.target);

@@ -90,7 +90,8 @@ void train(const example::Flags& flags) {
       if (step == steps) break;
     }
   }
-  const auto prompt = text.narrow(0, text.numel() / 2, size.context / 4).to(torch::kLong);
+  const auto prompt =
+      text.narrow(0, text.numel() / 2, size.context / 4).to(accelerator.device(), torch::kLong);
   if (accelerator.is_main_process()) accelerator.print("\nSample:\n" + write_sample(gpt, prompt));
 }
 

@@ -4,9 +4,11 @@ add_library(accel_core OBJECT
   base/machine.cpp
   base/process.cpp
   base/report.cpp
+  base/sockets.cpp
   base/text.cpp
   base/versions.cpp
   base/waiting.cpp
+  base/whereabouts.cpp
   config/config.cpp
   config/keys_accelerate.cpp
   config/keys_deepspeed.cpp
@@ -22,7 +24,8 @@ accel_set_warnings(accel_core)
 accel_group_by_folder(accel_core)
 set_target_properties(accel_core PROPERTIES POSITION_INDEPENDENT_CODE ON)
 target_include_directories(accel_core PUBLIC . "${PROJECT_SOURCE_DIR}/include")
-set_property(SOURCE base/versions.cpp PROPERTY COMPILE_DEFINITIONS ACCEL_VERSION="${PROJECT_VERSION}")
+set_property(SOURCE base/versions.cpp PROPERTY COMPILE_DEFINITIONS
+  ACCEL_VERSION="${PROJECT_VERSION}" ACCEL_HAS_CUDA=$<IF:$<BOOL:${ACCEL_HAS_CUDA}>,true,false>)
 target_link_libraries(accel_core PUBLIC ${ACCEL_FMT} Threads::Threads)
 
 # The files of checkpoints, likewise.
@@ -63,6 +66,7 @@ add_library(accel SHARED
   checkpoint/snapshot.cpp
   checkpoint/state/optimizers.cpp
   checkpoint/state/progress.cpp
+  checkpoint/state/randomness.cpp
   checkpoint/state/values.cpp
   checkpoint/state/weights.cpp
   checkpoint/verdict.cpp
@@ -70,13 +74,19 @@ add_library(accel SHARED
   comm/background_queue.cpp
   comm/codec.cpp
   comm/communicator.cpp
+  comm/device_communicator.cpp
+  comm/diagnosis.cpp
   comm/host_group.cpp
-  comm/mpi_communicator.cpp
-  comm/mpi_runtime.cpp
   comm/operations.cpp
+  comm/packed_parts.cpp
   comm/parts.cpp
   comm/shared_segment.cpp
   comm/shared_window_communicator.cpp
+  comm/store/rendezvous.cpp
+  comm/store/store.cpp
+  comm/store/store_board.cpp
+  comm/store/store_transport.cpp
+  comm/watch.cpp
   comm/window_kernel.cpp
   data/batch_plan.cpp
   data/feeds.cpp
@@ -87,6 +97,8 @@ add_library(accel SHARED
   data/prefetcher.cpp
   data/rounds.cpp
   data/source.cpp
+  data/upload.cpp
+  device/gpus.cpp
   optim/fused_step.cpp
   optim/half_speed.cpp
   optim/optimizer_state.cpp
@@ -94,6 +106,7 @@ add_library(accel SHARED
   parallel/compression.cpp
   parallel/data_parallel.cpp
   parallel/deferred_init.cpp
+  parallel/device_move.cpp
   parallel/footprint.cpp
   parallel/grad_bucket.cpp
   parallel/gradient_reducer.cpp
@@ -115,6 +128,8 @@ add_library(accel SHARED
   parallel/sync_batch_norm.cpp
   parallel/whole_weights.cpp
   state/capabilities.cpp
+  state/connection.cpp
+  state/devices.cpp
   state/job.cpp
   state/mesh.cpp
   testing/test_tools.cpp
@@ -128,6 +143,7 @@ add_library(accel SHARED
   torch_internals/kernels.cpp
   torch_internals/private_members.cpp
   torch_internals/storage_guard.cpp
+  torch_internals/streams.cpp
   torch_internals/tensors.cpp
   training/batch_size_search.cpp
   training/clipping.cpp
@@ -140,6 +156,20 @@ add_library(accel SHARED
   training/window.cpp
 )
 add_library(accel::accel ALIAS accel)
+if(ACCEL_HAS_MPI)
+  target_sources(accel PRIVATE comm/mpi/mpi_board.cpp comm/mpi/runtime.cpp comm/mpi/transport.cpp)
+  target_link_libraries(accel PRIVATE MPI::MPI_CXX)
+else()
+  target_sources(accel PRIVATE comm/mpi/absent.cpp)
+endif()
+if(ACCEL_HAS_CUDA)
+  target_sources(accel PRIVATE device/cuda.cpp)
+  target_link_libraries(accel PRIVATE accel::libtorch_cuda)
+  set_source_files_properties(device/cuda.cpp PROPERTIES
+    COMPILE_DEFINITIONS USE_C10D_NCCL SKIP_PRECOMPILE_HEADERS ON)
+else()
+  target_sources(accel PRIVATE device/no_cuda.cpp)
+endif()
 accel_compile_with_libtorch(accel)
 accel_group_by_folder(accel)
 # g++ takes a SmallVector inside LibTorch's TensorIterator for uninitialised.
@@ -148,7 +178,7 @@ set_property(SOURCE torch_internals/cpu_loops.cpp PROPERTY COMPILE_OPTIONS
 target_include_directories(accel PUBLIC
   "$<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>" "$<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>")
 target_link_libraries(accel PUBLIC accel::libtorch
-  PRIVATE accel_core accel_formats MPI::MPI_CXX ${CMAKE_DL_LIBS})
+  PRIVATE accel_core accel_formats ${CMAKE_DL_LIBS})
 # Its exit handler must still be there when a program that loaded it with dlopen() ends.
 target_link_options(accel PRIVATE LINKER:-z,nodelete LINKER:--no-undefined)
 set_target_properties(accel PROPERTIES LIBRARY_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/lib")

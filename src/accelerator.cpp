@@ -3,10 +3,12 @@
 #include <c10/util/ScopeExit.h>
 
 #include "data/loader.hpp"
+#include "device/gpus.hpp"
 #include "optim/half_speed.hpp"
 #include "parallel/whole_weights.hpp"
 #include "runtime.hpp"
 #include "torch_internals/autocast.hpp"
+#include "torch_internals/generators.hpp"
 #include "torch_internals/tensors.hpp"
 #include "training/batch_size_search.hpp"
 #include "training/clipping.hpp"
@@ -51,7 +53,8 @@ std::unique_ptr<detail::Runtime> start(const Options& options, std::optional<int
   runtime->job = detail::join_job(runtime->settings, environment, communicator);
   runtime->step = std::make_shared<detail::TrainingStep>(runtime->job, runtime->settings);
   runtime->forward_mode = make_forward_mode(*runtime);
-  runtime->checkpointer = std::make_unique<detail::Checkpointer>(runtime->settings.checkpoints);
+  runtime->checkpointer = std::make_unique<detail::Checkpointer>(runtime->settings.checkpoints,
+                                                                 runtime->job.state.device);
   current_runtime = runtime.get();
   return runtime;
 }
@@ -88,6 +91,9 @@ Accelerator::Accelerator(detail::LentCommunicator communicator, const Options& o
 
 Accelerator::~Accelerator() {
   runtime().optimizers.for_each([](detail::ManagedOptimizer& optimizer) { optimizer.release(); });
+  // The other ranks may be waiting for this one's part of a save.
+  runtime().checkpointer.reset();
+  if (use_distributed()) runtime().job.world->watch().leave();
   current = nullptr;
   current_runtime = nullptr;
 }
@@ -100,6 +106,9 @@ Accelerator& Accelerator::instance() {
 void set_seed(uint64_t seed, SeedOptions options) {
   if (options.device_specific) seed += Accelerator::instance().state().mesh.data_rank();
   torch::manual_seed(seed);
+  for (int index = 0; detail::gpus() != nullptr && index < detail::gpus()->count(); ++index) {
+    detail::seed_generator({detail::gpus()->type(), static_cast<c10::DeviceIndex>(index)}, seed);
+  }
   if (options.deterministic) at::globalContext().setDeterministicAlgorithms(true, false);
 }
 
@@ -113,8 +122,9 @@ std::shared_ptr<const detail::ForwardMode> Accelerator::forward_mode() const {
 }
 
 void Accelerator::prepare_loader(const detail::LoaderHandle& loader) {
-  loader_of(loader)->prepare(
-      {.ranks = runtime().job.world, .device = device(), .passes = runtime().passes});
+  loader_of(loader)->prepare({.ranks = runtime().job.world,
+                              .upload = detail::Upload(device()),
+                              .passes = runtime().passes});
   runtime().loaders.find_or(loader_of(loader).get(), [&] { return loader_of(loader); });
 }
 

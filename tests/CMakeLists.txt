@@ -22,6 +22,7 @@ set(launching
   cli/estimate
   cli/launch
   cli/machines
+  cli/store
   examples
   testing/testing
   training/python_peers
@@ -52,8 +53,39 @@ set(many_ranks
   training/precision
   training/scaler
 )
+# These also run on GPUs, real and simulated.
+set(any_device
+  checkpoint/resume
+  comm/communicator
+  device/device
+  parallel/compression
+  parallel/deferred_init
+  parallel/parity
+  parallel/recomputation
+  parallel/sharded_access
+  parallel/sharded_training
+  parallel/sync_batch_norm
+  training/precision
+  training/scaler
+)
+set(need_mpi checkpoint/reshard cli/machines state/borrow)
 if(NOT ACCEL_BUILD_EXAMPLES)
   list(REMOVE_ITEM launching examples)
+endif()
+
+function(add_skipped_test name need)
+  add_test(NAME ${name} COMMAND sh -c "echo This build lacks ${need}.; exit 77")
+  set_tests_properties(${name} PROPERTIES SKIP_RETURN_CODE 77 LABELS "${ARGN}")
+endfunction()
+
+set(sources ${one_process} ${launching} ${many_ranks} checkpoint/reshard device/device)
+if(NOT ACCEL_HAS_MPI)
+  foreach(list sources launching many_ranks)
+    list(REMOVE_ITEM ${list} ${need_mpi})
+  endforeach()
+  foreach(name IN LISTS need_mpi)
+    add_skipped_test(${name} MPI)
+  endforeach()
 endif()
 
 add_library(accel_test_support OBJECT
@@ -65,10 +97,11 @@ target_link_libraries(accel_test_support PUBLIC accel::accel GTest::gmock)
 accel_add_program(checkpoint_program checkpoint_program checkpoint/program.cpp)
 target_link_libraries(checkpoint_program PRIVATE accel_test_support)
 
-set(sources ${one_process} ${launching} ${many_ranks} checkpoint/reshard)
 list(TRANSFORM sources APPEND _test.cpp)
-accel_add_program(accel_tests accel_tests main.cpp support/command.cpp ${sources})
-target_link_libraries(accel_tests PRIVATE accel_test_support MPI::MPI_CXX)
+accel_add_program(accel_tests accel_tests main.cpp support/command.cpp support/hosts.cpp
+  support/gpu/kernels.cpp support/gpu/late_backend.cpp support/gpu/simulated_gpu.cpp
+  support/gpu/timeline.cpp ${sources})
+target_link_libraries(accel_tests PRIVATE accel_test_support $<TARGET_NAME_IF_EXISTS:MPI::MPI_CXX>)
 add_dependencies(accel_tests accel_cli accel_self_test checkpoint_program)
 target_compile_definitions(accel_tests PRIVATE
   ACCEL_COMMAND="$<TARGET_FILE:accel_cli>" PROJECT_FOLDER="${PROJECT_SOURCE_DIR}"
@@ -89,7 +122,28 @@ foreach(name IN LISTS many_ranks)
   accel_add_test(NAME ${name} COMMAND accel_tests ${name}_test.cpp RANKS 1 2 3 4)
 endforeach()
 
-accel_add_test(NAME checkpoint/reshard COMMAND accel_tests checkpoint/reshard_test.cpp RANKS 4)
+if(ACCEL_HAS_MPI)
+  accel_add_test(NAME checkpoint/reshard COMMAND accel_tests checkpoint/reshard_test.cpp RANKS 4)
+endif()
+
+foreach(name IN LISTS any_device)
+  set(run COMMAND accel_tests ${name}_test.cpp)
+  accel_add_test(NAME simulated_gpus/${name} ${run} --on=simulated_gpus RANKS 2 LABELS simulated_gpu)
+  if(ACCEL_HAS_CUDA)
+    accel_add_test(NAME one_gpu/${name} ${run} --on=one_gpu RANKS 1 2 LABELS gpu)
+    accel_add_test(NAME gpus/${name} ${run} --on=gpus RANKS 2 4 LABELS multi_gpu)
+  else()
+    add_skipped_test(one_gpu/${name} CUDA gpu)
+    add_skipped_test(gpus/${name} CUDA multi_gpu)
+  endif()
+endforeach()
+# Hybrid sharding needs four ranks, and three divide nothing evenly.
+accel_add_test(NAME simulated_gpus/hybrid RANKS 4 LABELS simulated_gpu
+  COMMAND accel_tests --on=simulated_gpus "--gtest_filter=Parity.HoldsW*/Hybrid*")
+foreach(name comm/communicator device/device)
+  accel_add_test(NAME one_simulated_gpu/${name} RANKS 1 3 LABELS simulated_gpu
+    COMMAND accel_tests ${name}_test.cpp --on=one_simulated_gpu)
+endforeach()
 
 add_subdirectory(fuzz)
 

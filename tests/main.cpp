@@ -1,8 +1,13 @@
-// accel_tests [SOURCE] [GoogleTest flags] runs the tests of one source file, such as
+// accel_tests [SOURCE] [--on=DEVICE] [GoogleTest flags] runs the tests of one source file, such as
 // data/loader_test.cpp. ctest starts one job per file, so no test can be left unregistered.
+//
+// DEVICE is cpu, one_gpu (which the ranks share), gpus (one each), one_simulated_gpu or
+// simulated_gpus.
 #include <accel/testing.hpp>
 
 #include <fmt/format.h>
+
+#include "support/gpu/simulated_gpu.hpp"
 
 namespace {
 
@@ -21,13 +26,41 @@ std::string filter_for(std::string_view source) {
   return filter;
 }
 
+// Returns false if this machine lacks it.
+bool choose_device(std::string_view name) {
+  const int ranks = accel::detail::launched_ranks();
+  setenv("ACCEL_DEVICE", name == "cpu" ? "cpu" : "cuda", 1);
+  if (name.starts_with("one_")) setenv("ACCEL_GPU_IDS", "0", 1);
+  if (name == "one_gpu") return accel::is_cuda_available();
+  if (name == "gpus") return accel::is_cuda_available() && accel::detail::gpus()->count() >= ranks;
+  if (name == "one_simulated_gpu" || name == "simulated_gpus") {
+    accel::tests::simulate_gpus(ranks);
+  } else if (name != "cpu") {
+    throw std::invalid_argument("no such device");
+  }
+  return true;
+}
+
 }  // namespace
 
 int main(int argc, char** argv) try {
   testing::InitGoogleTest(&argc, argv);
-  if (argc > 1) {
-    testing::GTEST_FLAG(filter) = filter_for(argv[1]);
+  // LibTorch's store looks up the name of every address, even the loopback one. This keeps glibc
+  // from asking a DNS server.
+  setenv("RES_OPTIONS", "attempts:0", 1);
+  constexpr std::string_view device_flag = "--on=";
+  std::string_view device = "cpu";
+  for (const std::string_view word : std::span(argv, argc).subspan(1)) {
+    if (word.starts_with(device_flag)) {
+      device = word.substr(device_flag.size());
+      continue;
+    }
+    testing::GTEST_FLAG(filter) = filter_for(word);
     if (testing::GTEST_FLAG(filter).empty()) throw std::invalid_argument("that file has no tests");
+  }
+  if (!choose_device(device)) {
+    std::puts("This machine has too few GPUs.");
+    return 77;
   }
   return accel::testing::run_all_tests();
 } catch (const std::exception& error) {

@@ -51,6 +51,11 @@ def read_units(build: Path, wanted: set[Path]) -> list[Unit]:
     return units
 
 
+def library_flags(build: Path) -> list[str]:
+    entries = json.loads((build / "compile_commands.json").read_text())
+    return next(flags_of(e["command"]) for e in entries if "accel.dir/Unity" in e["command"])
+
+
 def paste(sources: list[Path]) -> tuple[str, list[str]]:
     """Return the files as one text, and the place that each of its lines came from."""
     lines, places = [], []
@@ -85,11 +90,12 @@ def main() -> int:
     arguments = parser.parse_args()
     wanted = {file.resolve() for file in arguments.files if file.suffix == ".cpp"}
     units = read_units(arguments.build, wanted)
+    # A file that this build leaves out gets the flags of the library.
+    units += [Unit([file], library_flags(arguments.build)) for file in wanted]
     units.sort(key=lambda unit: -sum(source.stat().st_size for source in unit.sources))
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         runs = [pool.submit(check, unit) for unit in units]
-        # For a file that this build leaves out, clang-tidy takes the flags of a similar one.
-        runs += [pool.submit(run_tidy, "-p", str(arguments.build), str(file)) for file in wanted]
+
         for run in runs:
             print(run.result()[1], end="", flush=True)
     return 0 if all(run.result()[0] for run in runs) else 1

@@ -10,10 +10,10 @@ from accelerate import Accelerator, DistributedDataParallelKwargs
 from torch import nn
 
 
-def make_accelerator() -> Accelerator:
-    """Return an Accelerator with its fastest CPU settings."""
+def make_accelerator(device: str = "cpu") -> Accelerator:
+    """Return an Accelerator with its fastest settings."""
     options = DistributedDataParallelKwargs(gradient_as_bucket_view=True)
-    accelerator = Accelerator(cpu=True, kwargs_handlers=[options])
+    accelerator = Accelerator(cpu=device == "cpu", kwargs_handlers=[options])
     torch.set_num_threads(1)
     return accelerator
 

@@ -44,9 +44,9 @@ class Gpt(nn.Module):
         return functional.linear(self.body(x), self.embedding)
 
 
-def shard(model: nn.Module, ranks: int) -> None:
+def shard(model: nn.Module, ranks: int, device: str) -> None:
     """Apply FSDP2 to each block. Accelerate itself does not shard on CPUs."""
-    mesh = init_device_mesh("cpu", (ranks,))
+    mesh = init_device_mesh(device, (ranks,))
     for block in [module for module in model.modules() if isinstance(module, Layer)]:
         fully_shard(block, mesh=mesh)
     fully_shard(model, mesh=mesh)
@@ -62,11 +62,13 @@ def make_workload(name: str) -> tuple[nn.Module, Tensor, Tensor, int]:
     return model, inputs, inputs.roll(-1, 1).flatten(), repeats
 
 
-def main(workload: str, strategy: str = "NO_SHARD") -> None:
-    accelerator = make_accelerator()
+def main(workload: str, strategy: str = "NO_SHARD", device: str = "cpu") -> None:
+    accelerator = make_accelerator(device)
     model, inputs, targets, repeats = make_workload(workload)
+    model.to(accelerator.device)
+    inputs, targets = inputs.to(accelerator.device), targets.to(accelerator.device)
     if strategy == "FULL_SHARD":
-        shard(model, accelerator.num_processes)
+        shard(model, accelerator.num_processes, device)
     optimizer = torch.optim.AdamW(model.parameters(), 1e-3, fused=True)
     if strategy == "NO_SHARD":
         model, optimizer = accelerator.prepare(model, optimizer)
@@ -75,6 +77,8 @@ def main(workload: str, strategy: str = "NO_SHARD") -> None:
         accelerator.backward(functional.cross_entropy(model(inputs).flatten(0, -2), targets))
         optimizer.step()
         optimizer.zero_grad()
+        if device == "cuda":
+            torch.cuda.synchronize()
 
     report(ms=median_milliseconds(repeats, step))
     accelerator.end_training()

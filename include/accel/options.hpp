@@ -10,10 +10,11 @@
 
 namespace accel {
 
-/// How CPU ranks exchange tensors.
+/// How ranks exchange what is in host memory. Tensors on GPUs take NCCL.
 enum class Transport : std::uint8_t {
-  Auto,  ///< Shared memory within a host where it can be had, and MPI for the rest.
-  Mpi,   ///< MPI alone.
+  Auto,   ///< Shared memory within a host where it can be had, and MPI for the rest.
+  Mpi,    ///< MPI alone.
+  Store,  ///< As `Auto`, with LibTorch's TCPStore in place of MPI. Slow between hosts.
 };
 
 /// The type in which autocast computes.
@@ -98,7 +99,7 @@ struct Options {
   std::optional<bool> broadcast_buffers{};
   /// The most gradient data in one reduction, in MiB. Default 25.
   std::optional<double> bucket_cap_mb{};
-  /// Whether reductions run during backward. By default they do if the job spans several hosts.
+  /// Whether reductions run during backward. By default they do over NCCL and between hosts.
   std::optional<bool> overlap_communication{};
   /// Default `Transport::Auto`.
   std::optional<Transport> transport{};
@@ -151,6 +152,14 @@ struct Options {
   /// Whether `save_state` returns after a copy in memory, which a thread then writes. Default
   /// false.
   std::optional<bool> async_save{};
+  /// Whether to train on CPUs even where there are GPUs. Default false.
+  std::optional<bool> cpu{};
+  /// Either keeps a GPU job's shards in host memory, with their gradients and optimizer state, and
+  /// updates them there. They need a sharding strategy. Default false.
+  std::optional<bool> offload_params{};
+  std::optional<bool> offload_optimizer{};
+  /// After each update, checks that replicas are identical and gradients finite. Default false.
+  std::optional<bool> debug{};
 };
 
 }  // namespace accel

@@ -11,7 +11,7 @@
 namespace accel {
 
 /// What kind of job this is, under Accelerate's names. `FSDP` stands for every kind of sharding.
-enum class DistributedType : std::uint8_t { NO, MULTI_CPU, FSDP };
+enum class DistributedType : std::uint8_t { NO, MULTI_CPU, FSDP, MULTI_GPU };
 
 /// The directions in which work is divided, from the outermost to the innermost.
 enum class Axis : std::uint8_t { Pipeline, Replicate, Shard, Tensor };

@@ -6,6 +6,7 @@
 #include <limits>
 #include <vector>
 
+#include "base/build.hpp"
 #include "base/report.hpp"
 #include "base/text.hpp"
 
@@ -76,6 +77,8 @@ Version parse_version(std::string_view written) {
 }
 
 }  // namespace
+
+bool detail::built_with_cuda() { return ACCEL_HAS_CUDA; }
 
 std::string version() { return ACCEL_VERSION; }
 

@@ -28,4 +28,13 @@ WaitResult wait_until(const std::function<bool()>& ready, Seconds timeout,
   return WaitResult::Ready;
 }
 
+bool poll_until(const std::function<bool()>& ready, Seconds timeout) {
+  const auto start = std::chrono::steady_clock::now();
+  while (!ready()) {
+    if (std::chrono::steady_clock::now() - start > timeout) return false;
+    std::this_thread::sleep_for(std::chrono::milliseconds(2));
+  }
+  return true;
+}
+
 }  // namespace accel::detail

@@ -17,4 +17,8 @@ enum class WaitResult : std::uint8_t { Ready, TimedOut, Cancelled };
 WaitResult wait_until(const std::function<bool()>& ready, Seconds timeout,
                       const std::atomic<bool>* cancelled = nullptr);
 
+/// Looks every few milliseconds, for when looking costs more than waiting. Returns `ready`'s
+/// answer.
+bool poll_until(const std::function<bool()>& ready, Seconds timeout);
+
 }  // namespace accel::detail

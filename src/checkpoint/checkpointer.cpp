@@ -32,10 +32,11 @@ void run_hooks(const StateHooks& hooks, const Path& folder) {
 
 }  // namespace
 
-Checkpointer::Checkpointer(CheckpointSettings settings)
+Checkpointer::Checkpointer(CheckpointSettings settings, c10::Device device)
     : settings_(std::move(settings)),
       project_(normal_folder(settings_.project_dir)),
-      checkpoints_(checkpoints_in(project_)) {}
+      checkpoints_(checkpoints_in(project_)),
+      copies_(device) {}
 
 void Checkpointer::begin(const TrainingState& state, std::string_view call,
                          std::string_view details) {

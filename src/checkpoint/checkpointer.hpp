@@ -16,7 +16,7 @@ using StateHooks = std::list<StateHook>;
 /// collective, first wait for a save under way, and fail on all ranks or none.
 class Checkpointer {
  public:
-  explicit Checkpointer(CheckpointSettings settings);
+  Checkpointer(CheckpointSettings settings, c10::Device device);
 
   /// An empty `folder` stands for the next numbered one. Returns the folder.
   Path save(const TrainingState& state, const Path& folder, SaveStateOptions options);

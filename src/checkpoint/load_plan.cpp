@@ -4,6 +4,7 @@
 
 #include "base/text.hpp"
 #include "checkpoint/state/optimizers.hpp"
+#include "checkpoint/state/randomness.hpp"
 #include "checkpoint/state/values.hpp"
 #include "checkpoint/verdict.hpp"
 #include "optim/optimizer_state.hpp"
@@ -135,8 +136,8 @@ void LoadPlan::add_other_optimizer(const std::string& file, torch::optim::Optimi
   }
   const Datum* cut = saved.find("cut");
   const std::string then = cut != nullptr ? cut->text() : "whole";
-  const std::string now =
-      OnMasters(optimizer, engine).has_shards() ? state_.shard_signature() : "whole";
+  const bool has_shards = OnMasters(optimizer, engine).has_shards();
+  const std::string now = has_shards ? state_.shard_signature() : "whole";
   const bool has_state = cut != nullptr || !saved.at("archive").keys().empty();
   if (has_state && then != now) {
     fail(
@@ -148,8 +149,10 @@ void LoadPlan::add_other_optimizer(const std::string& file, torch::optim::Optimi
   for (const Datum& rate : saved.at("rates").items()) {
     rates.push_back(rate.is_none() ? std::nullopt : std::optional(rate.number()));
   }
-  const auto archive =
-      has_state ? to_archive(cut != nullptr ? own_.at(file) : saved.at("archive")) : nullptr;
+  const auto archive = has_state
+                           ? to_archive(cut != nullptr ? own_.at(file) : saved.at("archive"),
+                                        has_shards ? state_.job->shard_device : engine.device())
+                           : nullptr;
   early_changes_.emplace_back([&optimizer, &engine, archive, rates] {
     const OnMasters on_masters(optimizer, engine);
     if (archive) load_archive(optimizer, *archive);
@@ -215,7 +218,7 @@ void LoadPlan::add_progress() {
     warnings_.push_back(
         fmt::format("{} has no {}, so the loss scale stays as it is", folder, SCALER_NAME));
   }
-  changes_.push_back(plan_generator(checkpoint_, ranks.rank()));
+  changes_.push_back(plan_generators(checkpoint_, ranks.rank(), step.engine().device()));
   checkpoint_.read(generator_file(0), [&](const Datum& state) {
     const Datum* count = state.find("step");
     if (count == nullptr || count->integer() % step.settings().gradient_accumulation_steps == 0)

@@ -7,6 +7,7 @@
 #include "checkpoint/formats/torch_file.hpp"
 #include "checkpoint/state/optimizers.hpp"
 #include "checkpoint/state/progress.hpp"
+#include "checkpoint/state/randomness.hpp"
 #include "checkpoint/state/values.hpp"
 #include "checkpoint/verdict.hpp"
 #include "optim/optimizer_state.hpp"
@@ -46,7 +47,7 @@ class SavePlanner {
     ranks.require_same(
         fmt::format("{}, of the sharded tensors{}", save_call, snapshot_.signature()));
     add_loaders(ranks.all_gather_bytes(encode(positions)));
-    add_generators(ranks.all_gather_bytes(generator_bytes()));
+    add_generators(ranks.all_gather_bytes(generator_bytes(state_.job->state.device)));
     add_own_states(ranks.all_gather_bytes(encode(checksums_)));
     return std::move(files_);
   }
@@ -194,7 +195,7 @@ class SavePlanner {
       const bool is_remote = destination_.committers[rank] != destination_.committer();
       if (rank != destination_.rank && !(is_remote && destination_.commits())) continue;
       files_.push_back(
-          {torch_file(generator_file(rank), describe_generator(by_rank[rank], snapshot_))});
+          {torch_file(generator_file(rank), describe_generators(by_rank[rank], snapshot_))});
     }
   }
 

@@ -4,10 +4,12 @@
 
 #include <atomic>
 #include <thread>
+#include <unordered_set>
 
 #include "base/machine.hpp"
 #include "comm/parts.hpp"
 #include "torch_internals/storage_guard.hpp"
+#include "torch_internals/streams.hpp"
 #include "torch_internals/tensors.hpp"
 
 namespace accel::detail {
@@ -67,7 +69,7 @@ void HeldTensor::stream(const Sink& sink) const {
         sink ? gathering_->buffer.narrow(0, 0, bytes).view(values.scalar_type()) : at::Tensor();
     const PartedTensor tensor{
         .elements = elements, .dtype = values.scalar_type(), .part = values, .whole = memory};
-    gather_parts(*gathering_->ranks, {&tensor, 1});
+    gather_parts(*gathering_->ranks, {&tensor, 1}, values.device());
   }
   if (!sink || bytes == 0) return;
   const at::Tensor ordered = memory.as_strided(shape, strides).contiguous().cpu();
@@ -140,20 +142,27 @@ void Snapshot::copy_into(CopyMemory& copies) {
 
   std::vector<Copy> pieces;
   std::vector<at::Tensor> sources;
+  std::unordered_set<c10::Device> devices;
   int64_t offset = 0;
   for (const auto& tensor : tensors) {
-    const at::Tensor& source = sources.emplace_back(tensor->values.cpu());
+    const at::Tensor& source = sources.emplace_back(tensor->values);
     const size_t bytes = source.nbytes();
-    for (size_t done = 0; done < bytes; done += most_per_copy) {
-      pieces.push_back({static_cast<char*>(memory.data_ptr()) + offset + done,
-                        static_cast<const char*>(source.const_data_ptr()) + done,
-                        std::min(most_per_copy, bytes - done)});
-    }
     tensor->values =
         memory.narrow(0, offset, static_cast<int64_t>(bytes)).view(source.scalar_type());
     offset += room_for(tensor);
+    if (!source.is_cpu()) {
+      tensor->values.copy_(source, /*non_blocking=*/true);
+      devices.insert(source.device());
+      continue;
+    }
+    for (size_t done = 0; done < bytes; done += most_per_copy) {
+      pieces.push_back({static_cast<char*>(tensor->values.data_ptr()) + done,
+                        static_cast<const char*>(source.const_data_ptr()) + done,
+                        std::min(most_per_copy, bytes - done)});
+    }
   }
   copy_in_parallel(pieces);
+  for (const c10::Device device : devices) current_stream(device).synchronize();
 }
 
 }  // namespace accel::detail

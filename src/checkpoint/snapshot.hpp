@@ -59,7 +59,7 @@ class Snapshot {
 
   /// On a rank that will write gathered tensors. No allocation fails later, between collectives.
   void reserve_for_gathering();
-  /// Copies the tensors that are still in use.
+  /// Copies the tensors that are still in use, so that all are in host memory.
   void copy_into(CopyMemory& copies);
 
  private:

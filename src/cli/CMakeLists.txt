@@ -10,6 +10,7 @@ add_executable(accel_cli
   config_command.cpp
   env_command.cpp
   estimate_command.cpp
+  gpu_list.cpp
   hostfile.cpp
   job_command.cpp
   launch.cpp
@@ -19,6 +20,7 @@ add_executable(accel_cli
   placement.cpp
   rank_output.cpp
   run_rank.cpp
+  run_ranks.cpp
   supervisor.cpp
 )
 add_executable(accel::cli ALIAS accel_cli)
@@ -37,11 +39,16 @@ accel_add_program(accel_self_test self_test self_test.cpp)
 set_target_properties(accel_self_test PROPERTIES INSTALL_RPATH "$ORIGIN/${to_library}"
   RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/bin/${to_self_test}")
 
-execute_process(COMMAND "${MPIEXEC_EXECUTABLE}" --version OUTPUT_VARIABLE mpiexec_version ERROR_QUIET)
-string(REGEX MATCH "Open ?(MPI|RTE)" open_mpi "${mpiexec_version}")
+set(mpiexec "")
+set(open_mpi "")
+if(ACCEL_HAS_MPI)
+  set(mpiexec "${MPIEXEC_EXECUTABLE}")
+  execute_process(COMMAND "${mpiexec}" --version OUTPUT_VARIABLE mpiexec_version ERROR_QUIET)
+  string(REGEX MATCH "Open ?(MPI|RTE)" open_mpi "${mpiexec_version}")
+endif()
 target_compile_definitions(accel_cli PRIVATE
   "ACCEL_COMPILER=\"${CMAKE_CXX_COMPILER_ID} ${CMAKE_CXX_COMPILER_VERSION}\""
   "ACCEL_LIBTORCH=\"${LibTorch_VERSION} in ${LibTorch_ROOT_DIR}\""
-  "ACCEL_MPIEXEC=\"${MPIEXEC_EXECUTABLE}\""
+  "ACCEL_MPIEXEC=\"${mpiexec}\""
   "ACCEL_OPEN_MPI=\"${open_mpi}\""
   "ACCEL_SELF_TEST=\"${to_self_test}/self_test\"")

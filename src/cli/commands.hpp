@@ -20,5 +20,7 @@ int merge_weights_command(Words words);
 // program.
 int stand_in_command(Words words);
 int run_rank_command(Words words);
+/// In place of mpirun and the stand-in. `ACCEL_RANK` is the first of `LOCAL_WORLD_SIZE` ranks.
+int run_ranks_command(Words words);
 
 }  // namespace accel::detail

@@ -4,11 +4,13 @@
 #include <iostream>
 #include <utility>
 
+#include "base/build.hpp"
 #include "base/machine.hpp"
 #include "base/report.hpp"
 #include "base/text.hpp"
 #include "base/text_file.hpp"
 #include "cli/commands.hpp"
+#include "cli/gpu_list.hpp"
 #include "cli/hostfile.hpp"
 #include "config/files.hpp"
 #include "config/render.hpp"
@@ -33,6 +35,8 @@ struct Answers {
   int64_t machines = 1;
   int64_t ranks = 1;
   bool affinity = false;
+  /// Unset where nobody was asked.
+  std::optional<bool> on_gpus{};
 };
 
 void write_config(const std::filesystem::path& path, const Answers& answers) {
@@ -45,7 +49,8 @@ void write_config(const std::filesystem::path& path, const Answers& answers) {
     entries.push_back(entry(key, value));
   };
   add("compute_environment", quoted_string("LOCAL_MACHINE"));
-  add("distributed_type", quoted_string(answers.ranks > 1 ? "MULTI_CPU" : "NO"));
+  const char* several = answers.on_gpus == true ? "MULTI_GPU" : "MULTI_CPU";
+  add("distributed_type", quoted_string(answers.ranks > 1 ? several : "NO"));
   add("enable_cpu_affinity", answers.affinity);
   add("mixed_precision", quoted_string("no"));
   if (!answers.hostfile.empty()) {
@@ -53,7 +58,7 @@ void write_config(const std::filesystem::path& path, const Answers& answers) {
   }
   add("num_machines", answers.machines);
   add("num_processes", answers.ranks);
-  add("use_cpu", true);
+  add("use_cpu", !answers.on_gpus.value_or(answers.ranks == 1));
   write_text_file(path, json ? fmt::format("{{\n  {}\n}}\n", fmt::join(entries, ",\n  "))
                              : fmt::format("{}\n", fmt::join(entries, "\n")));
   fmt::print("Wrote {}\n", path.string());
@@ -75,8 +80,8 @@ auto ask(std::string_view question, const std::string& fallback, Accept accept) 
   }
 }
 
-bool ask_whether(std::string_view question) {
-  return ask(question, "no", [](const std::string& text) {
+bool ask_whether(std::string_view question, const char* fallback = "no") {
+  return ask(question, fallback, [](const std::string& text) {
     const auto answer = parse_boolean(text);
     if (!answer) fail("answer yes or no");
     return *answer;
@@ -103,8 +108,11 @@ Answers interview() {
       return std::filesystem::absolute(text).string();
     });
   }
-  answers.ranks = ask_count("How many ranks over all machines?", answers.machines * usable_cores(),
-                            answers.machines);
+  const int64_t gpus = built_with_cuda() ? std::ssize(list_gpus(read_environment())) : 0;
+  if (gpus > 0) answers.on_gpus = ask_whether("Train on GPUs?", "yes");
+  const int64_t each = answers.on_gpus == true ? gpus : usable_cores();
+  answers.ranks =
+      ask_count("How many ranks over all machines?", answers.machines * each, answers.machines);
   answers.affinity = answers.ranks > 1 && ask_whether("Bind each rank to its share of the cores?");
   return answers;
 }

@@ -7,11 +7,13 @@
 
 #include <fstream>
 
+#include "base/build.hpp"
 #include "base/machine.hpp"
 #include "base/process.hpp"
 #include "base/report.hpp"
 #include "base/text.hpp"
 #include "cli/commands.hpp"
+#include "cli/gpu_list.hpp"
 #include "config/files.hpp"
 #include "config/render.hpp"
 #include "config/resolve.hpp"
@@ -23,17 +25,6 @@ constexpr std::string_view env_help = R"(Usage: accel env [--config_file FILE]
 
 Prints versions, devices, transports, variables and the resolved settings, for a bug report.
 )";
-
-// Empty if the command fails.
-std::vector<std::string> lines_from(const std::vector<std::string>& words,
-                                    const Environment& environment) {
-  try {
-    const Captured result = capture({.words = words, .environment = environment}, Seconds(10));
-    return split(result.exit_code == 0 ? trim(result.output) : "", '\n');
-  } catch (const Error&) {
-    return {};
-  }
-}
 
 std::string processor_name() {
   std::ifstream file("/proc/cpuinfo");
@@ -50,21 +41,26 @@ void print_machine(const Environment& environment) {
   utsname system{};
   uname(&system);
   const auto mpirun = lines_from({ACCEL_MPIEXEC, "--version"}, environment);
-  const auto gpus = lines_from(
-      {"nvidia-smi", "--query-gpu=name,memory.total", "--format=csv,noheader"}, environment);
+  const auto gpus = list_gpus(environment);
+  const bool has_mpi = !std::string_view(ACCEL_MPIEXEC).empty();
   const int64_t memory = sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
   row("accel", fmt::format("{}, built with {}", version(), ACCEL_COMPILER));
   row("LibTorch", ACCEL_LIBTORCH);
-  row("MPI", fmt::format("{}: {}", ACCEL_MPIEXEC, mpirun.empty() ? "does not run" : mpirun[0]));
+  row("CUDA", built_with_cuda() ? "built in, with NCCL" : "not built in");
+  row("MPI",
+      !has_mpi ? "not built in"
+               : fmt::format("{}: {}", ACCEL_MPIEXEC, mpirun.empty() ? "does not run" : mpirun[0]));
   row("System", fmt::format("{} {} {}", system.sysname, system.release, system.machine));
   row("CPU", fmt::format("{}, {} usable core(s)", processor_name(), usable_cores()));
   row("Memory", fmt::format("{} MiB", memory >> 20));
-  for (const std::string& gpu : gpus) row("GPU", gpu + " (accel lacks a GPU back end)");
+  for (const std::string& gpu : gpus) row("GPU", gpu);
   if (gpus.empty()) row("GPU", "none");
   const File shared(memfd_create("accel", MFD_CLOEXEC));
-  row("Transports", shared.get() >= 0 ? "shared windows, MPI" : "MPI");
+  row("Transports", fmt::format("{}{}TCPStore", shared.get() >= 0 ? "shared windows, " : "",
+                                has_mpi ? "MPI, " : ""));
   for (const auto& [name, value] : environment) {
-    for (const char* prefix : {"ACCEL_", "OMP_", "MKL_", "OMPI_MCA_", "PRTE_MCA_", "GLIBC_"}) {
+    for (const char* prefix : {"ACCEL_", "OMP_", "MKL_", "OMPI_MCA_", "PRTE_MCA_", "GLIBC_",
+                               "CUDA_", "NCCL_", "TORCH_NCCL_"}) {
       if (name.starts_with(prefix)) row("Variable", fmt::format("{}={}", name, printable(value)));
     }
   }

@@ -8,6 +8,7 @@
 
 #include "base/integers.hpp"
 #include "base/report.hpp"
+#include "base/sockets.hpp"
 #include "base/text.hpp"
 
 namespace accel::detail {
@@ -41,10 +42,6 @@ bool travels(std::string_view name) {
 }
 
 void add_mpirun(Command& command, const Placement& placement) {
-  if (std::string_view(ACCEL_OPEN_MPI).empty()) {
-    fail("accel launch needs Open MPI. With this MPI library, run: {} -n {} PROGRAM", ACCEL_MPIEXEC,
-         placement.ranks);
-  }
   auto& words = command.words;
   words = {ACCEL_MPIEXEC, "--allow-run-as-root",          "--oversubscribe", "--bind-to", "none",
            "-n",          std::to_string(placement.ranks)};
@@ -78,23 +75,38 @@ void add_mpirun(Command& command, const Placement& placement) {
   if (command.environment.contains("SLURM_JOB_ID")) command.environment["SLURM_OVERLAP"] = "1";
 }
 
+void add_meeting_place(Environment& environment, const Config& config, const Placement& placement,
+                       int free_port) {
+  const bool is_local = placement.machines == 1;
+  environment["MASTER_ADDR"] =
+      is_local ? std::string(loopback_address) : config.text("main_process_ip");
+  environment["MASTER_PORT"] =
+      is_local ? std::to_string(free_port) : config.text("main_process_port");
+  environment["ACCEL_RANK"] = std::to_string(placement.own_ranks.begin);
+  environment["ACCEL_RANKS"] = std::to_string(placement.ranks);
+  environment["LOCAL_WORLD_SIZE"] = std::to_string(placement.own_ranks.size());
+  environment.erase("TORCHELASTIC_USE_AGENT_STORE");
+}
+
 }  // namespace
 
 std::filesystem::path own_path() { return std::filesystem::read_symlink("/proc/self/exe"); }
 
-bool needs_mpirun(const Placement& placement) {
-  return placement.ranks > 1 || !placement.hosts.empty();
-}
-
 Command job_command(const Config& config, const Placement& placement, Words program,
-                    const Environment& environment) {
+                    const Environment& environment, int free_port) {
   // With SIGKILL, mpirun could not take the ranks with it.
   Command command{.words = {}, .environment = config.variables(), .death_signal = SIGTERM};
   command.environment.insert(environment.begin(), environment.end());
-  if (needs_mpirun(placement)) add_mpirun(command, placement);
+  const char* wrapper = "run-rank";
+  if (placement.starter == Starter::Mpirun) {
+    add_mpirun(command, placement);
+    wrapper = "stand-in";
+  } else if (placement.starter == Starter::Own) {
+    add_meeting_place(command.environment, config, placement, free_port);
+    wrapper = "run-ranks";
+  }
 
-  command.words.insert(command.words.end(),
-                       {own_path(), needs_mpirun(placement) ? "stand-in" : "run-rank"});
+  command.words.insert(command.words.end(), {own_path(), wrapper});
   for (const char* id : {"num_cpu_threads_per_process", "enable_cpu_affinity", "log_dir", "tee",
                          "redirects", "role"}) {
     if (const Value* value = config.find(id)) {

@@ -1,4 +1,4 @@
-// The command that starts a job: mpirun, then accel's own wrappers, then the program.
+// The command that starts a job: mpirun if it is used, then accel's own wrappers, then the program.
 #pragma once
 
 #include "base/process.hpp"
@@ -7,11 +7,9 @@
 
 namespace accel::detail {
 
-/// A single rank on this machine needs no mpirun.
-bool needs_mpirun(const Placement& placement);
-
+/// `free_port` is where the ranks meet if they are on one machine and mpirun does not start them.
 Command job_command(const Config& config, const Placement& placement, Words program,
-                    const Environment& environment);
+                    const Environment& environment, int free_port);
 
 /// The words that `job_command` gave to the wrappers, as they were before.
 std::vector<std::string> unshield(Words words);

@@ -1,5 +1,6 @@
 // accel launch, and accel test, which launches a program of accel's own.
 #include "base/report.hpp"
+#include "base/sockets.hpp"
 #include "base/text.hpp"
 #include "cli/job_command.hpp"
 #include "cli/rank_output.hpp"
@@ -26,7 +27,10 @@ Ranks:
   --nproc_per_node N                 Ranks on each machine
   --num_machines N                   By default all of the hostfile or Slurm allocation
   --mpirun_hostfile FILE             Lines of `HOST slots=N`
-  --cpu                              Runs a GPU config on CPU ranks, and reads no default file
+  --main_process_ip ADDRESS          Machine 0's, where each machine runs accel launch itself
+  --machine_rank N                   This machine's number there, from 0
+  --gpu_ids LIST                     The GPUs for each machine's ranks; by default all
+  --cpu                              Trains on CPUs, and reads no default file
   --num_cpu_threads_per_process N    By default an even share of the cores
   --enable_cpu_affinity              Binds each rank to its share of the cores
   --shutdown_timeout SECONDS         How long ranks have to end after SIGTERM; default 30
@@ -90,12 +94,16 @@ int launch(Arguments arguments, const Resolved& resolved, const Environment& env
   for (const std::string& notice : resolved.notices) tell(notice);
 
   if (!arguments.dry_run) find_locally(arguments.program[0], environment);
-  const Command command = job_command(config, placement, arguments.program, environment);
+  const BoundPort reserved = placement.starter == Starter::Own ? bind_loopback(0) : BoundPort();
+  const Command command =
+      job_command(config, placement, arguments.program, environment, reserved.port);
   if (arguments.dry_run) {
     print_plan(config, placement, command, arguments.program, environment);
     return 0;
   }
-  return supervise(command, needs_mpirun(placement), Seconds(config.number("shutdown_timeout")));
+  return supervise(command, placement.starter == Starter::None,
+                   Seconds(config.number("shutdown_timeout")))
+      .exit_code;
 }
 
 }  // namespace
@@ -123,7 +131,7 @@ int test_command(Words words) {
   Resolved resolved = resolve(arguments, environment);
   Config& config = resolved.config;
   if (config.integer("num_processes") < 2 && config.integer("num_machines") < 2 &&
-      config.find("nproc_per_node") == nullptr &&
+      config.find("nproc_per_node") == nullptr && config.find("gpu_ids") == nullptr &&
       config.find("mpirun_config.hostfile") == nullptr) {
     config.unset(key_named("num_processes"));
     config.set(key_named("nproc_per_node"), "2", {.place = "accel test"});

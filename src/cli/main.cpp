@@ -25,11 +25,11 @@ constexpr std::string_view help = R"(Usage: accel COMMAND [ARGUMENTS]
 
 int dispatch(Words words) {
   const std::map<std::string, int (*)(Words)> commands{
-      {"launch", launch_command},    {"config", config_command},
-      {"env", env_command},          {"estimate-memory", estimate_memory_command},
-      {"test", test_command},        {"stand-in", stand_in_command},
-      {"inspect", inspect_command},  {"merge-weights", merge_weights_command},
-      {"run-rank", run_rank_command}};
+      {"launch", launch_command},     {"config", config_command},
+      {"env", env_command},           {"estimate-memory", estimate_memory_command},
+      {"test", test_command},         {"stand-in", stand_in_command},
+      {"inspect", inspect_command},   {"merge-weights", merge_weights_command},
+      {"run-rank", run_rank_command}, {"run-ranks", run_ranks_command}};
   if (words.empty() || words[0] == "--help" || words[0] == "-h" || words[0] == "help") {
     fmt::print(words.empty() ? stderr : stdout, "{}", help);
     return words.empty() ? 2 : 0;

@@ -62,9 +62,13 @@ File take_signals() {
 
 }  // namespace
 
-Parent::Parent(const Command& command) : signals_(take_signals()) {
+Parent::Parent(const std::vector<Command>& commands) : signals_(take_signals()) {
   prctl(PR_SET_CHILD_SUBREAPER, 1);
-  child_ = spawn(command);
+  for (const Command& command : commands) children_.push_back(spawn(command));
+}
+
+void Parent::signal_children(int number) const {
+  for (const pid_t child : children_) kill(child, number);
 }
 
 Parent::~Parent() {
@@ -105,7 +109,8 @@ std::optional<signalfd_siginfo> Parent::wait() {
   if (signal.ssi_signo != SIGCHLD) return signal;
   int status = 0;
   for (pid_t ended = 0; (ended = waitpid(-1, &status, WNOHANG)) > 0;) {
-    if (ended == child_) status_ = status;
+    if (std::erase(children_, ended) == 0 || status_) continue;
+    if (status != 0 || children_.empty()) status_ = status;
   }
   if (status_) {
     end_descendants();

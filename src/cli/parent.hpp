@@ -14,20 +14,21 @@ namespace accel::detail {
 /// itself cannot serve, since mpirun follows it with SIGKILL at once.
 inline constexpr int stop_request = SIGUSR2;
 
-/// Runs one child, and ends all of its descendants when it is destroyed. It takes over this
-/// process's signals, so a process has only one.
+/// Runs children, and ends all of their descendants when it is destroyed. It takes over this
+/// process's signals, so a process has only one at a time.
 class Parent {
  public:
   /// Gets what was read, and at the end an empty text.
   using Reader = std::function<void(std::string_view)>;
 
-  explicit Parent(const Command& command);
+  explicit Parent(const std::vector<Command>& commands);
   Parent(const Parent&) = delete;
   Parent& operator=(const Parent&) = delete;
   ~Parent();
 
-  [[nodiscard]] pid_t child() const { return child_; }
-  /// `waitpid`'s status, once the child has ended and its streams are drained.
+  /// Those that are still running.
+  void signal_children(int number) const;
+  /// `waitpid`'s status, once a child has failed or all have ended, and the streams are drained.
   [[nodiscard]] std::optional<int> status() const { return status_; }
 
   void read_from(File stream, Reader reader);
@@ -44,7 +45,7 @@ class Parent {
   bool serve_streams(int milliseconds);
 
   File signals_;
-  pid_t child_ = 0;
+  std::vector<pid_t> children_;
   std::optional<int> status_;
   std::list<Stream> streams_;
 };

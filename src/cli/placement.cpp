@@ -25,9 +25,10 @@ int64_t count_machines(const Config& config, const std::vector<Host>& hosts, int
   const int64_t machines = config.integer("num_machines");
   if (machines <= available) return machines;
   if (hosts.empty() && allocated == 0) {
+    if (config.find("main_process_ip") != nullptr) return machines;
     fail(
-        "{} asks for {} machines. accel starts all ranks from one of them, so name them with "
-        "--mpirun_hostfile, or run inside a Slurm allocation.",
+        "{} asks for {} machines. Name them with --mpirun_hostfile, run inside a Slurm allocation, "
+        "or run accel launch on each with --main_process_ip and --machine_rank.",
         asked->origin.place, machines);
   }
   fail("{} asks for {} machines, but the {} has {}", asked->origin.place, machines,
@@ -39,6 +40,8 @@ int64_t ranks_asked_for(const Config& config, int64_t machines) {
   const Value* total = config.find("num_processes");
   const Value* each = config.find("nproc_per_node");
   const int64_t ranks = config.integer("num_processes");
+  if (total == nullptr && each == nullptr)
+    return std::ssize(split(config.text("gpu_ids"), ',')) * machines;
   if (each == nullptr || (total != nullptr && total->origin.level > each->origin.level)) {
     return ranks;
   }
@@ -50,11 +53,48 @@ int64_t ranks_asked_for(const Config& config, int64_t machines) {
   return product;
 }
 
+Starter choose_starter(const Config& config, const Placement& placement, bool is_allocated) {
+  const bool has_mpirun = !std::string_view(ACCEL_OPEN_MPI).empty();
+  const std::string transport = config.text("transport");
+  const bool is_reachable = placement.machines == 1 || !placement.hosts.empty() || is_allocated;
+  if (has_mpirun && transport != "store" && is_reachable) return Starter::Mpirun;
+  if (!placement.hosts.empty() || transport == "mpi") {
+    fail("{} needs {}",
+         config.find(transport == "mpi" ? "transport" : "mpirun_config.hostfile")->origin.place,
+         has_mpirun
+             ? "mpirun to start the ranks: a hostfile or Slurm, and a transport other than store"
+             : "an accel that was built with Open MPI");
+  }
+  if (placement.machines > 1 && config.find("main_process_ip") == nullptr) {
+    fail("a job on {} machines needs --main_process_ip, where the launchers' ranks meet",
+         placement.machines);
+  }
+  if (const int64_t port = config.integer("main_process_port");
+      placement.machines > 1 && (port < 1 || port > 65535)) {
+    fail("{} is {}, but several machines need a fixed port from 1 to 65535",
+         config.find("main_process_port")->origin.place, port);
+  }
+  return Starter::Own;
+}
+
+// Under srun, a task's number stands in.
+int64_t own_machine(const Config& config, const Environment& environment, int64_t machines) {
+  const bool is_set = config.integer("machine_rank") > 0;
+  const int64_t machine =
+      is_set ? config.integer("machine_rank") : discover_launch(environment).rank;
+  if (machine >= machines)
+    fail("this is machine {} of {}, but they are numbered from 0", machine, machines);
+  return machine;
+}
+
 // Under srun, Accelerate's scripts run one launcher per machine.
-bool leads_the_job(const Config& config, const Environment& environment, int64_t machines) {
+bool leads_the_job(const Config& config, const Environment& environment,
+                   const Placement& placement) {
+  const int64_t machines = placement.machines;
+  const bool each_leads = placement.starter == Starter::Own;
   const LaunchedAs outer = discover_launch(environment);
   if (outer.ranks > 1 && outer.launcher == "Slurm") {
-    if (outer.ranks == machines) return outer.rank == 0;
+    if (outer.ranks == machines) return each_leads || outer.rank == 0;
     fail(
         "srun started {} copies of accel launch for a job on {} machine(s). Start one per machine, "
         "with --ntasks-per-node=1, or start the program itself with srun --mpi=pmix.",
@@ -66,7 +106,7 @@ bool leads_the_job(const Config& config, const Environment& environment, int64_t
         "launcher.",
         outer.launcher, outer.rank, outer.ranks, outer.ranks);
   }
-  if (config.integer("machine_rank") > 0) {
+  if (!each_leads && config.integer("machine_rank") > 0) {
     fail("{} is not 0. Run accel launch only on machine 0, which starts the ranks of all machines.",
          config.find("machine_rank")->origin.place);
   }
@@ -81,7 +121,8 @@ Placement place_ranks(const Config& config, const Environment& environment) {
     placement.hosts = read_hostfile(file->text);
   }
   placement.machines = count_machines(config, placement.hosts, slurm_machines(environment));
-  placement.leads = leads_the_job(config, environment, placement.machines);
+  placement.starter = choose_starter(config, placement, slurm_machines(environment) > 0);
+  placement.leads = leads_the_job(config, environment, placement);
   const int64_t asked = ranks_asked_for(config, placement.machines);
   if (asked > 0 && config.find("num_machines") == nullptr) {
     placement.machines = std::min(placement.machines, asked);
@@ -104,6 +145,11 @@ Placement place_ranks(const Config& config, const Environment& environment) {
       placement.ranks % replicas != 0) {
     fail("{} asks for {} replicas, but the job has {} rank(s)",
          config.find("dp_replicate_size")->origin.place, replicas, placement.ranks);
+  }
+  if (placement.ranks == 1 && placement.hosts.empty()) placement.starter = Starter::None;
+  if (placement.starter == Starter::Own) {
+    placement.own_ranks = even_part(placement.ranks, placement.machines,
+                                    own_machine(config, environment, placement.machines));
   }
   if (placement.ranks == slots && config.find("nproc_per_node") == nullptr) return placement;
   for (int64_t index = 0; Host& host : placement.hosts) {

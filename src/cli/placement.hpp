@@ -1,12 +1,22 @@
 // How many ranks run where.
 #pragma once
 
+#include "base/integers.hpp"
 #include "cli/hostfile.hpp"
 #include "config/config.hpp"
 
 namespace accel::detail {
 
+enum class Starter : std::uint8_t {
+  None,    ///< The job is one process on this machine.
+  Mpirun,  ///< It starts the ranks of all machines.
+  Own,     ///< Each machine's launcher starts that machine's ranks, which meet in a store.
+};
+
 struct Placement {
+  Starter starter = Starter::Mpirun;
+  /// For `Starter::Own`: this machine's.
+  Range own_ranks{};
   int64_t ranks = 1;
   int64_t machines = 1;
   /// From a hostfile, with each one's ranks as its slots. Without one, several machines are

@@ -6,6 +6,7 @@
 
 #include "base/machine.hpp"
 #include "base/report.hpp"
+#include "base/sockets.hpp"
 #include "base/text.hpp"
 #include "cli/job_command.hpp"
 #include "cli/rank_output.hpp"
@@ -23,13 +24,14 @@ struct Seat {
 
 Seat find_seat(const Environment& environment) {
   const auto read = [&](const std::string& name, int64_t fallback) {
-    const auto found = environment.find("OMPI_COMM_WORLD_" + name);
+    const auto found = environment.find(name);
     return found == environment.end() ? fallback : parse_integer(found->second).value_or(fallback);
   };
-  return {.rank = read("RANK", 0),
-          .ranks = read("SIZE", 1),
-          .local_rank = read("LOCAL_RANK", 0),
-          .local_ranks = read("LOCAL_SIZE", 1)};
+  const bool own = environment.contains("ACCEL_RANKS");
+  return {.rank = read(own ? "ACCEL_RANK" : "OMPI_COMM_WORLD_RANK", 0),
+          .ranks = read(own ? "ACCEL_RANKS" : "OMPI_COMM_WORLD_SIZE", 1),
+          .local_rank = read(own ? "LOCAL_RANK" : "OMPI_COMM_WORLD_LOCAL_RANK", 0),
+          .local_ranks = read(own ? "LOCAL_WORLD_SIZE" : "OMPI_COMM_WORLD_LOCAL_SIZE", 1)};
 }
 
 void set_variables(Environment& environment, const Config& config, const Seat& seat) {
@@ -51,13 +53,11 @@ void set_variables(Environment& environment, const Config& config, const Seat& s
 }
 
 void report_failure(const Seat& seat, int status) {
-  std::array<char, 256> host{};
-  gethostname(host.data(), host.size() - 1);
   const std::string how = WIFSIGNALED(status)
                               ? fmt::format("was ended by signal {} ({})", WTERMSIG(status),
                                             strsignal(WTERMSIG(status)))
                               : fmt::format("exited with code {}", WEXITSTATUS(status));
-  write_all(STDERR_FILENO, fmt::format("accel: rank {} on {} {}\n", seat.rank, host.data(), how));
+  write_all(STDERR_FILENO, fmt::format("accel: rank {} on {} {}\n", seat.rank, host_name(), how));
 }
 
 bool is_order_to_abort(const signalfd_siginfo& signal, pid_t launcher) {
@@ -77,7 +77,7 @@ int watch(Parent& parent, const Seat& seat, pid_t launcher) {
     if (is_order_to_abort(*signal, launcher)) return 128 + SIGKILL;
     // The program is in this group, so it has had the terminal's signals itself.
     const bool typed = signal->ssi_code == SI_KERNEL;
-    if (!typed) kill(parent.child(), number == stop_request ? SIGTERM : number);
+    if (!typed) parent.signal_children(number == stop_request ? SIGTERM : number);
     stopping = stopping || typed || number == stop_request;
   }
 }
@@ -93,16 +93,16 @@ int stand_in_command(Words words) {
                   .death_signal = SIGTERM,
                   .own_session = true};
   command.words.insert(command.words.end(), words.begin(), words.end());
-  Parent parent(command);
+  Parent parent({command});
   for (;;) {
     const auto signal = parent.wait();
     if (const auto status = parent.status()) return exit_code_of(*status);
     // mpirun may start ranks from a thread that then ends, so a death signal would come too early.
     if (getppid() != launcher || (signal && is_order_to_abort(*signal, launcher))) {
-      kill(parent.child(), SIGTERM);
+      parent.signal_children(SIGTERM);
     } else if (signal) {
       const auto number = static_cast<int>(signal->ssi_signo);
-      kill(parent.child(), number == SIGTERM ? stop_request : number);
+      parent.signal_children(number == SIGTERM ? stop_request : number);
     }
   }
 }
@@ -120,7 +120,7 @@ int run_rank_command(Words words) {
   std::array relays{make_relay(config, STDOUT_FILENO, seat.rank, seat.local_rank),
                     make_relay(config, STDERR_FILENO, seat.rank, seat.local_rank)};
   command.streams = {-1, relays[0].writer.get(), relays[1].writer.get()};
-  Parent parent(command);
+  Parent parent({command});
   for (Relay& relay : relays) {
     relay.writer = File();
     if (relay.reader) parent.read_from(std::move(relay.source), relay.reader);

@@ -20,7 +20,9 @@ double difference_from_one_process(accel::Accelerator& accelerator) {
   const int64_t rows_per_update =
       batch_size * accelerator.num_processes() * accelerator.gradient_accumulation_steps();
   auto twin = make_model(0);
-  const auto inputs = torch::randn({updates * rows_per_update, 8}, torch::kDouble);
+  twin->to(accelerator.device());
+  const auto inputs =
+      torch::randn({updates * rows_per_update, 8}, torch::kDouble).to(accelerator.device());
   const auto loss_of = [](const torch::Tensor& output, const torch::Tensor& input) {
     return torch::mse_loss(output, input.sum(1, true).sin());
   };
@@ -56,9 +58,10 @@ int main() try {
   const double difference = difference_from_one_process(accelerator);
   const bool passed = difference < 1e-10;
   accelerator.on_main_process([&] {
-    fmt::print("{}: {} ranks over {} trained to within {:.1e} of one process\n",
+    fmt::print("{}: {} ranks over {} trained on {} to within {:.1e} of one process\n",
                passed ? "Passed" : "FAILED", accelerator.num_processes(),
-               accelerator.state().backend, difference);
+               accelerator.state().backend, c10::DeviceTypeName(accelerator.device().type(), true),
+               difference);
   });
   return passed ? 0 : 1;
 } catch (const std::exception& error) {

@@ -28,12 +28,12 @@ void relay_terminal(File& pipe) {
 // Takes a job through ever harder ways to end it.
 class Shutdown {
  public:
-  Shutdown(pid_t job, Seconds grace) : job_(job), patience_(grace) {}
+  Shutdown(const Parent& job, Seconds grace) : job_(job), patience_(grace) {}
 
   void escalate() {
     if (stage_ == 1) warn("the ranks have not ended, and are being killed");
     constexpr std::array signals{stop_request, SIGTERM, SIGKILL};
-    kill(job_, signals.at(std::min(stage_, signals.size() - 1)));
+    job_.signal_children(signals.at(std::min(stage_, signals.size() - 1)));
     if (stage_++ > 0) patience_ = Seconds(5);
     since_ = Clock::now();
   }
@@ -44,7 +44,7 @@ class Shutdown {
   [[nodiscard]] bool was_forced() const { return stage_ > 1; }
 
  private:
-  pid_t job_;
+  const Parent& job_;
   Seconds patience_;
   size_t stage_ = 0;
   Clock::time_point since_;
@@ -52,16 +52,16 @@ class Shutdown {
 
 }  // namespace
 
-int supervise(Command command, bool is_mpirun, Seconds grace) {
+Ending supervise(Command command, bool shares_terminal, Seconds grace) {
   Pipe input;
   Pipe errors;
-  if (is_mpirun) {
+  if (!shares_terminal) {
     // Signals for this process's group must not reach mpirun, which would allow no grace.
     command.own_session = true;
     command.streams = {isatty(STDIN_FILENO) != 0 ? input.reader.get() : -1, -1,
                        errors.writer.get()};
   }
-  Parent parent(command);
+  Parent parent({command});
   errors.writer = File();
   if (command.streams[0] < 0) input.writer = File();
   NoiseFilter filter;
@@ -72,24 +72,27 @@ int supervise(Command command, bool is_mpirun, Seconds grace) {
   };
   parent.read_from(std::move(errors.reader), show);
 
-  Shutdown shutdown(parent.child(), grace);
+  Shutdown shutdown(parent, grace);
   int cause = 0;
+  bool was_warned = false;
   for (;;) {
     const auto signal = parent.wait();
     if (const auto status = parent.status()) {
       const int code = exit_code_of(*status);
-      return cause != 0 && (code != 0 || shutdown.was_forced()) ? 128 + cause : code;
+      return {.exit_code = cause != 0 && (code != 0 || shutdown.was_forced()) ? 128 + cause : code,
+              .was_asked_for = was_warned};
     }
     if (Clock::now() - last_output > Seconds(1)) show({});
     relay_terminal(input.writer);
     shutdown.escalate_if_late();
     if (!signal) continue;
     const auto number = static_cast<int>(signal->ssi_signo);
+    was_warned = true;
     // A single rank shares the terminal, so it has had Ctrl-C itself, and may be a debugger.
     const bool typed = signal->ssi_code == SI_KERNEL && number != SIGHUP;
     if (number == SIGUSR1) {
-      kill(parent.child(), number);
-    } else if ((is_mpirun || !typed) && (!shutdown.has_begun() || number == SIGINT)) {
+      parent.signal_children(number);
+    } else if ((!shares_terminal || !typed) && (!shutdown.has_begun() || number == SIGINT)) {
       // Only a repeated Ctrl-C is impatience: `timeout`, for one, sends SIGTERM twice.
       cause = number;
       shutdown.escalate();

@@ -4,8 +4,14 @@
 
 namespace accel::detail {
 
-/// Runs a command from `job_command` to its end, and returns the exit code. When this process is
-/// told to stop, the ranks get SIGTERM, and are killed after `grace`.
-int supervise(Command command, bool is_mpirun, Seconds grace);
+struct Ending {
+  int exit_code = 0;
+  /// This process was told to stop, or warned by SIGUSR1.
+  bool was_asked_for = false;
+};
+
+/// Runs a command from `job_command` to its end. When this process is told to stop, the ranks get
+/// SIGTERM, and are killed after `grace`. A job that `shares_terminal` is one process.
+Ending supervise(Command command, bool shares_terminal, Seconds grace);
 
 }  // namespace accel::detail

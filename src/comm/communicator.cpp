@@ -4,8 +4,10 @@
 #include <ATen/ops/zeros.h>
 
 #include <algorithm>
+#include <numeric>
 
 #include "base/report.hpp"
+#include "comm/diagnosis.hpp"
 #include "torch_internals/tensors.hpp"
 
 namespace accel::detail {
@@ -31,29 +33,24 @@ std::string excerpt(std::string_view text, size_t position) {
                      text.substr(begin, end - begin), end < text.size() ? "..." : "");
 }
 
-std::string list_by_rank(const std::vector<std::string>& operations) {
-  std::vector<std::pair<std::string_view, std::vector<int>>> groups;
+std::string list_by_rank(const std::vector<std::string>& operations,
+                         const std::vector<std::string>& places, std::span<const int> job_ranks) {
   size_t first_difference = std::string::npos;
-  for (size_t rank = 0; rank < operations.size(); ++rank) {
-    const std::string& operation = operations[rank];
-    auto group =
-        std::ranges::find_if(groups, [&](auto& known) { return known.first == operation; });
-    if (group == groups.end()) group = groups.insert(group, {operation, {}});
-    group->second.push_back(static_cast<int>(rank));
+  for (const std::string& operation : operations) {
     if (operation == operations[0]) continue;
     const auto common = std::ranges::mismatch(operation, operations[0]).in1 - operation.begin();
     first_difference = std::min(first_difference, static_cast<size_t>(common));
   }
-  std::string text;
-  for (const auto& [operation, ranks] : groups) {
-    text += fmt::format("  {}: {}\n", describe_ranks(ranks), excerpt(operation, first_difference));
+  std::map<int, std::string> texts;
+  for (size_t rank = 0; rank < operations.size(); ++rank) {
+    texts[job_ranks[rank]] = excerpt(operations[rank], first_difference) + places[rank];
   }
-  return text;
+  return lines_by_rank(texts);
 }
 
 class SingleCommunicator final : public Communicator {
  public:
-  SingleCommunicator() : Communicator(0, 1) {}
+  SingleCommunicator() : Communicator(Membership()) {}
 
   [[nodiscard]] std::string transport() const override { return "none"; }
   void barrier() override {}
@@ -75,6 +72,12 @@ class SingleCommunicator final : public Communicator {
 };
 
 }  // namespace
+
+Membership Membership::of_job(int rank, int ranks, std::shared_ptr<Watch> watch) {
+  std::vector<int> all(ranks);
+  std::iota(all.begin(), all.end(), 0);  // NOLINT(*-use-ranges): not before C++23.
+  return {.rank = rank, .job_ranks = std::move(all), .watch = std::move(watch)};
+}
 
 std::shared_ptr<Communicator> make_single_communicator() {
   return std::make_shared<SingleCommunicator>();
@@ -99,20 +102,47 @@ at::Tensor Communicator::allocate(int64_t count, at::ScalarType dtype) {
   return at::zeros({count}, dtype);
 }
 
+void Communicator::average_rows(const at::Tensor& own, const at::Tensor& rows) {
+  all_reduce(rows, ReduceOp::Mean);
+  own.copy_(rows[rank()]);
+}
+
+Membership Communicator::split_membership(int color) {
+  Membership part{.job_ranks = {}, .watch = membership_.watch};
+  const auto colors = all_gather_number(color);
+  for (int other = 0; other < size(); ++other) {
+    if (other == rank()) part.rank = static_cast<int>(part.job_ranks.size());
+    if (colors[other] == color) part.job_ranks.push_back(membership_.job_ranks[other]);
+  }
+  return part;
+}
+
+void Communicator::require_in_step() const {
+  if (is_out_of_step_) fail("cannot go on: an earlier wait for the other ranks failed");
+}
+
+void Communicator::wait_for(const std::function<bool()>& ready, std::span<const int> awaited,
+                            const std::atomic<bool>* cancelled) {
+  require_in_step();
+  is_out_of_step_ = true;
+  watch().wait(ready, awaited, cancelled);
+  is_out_of_step_ = false;
+}
+
 void Communicator::stream(Pattern pattern, int64_t bytes, Fill fill, Take take) {
   constexpr int64_t staging_bytes = int64_t{4} << 20;
   constexpr int64_t least_per_row = int64_t{64} << 10;
-  const int64_t most = std::max(round_up(staging_bytes / size_, 64), least_per_row);
-  if (!staging_.defined()) staging_ = at::zeros({2, most * size_}, at::kByte);
+  const int64_t most = std::max(round_up(staging_bytes / size(), 64), least_per_row);
+  if (!staging_.defined()) staging_ = at::zeros({2, most * size()}, at::kByte);
   for (int64_t begin = 0; begin < bytes; begin += most) {
     const Range stretch{.begin = begin, .end = std::min(bytes, begin + most)};
-    const auto rows = staging_.narrow(1, 0, stretch.size() * size_).unflatten(1, {size_, -1});
+    const auto rows = staging_.narrow(1, 0, stretch.size() * size()).unflatten(1, {size(), -1});
     if (pattern == Pattern::AllGather) {
-      fill(rank_, stretch, rows[0][0]);
+      fill(rank(), stretch, rows[0][0]);
       all_gather(rows[1], rows[0][0]);
     } else {
-      for (int other = 0; other < size_; ++other) {
-        if (other != rank_) fill(other, stretch, rows[0][other]);
+      for (int other = 0; other < size(); ++other) {
+        if (other != rank()) fill(other, stretch, rows[0][other]);
       }
       all_to_all(rows[1], rows[0]);
     }
@@ -122,25 +152,29 @@ void Communicator::stream(Pattern pattern, int64_t bytes, Fill fill, Take take) 
 
 void Communicator::require_same(std::string_view operation, std::string_view remedy) {
   ++operations_;
-  if (size_ == 1) return;
+  if (size() == 1) return;
+  watch().note(name_of(operation));
   if (before_operation_) before_operation_();
   const int64_t own = fingerprint(operation);
-  if (std::ranges::count(all_gather_number(own), own) == size_) return;
+  const bool agree = std::ranges::count(all_gather_number(own), own) == size();
+  watch().note_meeting();
+  if (agree) return;
 
   const auto operations = all_gather_bytes(operation);
+  const auto places = all_gather_bytes(Whereabouts::now().text());
   const bool same_call = std::ranges::all_of(
       operations, [&](const auto& other) { return name_of(other) == name_of(operation); });
-  const auto message = fmt::format("{} (collective #{}) does not match across ranks\n{}{}",
-                                   name_of(operation), operations_, list_by_rank(operations),
-                                   same_call && !remedy.empty()
-                                       ? remedy
-                                       : "Every rank must make the same calls in the same order.");
+  const auto message = fmt::format(
+      "{} (collective #{}) does not match across ranks\n{}{}", name_of(operation), operations_,
+      list_by_rank(operations, places, membership_.job_ranks),
+      same_call && !remedy.empty() ? remedy
+                                   : "Every rank must make the same calls in the same order.");
   throw Mismatch(labelled(message), operations);
 }
 
 std::vector<int64_t> Communicator::all_gather_number(int64_t number) {
-  std::vector<int64_t> numbers(size_);
-  all_gather(at::from_blob(numbers.data(), {size_}, at::kLong),
+  std::vector<int64_t> numbers(size());
+  all_gather(at::from_blob(numbers.data(), {size()}, at::kLong),
              at::from_blob(&number, {1}, at::kLong));
   return numbers;
 }
@@ -155,7 +189,7 @@ std::vector<std::string> Communicator::all_gather_bytes(std::string_view bytes) 
   const auto longest = static_cast<size_t>(std::ranges::max(lengths));
   std::string padded(bytes);
   padded.resize(longest);
-  std::string whole(longest * size_, '\0');
+  std::string whole(longest * size(), '\0');
   all_gather(as_tensor(whole), as_tensor(padded));
   std::vector<std::string> parts;
   parts.reserve(lengths.size());

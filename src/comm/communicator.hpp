@@ -14,6 +14,7 @@
 #include <vector>
 
 #include "base/integers.hpp"
+#include "comm/watch.hpp"
 
 namespace accel::detail {
 
@@ -31,21 +32,35 @@ class Mismatch : public Error {
   std::shared_ptr<const std::vector<std::string>> operations;
 };
 
+/// A rank's place in a group.
+struct Membership {
+  int rank = 0;
+  /// Each member's rank in the job.
+  std::vector<int> job_ranks{0};
+  /// Null for a process on its own.
+  std::shared_ptr<Watch> watch{};
+
+  static Membership of_job(int rank, int ranks, std::shared_ptr<Watch> watch);
+};
+
 /// A group of ranks and the transport between them.
 ///
 /// Except for `send` and `receive`, all ranks make the same calls in the same order, with tensors
-/// of the same dtype and size; `require_same` checks that. Tensors are contiguous. Calls block, and
-/// throw `Error` when the other ranks do not arrive within the time-out. One thread at a time may
-/// use a communicator.
+/// of the same dtype and size; `require_same` checks that. Tensors are contiguous, and in host
+/// memory unless it is a communicator for GPUs. Calls block, and throw `Error` when another rank
+/// has left or does not arrive within the time-out. One thread at a time may use a communicator.
 class Communicator {
  public:
-  Communicator(int rank, int size) : rank_(rank), size_(size) {}
+  explicit Communicator(Membership membership) : membership_(std::move(membership)) {}
   Communicator(const Communicator&) = delete;
   Communicator& operator=(const Communicator&) = delete;
   virtual ~Communicator() = default;
 
-  [[nodiscard]] int rank() const { return rank_; }
-  [[nodiscard]] int size() const { return size_; }
+  [[nodiscard]] int rank() const { return membership_.rank; }
+  [[nodiscard]] int size() const { return static_cast<int>(membership_.job_ranks.size()); }
+  [[nodiscard]] const Membership& membership() const { return membership_; }
+  /// Only a process on its own has none.
+  [[nodiscard]] Watch& watch() const { return *membership_.watch; }
 
   /// For people: "none", "MPI", "shared windows" and so on.
   [[nodiscard]] virtual std::string transport() const = 0;
@@ -53,8 +68,12 @@ class Communicator {
   virtual void barrier() = 0;
 
   /// Reduces in place. All ranks get the same bits, and so does a rerun. Takes integers (but not
-  /// for `Mean`) and real floating types; 16-bit ones are added up in float32.
+  /// for `Mean`) and real floating types; 16-bit ones are added up in float32, except by NCCL.
   virtual void all_reduce(const at::Tensor& tensor, ReduceOp op) = 0;
+
+  /// `rows` has `size()` rows of real numbers, and is overwritten. `own` gets the ranks' mean of
+  /// this rank's row.
+  virtual void average_rows(const at::Tensor& own, const at::Tensor& rows);
 
   virtual void broadcast(const at::Tensor& tensor, int root) = 0;
 
@@ -94,6 +113,9 @@ class Communicator {
   /// Whether ranks are on several hosts, so that a reduction mostly waits for the network.
   [[nodiscard]] virtual bool spans_hosts() const { return false; }
 
+  /// Whether a GPU's tensors move while the host goes on.
+  [[nodiscard]] virtual bool queues_work() const { return false; }
+
   /// Whether another thread may use a `split` of this communicator at the same time.
   [[nodiscard]] virtual bool allows_threads() const { return true; }
 
@@ -117,9 +139,17 @@ class Communicator {
   std::vector<int64_t> all_gather_number(int64_t number);
   double all_reduce_number(double number, ReduceOp op);
 
+ protected:
+  /// Collective. That of the group which `split` makes.
+  Membership split_membership(int color);
+  /// Waits through the watch. After a failure it refuses to, since the ranks are out of step.
+  void wait_for(const std::function<bool()>& ready, std::span<const int> awaited,
+                const std::atomic<bool>* cancelled);
+  void require_in_step() const;
+
  private:
-  int rank_;
-  int size_;
+  Membership membership_;
+  bool is_out_of_step_ = false;
   int64_t operations_ = 0;
   std::function<void()> before_operation_;
   at::Tensor staging_;

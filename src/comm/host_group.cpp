@@ -13,12 +13,10 @@ constexpr uint32_t polls_per_progress = 256;
 
 }  // namespace
 
-std::unique_ptr<HostGroup> HostGroup::create(std::shared_ptr<MpiTransport> ranks, int job_rank,
-                                             Seconds timeout) {
+std::unique_ptr<HostGroup> HostGroup::create(std::shared_ptr<HostTransport> ranks) {
   std::unique_ptr<HostGroup> group(new HostGroup);
   group->ranks_ = std::move(ranks);
-  group->timeout_ = timeout;
-  group->job_ranks_ = group->ranks_->all_gather_number(job_rank);
+
   group->counters_ = group->allocate(group->size() * counter_spacing);
   return group->counters_ ? std::move(group) : nullptr;
 }
@@ -39,16 +37,12 @@ void HostGroup::barrier() {
     while (arrived < size() && arrivals(arrived).load() >= count) ++arrived;
     return arrived == size();
   };
-  const WaitResult result = wait_until(all_arrived, timeout_, &cancelled_);
-  if (result == WaitResult::Ready) return;
-  if (result == WaitResult::Cancelled) fail("a reduction was cancelled");
-  cancelled_ = true;  // This rank is now one barrier ahead for good.
-  std::vector<int> absent;
-  for (int other = 0; other < size(); ++other) {
-    if (arrivals(other).load() < count) absent.push_back(static_cast<int>(job_ranks_[other]));
+  try {
+    ranks_->watch().wait(all_arrived, ranks_->membership().job_ranks, &cancelled_);
+  } catch (const Error&) {
+    cancelled_ = true;  // This rank is now one barrier ahead for good.
+    throw;
   }
-  fail("waited {:g} s for {} on this host. If that is only slow, raise the timeout option.",
-       timeout_.count(), describe_ranks(absent));
 }
 
 void HostGroup::exchange(void* whole, const void* part, size_t bytes) {

@@ -3,8 +3,7 @@
 #include <atomic>
 #include <memory>
 
-#include "base/waiting.hpp"
-#include "comm/mpi_communicator.hpp"
+#include "comm/host_transport.hpp"
 #include "comm/shared_segment.hpp"
 
 namespace accel::detail {
@@ -12,9 +11,8 @@ namespace accel::detail {
 /// The ranks of one host, which can share memory. Its calls are collective among them.
 class HostGroup {
  public:
-  /// Null on all of `ranks` if they cannot share memory. `job_rank` names this rank in errors.
-  static std::unique_ptr<HostGroup> create(std::shared_ptr<MpiTransport> ranks, int job_rank,
-                                           Seconds timeout);
+  /// Null on all of `ranks` if they cannot share memory.
+  static std::unique_ptr<HostGroup> create(std::shared_ptr<HostTransport> ranks);
 
   [[nodiscard]] int rank() const { return ranks_->rank(); }
   [[nodiscard]] int size() const { return ranks_->size(); }
@@ -38,10 +36,9 @@ class HostGroup {
   HostGroup() = default;
   [[nodiscard]] std::atomic_ref<uint64_t> arrivals(int rank) const;
 
-  std::shared_ptr<MpiTransport> ranks_;
+  std::shared_ptr<HostTransport> ranks_;
   std::shared_ptr<SharedSegment> counters_;
-  std::vector<int64_t> job_ranks_;
-  Seconds timeout_{};
+
   std::atomic<bool> cancelled_ = false;
 };
 

@@ -28,6 +28,8 @@ std::string signature(std::string_view call, const Leaves& leaves,
     for (const int64_t size : tensor->sizes()) sizes.push_back(std::to_string(size));
     if (const auto dim = free_dim ? wrap_dim(*tensor, *free_dim) : std::nullopt) sizes[*dim] = "*";
     text += fmt::format(", {}[{}]", dtype_name(tensor->scalar_type()), fmt::join(sizes, ", "));
+    // A GPU's tensors take another transport.
+    if (!tensor->is_cpu()) text += " on " + c10::DeviceTypeName(tensor->device().type(), true);
   }
   return leaves.structure == "T" ? text : fmt::format("{} in {}", text, leaves.structure);
 }
@@ -118,7 +120,9 @@ void average_in_place(Communicator& ranks, const std::vector<at::Tensor>& tensor
   for (const at::Tensor& tensor : tensors) {
     if (tensor.numel() == 0) continue;
     const auto real = tensor.is_complex() ? at::view_as_real(untracked(tensor)) : untracked(tensor);
-    if (bytes >= message_bytes || (!batch.empty() && batch[0].dtype() != real.dtype())) send();
+    if (bytes >= message_bytes ||
+        (!batch.empty() && !batch[0].options().type_equal(real.options())))
+      send();
     bytes += batch.emplace_back(real).nbytes();
   }
   send();
@@ -164,7 +168,7 @@ void pad_across_processes(Communicator& ranks, const Leaves& leaves, const Paddi
   }
 }
 
-void copy_from_first_rank(Communicator& ranks, const std::vector<at::Tensor>& tensors) {
+void copy_from_rank(Communicator& ranks, int root, const std::vector<at::Tensor>& tensors) {
   if (ranks.size() == 1) return;
   constexpr size_t message_bytes = size_t{16} << 20;
   for (size_t first = 0; first < tensors.size();) {
@@ -178,8 +182,8 @@ void copy_from_first_rank(Communicator& ranks, const std::vector<at::Tensor>& te
     }
     if (parts.empty()) continue;
     const auto message = parts.size() == 1 ? parts[0] : at::cat(parts);
-    ranks.broadcast(message, 0);
-    if (ranks.rank() == 0) continue;
+    ranks.broadcast(message, root);
+    if (ranks.rank() == root) continue;
     int64_t offset = 0;
     for (size_t index = 0; index < parts.size(); offset += parts[index++].numel()) {
       // The message is not aligned for every dtype, so values come back through their own part.

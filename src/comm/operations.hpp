@@ -28,9 +28,9 @@ struct Padding {
 };
 void pad_across_processes(Communicator& ranks, const Leaves& leaves, const Padding& padding);
 
-/// Overwrites the tensors with rank 0's, in few messages and without bumping their versions. The
+/// Overwrites the tensors with `root`'s, in few messages and without bumping their versions. The
 /// caller has checked that the ranks' lists match.
-void copy_from_first_rank(Communicator& ranks, const std::vector<at::Tensor>& tensors);
+void copy_from_rank(Communicator& ranks, int root, const std::vector<at::Tensor>& tensors);
 
 /// Overwrites floating tensors with their mean over the ranks, in the same way.
 void average_in_place(Communicator& ranks, const std::vector<at::Tensor>& tensors);

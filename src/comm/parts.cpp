@@ -5,6 +5,7 @@
 
 #include <algorithm>
 
+#include "comm/packed_parts.hpp"
 #include "torch_internals/cpu_loops.hpp"
 
 namespace accel::detail {
@@ -108,7 +109,8 @@ void average(const Slice& slice, std::span<const at::Tensor> rows, int own) {
 
 }  // namespace
 
-void gather_parts(Communicator& ranks, std::span<const PartedTensor> tensors) {
+void gather_parts(Communicator& ranks, std::span<const PartedTensor> tensors, c10::Device device) {
+  if (!device.is_cpu()) return gather_packed(ranks, tensors, device);
   const Layout layout(tensors, ranks.size());
   const auto fill = [&](int /*destination*/, Range stretch, const at::Tensor& row) {
     layout.for_each_slice(ranks.rank(), stretch,
@@ -127,7 +129,8 @@ void gather_parts(Communicator& ranks, std::span<const PartedTensor> tensors) {
   ranks.stream(Communicator::Pattern::AllGather, layout.bytes(), fill, take);
 }
 
-void reduce_parts(Communicator& ranks, std::span<const PartedTensor> tensors) {
+void reduce_parts(Communicator& ranks, std::span<const PartedTensor> tensors, c10::Device device) {
+  if (!device.is_cpu()) return reduce_packed(ranks, tensors, device);
   const Layout layout(tensors, ranks.size());
   const auto fill = [&](int destination, Range stretch, const at::Tensor& row) {
     layout.for_each_slice(destination, stretch, [&](const Slice& slice) {

@@ -1,5 +1,6 @@
 // Collectives on tensors of which each rank owns a part: `even_part` of its elements. A whole list
-// travels as one stream, so small tensors cost no message of their own.
+// travels as one stream, so small tensors cost no message of their own. All ranks name the same
+// device, through which it travels. If that is a GPU, the tensors may also be in host memory.
 #pragma once
 
 #include <span>
@@ -21,10 +22,10 @@ struct PartedTensor {
 
 /// Fills each `whole` from the ranks' parts. A rank that leaves it undefined only sends. `part` may
 /// be a view of `whole`.
-void gather_parts(Communicator& ranks, std::span<const PartedTensor> tensors);
+void gather_parts(Communicator& ranks, std::span<const PartedTensor> tensors, c10::Device device);
 
 /// Gives each `part` the mean over the ranks of its elements of `whole`. An undefined `whole`
 /// counts as zeros. The order of the sum is fixed, and 16-bit values are added up in float32.
-void reduce_parts(Communicator& ranks, std::span<const PartedTensor> tensors);
+void reduce_parts(Communicator& ranks, std::span<const PartedTensor> tensors, c10::Device device);
 
 }  // namespace accel::detail

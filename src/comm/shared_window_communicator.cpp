@@ -26,7 +26,7 @@ constexpr int64_t turn_bytes = int64_t{512} << 10;
 class SharedWindowCommunicator final : public Communicator {
  public:
   struct Parts {
-    std::shared_ptr<MpiTransport> mpi;
+    std::shared_ptr<HostTransport> base;
     int host = 0;
     std::unique_ptr<HostGroup> local;
     std::shared_ptr<SharedSegment> scratch;
@@ -37,28 +37,29 @@ class SharedWindowCommunicator final : public Communicator {
   };
 
   explicit SharedWindowCommunicator(Parts parts)
-      : Communicator(parts.mpi->rank(), parts.mpi->size()), parts_(std::move(parts)) {}
+      : Communicator(parts.base->membership()), parts_(std::move(parts)) {}
 
   [[nodiscard]] std::string transport() const override {
-    return spans_hosts() ? "shared windows within hosts, MPI between them" : "shared windows";
+    if (!spans_hosts()) return "shared windows";
+    return fmt::format("shared windows within hosts, {} between them", parts_.base->transport());
   }
   [[nodiscard]] bool spans_hosts() const override { return parts_.across_hosts != nullptr; }
-  [[nodiscard]] bool allows_threads() const override { return parts_.mpi->allows_threads(); }
+  [[nodiscard]] bool allows_threads() const override { return parts_.base->allows_threads(); }
   HostGroup* host_group() override { return parts_.local.get(); }
 
-  void barrier() override { parts_.mpi->barrier(); }
+  void barrier() override { parts_.base->barrier(); }
   void broadcast(const at::Tensor& tensor, int root) override {
-    parts_.mpi->broadcast(tensor, root);
+    parts_.base->broadcast(tensor, root);
   }
   void all_gather(const at::Tensor& whole, const at::Tensor& part) override {
     // Every operation opens with one of these, twice in a training step.
     if (!spans_hosts() && part.nbytes() > 0 && part.nbytes() <= HostGroup::most_exchanged_bytes) {
       return parts_.local->exchange(whole.data_ptr(), part.data_ptr(), part.nbytes());
     }
-    parts_.mpi->all_gather(whole, part);
+    parts_.base->all_gather(whole, part);
   }
   void all_to_all(const at::Tensor& received, const at::Tensor& sent) override {
-    parts_.mpi->all_to_all(received, sent);
+    parts_.base->all_to_all(received, sent);
   }
   void stream(Pattern pattern, int64_t bytes, Fill fill, Take take) override {
     if (!spans_hosts() && !std::exchange(asked_for_mailboxes_, true)) {
@@ -85,17 +86,17 @@ class SharedWindowCommunicator final : public Communicator {
     }
   }
   void send(const at::Tensor& tensor, int destination) override {
-    parts_.mpi->send(tensor, destination);
+    parts_.base->send(tensor, destination);
   }
   void receive(const at::Tensor& tensor, int source) override {
-    parts_.mpi->receive(tensor, source);
+    parts_.base->receive(tensor, source);
   }
   std::shared_ptr<Communicator> split(int color) override {
-    return make_shared_window_communicator(parts_.mpi->split_mpi(color), parts_.host);
+    return make_shared_window_communicator(parts_.base->split_transport(color), parts_.host);
   }
 
   void cancel() override {
-    parts_.mpi->cancel();
+    parts_.base->cancel();
     parts_.local->cancel();
     if (spans_hosts()) parts_.across_hosts->cancel();
   }
@@ -105,7 +106,7 @@ class SharedWindowCommunicator final : public Communicator {
     const int64_t stride = round_up(std::max<int64_t>(bytes, 1), page_bytes);
     const auto segment = parts_.local->allocate(stride * parts_.local->size());
     // All hosts must cut a reduction into the same pieces, so one host's shortage counts for all.
-    if (parts_.mpi->all_reduce_number(segment ? 1 : 0, ReduceOp::Min) == 0) {
+    if (parts_.base->all_reduce_number(segment ? 1 : 0, ReduceOp::Min) == 0) {
       shortage_(
           fmt::format("could not get {} MiB of shared memory per rank, so reductions take "
                       "an extra copy",
@@ -194,22 +195,22 @@ class SharedWindowCommunicator final : public Communicator {
 
 }  // namespace
 
-std::shared_ptr<Communicator> make_shared_window_communicator(std::shared_ptr<MpiTransport> mpi,
+std::shared_ptr<Communicator> make_shared_window_communicator(std::shared_ptr<HostTransport> base,
                                                               int host) {
   std::map<int64_t, int> host_sizes;
-  for (const int64_t other : mpi->all_gather_number(host)) ++host_sizes[other];
-  if (std::ssize(host_sizes) == mpi->size()) return mpi;
+  for (const int64_t other : base->all_gather_number(host)) ++host_sizes[other];
+  if (std::ssize(host_sizes) == base->size()) return base;
 
   SharedWindowCommunicator::Parts parts;
   parts.host = host;
-  parts.local = HostGroup::create(mpi->split_mpi(host), mpi->rank(), mpi->timeout());
+  parts.local = HostGroup::create(base->split_transport(host));
   if (parts.local) parts.scratch = parts.local->allocate(scratch_bytes * parts.local->size());
-  if (mpi->all_reduce_number(parts.scratch ? 1 : 0, ReduceOp::Min) == 0) return mpi;
+  if (base->all_reduce_number(parts.scratch ? 1 : 0, ReduceOp::Min) == 0) return base;
 
-  parts.lanes = mpi->size();
+  parts.lanes = base->size();
   for (const auto& [other, size] : host_sizes) parts.lanes = std::min(parts.lanes, size);
-  if (host_sizes.size() > 1) parts.across_hosts = mpi->split(parts.local->rank());
-  parts.mpi = std::move(mpi);
+  if (host_sizes.size() > 1) parts.across_hosts = base->split(parts.local->rank());
+  parts.base = std::move(base);
   return std::make_shared<SharedWindowCommunicator>(std::move(parts));
 }
 

@@ -68,6 +68,14 @@ void combine_parts(const SharedWindow& window, Range elements, ReduceOp op, doub
                              [&] { combine_as<scalar_t>(window, elements, op, factor, target); });
 }
 
+void combine_rows(const at::Tensor& rows, ReduceOp op) {
+  const SharedWindow parts{.first = static_cast<std::byte*>(rows.data_ptr()),
+                           .stride = rows.size(1) * rows.element_size(),
+                           .parts = static_cast<int>(rows.size(0)),
+                           .dtype = rows.scalar_type()};
+  combine_parts(parts, {.end = rows.size(1)}, op, op == ReduceOp::Mean ? 1.0 / parts.parts : 1, 0);
+}
+
 void spread_part(const SharedWindow& window, Range elements, int source) {
   const size_t bytes = elements.size() * c10::elementSize(window.dtype);
   for (int rank = 0; rank < window.parts; ++rank) {

@@ -28,6 +28,9 @@ struct SharedWindow {
 void combine_parts(const SharedWindow& window, Range elements, ReduceOp op, double factor,
                    int target);
 
+/// Reduces the rows of a contiguous matrix in host memory into its first.
+void combine_rows(const at::Tensor& rows, ReduceOp op);
+
 /// Copies `elements` of part `source` to all other parts.
 void spread_part(const SharedWindow& window, Range elements, int source);
 

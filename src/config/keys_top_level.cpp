@@ -16,9 +16,15 @@ Section training() {
              "Rank 0's buffers are broadcast when a window closes"),
       effect(Positive, "bucket_cap_mb=25", "The most gradient data in one reduction, in MiB"),
       effect(Boolean, "overlap_communication",
-             "Traffic runs beside computation; by default only between hosts")
+             "Traffic runs beside computation; by default over NCCL and between hosts")
           .unset_by("auto"),
-      effect(Choice, "transport=auto", "`mpi` does without shared memory").among("auto mpi"),
+      effect(Choice, "transport=auto", "`mpi` does without shared memory, and `store` without MPI")
+          .among("auto mpi store"),
+      effect(Choice, "device=auto", "By default GPUs where there are some")
+          .among("auto cpu cuda=gpu"),
+      effect(List, "gpu_ids", "The GPUs for each machine's ranks, in their order; by default all")
+          .unset_by("all"),
+      effect(Switch, "debug=false", "Checks that replicas are identical and gradients finite"),
       effect(Positive, "timeout=1800", "Seconds that a rank waits for the others before it throws"),
       effect(Whole, "seed", "Seeds LibTorch when the `Accelerator` is made"),
       effect(Choice, "mixed_precision=no", "The type in which prepared models compute")
@@ -60,6 +66,8 @@ Section training() {
           .among("BACKWARD_PRE BACKWARD_POST NO_PREFETCH"),
       effect(Boolean, "forward_prefetch",
              "Forward gathers the next unit early; by default if traffic overlaps"),
+      effect(Boolean, "offload_optimizer=false offload_params=false",
+             "Shards are kept and updated in host memory"),
       effect(Text, "project_dir=.", "Numbered checkpoints go to its folder `checkpoints`"),
       effect(Count, "total_limit", "How many of them are kept; by default all"),
       effect(Boolean, "save_on_each_node=false", "For hosts that do not share a disk"),
@@ -69,31 +77,38 @@ Section training() {
       effect(Boolean, "async_save=false", "Training goes on while a checkpoint is written"),
       refusal(Count, "tp_size=1", "tensor parallelism"),
       refusal(Count, "pp_size=1", "pipeline parallelism"),
-      refusal(Boolean, "offload_optimizer=false offload_params=false", "offloading"),
+
   };
   for (Row& row : rows) row.reaches_ranks = true;
   return {.title = "Training", .rows = rows};
 }
 
 Section launching() {
-  constexpr std::string_view mpirun_connects = "mpirun connects the ranks";
+  constexpr std::string_view fixed_machines =
+      "a job has a fixed set of machines, which meet at `main_process_ip`";
   return {
       .title = "Launching",
       .rows = {
           effect(Choice, "distributed_type",
-                 "Chooses the sections that apply. `MULTI_GPU` needs `use_cpu`")
+                 "Chooses the sections that apply. `MULTI_CPU` and `MULTI_GPU` choose the `device`")
               .among("NO=false=off MULTI_CPU MULTI_GPU FSDP DEEPSPEED MEGATRON_LM MULTI_NPU "
                      "MULTI_MLU MULTI_SDAA MULTI_MUSA MULTI_XPU MULTI_HPU MULTI_NEURON MPS XLA=TPU "
                      "DATA_PARALLEL MODEL_PARALLEL")
               .refusing("MULTI_NPU MULTI_MLU MULTI_SDAA MULTI_MUSA MULTI_XPU MULTI_HPU "
                         "MULTI_NEURON MPS XLA DATA_PARALLEL MODEL_PARALLEL",
                         "a back end for that device or service"),
-          effect(Switch, "use_cpu=false", "Runs a `MULTI_GPU` job on CPU ranks").also("cpu"),
+          effect(Switch, "use_cpu=false", "Sets `device` to `cpu`, whatever the `distributed_type`")
+              .also("cpu"),
           effect(Count, "num_processes", "Ranks over all machines").unset_by("-1"),
           effect(Count, "nproc_per_node", "Ranks on each machine"),
           effect(Count, "num_machines", "By default all of the hostfile or Slurm allocation, or 1")
               .also("nnodes"),
-          effect(Whole, "machine_rank=0", "Machine 0 starts all ranks").also("node_rank"),
+          effect(Whole, "machine_rank=0", "This machine's number, where each runs a launcher")
+              .also("node_rank"),
+          effect(Text, "main_process_ip", "Machine 0's address, where each runs a launcher")
+              .also("master_addr"),
+          effect(Whole, "main_process_port=29500", "Its port. Other jobs find a free one")
+              .also("master_port"),
           effect(Count, "num_cpu_threads_per_process",
                  "By default `OMP_NUM_THREADS`, or else an even share of the cores"),
           effect(Switch, "enable_cpu_affinity=false", "Binds each rank to its share of the cores"),
@@ -105,12 +120,9 @@ Section launching() {
                  "Seconds between SIGTERM and SIGKILL for the ranks"),
           effect(Switch, "quiet=false", "Hides notices"),
           sets(Boolean, "fp16", "mixed_precision", "true:fp16 false:"),
-          notice(Switch, "debug=false", "collectives are always checked"),
-          notice(List, "gpu_ids=all", "ranks run on CPUs"),
-          notice(Text, "main_process_ip", mpirun_connects).also("master_addr"),
-          notice(Whole, "main_process_port=29500", mpirun_connects).also("master_port"),
-          notice(Text, "rdzv_backend=static rdzv_conf rdzv_endpoint rdzv_id", mpirun_connects),
-          notice(Switch, "same_network=false standalone=false", mpirun_connects),
+
+          notice(Text, "rdzv_backend=static rdzv_conf rdzv_endpoint rdzv_id", fixed_machines),
+          notice(Switch, "same_network=false standalone=false", fixed_machines),
           notice(Positive, "monitor_interval=0.1", "a rank's end is noticed at once"),
           notice(Switch, "use_parallelism_config=false", "sizes apply whenever they are given"),
           notice(Switch, "no_python=false", "programs are always started directly"),

@@ -3,6 +3,7 @@
 #include <cmath>
 #include <set>
 
+#include "base/build.hpp"
 #include "base/report.hpp"
 #include "base/text.hpp"
 #include "config/files.hpp"
@@ -86,6 +87,16 @@ void translate_deepspeed_scale(Config& config) {
   if (is_fixed) config.set(key_named("scaler_dynamic"), "false", origin);
 }
 
+// Before `reconcile`, whose MULTI_CPU only stands for several ranks.
+void translate_device(Config& config) {
+  const std::string type = config.text("distributed_type");
+  const bool use_cpu = config.is_true("use_cpu");
+  if (!use_cpu && type != "MULTI_CPU" && type != "MULTI_GPU") return;
+  Origin origin = config.find(use_cpu ? "use_cpu" : "distributed_type")->origin;
+  origin.is_translated = true;
+  config.set(key_named("device"), use_cpu || type == "MULTI_CPU" ? "cpu" : "cuda", origin);
+}
+
 void reconcile(Config& config) {
   const auto forbid = [&](std::string_view one, std::string_view other, std::string_view why) {
     const Value* first = config.find(one);
@@ -99,7 +110,8 @@ void reconcile(Config& config) {
   const int64_t ranks = config.integer("num_processes");
   const int64_t machines = config.integer("num_machines");
   if (type == "NO" && ranks > 1) {
-    forbid("num_processes", "distributed_type", "NO means one process. Use MULTI_CPU.");
+    forbid("num_processes", "distributed_type",
+           "NO means one process. Use MULTI_CPU or MULTI_GPU.");
     const Origin asked = config.find("num_processes")->origin;
     if (asked.level > config.find("distributed_type")->origin.level) {
       config.set(key_named("distributed_type"), "MULTI_CPU", asked);
@@ -145,15 +157,16 @@ Resolved resolve(const Arguments& arguments, const Environment& environment) {
   read_files(config, arguments, environment);
   translate_keys(config);
   translate_deepspeed_scale(config);
+  translate_device(config);
   reconcile(config);
   check_ranges(config);
   config.check();
 
   auto refusals = config.refusals();
-  if (config.text("distributed_type") == "MULTI_GPU" && !config.is_true("use_cpu")) {
+  if (config.text("device") == "cuda" && !built_with_cuda()) {
     refusals.push_back(fmt::format(
-        "{} asks for MULTI_GPU, but accel lacks a GPU back end. Add --cpu to run on CPU ranks.",
-        config.find("distributed_type")->origin.place));
+        "{} asks for GPUs, but this accel was built without CUDA. Add --cpu to run on CPU ranks.",
+        config.find("device")->origin.place));
   }
   return {.config = config, .notices = find_notices(config), .refusals = refusals};
 }

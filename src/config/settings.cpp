@@ -35,6 +35,14 @@ std::optional<bool> boolean_of(const Config& config, std::string_view id) {
   return config.find(id) == nullptr ? std::nullopt : std::optional(config.is_true(id));
 }
 
+// Anything else becomes -1.
+std::vector<int64_t> numbers_of(const Config& config, std::string_view id) {
+  std::vector<int64_t> numbers;
+  for (const auto& item : split(config.text(id), ','))
+    numbers.push_back(parse_integer(item).value_or(-1));
+  return numbers;
+}
+
 void read_options(Config& config, const Options& options) {
   const auto take = [&](std::string_view id, const auto& option) {
     if (!option) return;
@@ -80,6 +88,10 @@ void read_options(Config& config, const Options& options) {
   take("save_on_each_node", options.save_on_each_node);
   take("state_dict_type", options.state_dict_type);
   take("async_save", options.async_save);
+  if (options.cpu) take("device", std::optional(*options.cpu ? DeviceKind::Cpu : DeviceKind::Auto));
+  take("offload_params", options.offload_params);
+  take("offload_optimizer", options.offload_optimizer);
+  take("debug", options.debug);
 }
 
 // The launcher cannot check these, since the program may still supply the missing half.
@@ -95,6 +107,11 @@ void check_combinations(Config& config) {
       config.add_error(fmt::format("{} is {}, but {} is NO_SHARD", size->origin.place, size->text,
                                    config.find(strategy)->origin.place));
     }
+  }
+  for (const char* id : {"offload_params", "offload_optimizer"}) {
+    if (!config.is_true(id) || config.text("sharding_strategy") != "NO_SHARD") continue;
+    config.add_error(fmt::format("{} moves shards to host memory, so it needs a sharding_strategy",
+                                 config.find(id)->origin.place));
   }
   if (config.text("comm_hook") != "no" && config.text("sharding_strategy") != "NO_SHARD") {
     config.add_error(fmt::format("{} compresses whole gradients, so it needs NO_SHARD, not {}",
@@ -115,7 +132,8 @@ bool is_regular_expression(const std::string& text) {
 std::string describe(const Config& config) {
   std::vector<std::string> values;
   for (const Key& key : all_keys()) {
-    const bool may_differ = key.id == "timeout" || key.id == "seed" || key.id == "project_dir";
+    constexpr std::array own{"timeout", "seed", "project_dir", "device", "gpu_ids"};
+    const bool may_differ = std::ranges::count(own, key.id) > 0;
     if (!key.row->reaches_ranks || may_differ) continue;
     values.push_back(fmt::format("{}={}", key.id, config.text(key.id)));
   }
@@ -144,7 +162,8 @@ ShardingSettings sharding_of(const Config& config, const Options& options) {
                 .min_num_params = config.integer("min_num_params"),
                 .is_unit = options.is_unit,
                 .ignored_modules = config.text("ignored_modules")},
-      .forward_prefetch = boolean_of(config, "forward_prefetch")};
+      .forward_prefetch = boolean_of(config, "forward_prefetch"),
+      .offloads = config.is_true("offload_params") || config.is_true("offload_optimizer")};
   if (config.find("backward_prefetch") != nullptr) {
     sharding.backward_prefetch = choice_of<BackwardPrefetch>(config, "backward_prefetch");
   }
@@ -230,10 +249,10 @@ void check_ranges(Config& config) {
   require("scaler_backoff_factor", config.number("scaler_backoff_factor") < 1, "below 1");
   require("ignored_modules", is_regular_expression(config.text("ignored_modules")),
           "a regular expression");
-  require("no_recompute_segments",
-          std::ranges::all_of(split(config.text("no_recompute_segments"), ','),
-                              [](const auto& item) { return parse_integer(item) >= 0; }),
-          "a list of whole numbers from 0");
+  for (const char* id : {"no_recompute_segments", "gpu_ids"}) {
+    require(id, std::ranges::all_of(numbers_of(config, id), [](int64_t item) { return item >= 0; }),
+            "a list of whole numbers from 0");
+  }
 }
 
 Settings resolve_settings(const Options& options, const Environment& environment) {
@@ -257,17 +276,19 @@ Settings resolve_settings(const Options& options, const Environment& environment
                     .amp_level = choice_of<AmpLevel>(config, "amp_level"),
                     .scaler = scaler_of(config),
                     .activation_checkpointing = boolean_of(config, "activation_checkpointing"),
+                    .no_recompute_segments = numbers_of(config, "no_recompute_segments"),
                     .sync_batch_norm = config.is_true("sync_batch_norm"),
                     .comm_hook = choice_of<DDPCommunicationHookType>(config, "comm_hook"),
                     .power_sgd_rank = config.integer("power_sgd_rank"),
                     .power_sgd_start = config.integer("power_sgd_start"),
                     .sharding = sharding_of(config, options),
                     .checkpoints = checkpoints_of(config, options),
+                    .device = {.kind = choice_of<DeviceKind>(config, "device"),
+                               .gpu_ids = numbers_of(config, "gpu_ids")},
+                    .debug = config.is_true("debug"),
                     .description = describe(config)};
   if (config.find("seed") != nullptr) settings.seed = config.integer("seed");
-  for (const auto& item : split(config.text("no_recompute_segments"), ',')) {
-    settings.no_recompute_segments.push_back(parse_integer(item).value_or(0));
-  }
+
   return settings;
 }
 

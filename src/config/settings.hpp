@@ -12,6 +12,14 @@ namespace accel::detail {
 
 class Config;
 
+enum class DeviceKind : std::uint8_t { Auto, Cpu, Cuda };
+
+struct DeviceSettings {
+  DeviceKind kind{};
+  /// Empty for all.
+  std::vector<int64_t> gpu_ids{};
+};
+
 struct ScalerSettings {
   bool enabled = false;
   double init_scale = 1;
@@ -40,6 +48,7 @@ struct ShardingSettings {
   UnitSettings units{};
   std::optional<BackwardPrefetch> backward_prefetch{};
   std::optional<bool> forward_prefetch{};
+  bool offloads = false;
 };
 
 struct CheckpointSettings {
@@ -79,6 +88,8 @@ struct Settings {
   int64_t power_sgd_start = 0;
   ShardingSettings sharding{};
   CheckpointSettings checkpoints{};
+  DeviceSettings device{};
+  bool debug = false;
 
   /// Everything that ranks must agree on.
   std::string description{};

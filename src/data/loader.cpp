@@ -228,9 +228,9 @@ Pass::Course Loader::open_course() {
                          .builds = {.begin = own, .end = dispatches() ? ranks.size() : own + 1},
                          .endless = is_pre_sharded() && tail == Tail::Pad};
     prefetcher = std::make_unique<Prefetcher>(
-        is_stream() ? stream_rounds(std::move(request))
-                    : indexed_rounds(std::move(request), std::move(order.indices),
-                                     mix_seed(own_seed(), epoch_)),
+        with_uploads(is_stream() ? stream_rounds(std::move(request))
+                                 : indexed_rounds(std::move(request), std::move(order.indices),
+                                                  mix_seed(own_seed(), epoch_))),
         options_.num_workers, options_.num_workers * options_.prefetch_factor);
   }
   std::unique_ptr<Feed> feed;
@@ -246,9 +246,22 @@ Pass::Course Loader::open_course() {
           .may_be_uneven = tail == Tail::Keep && ranks.size() > 1 && !known_even};
 }
 
+Rounds Loader::with_uploads(Rounds rounds) const {
+  if (!context_.upload || options_.num_workers == 0) return rounds;
+  return [rounds = std::move(rounds), upload = *context_.upload, leaves = source_.leaves] {
+    auto round = rounds();
+    if (!round) return round;
+    round->build = [build = std::move(round->build), upload, leaves] {
+      auto batches = build();
+      if (batches.front()) upload.start(leaves(batches.front()));  // Any others are dispatched.
+      return batches;
+    };
+    return round;
+  };
+}
+
 void Loader::place(const Erased& batch) const {
-  if (!context_.device) return;
-  for (at::Tensor* tensor : source_.leaves(batch).tensors) *tensor = tensor->to(*context_.device);
+  if (context_.upload) context_.upload->finish(source_.leaves(batch));
 }
 
 LoaderHandle::LoaderHandle(Source source, DataLoaderOptions options)

@@ -7,13 +7,14 @@
 #include "comm/communicator.hpp"
 #include "data/order.hpp"
 #include "data/pass.hpp"
+#include "data/upload.hpp"
 
 namespace accel::detail {
 
 /// What a prepared loader knows of the job.
 struct LoaderContext {
   std::shared_ptr<Communicator> ranks = make_single_communicator();
-  std::optional<c10::Device> device{};
+  std::optional<Upload> upload{};
   std::shared_ptr<ActivePasses> passes{};
 };
 
@@ -68,6 +69,8 @@ class Loader : public std::enable_shared_from_this<Loader> {
   [[nodiscard]] BatchPlan plan_for(const Order& order) const;
   [[nodiscard]] std::optional<BatchPlan> whole_plan() const;
   void agree_on_size();
+  /// Has whoever builds a batch also start its copy to the device.
+  [[nodiscard]] Rounds with_uploads(Rounds rounds) const;
   [[nodiscard]] int64_t first_place(const BatchPlan& plan) const;
 
   Source source_;

@@ -52,6 +52,9 @@ class PowerSgd {
     std::vector<at::Tensor> matrices;
     std::vector<at::Tensor> lefts;
     for (size_t index = 0; index < compressed.size(); ++index) {
+      // A checkpoint loads them into host memory.
+      for (auto* kept : {&state.errors, &state.rights})
+        (*kept)[index] = (*kept)[index].to(compressed[index].device());
       compressed[index].add_(state.errors[index], bucket.loss_scale() / state.loss_scale);
       matrices.push_back(compressed[index].flatten(1));
       lefts.push_back(matrices[index].mm(state.rights[index]));

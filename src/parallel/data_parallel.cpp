@@ -76,7 +76,7 @@ void DataParallel::accumulate_gradients(const std::function<void()>& backward, b
 }
 
 void DataParallel::reduce_gradients(const std::function<void()>& backward, double loss_scale) {
-  if (gradient_ranks().size() == 1) {
+  if (gradient_ranks().size() == 1 && !sharding_) {
     backward();
     for (Parameter* parameter : parameters()) parameter->touched = false;
     return;
@@ -127,15 +127,16 @@ void DataParallel::broadcast_buffers() {
   if (buffers.empty()) return;
   ranks_->require_same(fmt::format("the broadcast of buffers, {} bytes", bytes),
                        "Keep buffers the same size on all ranks, or set broadcast_buffers=false.");
-  copy_from_first_rank(*ranks_, buffers);
+  copy_from_rank(*ranks_, 0, buffers);
 }
 
 bool DataParallel::has_local_gradients() {
   return std::ranges::any_of(parameters(), [&](const Parameter* parameter) {
     if (parameter->sharded) return parameter->sharded->has_whole_gradient();
     // One process has no slots to compare with.
-    return gradient_ranks().size() == 1 ? parameter->touched && parameter->weight.grad().defined()
-                                        : parameter->has_local_gradient();
+    return gradient_ranks().size() == 1 && !sharding_
+               ? parameter->touched && parameter->weight.grad().defined()
+               : parameter->has_local_gradient();
   });
 }
 

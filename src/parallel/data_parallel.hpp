@@ -25,7 +25,7 @@ class DataParallel {
   DataParallel(const Job& job, const Settings& settings);
 
   /// Collective. Check that all ranks hold the same tensors, and give those that are not registered
-  /// yet rank 0's values. A model's are then sharded or lowered as the settings say.
+  /// yet rank 0's values, on the device. A model's are then sharded or lowered as the settings say.
   std::shared_ptr<Replica> add_model(const ModelTensors& model);
   std::shared_ptr<Replica> add_optimizer(const NamedTensors& weights);
 
@@ -82,7 +82,7 @@ class DataParallel {
   [[nodiscard]] Communicator& gradient_ranks() const { return is_local_ ? *alone_ : *ranks_; }
   [[nodiscard]] c10::Device device() const { return device_; }
   [[nodiscard]] GradientReducer& reducer() const { return *reducer_; }
-  /// Null if the shard axis has one rank.
+  /// Null if no weight is kept as a shard.
   [[nodiscard]] Sharding* sharding() const { return sharding_.get(); }
 
  private:

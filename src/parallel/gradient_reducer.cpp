@@ -1,7 +1,7 @@
 #include "parallel/gradient_reducer.hpp"
 
 #include <ATen/ops/from_blob.h>
-#include <ATen/ops/view_as_real.h>
+#include <ATen/ops/zeros.h>
 
 #include <algorithm>
 #include <map>
@@ -36,7 +36,7 @@ GradientReducer::GradientReducer(std::shared_ptr<Communicator> ranks, Settings s
     : ranks_(std::move(ranks)), traffic_(ranks_), settings_(settings) {
   if (!settings_.overlap) return;
   traffic_ = ranks_->split(0);
-  background_ = std::make_unique<BackgroundQueue>(traffic_);
+  background_ = std::make_unique<BackgroundQueue>(traffic_, settings_.device);
 }
 
 void GradientReducer::set_hook(CommHook hook) {
@@ -61,7 +61,7 @@ void GradientReducer::begin(Replicas replicas, double loss_scale) {
   loss_scale_ = loss_scale;
   replicas_ = std::move(replicas);
   for_each_parameter(replicas_, [](Parameter& parameter) { parameter.sent = false; });
-  if (!background_) return;
+  if (!settings_.overlap) return;
 
   // Ranks must start the same buckets before they can know what the others used, so they go by what
   // they agreed on in the last two reductions. A wrong guess costs time, not correctness.
@@ -171,7 +171,9 @@ void GradientReducer::reduce_rest(Replica& replica, std::span<const Usage> usage
     const bool unreduced = any_member(&Usage::unreduced);
     if (unreduced) {
       for (Parameter* member : bucket->members) member->fill_slot();
-      averaging (*bucket)(*traffic_);
+      // A hook's state must stay on one stream.
+      const bool on_side = background_ && !settings_.device.is_cpu();
+      on_side ? background_->start(averaging(*bucket)).get() : averaging (*bucket)(*traffic_);
     }
     const bool took_part = unreduced || std::ranges::count(started, bucket.get()) > 0;
     const bool needed = took_part && any_member(&Usage::has_gradient);
@@ -200,7 +202,10 @@ void GradientReducer::add_buckets(Replica& replica, const std::vector<Parameter*
     for (const Parameter* member : members) sizes.push_back(member->weight.numel() * width);
     const BucketPlan plan =
         plan_buckets(sizes, settings_.bucket_bytes / item_bytes, alignment_bytes / item_bytes);
-    const auto memory = traffic_->allocate(plan.total, real_dtype);
+    const auto memory =
+        settings_.device.is_cpu()
+            ? traffic_->allocate(plan.total, real_dtype)
+            : at::zeros({plan.total}, at::dtype(real_dtype).device(settings_.device));
 
     for (const auto& planned : plan.buckets) {
       Bucket& bucket = *replica.buckets.emplace_back(std::make_unique<Bucket>());

@@ -27,6 +27,7 @@ class GradientReducer {
   struct Settings {
     int64_t bucket_bytes = 0;
     bool overlap = false;
+    c10::Device device = c10::kCPU;
   };
 
   /// Collective.
@@ -46,6 +47,9 @@ class GradientReducer {
 
   /// Averages buckets in place of a plain reduction. Not while a reduction is under way.
   void set_hook(CommHook hook);
+
+  /// Not while a reduction is under way, and on all ranks alike.
+  void stop_overlapping() { settings_.overlap = false; }
 
   /// Buckets that were started during backward so far.
   [[nodiscard]] int64_t overlapped_buckets() const { return overlapped_buckets_; }
@@ -67,7 +71,7 @@ class GradientReducer {
                    const std::vector<Bucket*>& started);
 
   std::shared_ptr<Communicator> ranks_;
-  std::shared_ptr<Communicator> traffic_;  // With overlap, a second communicator for the thread.
+  std::shared_ptr<Communicator> traffic_;  // With overlap, a second communicator.
   Settings settings_;
   std::shared_ptr<CommHook> hook_;
   double loss_scale_ = 1;

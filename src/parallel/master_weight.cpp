@@ -59,8 +59,9 @@ void MasterWeight::overwrite(const at::Tensor& values) const { untracked(master_
 
 void take_changes(const at::Tensor& master, const at::Tensor& rounded) {
   const auto expected = master.to(rounded.dtype());
-  if (master.is_cpu() && expected.equal(rounded)) return;
-  master.copy_(at::where(expected == rounded, master, rounded));
+  const auto actual = rounded.to(master.device());
+  if (master.is_cpu() && expected.equal(actual)) return;
+  master.copy_(at::where(expected == actual, master, actual));
 }
 
 std::unordered_set<void*> find_lowerable(const ModelTensors& model) {

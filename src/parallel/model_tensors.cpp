@@ -2,6 +2,7 @@
 
 #include <torch/csrc/jit/api/module.h>
 #include <torch/nn/module.h>
+#include <torch/nn/modules/rnn.h>
 
 namespace accel::detail {
 namespace {
@@ -13,6 +14,14 @@ NamedTensors from_script(const List& list) {
     if (item.value.defined()) tensors.emplace_back(item.name, item.value);
   }
   return tensors;
+}
+
+// cuDNN wants a recurrent layer's weights in one block, and otherwise copies them in each call.
+void flatten_recurrent_weights(torch::nn::Module& module) {
+  if (auto* rnn = module.as<torch::nn::RNN>()) rnn->flatten_parameters();
+  if (auto* gru = module.as<torch::nn::GRU>()) gru->flatten_parameters();
+  if (auto* lstm = module.as<torch::nn::LSTM>()) lstm->flatten_parameters();
+  for (const auto& child : module.children()) flatten_recurrent_weights(*child);
 }
 
 }  // namespace
@@ -30,7 +39,9 @@ ModelTensors tensors_of(const torch::nn::Module& module) {
   return {.identity = &module,
           .parameters = module.named_parameters().pairs(),
           .buffers = [buffers = module.named_buffers().pairs()] { return buffers; },
-          .modules = std::move(modules)};
+          .modules = std::move(modules),
+          .after_move =
+              [&module] { flatten_recurrent_weights(const_cast<torch::nn::Module&>(module)); }};
 }
 
 ModelTensors tensors_of(const torch::jit::Module& module) {

@@ -6,7 +6,7 @@
 #include "base/report.hpp"
 #include "comm/operations.hpp"
 #include "parallel/data_parallel.hpp"
-#include "torch_internals/storage_guard.hpp"
+#include "parallel/device_move.hpp"
 #include "torch_internals/tensors.hpp"
 
 namespace accel::detail {
@@ -14,11 +14,19 @@ namespace {
 
 constexpr int64_t mebibyte = 1 << 20;
 
-GradientReducer::Settings reducer_settings(Communicator& ranks, const Settings& settings) {
+// On one host's CPUs, backward and the traffic would only take turns on the same cores. A copy
+// through host memory holds up the thread that launches a GPU's work.
+bool gains_by_overlap(const Communicator& ranks, c10::Device device) {
+  return device.is_cpu() ? ranks.spans_hosts() : ranks.queues_work();
+}
+
+GradientReducer::Settings reducer_settings(Communicator& ranks, const Settings& settings,
+                                           c10::Device device) {
   constexpr double largest_cap = 1e9;  // Keeps "no limit" within an integer.
-  // On one host, backward and the reduction would only take turns on the same cores.
-  bool overlap = settings.overlap_communication.value_or(ranks.spans_hosts()) && ranks.size() > 1;
-  if (overlap && ranks.all_reduce_number(ranks.allows_threads() ? 1 : 0, ReduceOp::Min) == 0) {
+  bool overlap =
+      settings.overlap_communication.value_or(gains_by_overlap(ranks, device)) && ranks.size() > 1;
+  if (overlap && device.is_cpu() &&
+      ranks.all_reduce_number(ranks.allows_threads() ? 1 : 0, ReduceOp::Min) == 0) {
     if (settings.overlap_communication) {
       fail(
           "overlap_communication needs MPI_THREAD_MULTIPLE. Ask for it in MPI_Init_thread(), or "
@@ -28,21 +36,27 @@ GradientReducer::Settings reducer_settings(Communicator& ranks, const Settings& 
   }
   return {.bucket_bytes =
               static_cast<int64_t>(std::min(settings.bucket_cap_mb, largest_cap) * mebibyte),
-          .overlap = overlap};
+          .overlap = overlap,
+          .device = device};
 }
 
-Sharding::Settings sharding_settings(const Communicator& shard_ranks, const Settings& settings,
+Sharding::Settings sharding_settings(const Job& job, const Settings& settings,
                                      GradientReducer::Settings traffic) {
   const int stage = zero_stage(settings.sharding.strategy);
-  const bool is_remote = shard_ranks.spans_hosts();
-  const bool overlap = traffic.overlap && settings.overlap_communication.value_or(is_remote);
+  const Communicator& ranks = *job.shard_ranks;
+  const bool is_remote = ranks.spans_hosts() || !traffic.device.is_cpu();
+  const bool overlap =
+      traffic.overlap && ranks.size() > 1 &&
+      settings.overlap_communication.value_or(gains_by_overlap(ranks, traffic.device));
   // Autocast would keep its copies of gathered weights in the graph, which undoes the sharding.
   const bool lowers = stage == 3 || settings.amp_level == AmpLevel::O2;
   return {
       .stage = stage,
+      .shard_device = job.shard_device,
       .low_precision = lowers ? dtype_of(settings.mixed_precision) : std::nullopt,
       .overlap = overlap,
-      // On one host there is little latency to hide, and a gradient is best sent from the cache.
+      // On one host's CPUs there is little latency to hide, and a gradient is best sent from the
+      // cache.
       .bucket_bytes = is_remote ? traffic.bucket_bytes : std::min(traffic.bucket_bytes, mebibyte),
       .prefetch = {.forward_prefetch = settings.sharding.forward_prefetch.value_or(overlap),
                    .backward_prefetch = settings.sharding.backward_prefetch.value_or(
@@ -52,7 +66,7 @@ Sharding::Settings sharding_settings(const Communicator& shard_ranks, const Sett
 // Checks tensors as they come, and describes them for the ranks to compare.
 struct Intake {
   void take(const std::string& name, const at::Tensor& tensor) {
-    if (tensor.device() != device || tensor.layout() != at::kStrided) {
+    if ((tensor.device() != device && !tensor.is_cpu()) || tensor.layout() != at::kStrided) {
       fail("{} needs dense tensors on {}, but {} is a {} tensor on {}", call, device.str(), name,
            c10::str(tensor.layout()), tensor.device().str());
     }
@@ -87,18 +101,22 @@ struct Intake {
 
 DataParallel::DataParallel(const Job& job, const Settings& settings)
     : ranks_(job.world), device_(job.state.device) {
-  const auto traffic = reducer_settings(*ranks_, settings);
-  reducer_ = std::make_shared<GradientReducer>(ranks_, traffic);
+  const auto traffic = reducer_settings(*ranks_, settings, device_);
+  auto of_replicas = traffic;
+  // Ranks would not launch buckets and gathers in one order, without which NCCL can deadlock.
+  if (job.shard_ranks && !device_.is_cpu()) of_replicas.overlap = false;
+  reducer_ = std::make_shared<GradientReducer>(ranks_, of_replicas);
   if (settings.amp_level == AmpLevel::O2) low_precision_ = dtype_of(settings.mixed_precision);
   if (settings.sharding.strategy != ShardingStrategy::NO_SHARD) {
     planner_.emplace(settings.sharding.units);
   }
   if (!job.shard_ranks) return;
   sharding_ = std::make_unique<Sharding>(ranks_, job.shard_ranks, device_,
-                                         sharding_settings(*job.shard_ranks, settings, traffic));
+                                         sharding_settings(job, settings, traffic));
   if (job.replicate_ranks->size() == 1) return;
   shard_reducer_ = std::make_unique<GradientReducer>(
-      job.replicate_ranks, GradientReducer::Settings{.bucket_bytes = traffic.bucket_bytes});
+      job.replicate_ranks,
+      GradientReducer::Settings{.bucket_bytes = traffic.bucket_bytes, .device = job.shard_device});
 }
 
 Replicas DataParallel::release_from_optimizers(const ModelTensors& model) {
@@ -123,6 +141,7 @@ std::shared_ptr<Replica> DataParallel::add_model(const ModelTensors& model) {
   const Replicas optimizers = sharding_ ? release_from_optimizers(model) : Replicas();
   auto replica = add("prepare(model)", model.parameters, &model);
   for (const auto& optimizer : optimizers) optimizer->owners.push_back(replica);
+  if (!low_precision_ && !sharding_ && !device_.is_cpu()) model.after_move();
   if (!low_precision_) return replica;
   const at::ScalarType dtype = *low_precision_;
   const auto lowerable = find_lowerable(model);
@@ -175,8 +194,9 @@ std::shared_ptr<Replica> DataParallel::add(std::string_view call, const NamedTen
   }
 
   ranks_->require_same(intake.signature, "Build the same model on all ranks.");
-  for (const at::Tensor& tensor : intake.replicated) make_plain(tensor);
-  copy_from_first_rank(*ranks_, intake.replicated);
+  DeviceMove to_device(device_, model);
+  for (const at::Tensor& tensor : intake.replicated) to_device(tensor);
+  copy_from_rank(*ranks_, 0, intake.replicated);
   if (model != nullptr && !intake.unit_of.empty()) sharding_->shard(*replica, *model, plan);
   replicas_.push_back(replica);
   return replica;

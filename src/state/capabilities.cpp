@@ -3,12 +3,15 @@
 #include <ATen/ops/ones.h>
 #include <torch/version.h>
 
+#include "device/gpus.hpp"
+
 namespace accel {
 namespace {
 
 bool can_multiply(at::ScalarType dtype) {
   try {
-    const auto matrix = at::ones({2, 2}, dtype);
+    const auto matrix =
+        at::ones({2, 2}, at::dtype(dtype).device(is_cuda_available() ? at::kCUDA : at::kCPU));
     return matrix.mm(matrix).sum().item<double>() == 8;
   } catch (const c10::Error&) {
     return false;
@@ -17,10 +20,12 @@ bool can_multiply(at::ScalarType dtype) {
 
 }  // namespace
 
-// accel has only a CPU back end, whatever LibTorch itself could reach.
-bool is_cuda_available() { return false; }
-bool is_nccl_available() { return false; }
-bool is_mpi_available() { return true; }
+bool is_cuda_available() {
+  return detail::built_in_gpus() != nullptr && detail::built_in_gpus()->count() > 0;
+}
+
+// A build with CUDA always has NCCL.
+bool is_nccl_available() { return is_cuda_available(); }
 
 bool is_bf16_available() { return can_multiply(at::kBFloat16); }
 bool is_fp16_available() { return can_multiply(at::kHalf); }

@@ -22,6 +22,7 @@ constexpr std::array launchers{
     Launcher{"Open MPI", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", true},
     Launcher{"MVAPICH", "MV2_COMM_WORLD_RANK", "MV2_COMM_WORLD_SIZE", true},
     Launcher{"MPICH or Intel MPI", "PMI_RANK", "PMI_SIZE", true},
+    Launcher{own_launcher, "ACCEL_RANK", "ACCEL_RANKS", false},
     Launcher{"torchrun", "RANK", "WORLD_SIZE", false},
     Launcher{"Slurm", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS", true},
 };

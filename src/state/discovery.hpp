@@ -7,6 +7,9 @@
 
 namespace accel::detail {
 
+/// `accel launch`, where it starts ranks without mpirun.
+inline constexpr std::string_view own_launcher = "accel launch";
+
 struct LaunchedAs {
   std::string_view launcher = "no launcher";
   /// Whether the launcher can connect ranks through MPI. torchrun cannot.

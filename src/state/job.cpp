@@ -6,42 +6,13 @@
 
 #include "base/machine.hpp"
 #include "base/report.hpp"
-#include "comm/mpi_communicator.hpp"
-#include "comm/mpi_runtime.hpp"
 #include "comm/shared_window_communicator.hpp"
-#include "state/discovery.hpp"
+#include "state/connection.hpp"
+#include "state/devices.hpp"
+#include "torch_internals/streams.hpp"
 
 namespace accel::detail {
 namespace {
-
-// Null for a process on its own.
-std::shared_ptr<MpiTransport> connect(const Settings& settings, const Environment& environment,
-                                      std::optional<int> lent_communicator) {
-  if (lent_communicator) {
-    if (!mpi_is_running())
-      fail("a communicator was lent, but MPI is not running. Call MPI_Init().");
-    return make_mpi_communicator(lent_communicator, settings.timeout);
-  }
-  const LaunchedAs launch = discover_launch(environment);
-  if (launch.ranks == 1 && !mpi_is_running()) return nullptr;
-
-  const auto remedy =
-      fmt::format("Start the job with: accel launch --num_processes {} PROGRAM", launch.ranks);
-  if (!launch.serves_mpi && !mpi_is_running()) {
-    fail("{} started this process as rank {} of {}, but CPU ranks connect through MPI. {}",
-         launch.launcher, launch.rank, launch.ranks, remedy);
-  }
-  start_mpi();
-  auto mpi = make_mpi_communicator(std::nullopt, settings.timeout);
-  if (mpi->size() < launch.ranks) {
-    fail(
-        "{} started this process as rank {} of {}, but MPI connects only {}: that launcher does "
-        "not match the MPI library that accel was built with. {} (under Slurm, try srun "
-        "--mpi=pmix)",
-        launch.launcher, launch.rank, launch.ranks, mpi->size(), remedy);
-  }
-  return mpi;
-}
 
 // LibTorch gives every process all cores, and ranks that share them then run many times slower.
 void share_cores(int ranks_on_host, const Environment& environment) {
@@ -50,38 +21,73 @@ void share_cores(int ranks_on_host, const Environment& environment) {
   if (at::get_num_threads() > share) at::set_num_threads(share);
 }
 
+void take_gpu(AcceleratorState& state, const Settings& settings) {
+  const int index = choose_gpu(settings.device, gpus()->count(), state.local_process_index);
+  state.device = c10::Device(gpus()->type(), static_cast<c10::DeviceIndex>(index));
+  select_device(state.device);
+}
+
+Job work_alone(const Settings& settings, bool on_gpus) {
+  choose_shard_size(settings.sharding, {0});
+  Job job;
+  job.world = make_single_communicator();
+  if (on_gpus) take_gpu(job.state, settings);
+  return job;
+}
+
+Job work_together(const Settings& settings, const Environment& environment,
+                  const StoreConnection& connection, bool on_gpus) {
+  HostTransport& ranks = *connection.transport;
+  set_reporting_rank(ranks.rank());
+  ranks.require_same(
+      fmt::format("Accelerator(), on {} with {}", on_gpus ? "GPUs" : "CPUs", settings.description),
+      "Give all ranks the same options and kind of device.");
+  const auto hosts = ranks.all_gather_number(ranks.host());
+  const int shards = choose_shard_size(settings.sharding, hosts);
+  const auto replicated = on_gpus ? DistributedType::MULTI_GPU : DistributedType::MULTI_CPU;
+  Job job;
+  job.host = ranks.host();
+  job.state.distributed_type = shards > 1 ? DistributedType::FSDP : replicated;
+  job.state.num_processes = ranks.size();
+  job.state.process_index = ranks.rank();
+  job.state.local_process_index =
+      static_cast<int>(std::count(hosts.begin(), hosts.begin() + ranks.rank(), ranks.host()));
+  job.state.mesh = Mesh({1, ranks.size() / shards, shards, 1}, ranks.rank(), ranks.size());
+  share_cores(static_cast<int>(std::ranges::count(hosts, ranks.host())), environment);
+
+  job.world = settings.transport == Transport::Mpi
+                  ? connection.transport
+                  : make_shared_window_communicator(connection.transport, ranks.host());
+  if (on_gpus) {
+    take_gpu(job.state, settings);
+    job.world = connect_gpus(job.world, connection.store, job.state.device, environment);
+  } else if (connection.store && ranks.spans_hosts()) {
+    OneTimeWarning()(
+        "without MPI, CPU ranks on several hosts send all gradients through rank 0's store. For "
+        "speed, launch with --mpirun_hostfile.");
+  }
+  return job;
+}
+
 }  // namespace
 
 Job join_job(const Settings& settings, const Environment& environment,
              std::optional<int> lent_communicator) {
   set_reporting_rank(std::nullopt);
-  const auto mpi = connect(settings, environment, lent_communicator);
-  Job job;
-  if (!mpi || mpi->size() == 1) {
-    choose_shard_size(settings.sharding, {0});
-    job.world = make_single_communicator();
-  } else {
-    set_reporting_rank(mpi->rank());
-    mpi->require_same("Accelerator(), " + settings.description, "Give all ranks the same options.");
-    const auto hosts = mpi->all_gather_number(mpi->host());
-    const int shards = choose_shard_size(settings.sharding, hosts);
-    job.state.distributed_type = shards > 1 ? DistributedType::FSDP : DistributedType::MULTI_CPU;
-    job.host = mpi->host();
-    job.state.num_processes = mpi->size();
-    job.state.process_index = mpi->rank();
-    job.state.local_process_index =
-        static_cast<int>(std::count(hosts.begin(), hosts.begin() + mpi->rank(), mpi->host()));
-    job.state.mesh = Mesh({1, mpi->size() / shards, shards, 1}, mpi->rank(), mpi->size());
-    share_cores(static_cast<int>(std::ranges::count(hosts, mpi->host())), environment);
-    job.world = settings.transport == Transport::Mpi
-                    ? mpi
-                    : make_shared_window_communicator(mpi, mpi->host());
-    if (shards > 1) {
-      job.shard_ranks = job.world->split(job.state.mesh.coordinate(Axis::Replicate));
-      job.replicate_ranks = shards == mpi->size()
-                                ? make_single_communicator()
-                                : job.world->split(job.state.mesh.coordinate(Axis::Shard));
-    }
+  const bool on_gpus = runs_on_gpus(settings.device, gpus());
+  const auto connection = connect_hosts(settings, environment, lent_communicator, on_gpus);
+  Job job = connection.transport && connection.transport->size() > 1
+                ? work_together(settings, environment, connection, on_gpus)
+                : work_alone(settings, on_gpus);
+  const Mesh& mesh = job.state.mesh;
+  job.shard_device = settings.sharding.offloads ? c10::kCPU : job.state.device;
+  if (mesh.size(Axis::Shard) > 1 || job.shard_device != job.state.device) {
+    const auto neighbours = [&](Axis along, Axis other) {
+      return mesh.size(along) == 1 ? make_single_communicator()
+                                   : job.world->split(mesh.coordinate(other));
+    };
+    job.shard_ranks = neighbours(Axis::Shard, Axis::Replicate);
+    job.replicate_ranks = neighbours(Axis::Replicate, Axis::Shard);
   }
   job.state.mixed_precision = settings.mixed_precision;
   job.state.backend = job.world->transport();

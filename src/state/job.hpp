@@ -16,15 +16,17 @@ struct Job {
   AcceleratorState state;
   /// Equal for the ranks of one host.
   int64_t host = 0;
+  /// Where shards are kept: the device, or under offloading host memory.
+  c10::Device shard_device = c10::kCPU;
   std::shared_ptr<Communicator> world;
-  /// This rank's neighbours along each axis. Both are null unless the shard axis is longer than 1.
+  /// This rank's neighbours along each axis. Both are null unless weights are kept as shards: the
+  /// shard axis is longer than 1, or they are offloaded.
   std::shared_ptr<Communicator> shard_ranks;
   std::shared_ptr<Communicator> replicate_ranks;
 };
 
-/// Connects to the other ranks: those of the lent MPI communicator if there is one, else those that
-/// the launcher or the host program's MPI started. Throws if there should be others and they cannot
-/// be reached. A process on its own does not start MPI.
+/// Chooses the device and connects to the other ranks. Throws if there should be others and they
+/// cannot be reached. A process on its own does not start MPI.
 Job join_job(const Settings& settings, const Environment& environment,
              std::optional<int> lent_communicator);
 

@@ -3,14 +3,13 @@
 #include <accel/accelerator.hpp>
 
 #include <dlfcn.h>
-#include <netinet/in.h>
-#include <sys/socket.h>
 
 #include <cstring>
 
 #include "base/environment.hpp"
 #include "base/process.hpp"
 #include "base/report.hpp"
+#include "base/sockets.hpp"
 #include "base/text.hpp"
 #include "state/discovery.hpp"
 #include "torch_internals/tensors.hpp"
@@ -55,19 +54,7 @@ RunResult launch(int num_processes, const std::vector<std::string>& arguments,
   return run(command, options);
 }
 
-int free_port() {
-  const detail::File socket(::socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0));
-  sockaddr_in address{};
-  address.sin_family = AF_INET;
-  address.sin_addr.s_addr = htonl(INADDR_LOOPBACK);
-  socklen_t length = sizeof address;
-  auto* generic = reinterpret_cast<sockaddr*>(&address);
-  if (bind(socket.get(), generic, length) != 0 ||
-      getsockname(socket.get(), generic, &length) != 0) {
-    detail::fail("cannot find a free port: {}", std::strerror(errno));
-  }
-  return ntohs(address.sin_port);
-}
+int free_port() { return detail::bind_loopback(0).port; }
 
 }  // namespace accel::testing
 

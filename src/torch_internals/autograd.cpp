@@ -30,6 +30,15 @@ struct EngineWithHooks final : Engine {
     return newest != nullptr ? std::make_unique<Hooks>() : nullptr;
   }
 
+  // LibTorch starts the threads for devices once per process, so a second engine would have none.
+  torch::autograd::variable_list execute(const torch::autograd::edge_list& roots,
+                                         const torch::autograd::variable_list& inputs,
+                                         bool keep_graph, bool create_graph, bool accumulate_grad,
+                                         const torch::autograd::edge_list& outputs) override {
+    return get_base_engine().execute(roots, inputs, keep_graph, create_graph, accumulate_grad,
+                                     outputs);
+  }
+
   static Engine& instance() {
     static auto* const engine = new EngineWithHooks;  // Its threads may outlive static objects.
     return *engine;
@@ -52,9 +61,13 @@ void install_engine() {
 SavedTensorScope::SavedTensorScope(Pack pack) : pack_(std::move(pack)), outer_(newest) {
   install_engine();
   newest = this;
+  c10::AutogradState::get_tls_state().set_multithreading_enabled(false);
 }
 
-SavedTensorScope::~SavedTensorScope() { newest = outer_; }
+SavedTensorScope::~SavedTensorScope() {
+  newest = outer_;
+  c10::AutogradState::get_tls_state().set_multithreading_enabled(was_multithreaded_);
+}
 
 SavedTensorScope::Unpack SavedTensorScope::save(const at::Tensor& tensor) {
   // With its history, a saved output would keep alive the node that holds it.

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <ATen/core/Tensor.h>
+#include <c10/core/AutogradState.h>
 
 #include <functional>
 #include <string_view>
@@ -28,6 +29,8 @@ class SavedTensorScope {
  private:
   Pack pack_;
   SavedTensorScope* outer_;
+  /// A backward pass inside the scope stays on this thread, and not on a device's, to be seen.
+  bool was_multithreaded_ = c10::AutogradState::get_tls_state().get_multithreading_enabled();
 };
 
 /// Runs backward with zero gradients from each node behind `loss` that has `name` in its own.

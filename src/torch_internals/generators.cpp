@@ -15,6 +15,12 @@ at::Generator default_generator(c10::Device device) {
   return at::globalContext().defaultGenerator(device);
 }
 
+void seed_generator(c10::Device device, uint64_t seed) {
+  at::Generator generator = default_generator(device);
+  const std::scoped_lock lock(generator.mutex());
+  generator.set_current_seed(seed);
+}
+
 GeneratorState::GeneratorState(at::Generator generator) : generator_(std::move(generator)) {
   const std::scoped_lock lock(generator_.mutex());
   state_ = generator_.get_state();
@@ -26,9 +32,7 @@ void GeneratorState::restore() const {
 }
 
 ScopedGlobalSeed::ScopedGlobalSeed(uint64_t seed) : saved_(default_generator(at::kCPU)) {
-  at::Generator generator = saved_.generator();
-  const std::scoped_lock lock(generator.mutex());
-  generator.set_current_seed(seed);
+  seed_generator(at::kCPU, seed);
 }
 
 ScopedGlobalSeed::~ScopedGlobalSeed() { saved_.restore(); }

@@ -12,6 +12,7 @@ uint64_t global_seed();
 at::Generator make_generator(uint64_t seed);
 
 at::Generator default_generator(c10::Device device);
+void seed_generator(c10::Device device, uint64_t seed);
 
 /// A generator and the state that it had when this was made.
 class GeneratorState {

@@ -2,6 +2,7 @@
 
 #include <ATen/Functions.h>
 
+#include <algorithm>
 #include <map>
 
 namespace accel::detail {
@@ -40,21 +41,33 @@ std::vector<at::Tensor> norm_each(at::TensorList tensors, double order) {
   return at::_foreach_norm(tensors, order);
 }
 
+void multiply_each(at::TensorList tensors, const at::Tensor& factor) {
+  if (tensors.empty()) return;
+  const auto is_beside = [&](const at::Tensor& tensor) {
+    return tensor.device() == factor.device();
+  };
+  if (!factor.is_cpu() && std::ranges::all_of(tensors, is_beside))
+    return at::_foreach_mul_(tensors, factor);
+  const auto on_host = factor.cpu();  // Any device takes that as a number.
+  for (const at::Tensor& tensor : tensors) tensor.mul_(on_host);
+}
+
 at::Tensor scale_and_check(at::TensorList tensors, double factor, c10::Device device) {
   auto found = at::zeros({}, at::dtype(at::kFloat).device(device));
-  const auto multiplier = at::full_like(found, factor);
-  std::map<at::ScalarType, std::vector<at::Tensor>> by_dtype;
+  std::map<std::pair<at::ScalarType, bool>, std::vector<at::Tensor>> kinds;
   for (const at::Tensor& tensor : tensors) {
     if (tensor.scalar_type() == at::kFloat || tensor.scalar_type() == at::kDouble) {
-      by_dtype[tensor.scalar_type()].push_back(tensor);
+      kinds[{tensor.scalar_type(), tensor.is_cpu()}].push_back(tensor);
     } else {
-      found.add_(tensor.mul_(factor).isfinite().all().logical_not()).clamp_max_(1);
+      found.add_(tensor.mul_(factor).isfinite().all().logical_not().to(device));
     }
   }
-  for (const auto& [dtype, list] : by_dtype) {
-    at::_amp_foreach_non_finite_check_and_unscale_(list, found, multiplier);
+  for (const auto& [kind, list] : kinds) {
+    auto own = at::zeros({}, found.options().device(list[0].device()));
+    at::_amp_foreach_non_finite_check_and_unscale_(list, own, at::full_like(own, factor));
+    found.add_(own.to(device));
   }
-  return found;
+  return found.clamp_max_(1);
 }
 
 }  // namespace accel::detail

@@ -30,8 +30,11 @@ void fused_update(const torch::optim::AdamWOptions& options, const FusedOperands
 
 std::vector<at::Tensor> norm_each(at::TensorList tensors, double order);
 
-/// Multiplies dense tensors of one device by `factor`. The result is a float32 scalar on
-/// that device: 1 if any element was infinite or NaN, and else 0.
+/// By a scalar tensor.
+void multiply_each(at::TensorList tensors, const at::Tensor& factor);
+
+/// Multiplies dense tensors by `factor`. The result is a float32 scalar on
+/// `device`: 1 if any element was infinite or NaN, and else 0.
 at::Tensor scale_and_check(at::TensorList tensors, double factor, c10::Device device);
 
 }  // namespace accel::detail

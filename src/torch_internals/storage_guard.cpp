@@ -18,6 +18,19 @@ void forbid_access(c10::StorageImpl& storage, const std::string& message) {
   storage.release_data_and_set_meta_custom_data_ptr_error_msg_(labelled(message));
 }
 
+// LibTorch 2.11 cannot take back `forbid_access`. An explicit instantiation may name private
+// members.
+template <auto Throws, auto Refresh>
+struct Permission {
+  friend void allow_access(c10::StorageImpl& storage) {
+    storage.*Throws = false;
+    (storage.*Refresh)();
+  }
+};
+void allow_access(c10::StorageImpl& storage);
+template struct Permission<&c10::StorageImpl::throw_on_immutable_data_ptr_,
+                           &c10::StorageImpl::refresh_has_data_ptr_check>;
+
 }  // namespace
 
 at::Tensor StorageGuard::make_tensor(at::IntArrayRef sizes, at::IntArrayRef strides,
@@ -47,11 +60,11 @@ void StorageGuard::point_at(void* data) noexcept {
   storage_->set_data_ptr_noswap(
       at::DataPtr(data, pointer.release_context(), release_guard, device));
   if (data == nullptr) return forbid_access(*storage_, message_);
-  storage_->clear_data_ptr_access_error_msg_();
+  allow_access(*storage_);
 }
 
 void StorageGuard::give_way_to(const at::Tensor& values) {
-  storage_->clear_data_ptr_access_error_msg_();
+  allow_access(*storage_);
   storage_->set_data_ptr_noswap(std::move(values.storage().mutable_data_ptr()));
   storage_->set_allocator(values.storage().allocator());
   storage_->set_resizable(values.storage().resizable());

@@ -42,8 +42,10 @@ at::Tensor place_in(const at::Tensor& memory, const at::Tensor& like,
                     std::optional<at::ScalarType> dtype) {
   const auto keep_alive = [memory](void* /*data*/) {};
   const auto options = memory.options().dtype(dtype.value_or(like.scalar_type()));
-  if (!is_dense(like)) return at::from_blob(memory.data_ptr(), like.sizes(), keep_alive, options);
-  return at::from_blob(memory.data_ptr(), like.sizes(), like.strides(), keep_alive, options);
+  // from_blob would ask CUDA where the address lies, which fails for that of an empty tensor.
+  auto maker = at::for_blob(memory.data_ptr(), like.sizes());
+  if (is_dense(like)) maker.strides(like.strides());
+  return maker.deleter(keep_alive).options(options).target_device(memory.device()).make_tensor();
 }
 
 bool is_referenced_elsewhere(const at::Tensor& tensor) {

@@ -10,19 +10,20 @@
 namespace accel::detail {
 namespace {
 
-at::Tensor norm_of_norms(const std::vector<at::Tensor>& norms, double order) {
+at::Tensor norm_of_norms(std::vector<at::Tensor> norms, double order, c10::Device device) {
+  for (at::Tensor& norm : norms) norm = norm.to(device);
   return at::linalg_vector_norm(at::stack(norms), order);
 }
 
-at::Tensor norm_of(const std::vector<at::Tensor>& gradients, double order) {
-  if (gradients.empty()) return at::zeros({});
+at::Tensor norm_of(const std::vector<at::Tensor>& gradients, double order, c10::Device device) {
+  if (gradients.empty()) return at::zeros({}, at::device(device));
   // The norm of 16-bit gradients can overflow their dtype.
   std::vector<at::Tensor> wide;
   wide.reserve(gradients.size());
   for (const auto& gradient : gradients) {
     wide.push_back(gradient.element_size() == 2 ? gradient.to(at::kFloat) : gradient);
   }
-  return norm_of_norms(norm_each(wide, order), order);
+  return norm_of_norms(norm_each(wide, order), order, wide[0].device()).to(device);
 }
 
 }  // namespace
@@ -56,17 +57,21 @@ GradientSet::GradientSet(DataParallel& engine, const std::vector<at::Tensor>& we
 }
 
 at::Tensor GradientSet::local_norm(double order) const {
-  return norm_of_norms({norm_of(whole_, order), norm_of(shards_, order)}, order);
+  const c10::Device device = engine_.device();
+  return norm_of_norms({norm_of(whole_, order, device), norm_of(shards_, order, device)}, order,
+                       device);
 }
 
 at::Tensor GradientSet::norm(double order) const {
-  if (!shard_dtype_) return norm_of(whole_, order);
+  const c10::Device device = engine_.device();
+  if (!shard_dtype_) return norm_of(whole_, order, device);
   engine_.ranks().require_same(fmt::format("clip_grad_norm_(), of order {}", order));
   Communicator& ranks = engine_.sharding()->group().exchange.ranks();
-  const auto own = norm_of(shards_, order).to(engine_.device(), *shard_dtype_);
+  const auto own = norm_of(shards_, order, device).to(*shard_dtype_);
   const auto all = at::empty({ranks.size()}, own.options());
   ranks.all_gather(all, own);
-  return norm_of_norms({norm_of(whole_, order), at::linalg_vector_norm(all, order)}, order);
+  return norm_of_norms({norm_of(whole_, order, device), at::linalg_vector_norm(all, order)}, order,
+                       device);
 }
 
 void GradientSet::clip_to_norm(const at::Tensor& norm, double limit) const {
@@ -74,9 +79,8 @@ void GradientSet::clip_to_norm(const at::Tensor& norm, double limit) const {
   const auto factor = (norm + epsilon).reciprocal_().mul_(limit).clamp_max_(1);
   // On the CPU, reading the factor costs nothing and usually saves a pass over all gradients.
   if (factor.is_cpu() && factor.item<double>() == 1) return;
-  for (const auto* gradients : {&whole_, &shards_}) {
-    for (const auto& gradient : *gradients) gradient.mul_(factor);
-  }
+  multiply_each(whole_, factor);
+  multiply_each(shards_, factor);
 }
 
 void GradientSet::clip_to_value(double limit) const {

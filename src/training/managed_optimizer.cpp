@@ -26,7 +26,7 @@ ManagedOptimizer::ManagedOptimizer(torch::optim::Optimizer& optimizer,
     : optimizer_(optimizer), step_(step) {
   register_weights(*step);
   step->engine().require_none_summoned("prepare(optimizer)");
-  const OnMasters refuses_or_fits_state(optimizer_, step->engine());
+  move_state_to_weights(optimizer_, step->engine());
 }
 
 ManagedOptimizer::~ManagedOptimizer() {
@@ -170,7 +170,8 @@ at::Tensor ManagedOptimizer::step(const torch::optim::Optimizer::LossClosure& cl
 
 void ManagedOptimizer::copy_state_from_first_rank() {
   if (std::exchange(local_updates_, 0) == 0) return;
-  Communicator& ranks = lock_step(step_)->engine().ranks();
+  const DataParallel& engine = lock_step(step_)->engine();
+  Communicator& ranks = engine.ranks();
   std::ostringstream saved;
   if (ranks.rank() == 0) {
     torch::serialize::OutputArchive archive;
@@ -179,7 +180,7 @@ void ManagedOptimizer::copy_state_from_first_rank() {
   }
   const std::string bytes = ranks.broadcast_bytes(std::move(saved).str(), 0);
   torch::serialize::InputArchive archive;
-  archive.load_from(bytes.data(), bytes.size());
+  archive.load_from(bytes.data(), bytes.size(), engine.device());
   if (archive.keys().empty()) {
     return about_unsaved_state_(
         "an optimizer saves no state, so each rank keeps its own after local SGD. If it has any, "

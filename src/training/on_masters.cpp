@@ -45,7 +45,7 @@ void fit_state(Optimizer& optimizer, const Parameter& parameter, const at::Tenso
     if (parameter.sharded && tensor->sizes() != replacement.sizes()) {
       *tensor = parameter.sharded->layout().part_of(*tensor).clone();
     }
-    if (tensor->dtype() != replacement.dtype()) *tensor = tensor->to(replacement.dtype());
+    *tensor = tensor->to(replacement.device(), replacement.scalar_type());
   }
 }
 
@@ -58,6 +58,17 @@ void move_state(Optimizer& optimizer, const at::Tensor& from, const at::Tensor& 
 }
 
 }  // namespace
+
+void move_state_to_weights(Optimizer& optimizer, DataParallel& engine) {
+  const OnMasters on_masters(optimizer, engine);
+  for (const auto& group : optimizer.param_groups()) {
+    for (const at::Tensor& weight : group.params()) {
+      const auto state = optimizer.state().find(identity(weight));
+      if (state == optimizer.state().end()) continue;
+      for (at::Tensor* tensor : tensors_in(*state->second)) *tensor = tensor->to(weight.device());
+    }
+  }
+}
 
 OnMasters::OnMasters(Optimizer& optimizer, DataParallel& engine) : optimizer_(optimizer) {
   std::unordered_map<void*, Parameter*> replaced;

@@ -33,4 +33,7 @@ class OnMasters {
   bool has_shards_ = false;
 };
 
+/// For state that was made before `prepare` moved or sharded the weights. Throws as `OnMasters`.
+void move_state_to_weights(torch::optim::Optimizer& optimizer, DataParallel& engine);
+
 }  // namespace accel::detail

@@ -164,6 +164,9 @@ void TrainingStep::apply(const Window::Factors& factors, bool was_open, bool was
 
 void TrainingStep::reduce(const std::function<void()>& backward) {
   const auto plain = suspend_autocast(engine_.device().type());
+  // BatchNorm's collectives and the buckets use two communicators. Ranks need not launch on those
+  // in one order, without which NCCL can deadlock.
+  if (batch_group_->has_mixed && !engine_.device().is_cpu()) engine_.reducer().stop_overlapping();
   engine_.reduce_gradients(backward, scaling_.factor());
   scaling_.unscale(engine_);
   if (settings_.broadcast_buffers && !engine_.is_local()) engine_.broadcast_buffers();

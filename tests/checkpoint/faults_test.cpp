@@ -54,13 +54,13 @@ class Faults : public CheckpointTest {
   std::optional<std::tuple<PreparedModel<torch::nn::Linear>, PreparedOptimizer>> handles;
 };
 
-constexpr auto faults = {Fault::Error, Fault::FullDisk, Fault::LostData, Fault::LostNames};
+constexpr auto all_faults = {Fault::Error, Fault::FullDisk, Fault::LostData, Fault::LostNames};
 constexpr auto layouts = {StateDictType::FULL_STATE_DICT, StateDictType::SHARDED_STATE_DICT};
 
 TEST_F(Faults, AtAnyChangeOfANumberedSaveLeaveAWholeCheckpoint) {
   for (const auto layout : layouts) {
     start(layout);
-    for (const Fault fault : faults) {
+    for (const Fault fault : all_faults) {
       EXPECT_GT(fail_each_change(
                     fault, [&] { accelerator->save_state(); }, [&] { accelerator->load_state(); }),
                 40);
@@ -77,7 +77,7 @@ TEST_F(Faults, AtAnyChangeOfASaveInPlaceLeaveTheOldOrTheNewState) {
   const auto save = [&] {
     accelerator->save_state(folder, {.safe_serialization = version() == 1});
   };
-  for (const Fault fault : faults) {
+  for (const Fault fault : all_faults) {
     EXPECT_GT(fail_each_change(fault, save, [&] { accelerator->load_state(folder); }), 40);
   }
   EXPECT_EQ(listing(folder),
@@ -90,7 +90,7 @@ TEST_F(Faults, AtAnyChangeOfAnExportLeaveTheOldOrTheNewWeights) {
   const auto save = [&] {
     accelerator->save_model(net, folder, {.max_shard_size = version() == 1 ? 100 : 1});
   };
-  for (const Fault fault : faults) {
+  for (const Fault fault : all_faults) {
     EXPECT_GT(fail_each_change(fault, save, [&] { load_checkpoint_in_model(net, folder); }), 15);
   }
 }

@@ -64,6 +64,12 @@ TEST_F(Resume, IsExactWhenTrainingGoesOnDuringTheSave) {
   }
 }
 
+TEST_F(Resume, IsExactWithShardsInHostMemory) {
+  if (device().is_cpu()) GTEST_SKIP() << "needs a GPU";
+  EXPECT_TRUE(is_exact(sharded(FULL_SHARD, {.async_save = true, .offload_params = true}), {}, 3));
+  EXPECT_TRUE(is_exact(sharded(SHARD_OPTIMIZER, {.offload_optimizer = true}), {}, 3));
+}
+
 TEST_F(Resume, IsExactForEachOfLibTorchsOptimizers) {
   for (const auto& make : {MakeOptimizer(make_sgd), maker<SGD>(SGDOptions(0.01)),
                            maker<Adam>(AdamOptions().amsgrad(true)),
@@ -196,7 +202,7 @@ TEST_F(Resume, RefusesToSaveGradientsThatAwaitAnUpdate) {
   for (const char* reason :
        {"inside an accumulation window", "between backward() and optimizer.step()"}) {
     const auto scope = accelerator->accumulate();
-    accelerator->backward(trainer.model(torch::ones({2, 12})).sum());
+    accelerator->backward(trainer.model(on_device(torch::ones({2, 12}))).sum());
     EXPECT_TRUE(refuses(save, {"save_state()", reason}));
   }
   trainer.optimizer.step();

@@ -1,5 +1,5 @@
 // Jobs on several machines.
-#include "support/command.hpp"
+#include "support/hosts.hpp"
 
 namespace accel::tests {
 namespace {
@@ -60,23 +60,12 @@ TEST_F(Machines, UnderSrunOnlyTheFirstLauncherStartsTheJob) {
   EXPECT_TRUE(rejected(plan({}, slurm_task(0, 8)), {"--ntasks-per-node=1"}));
 }
 
-class TwoHosts : public CommandTest {
+class TwoHosts : public TwoHostsTest {
  protected:
-  void SetUp() override {
-    if (run({"sh", "-c", "unshare --net --uts ip link add one type veth peer name two"})
-            .exit_code != 0) {
-      GTEST_SKIP() << "needs iproute2 and the right to make network namespaces";
-    }
-    write("hosts", "10.77.0.1 slots=2\n10.77.0.2 slots=2\n");
-  }
-
   testing::RunResult on_two_hosts(const std::string& action, const Words& rest) {
-    const std::filesystem::path project = PROJECT_FOLDER;
-    Words words{
-        "bash", project / "tests/cli/two_hosts.sh", command_path(), action, "--mpirun_hostfile",
-        "hosts"};
+    Words words{command_path(), action, "--mpirun_hostfile", "hosts"};
     words.insert(words.end(), rest.begin(), rest.end());
-    return run(words, {{"GREETING", "a 'b' $c"}});
+    return on_first_host(words, {{"GREETING", "a 'b' $c"}});
   }
 };
 

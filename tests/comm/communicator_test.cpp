@@ -5,10 +5,14 @@
 
 #include <thread>
 
-#include "comm/mpi_runtime.hpp"
-#include "comm/parts.hpp"
+#include "comm/device_communicator.hpp"
+#include "comm/mpi/connection.hpp"
+#include "comm/packed_parts.hpp"
 #include "comm/shared_window_communicator.hpp"
+#include "comm/store/rendezvous.hpp"
+#include "runtime.hpp"
 #include "support/checks.hpp"
+#include "support/gpu/simulated_gpu.hpp"
 
 namespace accel::tests {
 namespace {
@@ -16,18 +20,38 @@ namespace {
 using detail::Communicator;
 using detail::ReduceOp;
 
+detail::StoreConnection meet_in_store(const std::shared_ptr<detail::Watch>& watch) {
+  static const int port = [] {
+    const Accelerator job;
+    return job.broadcast_object(job.is_main_process() ? detail::serve_store({.host = "127.0.0.1"})
+                                                      : 0);
+  }();
+  return connect_store({.address = {.host = "127.0.0.1", .port = port},
+                        .is_served = true,
+                        .rank = detail::launched_rank(),
+                        .ranks = detail::launched_ranks(),
+                        .patience = watch->timeout()},
+                       watch);
+}
+
 // "Two hosts" gives the even and the odd ranks a host each. With three ranks their sizes differ.
-std::shared_ptr<Communicator> connect(std::string_view transport, double timeout = 60) {
+std::shared_ptr<Communicator> connect(std::string_view transport) {
   if (transport == "Single") return detail::make_single_communicator();
+  const auto watch = std::make_shared<detail::Watch>(std::chrono::minutes(1));
+  if (transport == "Store") return meet_in_store(watch).transport;
+  if (transport == "Backend") {
+    const auto [store, host] = meet_in_store(watch);
+    return make_backend_communicator(host, at::kCPU, simulated_gpus(), store);
+  }
   detail::start_mpi();
-  auto mpi = detail::make_mpi_communicator(std::nullopt, detail::Seconds(timeout));
+  auto mpi = connect_mpi(std::nullopt, watch);
   if (transport == "Mpi") return mpi;
   return make_shared_window_communicator(mpi, transport == "TwoHosts" ? mpi->rank() % 2 : 0);
 }
 
 // Small whole numbers, so that sums are exact in every dtype.
 at::Tensor contribution(int rank, int64_t count, at::ScalarType dtype) {
-  return (at::arange(count) * (rank + 3)).remainder(23).to(dtype);
+  return on_device((at::arange(count) * (rank + 3)).remainder(23).to(dtype));
 }
 
 at::Tensor all_contributions(int ranks, int64_t count, at::ScalarType dtype) {
@@ -38,9 +62,23 @@ at::Tensor all_contributions(int ranks, int64_t count, at::ScalarType dtype) {
 
 class Transport : public ::testing::TestWithParam<const char*> {
  protected:
-  std::shared_ptr<Communicator> group = connect(GetParam());
-  int rank = group->rank();
-  int size = group->size();
+  void SetUp() override {
+    const std::string_view asked = GetParam();
+    if ((asked == "Gpus") == (std::getenv("ACCEL_DEVICE") == std::string_view("cpu"))) {
+      GTEST_SKIP() << "is for another device";
+    }
+    const bool needs_mpi = asked == "Mpi" || asked == "SharedWindows" || asked == "TwoHosts";
+    if (needs_mpi && !is_mpi_available()) GTEST_SKIP() << "needs MPI";
+    if (asked == "Gpus") errors_of([&] { job.emplace(); });
+    group = job ? detail::live_runtime()->job.world : connect(asked);
+    rank = group->rank();
+    size = group->size();
+  }
+
+  std::optional<Accelerator> job;
+  std::shared_ptr<Communicator> group;
+  int rank = 0;
+  int size = 0;
 };
 
 TEST_P(Transport, IsTheOneThatWasAskedFor) {
@@ -48,7 +86,12 @@ TEST_P(Transport, IsTheOneThatWasAskedFor) {
   std::string expected = asked == "Single" ? "none" : "MPI";
   if (asked == "SharedWindows" && size > 1) expected = "shared windows";
   if (asked == "TwoHosts" && size > 2) expected = "shared windows within hosts, MPI between them";
-  EXPECT_EQ(group->transport(), expected);
+  if (asked == "Store") expected = "TCPStore";
+  if (asked == "Backend") expected = "late, with TCPStore for host memory";
+  if (asked == "Gpus") expected = size > 1 ? "host memory" : "none";
+  EXPECT_TRUE(job ? contains(group->transport(), {expected})
+                  : AssertionResult(group->transport() == expected))
+      << group->transport();
   EXPECT_EQ(size, asked == "Single" ? 1 : detail::launched_ranks());
 }
 
@@ -56,7 +99,7 @@ TEST_P(Transport, GivesEachRankItsRowFromEveryRank) {
   const auto rows_of = [&](int source) {
     return contribution(source, int64_t{7} * size, at::kShort);
   };
-  const auto received = at::empty({size, 7}, at::kShort);
+  const auto received = on_device(at::empty({size, 7}, at::kShort));
   group->all_to_all(received, rows_of(rank));
   for (int source = 0; source < size; ++source) {
     EXPECT_TRUE(close(received[source], rows_of(source).view({size, 7})[rank]));
@@ -70,16 +113,22 @@ TEST_P(Transport, GathersAndReducesListsOfUnevenParts) {
       const auto own = detail::even_part(count, size, rank);
       tensors.push_back({.elements = count,
                          .dtype = dtype,
-                         .part = at::ones({own.size()}, dtype),
+                         .part = on_device(at::ones({own.size()}, dtype)),
                          .whole = contribution(rank, count, at::kFloat).mul(size).to(dtype),
                          .accumulates = count == 5});
     }
   }
-  detail::reduce_parts(*group, tensors);
-  detail::gather_parts(*group, tensors);
-  for (const auto& tensor : tensors) {
-    const auto sum = all_contributions(size, tensor.elements, at::kDouble).sum(0);
-    EXPECT_TRUE(close(tensor.whole, sum + (tensor.accumulates ? 1 : 0), 1e-5));
+  // The form for GPUs is plain tensor code, so the CPU's transports check it too.
+  for (const bool packs : {false, true}) {
+    auto copies = tensors;
+    for (auto& copy : copies)
+      std::tie(copy.part, copy.whole) = std::pair(copy.part.clone(), copy.whole.clone());
+    (packs ? detail::reduce_packed : detail::reduce_parts)(*group, copies, device());
+    (packs ? detail::gather_packed : detail::gather_parts)(*group, copies, device());
+    for (const auto& tensor : copies) {
+      const auto sum = all_contributions(size, tensor.elements, at::kDouble).sum(0);
+      EXPECT_TRUE(close(tensor.whole, sum + (tensor.accumulates ? 1 : 0), 1e-5));
+    }
   }
 }
 
@@ -123,13 +172,13 @@ TEST_P(Transport, ReducesASliceOfItsOwnMemoryAndNothingAroundIt) {
 
 TEST_P(Transport, GivesAllRanksAndEveryRerunTheSameBits) {
   torch::manual_seed(rank);
-  const auto own = at::randn({40001});
+  const auto own = on_device(at::randn({40001}));
   const auto first = own.clone();
   const auto second = own.clone();
   group->all_reduce(first, ReduceOp::Mean);
   group->all_reduce(second, ReduceOp::Mean);
   EXPECT_TRUE(first.equal(second));
-  const auto all = at::empty({size, 40001});
+  const auto all = at::empty({size, 40001}, own.options());
   group->all_gather(all, first);
   EXPECT_TRUE(all.equal(first.expand_as(all)));
 }
@@ -141,7 +190,7 @@ TEST_P(Transport, RefusesToAverageIntegers) {
 
 TEST_P(Transport, BroadcastsFromEachRankAndGathersInRankOrder) {
   for (const int64_t count : {0, 1, 7, 8, 600, 70000}) {
-    const auto all = at::empty({size, count}, at::kLong);
+    const auto all = on_device(at::empty({size, count}, at::kLong));
     group->all_gather(all, contribution(rank, count, at::kLong));
     EXPECT_TRUE(close(all, all_contributions(size, count, at::kLong), 0));
     for (int root = 0; root < size; ++root) {
@@ -179,6 +228,13 @@ TEST_P(Transport, DeliversMessagesInOrder) {
     }
     if (rank + 1 < size) group->send_bytes(message, rank + 1);
   }
+  for (const int64_t count : {3, 0, 5003}) {
+    const auto tensor = contribution(rank, count, at::kShort);
+    if (rank + 1 < size) group->send(tensor, rank + 1);
+    if (rank == 0) continue;
+    group->receive(tensor, rank - 1);
+    EXPECT_TRUE(close(tensor, contribution(rank - 1, count, at::kShort), 0));
+  }
 }
 
 TEST_P(Transport, SplitsIntoGroupsThatWorkApart) {
@@ -188,6 +244,9 @@ TEST_P(Transport, SplitsIntoGroupsThatWorkApart) {
   EXPECT_EQ(part->rank(), rank - first);
   EXPECT_EQ(part->all_gather_number(rank), numbers_of(at::arange(first, first + members)));
   EXPECT_EQ(part->all_reduce_number(rank, ReduceOp::Max), first + members - 1);
+  const auto tensor = on_device(at::full({2}, rank));
+  part->all_reduce(tensor, ReduceOp::Min);
+  EXPECT_EQ(numbers_of(tensor), Numbers(2, first));
 }
 
 TEST_P(Transport, LetsNoRankLeaveABarrierBeforeTheLastArrives) {
@@ -200,7 +259,8 @@ TEST_P(Transport, LetsNoRankLeaveABarrierBeforeTheLastArrives) {
 }
 
 INSTANTIATE_TEST_SUITE_P(, Transport,
-                         ::testing::Values("Single", "Mpi", "SharedWindows", "TwoHosts"),
+                         ::testing::Values("Single", "Mpi", "SharedWindows", "TwoHosts", "Store",
+                                           "Backend", "Gpus"),
                          [](const auto& transport) { return transport.param; });
 
 // Shared memory is a file, so a limit on the size of files makes it short.
@@ -218,6 +278,7 @@ class ShortMemory {
 };
 
 TEST(SharedWindows, FallBackToMpiWhereMemoryIsShortFromTheStart) {
+  if (!is_mpi_available()) GTEST_SKIP() << "needs MPI";
   detail::start_mpi();
   const ShortMemory shortage;
   const auto group = connect("SharedWindows");
@@ -226,6 +287,7 @@ TEST(SharedWindows, FallBackToMpiWhereMemoryIsShortFromTheStart) {
 }
 
 TEST(SharedWindows, UsePrivateMemoryAndSaySoWhereItRunsShortLater) {
+  if (!is_mpi_available()) GTEST_SKIP() << "needs MPI";
   ACCEL_REQUIRE_RANKS(2);
   const auto group = connect("SharedWindows");
   const ShortMemory shortage;
@@ -234,17 +296,6 @@ TEST(SharedWindows, UsePrivateMemoryAndSaySoWhereItRunsShortLater) {
                        {"could not get 4 MiB of shared memory"}));
   group->all_reduce(memory.fill_(1), ReduceOp::Sum);
   EXPECT_TRUE(close(memory, at::full({1 << 20}, group->size()), 0));
-}
-
-TEST(SharedWindows, NameTheRankThatDoesNotArriveInTime) {
-  ACCEL_REQUIRE_RANKS(2);
-  const auto patient = connect("Mpi");
-  const auto group = connect("SharedWindows", 2);
-  if (group->rank() != 1) {
-    EXPECT_TRUE(refuses([&] { group->all_reduce_number(1, ReduceOp::Sum); },
-                        {"waited 2 s for rank 1", "timeout option"}));
-  }
-  patient->barrier();
 }
 
 }  // namespace

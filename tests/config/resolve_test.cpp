@@ -1,6 +1,7 @@
 // How sources combine, and what other tools' keys mean.
 #include <set>
 
+#include "base/build.hpp"
 #include "config/settings.hpp"
 #include "config/values.hpp"
 #include "support/command.hpp"
@@ -228,7 +229,7 @@ TEST_F(Resolving, NamesBothSidesOfAContradiction) {
 
 TEST_F(Resolving, ShowsWhatItRefusesToLaunch) {
   const Shown lacks{{"distributed_type: XLA", "distributed_type is XLA"},
-                    {"distributed_type: MULTI_GPU", "Add --cpu"},
+
                     {"mixed_precision: fp8", "mixed_precision is fp8"},
                     {"compute_environment: AMAZON_SAGEMAKER\nec2_instance_type: x", "SageMaker"},
                     {"strategy: {qat: {enable: true}}", "strategy.qat.enable is true"},
@@ -241,13 +242,27 @@ TEST_F(Resolving, ShowsWhatItRefusesToLaunch) {
   EXPECT_FALSE(exists(temp_dir() / "ran"));
 }
 
+TEST_F(Resolving, ChoosesTheDevice) {
+  EXPECT_TRUE(shows(show("distributed_type: FSDP\ngpu_ids: all"), {{"device", "auto"}}));
+  EXPECT_TRUE(
+      shows(show("distributed_type: 'NO'", {"--num_processes", "2"}), {{"device", "auto"}}));
+  EXPECT_TRUE(shows(show("distributed_type: MULTI_CPU"), {{"device", "cpu"}}));
+  EXPECT_TRUE(shows(show("distributed_type: MULTI_GPU", {"--cpu"}), {{"device", "cpu"}}));
+  EXPECT_TRUE(shows(show("distributed_type: MULTI_GPU\ngpu_ids: 3,1"), {{"device", "cuda"}}));
+  const auto plan = accel({"launch", "--dry_run", "--config_file", "config.yaml", "./train"});
+  EXPECT_TRUE(detail::built_with_cuda()
+                  ? contains(plan.output, {"On 2 rank(s)", "ACCEL_GPU_IDS=3,1"})
+                  : rejected(plan, {"config.yaml:1", "without CUDA", "Add --cpu"}));
+  EXPECT_TRUE(rejected(show("gpu_ids: 0,x"), {"gpu_ids", "whole numbers"}));
+}
+
 TEST_F(Resolving, GivesOneLineForAKeyWithoutEffectAndNeverShowsASecret) {
-  const auto result =
-      accel({"launch", "--main_process_port", "1", "--rdzv_backend", "static", "true"});
+  const auto result = accel({"launch", "--rdzv_id", "1", "--rdzv_backend", "static", "true"});
   EXPECT_TRUE(succeeded(result));
   EXPECT_EQ(result.errors,
-            "accel: notice: --main_process_port is ignored: mpirun connects the ranks\n");
-  EXPECT_EQ(accel({"launch", "-q", "--main_process_port", "1", "true"}).errors, "");
+            "accel: notice: --rdzv_id is ignored: a job has a fixed set of machines, which meet at "
+            "`main_process_ip`\n");
+  EXPECT_EQ(accel({"launch", "-q", "--rdzv_id", "1", "true"}).errors, "");
   EXPECT_TRUE(shows(show("aws_secret_access_key: abc"), {{"aws_secret_access_key", "(hidden)"}}));
 }
 

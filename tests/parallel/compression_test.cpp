@@ -27,7 +27,8 @@ class Compression : public RankTest {
 
   at::Tensor mean_of(const at::Tensor& own) { return accelerator->reduce(own, Reduction::Mean); }
 
-  at::Tensor weight = torch::zeros({30, 40}, at::dtype(at::kDouble).requires_grad(true));
+  at::Tensor weight =
+      torch::zeros({30, 40}, at::dtype(at::kDouble).device(device()).requires_grad(true));
   torch::optim::SGD sgd{{weight}, 0.0};
   std::optional<PreparedOptimizer> optimizer;
 };
@@ -49,7 +50,7 @@ TEST_F(Compression, PowerSgdStartsExactAndThenSendsLowRankFactors) {
   use({.comm_hook = Hook::POWER_SGD, .power_sgd_rank = 3, .power_sgd_start = 2});
   for (const int64_t expected_rank : {30, 30, 3, 3}) {
     const auto result = reduced(at::randn_like(weight));
-    EXPECT_EQ(at::linalg_matrix_rank(result).item<int64_t>(), expected_rank);
+    EXPECT_EQ(at::linalg_matrix_rank(result.cpu()).item<int64_t>(), expected_rank);
     EXPECT_TRUE(same_on_all_ranks(result));
   }
 }
@@ -57,7 +58,7 @@ TEST_F(Compression, PowerSgdStartsExactAndThenSendsLowRankFactors) {
 TEST_F(Compression, PowerSgdIsExactOnLowRankGradients) {
   use({.comm_hook = Hook::POWER_SGD, .power_sgd_rank = 4, .power_sgd_start = 0});
   EXPECT_TRUE(match({reduced(at::zeros_like(weight))}, {at::zeros_like(weight)}));
-  const auto own = at::randn({30, 1}, at::kDouble) * at::randn({1, 40}, at::kDouble);
+  const auto own = on_device(at::randn({30, 1}, at::kDouble) * at::randn({1, 40}, at::kDouble));
   EXPECT_TRUE(match({reduced(own)}, {mean_of(own)}, 1e-9));
 }
 

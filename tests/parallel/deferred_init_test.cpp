@@ -69,6 +69,7 @@ TEST_F(DeferredInit, GivesRankZerosValuesAndKeepsTiesUnderEveryStrategy) {
   for (const auto strategy : {NO_SHARD, SHARD_GRAD_OP, FULL_SHARD}) {
     restart(sharded(strategy));
     auto oracle = make_deferred(0);
+    oracle->to(device());
     auto net = make_deferred(rank);
     const auto oracle_optimizer = make_sgd(oracle->parameters());
     const auto plain = make_sgd(net->parameters());
@@ -88,7 +89,7 @@ TEST_F(DeferredInit, GivesRankZerosValuesAndKeepsTiesUnderEveryStrategy) {
 
 TEST_F(DeferredInit, NoRankEverGrowsByTheWholeWeights) {
   ACCEL_REQUIRE_RANKS(4);
-  restart({.sharding_strategy = FULL_SHARD});
+  restart({.sharding_strategy = FULL_SHARD, .cpu = true});
   const auto train = [&](int64_t layers) {
     Sequential net;
     {

@@ -19,6 +19,11 @@ constexpr double tiny_buckets = 1e-4;
 class Parity : public RankTest, public ::testing::WithParamInterface<Way> {
  protected:
   Parity() { restart(GetParam().options); }
+  void SetUp() override {
+    const Options& options = GetParam().options;
+    if (device().is_cpu() && (options.offload_params || options.offload_optimizer))
+      GTEST_SKIP() << "needs a GPU";
+  }
 };
 
 // Three layers, of which `uses` picks those that follow the first.
@@ -155,6 +160,7 @@ TEST_P(Parity, HoldsWithAGradientPenalty) {
 }
 
 TEST_P(Parity, HoldsForSparseGradients) {
+  if (device().is_privateuseone()) GTEST_SKIP() << "the simulated GPU has no sparse tensors";
   const auto plain_sgd = [](const Weights& weights) {
     return std::make_unique<torch::optim::SGD>(weights, 0.1);
   };
@@ -197,7 +203,10 @@ INSTANTIATE_TEST_SUITE_P(
             sharded(HYBRID_SHARD, {.gradient_accumulation_steps = 2,
                                    .backward_prefetch = BackwardPrefetch::BACKWARD_POST,
                                    .forward_prefetch = true})},
-        Way{"HybridZero2", sharded(HYBRID_SHARD_ZERO2)}),
+        Way{"HybridZero2", sharded(HYBRID_SHARD_ZERO2)},
+        Way{"Zero2Offloaded", sharded(SHARD_GRAD_OP, {.offload_optimizer = true})},
+        Way{"HybridOffloaded",
+            sharded(HYBRID_SHARD, {.gradient_accumulation_steps = 2, .offload_params = true})}),
     [](const auto& way) { return way.param.name; });
 
 }  // namespace

@@ -15,8 +15,8 @@ class Recomputation : public RankTest {
     };
   }
 
-  at::Tensor weight = torch::ones({3}, at::requires_grad());
-  at::Tensor input = torch::ones({3});
+  at::Tensor weight = on_device(torch::ones({3})).requires_grad_();
+  at::Tensor input = on_device(torch::ones({3}));
 };
 
 // All that a region must replay: dropout, its own generator, statistics, a buffer that feeds back
@@ -26,7 +26,7 @@ struct AwkwardImpl : Module {
     x = inner->forward(x.relu_());
     drift.add_(x.detach().mean());
     x = checkpoint([this](const at::Tensor& y) { return inner->forward(y); }, x * drift.clone());
-    return x * at::rand(x.sizes(), generator, x.options());
+    return x * at::rand(x.sizes(), generator).to(x.options());
   }
 
   at::Tensor forward(const at::Tensor& inputs) {
@@ -64,7 +64,7 @@ TEST_F(Recomputation, ChangesNoBitOfGradientsBuffersOrLaterDraws) {
       }
       Weights results = gradients_of(net->parameters());
       for (const auto& buffer : net->buffers()) results.push_back(buffer);
-      results.push_back(at::rand({3}));
+      results.push_back(at::rand({3}, at::device(device())));
       return results;
     };
     const Weights plain = train(false);
@@ -116,7 +116,7 @@ TEST_F(Recomputation, AllowsGradientsInsideARegionAndOfGradients) {
   const auto force = [&](const at::Tensor& x) {
     return torch::autograd::grad({(x * weight).sin().sum()}, {x}, {}, true, true)[0];
   };
-  const auto position = torch::rand({3}, at::requires_grad());
+  const auto position = on_device(torch::rand({3})).requires_grad_();
   const auto second_derivative = [&](const at::Tensor& result) {
     const auto first = torch::autograd::grad({result.square().sum()}, {weight}, {}, true, true)[0];
     return torch::autograd::grad({first.sum()}, {weight})[0];

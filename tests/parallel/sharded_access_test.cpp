@@ -2,6 +2,7 @@
 #include <torch/script.h>
 
 #include "support/training.hpp"
+#include "torch_internals/tensors.hpp"
 
 namespace accel::tests {
 namespace {
@@ -79,7 +80,7 @@ TEST_P(ShardedAccess, WritesThatAllRanksMakeAreKept) {
     tensor.mul_(2);
     tensor.data()[20].fill_(1);
     at::_foreach_add_({tensor, tensor}, 0.5);
-    torch::manual_seed(3);
+    set_seed(3);
     tensor.select(1, 2).normal_();
   }
   EXPECT_TRUE(holds_expected());
@@ -87,6 +88,7 @@ TEST_P(ShardedAccess, WritesThatAllRanksMakeAreKept) {
 }
 
 TEST_P(ShardedAccess, LoadingKeepsFullPrecision) {
+  if (device().is_privateuseone()) GTEST_SKIP() << "torch::load does not know the simulated GPU";
   use(sharded(FULL_SHARD, {.mixed_precision = PrecisionType::BF16}));
   for (const auto& parameter : oracle->parameters()) parameter.data().div_(3);
   std::stringstream file;
@@ -144,11 +146,12 @@ TEST_P(ShardedAccess, SummoningSpreadsOneRanksEditsUnderEveryStrategy) {
                              .amp_level = lowers ? AmpLevel::O2 : AmpLevel::O1}));
       weight.sum();  // Leaves a gathered copy, which must not outlive the edit.
       accelerator->summon_full_params(*model, [&] {
-        EXPECT_EQ(weight.data_ptr<float>()[7], expected.data_ptr<float>()[7]);
+        EXPECT_NE(weight.data_ptr<float>(), nullptr);
+        EXPECT_TRUE(weight.equal(expected));
         std::ostringstream file;
-        if (rank == 0) torch::save(net, file);
-        if (rank == ranks - 1) weight.data_ptr<float>()[0] = 0.1F;
-        if (rank == 0) net->parameters()[1].set_data(at::ones({37}));
+        if (rank == 0 && !device().is_privateuseone()) torch::save(net, file);
+        if (rank == ranks - 1) detail::place_in(weight, weight)[0][0] = 0.1F;  // As by a pointer.
+        if (rank == 0) net->parameters()[1].set_data(on_device(at::ones({37})));
       });
       expected[0][0] = 0.1F;
       oracle->parameters()[1].data().fill_(1);

@@ -11,7 +11,7 @@ Sequential make_net() {
   Sequential net(Unflatten(1, std::vector<int64_t>{1, 2, 3}), Conv2d(1, 4, 2), Norm(4), Tanh(),
                  Conv2d(4, 3, 1), Norm(BatchNormOptions(3).affine(false).momentum(std::nullopt)),
                  Flatten(), Linear(6, 3));
-  net->to(at::kDouble);
+  net->to(device(), at::kDouble);
   return net;
 }
 
@@ -36,7 +36,7 @@ class SyncNorm : public RankTest {
           const Place place{update, micro_batch, other};
           inputs.push_back(batch_at(place, rows(place)).data);
           targets.push_back(batch_at(place, rows(place)).target);
-          counts.push_back(at::full({rows(place)}, weight(place), at::kDouble));
+          counts.push_back(at::full({rows(place)}, weight(place), inputs.back().options()));
         }
         const auto errors = (oracle->forward(at::cat(inputs)) - at::cat(targets)).square().mean(1);
         (errors * at::cat(counts)).sum().backward();

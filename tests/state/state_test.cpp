@@ -1,6 +1,7 @@
 #include <set>
 
-#include "comm/mpi_runtime.hpp"
+#include "comm/mpi/connection.hpp"
+#include "state/devices.hpp"
 #include "state/discovery.hpp"
 #include "support/checks.hpp"
 
@@ -53,6 +54,20 @@ TEST(Mesh, GivesEachOf1024RanksItsOwnPlace) {
 TEST(Mesh, PrintsEveryFactorWhenItDoesNotFit) {
   EXPECT_TRUE(refuses([] { Mesh({1, 2, 3, 1}, 0, 4); },
                       {"pipeline 1 x replicate 2 x shard 3 x tensor 1", "4 ranks"}));
+}
+
+TEST(Devices, FollowTheLocalRankAndTheList) {
+  EXPECT_EQ(detail::choose_gpu({}, 8, 3), 3);
+  EXPECT_EQ(detail::choose_gpu({}, 1, 3), 0);
+  EXPECT_EQ(detail::choose_gpu({.gpu_ids = {6, 2}}, 8, 1), 2);
+  EXPECT_EQ(detail::choose_gpu({.gpu_ids = {6, 2}}, 8, 2), 6);
+  EXPECT_TRUE(refuses([] { detail::choose_gpu({.gpu_ids = {0, 4}}, 4, 0); }, {"GPU 4", "only 4"}));
+}
+
+TEST(Devices, AreCpusOnlyIfTheJobDoesNotAskForGpus) {
+  EXPECT_FALSE(detail::runs_on_gpus({}, nullptr));
+  EXPECT_TRUE(refuses([] { detail::runs_on_gpus({.kind = detail::DeviceKind::Cuda}, nullptr); },
+                      {"without CUDA", "--cpu"}));
 }
 
 TEST(Job, OfOneProcessDoesNotStartMpi) {

@@ -2,6 +2,8 @@
 
 #include <fstream>
 
+#include "runtime.hpp"
+
 namespace accel::tests {
 
 using ::testing::AssertionFailure;
@@ -35,7 +37,8 @@ AssertionResult close(const at::Tensor& actual, const at::Tensor& expected, doub
   }
   if (actual.numel() == 0) return AssertionSuccess();
   const auto wide = [](const at::Tensor& tensor) {
-    return tensor.detach().to_dense().to(tensor.is_complex() ? at::kComplexDouble : at::kDouble);
+    return tensor.detach().cpu().to_dense().to(tensor.is_complex() ? at::kComplexDouble
+                                                                   : at::kDouble);
   };
   const auto gap = (wide(actual) - wide(expected)).abs().max().item<double>();
   return AssertionResult(gap <= tolerance) << "off by " << gap << "; tolerance " << tolerance;
@@ -46,6 +49,12 @@ AssertionResult succeeded(const testing::RunResult& result) {
          << "exit code " << result.exit_code << (result.timed_out ? ", timed out\n" : "\n")
          << result.output << result.errors;
 }
+
+c10::Device device() {
+  return detail::live_runtime() != nullptr ? Accelerator::instance().device() : at::kCPU;
+}
+
+at::Tensor on_device(const at::Tensor& tensor) { return tensor.to(device()); }
 
 std::string errors_of(const std::function<void()>& work) {
   ::testing::internal::CaptureStderr();
@@ -59,7 +68,7 @@ std::string errors_of(const std::function<void()>& work) {
 }
 
 Numbers numbers_of(const at::Tensor& tensor) {
-  const auto flat = tensor.to(at::kLong).contiguous();
+  const auto flat = tensor.cpu().to(at::kLong).contiguous();
   return {flat.data_ptr<int64_t>(), flat.data_ptr<int64_t>() + flat.numel()};
 }
 
@@ -73,6 +82,8 @@ std::string read_file(const std::filesystem::path& path) {
 
 void RankTest::restart(Options options) {
   if (!options.timeout) options.timeout = std::chrono::minutes(1);
+  if (options.transport == Transport::Mpi && !is_mpi_available())
+    options.transport = Transport::Store;
   accelerator.reset();
   accelerator = std::make_unique<Accelerator>(options);
   rank = accelerator->process_index();

@@ -20,11 +20,16 @@ using Numbers = std::vector<int64_t>;
 AssertionResult contains(std::string_view text, Fragments fragments);
 /// Whether `work` throws an `accel::Error` whose message has all the fragments.
 AssertionResult refuses(const std::function<void()>& work, Fragments fragments);
-/// Same shape, and no element further off than `tolerance`. NaN is never close.
+/// Same shape, and no element further off than `tolerance`, on whatever devices. NaN is never
+/// close.
 AssertionResult close(const at::Tensor& actual, const at::Tensor& expected,
                       double tolerance = 1e-12);
 /// Whether the command exited with 0. Shows its output if not.
 AssertionResult succeeded(const testing::RunResult& result);
+
+/// That of the live Accelerator, or else the CPU.
+c10::Device device();
+at::Tensor on_device(const at::Tensor& tensor);
 
 /// What `work` writes to standard error.
 std::string errors_of(const std::function<void()>& work);

@@ -23,7 +23,7 @@ at::Tensor make_rows() { return at::randn({29, 12}, at::detail::createCPUGenerat
 at::Tensor whole_state(const at::Tensor& state, const at::Tensor& weight) {
   const Accelerator& accelerator = Accelerator::instance();
   const int shards = accelerator.state().mesh.size(Axis::Shard);
-  if (shards == 1) return state.clone();
+  if (shards == 1 && state.sizes() == weight.sizes()) return state.clone();
   auto parts = accelerator.gather_object(std::vector{state});
   parts.resize(shards);
   return at::cat(parts).as_strided(weight.sizes(), weight.strides());
@@ -100,7 +100,7 @@ AssertionResult identical(const Named& actual, const Named& expected) {
     return ::testing::AssertionFailure() << actual.size() << " tensors, not " << expected.size();
   }
   const auto bits = [](const at::Tensor& tensor) {
-    return tensor.contiguous().view(-1).view(at::kByte);
+    return tensor.cpu().contiguous().view(-1).view(at::kByte);
   };
   for (const auto& [name, tensor] : expected) {
     const auto found = actual.find(name);

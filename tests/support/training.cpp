@@ -13,6 +13,7 @@ AssertionResult train_with(const Recipe& recipe, const MakeOptimizer& make_optim
   const Problem oracle = recipe.make_problem();
   torch::manual_seed(accelerator.process_index());
   const Problem problem = recipe.make_problem();
+  oracle.module->to(device());
   if (recipe.dtype != at::kDouble) problem.module->to(recipe.dtype);
   const Weights expected = oracle.module->parameters();
   const Weights actual = problem.module->parameters();
@@ -21,7 +22,8 @@ AssertionResult train_with(const Recipe& recipe, const MakeOptimizer& make_optim
   const auto model = accelerator.prepare(problem.module);
   const auto optimizer = accelerator.prepare(*plain_optimizer);
   const auto with_whole = [&](const std::function<AssertionResult()>& check) {
-    if (accelerator.distributed_type() != DistributedType::FSDP) return check();
+    if (accelerator.distributed_type() != DistributedType::FSDP && device().is_cpu())
+      return check();
     AssertionResult result(false);
     accelerator.summon_full_params(model, [&] { result = check(); }, {.with_grads = true});
     return result;
@@ -59,15 +61,15 @@ AssertionResult train_with(const Recipe& recipe, const MakeOptimizer& make_optim
 Batch batch_at(Place place, int64_t rows) {
   const auto generator =
       at::detail::createCPUGenerator((((place.update * 64) + place.micro_batch) * 64) + place.rank);
-  return {at::randn({rows, 6}, generator, at::kDouble),
-          at::randn({rows, 3}, generator, at::kDouble)};
+  return {on_device(at::randn({rows, 6}, generator, at::kDouble)),
+          on_device(at::randn({rows, 3}, generator, at::kDouble))};
 }
 
 torch::nn::Sequential make_mlp(uint64_t seed) {
   using namespace torch::nn;
   torch::manual_seed(seed);
   Sequential mlp(Linear(6, 37), Tanh(), Linear(37, 19), Tanh(), Linear(19, 3));
-  mlp->to(at::kDouble);
+  mlp->to(device(), at::kDouble);
   return mlp;
 }
 

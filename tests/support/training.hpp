@@ -16,6 +16,8 @@ struct Place {
   int64_t rank = 0;
 };
 
+// Batches and MLPs are made on the device.
+
 /// Six float64 inputs and three targets per row, which depend only on the place.
 Batch batch_at(Place place, int64_t rows = 4);
 /// From six inputs to three outputs, in float64.

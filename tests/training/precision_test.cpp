@@ -21,14 +21,17 @@ class Precision : public RankTest {
   at::Tensor inputs = float_batch_at({}).data;
 };
 
-at::ScalarType product_dtype() { return at::ones({2, 2}).mm(at::ones({2, 2})).scalar_type(); }
+at::ScalarType product_dtype() {
+  const auto matrix = on_device(at::ones({2, 2}));
+  return matrix.mm(matrix).scalar_type();
+}
 
 // Plain LibTorch's autocast.
 at::Tensor forward_in(at::ScalarType dtype, Sequential model, const at::Tensor& inputs) {
-  at::autocast::set_autocast_enabled(at::kCPU, true);
-  at::autocast::set_autocast_dtype(at::kCPU, dtype);
+  at::autocast::set_autocast_enabled(device().type(), true);
+  at::autocast::set_autocast_dtype(device().type(), dtype);
   const auto outputs = model->forward(inputs);
-  at::autocast::set_autocast_enabled(at::kCPU, false);
+  at::autocast::set_autocast_enabled(device().type(), false);
   at::autocast::clear_cache();
   return outputs.to(at::kFloat);
 }
@@ -147,10 +150,10 @@ TEST_F(Precision, AccumulatesInFloat32) {
     const auto model = accelerator->prepare(Linear(LinearOptions(1, 1).bias(false)));
     for (int index = 0; index < 512; ++index) {
       const auto scope = accelerator->accumulate();
-      accelerator->backward(model(at::ones({1, 1})).sum());
+      accelerator->backward(model(on_device(at::ones({1, 1}))).sum());
     }
     // In bf16 the sum would stop growing at one half.
-    EXPECT_TRUE(model->weight.grad().equal(at::ones({1, 1})));
+    EXPECT_TRUE(close(model->weight.grad(), at::ones({1, 1}), 0));
   }
 }
 
@@ -169,7 +172,7 @@ TEST_F(Precision, LevelTwoLowersMatricesUntilTheHandleDies) {
     accelerator->backward(model(inputs).sum());
     EXPECT_EQ(weights[0].grad().scalar_type(), at::kFloat);
   }
-  EXPECT_TRUE(weights[0].equal(first));
+  EXPECT_TRUE(close(weights[0], first, 0));
   net->zero_grad();
   net->to(at::kDouble);
   net->forward(inputs.to(at::kDouble)).sum().backward();
@@ -185,7 +188,7 @@ TEST_F(Precision, LevelTwoKeepsSmallUpdatesAndTheProgramsWrites) {
   const auto optimizer = accelerator->prepare(adagrad);
   double expected = 1;
   for (int step = 1; step <= 4; ++step) {
-    accelerator->backward(model(at::ones({1, 2})).sum());
+    accelerator->backward(model(on_device(at::ones({1, 2}))).sum());
     optimizer.step();
     optimizer.zero_grad();
     expected -= 1e-4 / std::sqrt(step);
@@ -198,6 +201,7 @@ TEST_F(Precision, LevelTwoKeepsSmallUpdatesAndTheProgramsWrites) {
 }
 
 TEST_F(Precision, WarnsOnceWhereItIsSlow) {
+  if (!device().is_cpu()) GTEST_SKIP() << "concerns CPUs";
   if (detail::slowdown_on_cpu(at::kHalf) < 4 && ranks == 1) GTEST_SKIP() << "needs slow fp16";
   use({.mixed_precision = PrecisionType::FP16});
   const auto model = accelerator->prepare(make_float_mlp());

@@ -50,7 +50,7 @@ TEST_F(Scaler, RescuesGradientsThatFp16WouldLose) {
     errors_of(
         [&] { restart({.mixed_precision = PrecisionType::FP16, .scaler = {.enabled = enabled}}); });
     const auto model = accelerator->prepare(torch::nn::Linear(1, 1));
-    accelerator->backward(model(at::ones({1, 1})).sum() * 0x1p-30);
+    accelerator->backward(model(on_device(at::ones({1, 1}))).sum() * 0x1p-30);
     EXPECT_EQ(model->weight.grad().item<double>(), enabled ? 0x1p-30 : 0);
   }
 }
@@ -61,7 +61,7 @@ TEST_F(Scaler, BacksOffFromAScaleThatAnFp16LossCannotHold) {
   torch::optim::SGD sgd(net->parameters(), 0.1);
   const auto [model, optimizer] = accelerator->prepare(net, sgd);
   for (const bool skipped : {true, false}) {
-    accelerator->backward(model->forward(at::ones({1, 1})).sum());
+    accelerator->backward(model->forward(on_device(at::ones({1, 1}))).sum());
     optimizer.step();
     optimizer.zero_grad();
     EXPECT_EQ(accelerator->optimizer_step_was_skipped(), skipped);
@@ -166,6 +166,7 @@ TEST_F(Scaler, SaysSoWhenBackingOffNoLongerHelps) {
 }
 
 TEST_F(Scaler, ReadsOneFlagPerStepHoweverManyWeightsThereAre) {
+  if (device().is_privateuseone()) GTEST_SKIP() << "the simulated GPU reads its own tensors";
   use({});
   Weights weights(40);
   for (auto& weight : weights) weight = torch::zeros({3}, at::requires_grad());

@@ -36,6 +36,8 @@ struct ModelTensors {
   std::function<NamedTensors()> buffers;
   /// Each comes before those inside it.
   std::vector<ModuleName> modules;
+  /// What `Module::to` does besides moving tensors.
+  std::function<void()> after_move = [] {};
 };
 
 ModelTensors tensors_of(const torch::nn::Module& module);

@@ -2,11 +2,9 @@
 
 #include <accel/schedules.hpp>
 
-#include <random>
-
 #include "checkpoint/state/values.hpp"
 #include "checkpoint/state/weights.hpp"
-#include "torch_internals/generators.hpp"
+
 #include "torch_internals/private_members.hpp"
 
 namespace accel::detail {
@@ -56,21 +54,6 @@ Change plan_schedule(LRScheduler& scheduler, const Datum& saved) {
     initial_rates(*lambda) = rates;
     initial_rates(*lambda).resize(std::min(rates.size(), current_rates(scheduler).size()));
   };
-}
-
-at::Tensor read_generator(const StoredCheckpoint& checkpoint, int64_t rank) {
-  return checkpoint.read(generator_file(rank), [&](const Datum& saved) {
-    const auto stored = saved.at("torch_manual_seed").stored();
-    try {
-      if (stored->bytes > std::ssize(generator_bytes()))
-        throw Malformed("its generator's state is too large");
-      auto state = read_tensor(*stored);
-      make_generator(0).set_state(state);
-      return state;
-    } catch (const c10::Error& error) {
-      throw Malformed("LibTorch refuses its generator's state: {}", error.what_without_backtrace());
-    }
-  });
 }
 
 }  // namespace
@@ -176,42 +159,6 @@ Change plan_loader(Loader& loader, const Datum& saved, int rank, int ranks,
     position.place = places[rank % parts];
   }
   return [&loader, position] { loader.move_to(position); };
-}
-
-std::string generator_bytes() {
-  const at::Tensor state = GeneratorState(default_generator(at::kCPU)).state();
-  return {static_cast<const char*>(state.const_data_ptr()), state.nbytes()};
-}
-
-// Accelerate restores LibTorch's generator only after Python's and NumPy's, so those get valid
-// states.
-Datum describe_generator(std::string bytes, Snapshot& snapshot) {
-  constexpr int64_t words = std::mt19937::state_size;
-  std::mt19937 random(checksum(bytes));
-  const auto draw = [&] {
-    Shape state(words);
-    std::ranges::generate(state, [&] { return static_cast<int64_t>(random()); });
-    return state;
-  };
-  Shape python = draw();
-  python.push_back(words);
-  return Datum::dict(
-      {{"step", 0},
-       {"random_state", Datum::tuple({3, tuple_of(python), {}})},
-       {"numpy_random_seed", Datum::tuple({"MT19937", tuple_of(draw()), words, 0, 0.0})},
-       {"torch_manual_seed", snapshot.hold(as_tensor(bytes).clone())}});
-}
-
-Change plan_generator(const StoredCheckpoint& checkpoint, int rank) {
-  const int64_t saved_ranks = std::max<int64_t>(checkpoint.ranks(), 1);
-  at::Tensor state = read_generator(checkpoint, rank < saved_ranks ? rank : 0);
-  // A rank that is new shares the stream of the others if they share one, and else gets its own.
-  if (rank >= saved_ranks && !state.equal(read_generator(checkpoint, saved_ranks - 1))) {
-    const uint32_t seed =
-        checksum({static_cast<const char*>(state.const_data_ptr()), state.nbytes()});
-    state = make_generator(mix_seed(seed, rank)).get_state();
-  }
-  return [state] { GeneratorState(default_generator(at::kCPU), state).restore(); };
 }
 
 Datum describe_compression(TrainingStep& step, Snapshot& snapshot) {

@@ -24,11 +24,6 @@ Datum describe_loader(const Loader& loader, std::span<const LoaderPosition> posi
 Change plan_loader(Loader& loader, const Datum& saved, int rank, int ranks,
                    std::string_view subject);
 
-/// Of this rank's generator.
-std::string generator_bytes();
-Datum describe_generator(std::string bytes, Snapshot& snapshot);
-Change plan_generator(const StoredCheckpoint& checkpoint, int rank);
-
 /// None if there is no state.
 Datum describe_compression(TrainingStep& step, Snapshot& snapshot);
 /// With null, compression starts afresh.

@@ -146,16 +146,26 @@ IValue to_value(const Datum& datum) {
   }
 }
 
-void fill(torch::serialize::OutputArchive& archive, const Datum& datum) {
+// An optimizer's load() takes tensors as they come.
+IValue moved_to(c10::Device device, const IValue& value) {
+  if (value.isTensor() && value.toTensor().defined()) return value.toTensor().to(device);
+  if (!value.isList()) return value;
+  auto list = value.toList();
+  for (size_t index = 0; index < list.size(); ++index)
+    list.set(index, moved_to(device, list.get(index)));
+  return list;
+}
+
+void fill(torch::serialize::OutputArchive& archive, const Datum& datum, c10::Device device) {
   for (size_t index = 0; index < datum.keys().size(); ++index) {
     const std::string& key = datum.keys()[index].text();
     const Datum& item = datum.items()[index];
     if (!key.ends_with(archive_mark) || item.kind() != Kind::Dict) {
-      archive.write(key, to_value(item));
+      archive.write(key, moved_to(device, to_value(item)));
       continue;
     }
     torch::serialize::OutputArchive inner(archive.compilation_unit());
-    fill(inner, item);
+    fill(inner, item, device);
     archive.write(key.substr(0, key.size() - 1), inner);
   }
 }
@@ -196,9 +206,9 @@ StateDict to_state_dict(const Datum& datum) {
   return state;
 }
 
-std::shared_ptr<torch::serialize::InputArchive> to_archive(const Datum& datum) {
+std::shared_ptr<torch::serialize::InputArchive> to_archive(const Datum& datum, c10::Device device) {
   torch::serialize::OutputArchive written;
-  fill(written, datum);
+  fill(written, datum, device);
   auto archive = std::make_shared<torch::serialize::InputArchive>();
   entries_of(*archive) = entries_of(written);
   return archive;

@@ -23,6 +23,7 @@ Datum to_datum(torch::serialize::OutputArchive& archive, Snapshot& snapshot);
 
 /// These read all tensors, and throw `Malformed`.
 StateDict to_state_dict(const Datum& datum);
-std::shared_ptr<torch::serialize::InputArchive> to_archive(const Datum& datum);
+std::shared_ptr<torch::serialize::InputArchive> to_archive(const Datum& datum,
+                                                           c10::Device device = c10::kCPU);
 
 }  // namespace accel::detail

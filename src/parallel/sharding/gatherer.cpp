@@ -110,8 +110,10 @@ void Gatherer::serve(int64_t id) {
     tensors.push_back(unit->members[index].tensor);
     if (receives) tensors.back().whole = unit->whole(index);
   }
-  auto arrival = exchange_.transfer(
-      [tensors = std::move(tensors)](Communicator& ranks) { gather_parts(ranks, tensors); });
+  auto arrival =
+      exchange_.transfer([tensors = std::move(tensors), device = device_](Communicator& ranks) {
+        gather_parts(ranks, tensors, device);
+      });
   if (receives) unit->arrival = std::move(arrival);
 }
 

@@ -11,12 +11,14 @@
 
 namespace accel::detail {
 
-ShardExchange::ShardExchange(std::shared_ptr<Communicator> ranks, bool overlap, Handlers handlers)
+ShardExchange::ShardExchange(std::shared_ptr<Communicator> ranks, c10::Device device, bool overlap,
+                             Handlers handlers)
     : ranks_(std::move(ranks)), handlers_(std::move(handlers)) {
-  if (overlap) background_ = std::make_unique<BackgroundQueue>(ranks_->split(0));
+  if (overlap) background_ = std::make_unique<BackgroundQueue>(ranks_->split(0), device);
 }
 
 void ShardExchange::request_units(int64_t now, int64_t next) {
+  if (ranks_->size() > 1) ranks_->watch().note("the gathering of sharded weights");
   join_round({.now = static_cast<int32_t>(now), .next = static_cast<int32_t>(next)});
 }
 
@@ -83,11 +85,7 @@ std::shared_future<void> ShardExchange::transfer(std::function<void(Communicator
   // Each holds whole weights or gradients, so backward must not run far ahead of a slow link.
   constexpr size_t most_under_way = 3;
   finish_transfers(most_under_way - 1);
-  // The future would keep the task, and so its tensors, alive.
-  return transfers_.emplace_back(
-      background_->start([work = std::move(work)](Communicator& ranks) mutable {
-        std::exchange(work, nullptr)(ranks);
-      }));
+  return transfers_.emplace_back(background_->start(std::move(work)));
 }
 
 void ShardExchange::finish_transfers(size_t leave) {

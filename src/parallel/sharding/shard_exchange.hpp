@@ -26,8 +26,9 @@ class ShardExchange {
     std::function<void(std::span<const int64_t> weights)> reduce;
   };
 
-  /// Collective. With `overlap`, data moves on another thread.
-  ShardExchange(std::shared_ptr<Communicator> ranks, bool overlap, Handlers handlers);
+  /// Collective. With `overlap`, data moves beside the computation.
+  ShardExchange(std::shared_ptr<Communicator> ranks, c10::Device device, bool overlap,
+                Handlers handlers);
 
   /// For direct use only right after `wait_at_collective`.
   [[nodiscard]] Communicator& ranks() const { return *ranks_; }

@@ -1,6 +1,7 @@
 #include "parallel/sharding/shard_group.hpp"
 
 #include "base/report.hpp"
+#include "device/gpus.hpp"
 #include "parallel/master_weight.hpp"
 #include "torch_internals/interception.hpp"
 #include "torch_internals/storage_guard.hpp"
@@ -126,13 +127,18 @@ class WeightGuard final : public StorageGuard {
 }  // namespace
 
 at::Tensor ShardGroup::gather_whole(const ShardLayout& layout, const at::Tensor& shard) const {
-  auto whole = layout.make_whole(shard.device());
+  auto whole = layout.make_whole(device);
   const PartedTensor tensor{.elements = layout.elements,
                             .dtype = layout.dtype,
                             .part = untracked(shard),
                             .whole = layout.flatten(whole)};
-  gather_parts(exchange.ranks(), {&tensor, 1});
+  gather_parts(exchange.ranks(), {&tensor, 1}, device);
   return whole;
+}
+
+at::Tensor ShardGroup::make_shard(const at::Tensor& part) const {
+  if (shard_device == device) return part.clone();
+  return place_in(host_memory_for(device, static_cast<int64_t>(part.nbytes())), part).copy_(part);
 }
 
 void ShardGroup::finish_writing(std::string_view call) {
@@ -144,7 +150,7 @@ at::Tensor gather_on_use(const std::shared_ptr<ShardGroup>& group,
                          const std::shared_ptr<Unit>& unit, const ShardLayout& layout) {
   const PartedTensor& tensor = unit->members.back().tensor;
   return std::make_shared<WeightGuard>(group, unit, unit->members.size() - 1, layout)
-      ->make_tensor(layout.sizes, layout.strides, tensor.part.options().dtype(tensor.dtype));
+      ->make_tensor(layout.sizes, layout.strides, at::dtype(tensor.dtype).device(group->device));
 }
 
 }  // namespace accel::detail

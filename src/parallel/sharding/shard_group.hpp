@@ -11,10 +11,12 @@ namespace accel::detail {
 /// The ranks that divide one copy of each model.
 struct ShardGroup {
   ShardGroup(std::shared_ptr<Communicator> all, std::shared_ptr<Communicator> own,
-             c10::Device device, bool overlap, Gatherer::Settings prefetch,
-             std::function<void(std::span<const int64_t>)> reduce)
+             c10::Device own_device, c10::Device for_shards, bool overlap,
+             Gatherer::Settings prefetch, std::function<void(std::span<const int64_t>)> reduce)
       : world(std::move(all)),
-        exchange(std::move(own), overlap,
+        device(own_device),
+        shard_device(for_shards),
+        exchange(std::move(own), device, overlap,
                  {.gather = [this](int64_t unit) { gatherer.serve(unit); },
                   .reduce = std::move(reduce)}),
         gatherer(exchange, device, prefetch) {}
@@ -23,10 +25,15 @@ struct ShardGroup {
   /// this rank's part.
   [[nodiscard]] at::Tensor gather_whole(const ShardLayout& layout, const at::Tensor& shard) const;
 
+  /// A copy of this rank's part of a weight, where shards are kept.
+  [[nodiscard]] at::Tensor make_shard(const at::Tensor& part) const;
+
   /// Collective, after shards have been written to. No rank may read them until all are done.
   void finish_writing(std::string_view call);
 
   std::shared_ptr<Communicator> world;
+  c10::Device device;
+  c10::Device shard_device;
   ShardExchange exchange;
   Gatherer gatherer;
 };

@@ -48,15 +48,16 @@ ShardedWeight::ShardedWeight(Parameter& parameter, int64_t id,
       id_(id),
       layout_(parameter.name, parameter.original, group->exchange.ranks().rank(),
               group->exchange.ranks().size()),
-      dtype_(dtype) {
+      dtype_(dtype),
+      is_apart_(is_lowered() || group->shard_device != group->device) {
   const at::Tensor& original = parameter.original;
   if (unit) {
-    unit->add(layout_, original, dtype);
+    unit->add(layout_, group->make_shard(layout_.part_of(original)), dtype);
     parameter.weight = untracked(unit->members.back().tensor.part);
     stand_in_ = gather_on_use(group, unit, layout_);
     replace_data(original, stand_in_, layout_.dtype);
-  } else if (is_lowered()) {
-    parameter.weight = layout_.part_of(original).clone();
+  } else if (is_apart_) {
+    parameter.weight = group->make_shard(layout_.part_of(original));
     replace_data(original, untracked(original).to(dtype), layout_.dtype);
   } else {
     parameter.weight = untracked(layout_.part_of(original));
@@ -95,7 +96,7 @@ void ShardedWeight::require_unchanged() const {
 const at::Tensor& ShardedWeight::current() {
   require_unchanged();
   const at::Tensor& shard = parameter_.weight;
-  if (stays_whole() && is_lowered()) {
+  if (stays_whole() && is_apart_) {
     take_changes(untracked(shard), layout_.part_of(parameter_.original));
   } else if (stays_whole() && !shard.is_alias_of(parameter_.original)) {
     replace_data(shard, layout_.part_of(parameter_.original), layout_.dtype);

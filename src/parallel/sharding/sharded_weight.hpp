@@ -53,6 +53,8 @@ class ShardedWeight : public std::enable_shared_from_this<ShardedWeight> {
   int64_t id_;
   ShardLayout layout_;
   at::ScalarType dtype_;
+  /// Of a weight that stays whole: the shard is not a view of it.
+  bool is_apart_;
   at::Tensor stand_in_;
   at::Tensor placeholder_;
   /// What `show_placeholder` left as the original's gradient, if the shard has one.

@@ -7,6 +7,7 @@
 #include "base/machine.hpp"
 #include "base/report.hpp"
 #include "comm/operations.hpp"
+#include "parallel/device_move.hpp"
 #include "torch_internals/allocator.hpp"
 #include "torch_internals/storage_guard.hpp"
 #include "torch_internals/tensors.hpp"
@@ -69,9 +70,9 @@ Sharding::Sharding(const std::shared_ptr<Communicator>& world,
                    std::shared_ptr<Communicator> shard_ranks, c10::Device device,
                    const Settings& settings)
     : settings_(settings),
-      group_(std::make_shared<ShardGroup>(world, std::move(shard_ranks), device, settings.overlap,
-                                          settings.prefetch,
-                                          [this](auto ids) { serve_reduction(ids); })) {
+      group_(std::make_shared<ShardGroup>(
+          world, std::move(shard_ranks), device, settings.shard_device, settings.overlap,
+          settings.prefetch, [this](auto ids) { serve_reduction(ids); })) {
   world->before_each_operation([this] {
     const std::scoped_lock lock(group_->exchange.mutex());
     group_->exchange.wait_at_collective();
@@ -92,6 +93,7 @@ void Sharding::shard(Replica& replica, const ModelTensors& model, const ShardPla
 
   replica.shards = std::make_shared<Replica>();
   FormerMemory former;
+  DeviceMove to_device(group_->device);
   const ReuseFreedMemory reuse;
   const auto tidy = c10::make_scope_exit([&] { std::erase(replica.parameters, nullptr); });
   for (const auto& [weights, enclosing] : plan.units) {
@@ -99,10 +101,11 @@ void Sharding::shard(Replica& replica, const ModelTensors& model, const ShardPla
         units.emplace_back(make_unit(weights, std::ranges::any_of(weights, is_lowered)));
     for (const at::Tensor& weight : weights) {
       make_plain(weight);
-      copy_from_first_rank(*group_->world, {weight});
       auto& place = *places.at(identity(weight));
       Parameter& parameter = *place;
       former.add(parameter);
+      to_device(weight);
+      copy_from_rank(*group_->world, 0, {weight});
       const auto dtype = is_lowered(weight) ? settings_.low_precision : std::nullopt;
       const auto sharded = std::make_shared<ShardedWeight>(parameter, weights_made_++, group_, unit,
                                                            dtype.value_or(weight.scalar_type()));
@@ -207,8 +210,8 @@ void Sharding::serve_reduction(std::span<const int64_t> ids) {
     }
     tensors.push_back(weight->take_whole_gradient());
   }
-  group_->exchange.transfer(
-      [tensors = std::move(tensors)](Communicator& ranks) { reduce_parts(ranks, tensors); });
+  group_->exchange.transfer([tensors = std::move(tensors), device = group_->device](
+                                Communicator& ranks) { reduce_parts(ranks, tensors, device); });
 }
 
 void Sharding::publish(std::span<Parameter* const> parameters, std::string_view call) {
@@ -220,7 +223,7 @@ void Sharding::publish(std::span<Parameter* const> parameters, std::string_view 
     if (parameter->sharded->stays_whole()) tensors.push_back(parameter->sharded->for_publishing());
   }
   group_->finish_writing(call);
-  gather_parts(group_->exchange.ranks(), tensors);
+  gather_parts(group_->exchange.ranks(), tensors, group_->device);
 }
 
 }  // namespace accel::detail

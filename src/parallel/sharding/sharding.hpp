@@ -32,6 +32,7 @@ class Sharding {
  public:
   struct Settings {
     int stage = 0;
+    c10::Device shard_device = c10::kCPU;
     /// What float32 matrices are gathered or kept in.
     std::optional<at::ScalarType> low_precision{};
     bool overlap = false;

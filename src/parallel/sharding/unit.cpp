@@ -32,17 +32,16 @@ void Unit::share_memory(HostGroup& host, std::span<const at::Tensor> weights) {
   if (shared) shared->close_file();  // A model can have thousands of units.
 }
 
-void Unit::add(const ShardLayout& layout, const at::Tensor& weight, at::ScalarType dtype) {
+void Unit::add(const ShardLayout& layout, const at::Tensor& shard, at::ScalarType dtype) {
   const auto width = static_cast<int64_t>(c10::elementSize(dtype));
   const int64_t begin = round_up(bytes, alignment);
   bytes = begin + (layout.elements * width);
   const Range own{.begin = begin + (layout.part.begin * width),
                   .end = begin + (layout.part.end * width)};
-  const auto values = layout.part_of(weight);
   const auto part =
       shared && own.size() > 0
-          ? place_in(shared->bytes().narrow(0, own.begin, own.size()), values).copy_(values)
-          : values.clone();
+          ? place_in(shared->bytes().narrow(0, own.begin, own.size()), shard).copy_(shard)
+          : shard;
   members.push_back(
       {.tensor = {.elements = layout.elements, .dtype = dtype, .part = part, .whole = {}},
        .bytes = {.begin = begin, .end = bytes},

@@ -27,8 +27,8 @@ struct Unit {
   /// Collective. Before any `add`, which must then get these weights in their own dtypes. Without
   /// enough shared memory it changes nothing.
   void share_memory(HostGroup& host, std::span<const at::Tensor> weights);
-  /// Copies this rank's part of `weight` into a new last member, which is gathered in `dtype`.
-  void add(const ShardLayout& layout, const at::Tensor& weight, at::ScalarType dtype);
+  /// Adds a member, which is gathered in `dtype`. `shard` is kept, unless memory is shared.
+  void add(const ShardLayout& layout, const at::Tensor& shard, at::ScalarType dtype);
 
   /// A member's elements in `buffer`.
   [[nodiscard]] at::Tensor whole(size_t member) const;

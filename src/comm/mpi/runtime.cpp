@@ -1,4 +1,6 @@
-#include "comm/mpi_runtime.hpp"
+#include "comm/mpi/connection.hpp"
+
+#include <accel/capabilities.hpp>
 
 #include <mpi.h>
 
@@ -6,6 +8,8 @@
 
 #include "base/report.hpp"
 #include "base/waiting.hpp"
+
+bool accel::is_mpi_available() { return true; }
 
 namespace accel::detail {
 namespace {

@@ -1,4 +1,4 @@
-#include "comm/mpi_communicator.hpp"
+
 
 #include <ATen/Functions.h>
 #include <mpi.h>
@@ -6,7 +6,8 @@
 #include <array>
 
 #include "base/report.hpp"
-#include "comm/mpi_runtime.hpp"
+#include "comm/mpi/connection.hpp"
+#include "comm/mpi/mpi_board.hpp"
 #include "comm/window_kernel.hpp"
 
 namespace accel::detail {
@@ -15,7 +16,8 @@ namespace {
 // MPI counts in int, so larger tensors go in pieces.
 constexpr int64_t most_per_call = int64_t{1} << 30;
 // Up to this size a collective is started without blocking, which gives it a deadline. Open MPI's
-// non-blocking collectives are half as fast on large messages, so those block, after a barrier.
+// non-blocking collectives are half as fast on large messages, so those block, after a barrier, and
+// under the watch's guard.
 constexpr size_t most_bytes_without_blocking = 4096;
 
 void check(int code) {
@@ -66,18 +68,17 @@ void for_each_piece(const at::Tensor& tensor, int64_t item_size, Function functi
   }
 }
 
-class MpiCommunicator final : public MpiTransport {
+class MpiCommunicator final : public HostTransport {
  public:
   /// Takes ownership of `comm`.
-  MpiCommunicator(MPI_Comm comm, Seconds timeout)
-      : MpiTransport(query(MPI_Comm_rank, comm), query(MPI_Comm_size, comm)),
-        comm_(comm),
-        timeout_(timeout),
-        host_(rank()) {
+  MpiCommunicator(MPI_Comm comm, Membership members)
+      : HostTransport(std::move(members)), comm_(comm), host_(rank()) {
     check(MPI_Comm_set_errhandler(comm_, MPI_ERRORS_RETURN));
     MPI_Comm local = MPI_COMM_NULL;
-    check(MPI_Comm_split_type(comm_, MPI_COMM_TYPE_SHARED, rank(), MPI_INFO_NULL, &local));
-    check(MPI_Bcast(&host_, 1, MPI_INT, 0, local));
+    watch().guard([&] {
+      check(MPI_Comm_split_type(comm_, MPI_COMM_TYPE_SHARED, rank(), MPI_INFO_NULL, &local));
+      check(MPI_Bcast(&host_, 1, MPI_INT, 0, local));
+    });
     spans_hosts_ = query(MPI_Comm_size, local) < size();
     MPI_Comm_free(&local);
   }
@@ -90,15 +91,11 @@ class MpiCommunicator final : public MpiTransport {
 
   [[nodiscard]] std::string transport() const override { return "MPI"; }
   [[nodiscard]] int host() const override { return host_; }
-  [[nodiscard]] Seconds timeout() const override { return timeout_; }
+
   [[nodiscard]] bool spans_hosts() const override { return spans_hosts_; }
   void cancel() override { cancelled_ = true; }
 
-  [[nodiscard]] bool allows_threads() const override {
-    int level = 0;
-    MPI_Query_thread(&level);
-    return level == MPI_THREAD_MULTIPLE;
-  }
+  [[nodiscard]] bool allows_threads() const override { return mpi_allows_threads(); }
 
   void make_progress() override {
     int found = 0;
@@ -106,7 +103,8 @@ class MpiCommunicator final : public MpiTransport {
   }
 
   void barrier() override {
-    run("a barrier", {}, [&](MPI_Request* request) { return MPI_Ibarrier(comm_, request); });
+    run({}, membership().job_ranks,
+        [&](MPI_Request* request) { return MPI_Ibarrier(comm_, request); });
   }
 
   void all_reduce(const at::Tensor& tensor, ReduceOp op) override {
@@ -115,7 +113,7 @@ class MpiCommunicator final : public MpiTransport {
     MPI_Datatype type = mpi_type(tensor.scalar_type());
     if (is_small(tensor)) {
       const auto staged = tensor.clone();
-      run("a reduction", staged, [&](MPI_Request* request) {
+      run(staged, membership().job_ranks, [&](MPI_Request* request) {
         return MPI_Iallreduce(MPI_IN_PLACE, staged.data_ptr(), static_cast<int>(staged.numel()),
                               type, mpi_op(op), comm_, request);
       });
@@ -123,7 +121,7 @@ class MpiCommunicator final : public MpiTransport {
     } else {
       barrier();
       for_each_piece(tensor, tensor.element_size(), [&](void* data, int count) {
-        check(MPI_Allreduce(MPI_IN_PLACE, data, count, type, mpi_op(op), comm_));
+        block([&] { return MPI_Allreduce(MPI_IN_PLACE, data, count, type, mpi_op(op), comm_); });
       });
     }
     if (op == ReduceOp::Mean) tensor.div_(size());
@@ -132,7 +130,7 @@ class MpiCommunicator final : public MpiTransport {
   void broadcast(const at::Tensor& tensor, int root) override {
     barrier();
     for_each_piece(tensor, 1, [&](void* data, int count) {
-      check(MPI_Bcast(data, count, MPI_BYTE, root, comm_));
+      block([&] { return MPI_Bcast(data, count, MPI_BYTE, root, comm_); });
     });
   }
 
@@ -147,13 +145,15 @@ class MpiCommunicator final : public MpiTransport {
     const auto bytes = static_cast<int>(part.nbytes());
     if (!is_small(part)) {
       barrier();
-      check(MPI_Allgather(part.data_ptr(), bytes, MPI_BYTE, whole.data_ptr(), bytes, MPI_BYTE,
-                          comm_));
+      block([&] {
+        return MPI_Allgather(part.data_ptr(), bytes, MPI_BYTE, whole.data_ptr(), bytes, MPI_BYTE,
+                             comm_);
+      });
       return;
     }
     const auto staged = at::empty({static_cast<int64_t>(whole.nbytes())}, at::kByte);
     std::memcpy(staged.data_ptr<uint8_t>() + (rank() * part.nbytes()), part.data_ptr(), bytes);
-    run("a collective", staged, [&](MPI_Request* request) {
+    run(staged, membership().job_ranks, [&](MPI_Request* request) {
       return MPI_Iallgather(MPI_IN_PLACE, 0, MPI_BYTE, staged.data_ptr(), bytes, MPI_BYTE, comm_,
                             request);
     });
@@ -164,13 +164,15 @@ class MpiCommunicator final : public MpiTransport {
     const auto bytes = static_cast<int64_t>(sent.nbytes()) / size();
     if (bytes > most_per_call) fail("cannot exchange {} bytes with each rank at once", bytes);
     barrier();
-    check(MPI_Alltoall(sent.data_ptr(), static_cast<int>(bytes), MPI_BYTE, received.data_ptr(),
-                       static_cast<int>(bytes), MPI_BYTE, comm_));
+    block([&] {
+      return MPI_Alltoall(sent.data_ptr(), static_cast<int>(bytes), MPI_BYTE, received.data_ptr(),
+                          static_cast<int>(bytes), MPI_BYTE, comm_);
+    });
   }
 
   void send(const at::Tensor& tensor, int destination) override {
     for_each_piece(tensor, 1, [&](void* data, int count) {
-      run(fmt::format("a send to rank {}", destination), tensor, [&](MPI_Request* request) {
+      run(tensor, only(destination), [&](MPI_Request* request) {
         return MPI_Isend(data, count, MPI_BYTE, destination, 0, comm_, request);
       });
     });
@@ -178,17 +180,17 @@ class MpiCommunicator final : public MpiTransport {
 
   void receive(const at::Tensor& tensor, int source) override {
     for_each_piece(tensor, 1, [&](void* data, int count) {
-      run(fmt::format("a receive from rank {}", source), tensor, [&](MPI_Request* request) {
+      run(tensor, only(source), [&](MPI_Request* request) {
         return MPI_Irecv(data, count, MPI_BYTE, source, 0, comm_, request);
       });
     });
   }
 
-  std::shared_ptr<MpiTransport> split_mpi(int color) override {
-    barrier();
+  std::shared_ptr<HostTransport> split_transport(int color) override {
+    Membership members = split_membership(color);
     MPI_Comm part = MPI_COMM_NULL;
-    check(MPI_Comm_split(comm_, color, rank(), &part));
-    return std::make_shared<MpiCommunicator>(part, timeout_);
+    block([&] { return MPI_Comm_split(comm_, color, rank(), &part); });
+    return std::make_shared<MpiCommunicator>(part, std::move(members));
   }
 
  private:
@@ -206,23 +208,26 @@ class MpiCommunicator final : public MpiTransport {
       const auto values = rows.view(-1).narrow(0, 0, piece.numel()).copy_(piece);
       const auto received = at::empty_like(rows);
       all_to_all(received, rows);
-      const SharedWindow parts{.first = static_cast<std::byte*>(received.data_ptr()),
-                               .stride = received.size(1) * received.element_size(),
-                               .parts = size(),
-                               .dtype = received.scalar_type()};
-      combine_parts(parts, {.end = rows.size(1)}, op, op == ReduceOp::Mean ? 1.0 / size() : 1, 0);
+      combine_rows(received, op);
       all_gather(rows, received[0]);
       piece.copy_(values);
     }
   }
 
+  [[nodiscard]] std::span<const int> only(int member) const {
+    return std::span(membership().job_ranks).subspan(member, 1);
+  }
+
+  void block(c10::function_ref<int()> call) {
+    watch().guard([&] { check(call()); });
+  }
+
   // Starts a request on `buffer` and waits for it.
   template <typename Start>
-  void run(std::string_view operation, const at::Tensor& buffer, Start start) {
-    if (abandoned_) fail("cannot start {}: an earlier wait for the other ranks failed", operation);
+  void run(const at::Tensor& buffer, std::span<const int> awaited, Start start) {
+    require_in_step();
     if (!mpi_is_running()) {
-      fail("cannot start {}: MPI has been finalised. Finish with accel before MPI_Finalize().",
-           operation);
+      fail("MPI has been finalised. Finish with accel before MPI_Finalize().");
     }
     MPI_Request request = MPI_REQUEST_NULL;
     check(start(&request));
@@ -231,20 +236,17 @@ class MpiCommunicator final : public MpiTransport {
       check(MPI_Test(&request, &done, MPI_STATUS_IGNORE));
       return done != 0;
     };
-    const WaitResult result = wait_until(complete, timeout_, &cancelled_);
-    if (result == WaitResult::Ready) return;
-    // A collective cannot be withdrawn, and may still write when the others arrive.
-    abandoned_ = true;
-    static_cast<void>(at::Tensor(buffer).unsafeReleaseTensorImpl());
-    if (result == WaitResult::Cancelled) fail("{} was cancelled", operation);
-    fail(
-        "waited {:g} s for the other ranks in {}. One has stopped or taken another path; if it is "
-        "only slow, raise the timeout option.",
-        timeout_.count(), operation);
+    try {
+      wait_for(complete, awaited, &cancelled_);
+    } catch (const Error&) {
+      // A collective cannot be withdrawn, and may still write when the others arrive.
+      abandoned_ = true;
+      static_cast<void>(at::Tensor(buffer).unsafeReleaseTensorImpl());
+      throw;
+    }
   }
 
   MPI_Comm comm_;
-  Seconds timeout_;
   int host_;
   bool spans_hosts_ = false;
   bool abandoned_ = false;
@@ -253,14 +255,20 @@ class MpiCommunicator final : public MpiTransport {
 
 }  // namespace
 
-std::shared_ptr<MpiTransport> make_mpi_communicator(std::optional<int> handle, Seconds timeout) {
+std::shared_ptr<HostTransport> connect_mpi(std::optional<int> handle,
+                                           const std::shared_ptr<Watch>& watch) {
   MPI_Comm lent = handle ? MPI_Comm_f2c(*handle) : MPI_COMM_WORLD;
   if (lent == MPI_COMM_NULL) {
     fail("the lent communicator is MPI_COMM_NULL. Only its members may create an Accelerator.");
   }
   MPI_Comm own = MPI_COMM_NULL;
-  check(MPI_Comm_dup(lent, &own));
-  return std::make_shared<MpiCommunicator>(own, timeout);
+  const int rank = query(MPI_Comm_rank, lent);
+  const int ranks = query(MPI_Comm_size, lent);
+  watch->guard([&] {
+    check(MPI_Comm_dup(lent, &own));
+    if (ranks > 1) watch->attach(make_mpi_board(lent), rank, ranks, Seconds::max());
+  });
+  return std::make_shared<MpiCommunicator>(own, Membership::of_job(rank, ranks, watch));
 }
 
 }  // namespace accel::detail

@@ -1,0 +1,7 @@
+#pragma once
+
+namespace accel::detail {
+
+bool built_with_cuda();
+
+}  // namespace accel::detail

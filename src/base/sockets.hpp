@@ -1,0 +1,23 @@
+#pragma once
+
+#include <string>
+#include <string_view>
+
+#include "base/process.hpp"
+
+namespace accel::detail {
+
+inline constexpr std::string_view loopback_address = "127.0.0.1";
+
+struct BoundPort {
+  File socket;
+  int port = 0;
+};
+
+/// A TCP socket on the loopback address; port 0 picks a free one. Until it listens, it keeps the
+/// port from being picked again, but lets another process that asks for it have it.
+BoundPort bind_loopback(int port);
+
+std::string host_name();
+
+}  // namespace accel::detail

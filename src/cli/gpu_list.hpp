@@ -1,0 +1,17 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "base/environment.hpp"
+
+namespace accel::detail {
+
+/// What a command prints. Empty if it fails.
+std::vector<std::string> lines_from(const std::vector<std::string>& words,
+                                    const Environment& environment);
+
+/// The name and memory of each of this machine's GPUs, by nvidia-smi.
+std::vector<std::string> list_gpus(const Environment& environment);
+
+}  // namespace accel::detail

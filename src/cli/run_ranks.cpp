@@ -1,0 +1,34 @@
+// accel run-ranks: does mpirun's work for one machine's ranks, which then meet in a store.
+#include <fcntl.h>
+
+#include "base/text.hpp"
+#include "cli/job_command.hpp"
+#include "cli/parent.hpp"
+
+namespace accel::detail {
+
+int run_ranks_command(Words words) {
+  const Environment environment = read_environment();
+  const int64_t first = parse_integer(environment.at("ACCEL_RANK")).value_or(0);
+  const int64_t count = parse_integer(environment.at("LOCAL_WORLD_SIZE")).value_or(1);
+  const File nothing(open("/dev/null", O_RDONLY | O_CLOEXEC));
+  std::vector<Command> commands;
+  for (int64_t local_rank = 0; local_rank < count; ++local_rank) {
+    Command& command = commands.emplace_back(Command{
+        .words = {own_path(), "run-rank"}, .environment = environment, .death_signal = SIGTERM});
+    command.words.insert(command.words.end(), words.begin(), words.end());
+    command.environment["ACCEL_RANK"] = std::to_string(first + local_rank);
+    command.environment["LOCAL_RANK"] = std::to_string(local_rank);
+    if (local_rank > 0) command.streams[0] = nothing.get();
+  }
+  Parent parent(commands);
+  for (;;) {
+    const auto signal = parent.wait();
+    if (const auto status = parent.status()) return exit_code_of(*status);
+    if (!signal) continue;
+    if (signal->ssi_signo == SIGTERM) return 128 + SIGKILL;
+    parent.signal_children(static_cast<int>(signal->ssi_signo));
+  }
+}
+
+}  // namespace accel::detail

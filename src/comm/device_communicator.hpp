@@ -1,0 +1,27 @@
+#pragma once
+
+#include <memory>
+
+#include "comm/communicator.hpp"
+#include "comm/store/store.hpp"
+#include "device/gpus.hpp"
+
+namespace accel::detail {
+
+/// The adapter on `c10d::Backend`. Collective.
+///
+/// Tensors on `device` go through a backend from `gpus`, which meets in `store`. Those calls return
+/// once the work is queued; this thread's current stream then waits for it. Tensors in host memory
+/// take `host`, so agreeing on a collective never makes the host wait for a GPU.
+///
+/// NCCL forbids two threads to use one GPU's communicators at once, and can deadlock unless all
+/// ranks launch on them in one order. So a split that another thread uses must carry only host
+/// memory.
+std::shared_ptr<Communicator> make_backend_communicator(std::shared_ptr<Communicator> host,
+                                                        c10::Device device, const Gpus& gpus,
+                                                        const Store& store);
+
+/// For ranks that share a GPU, which NCCL refuses. Tensors take `host`, by way of a copy.
+std::shared_ptr<Communicator> make_staging_communicator(std::shared_ptr<Communicator> host);
+
+}  // namespace accel::detail

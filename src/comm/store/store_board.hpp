@@ -1,0 +1,17 @@
+#pragma once
+
+#include <memory>
+
+#include "comm/board.hpp"
+#include "comm/store/store.hpp"
+
+namespace accel::detail {
+
+/// A board on which a rank that is silent for longer than `patience` counts as lost. With a
+/// launcher per machine, nothing else tells one machine that a rank on another was killed.
+std::unique_ptr<Board> make_store_board(Store store, int rank, int ranks, Seconds patience);
+
+/// For the rank that serves the store. At exit, it waits for those that still use the board.
+void outlast_other_ranks(Store store, int ranks, Seconds patience);
+
+}  // namespace accel::detail

@@ -1,0 +1,73 @@
+// The only file that needs CUDA's and NCCL's headers.
+#include <ATen/cuda/CUDAContext.h>
+#include <c10/cuda/CUDAFunctions.h>
+#include <torch/csrc/cuda/nccl.h>
+
+#include <torch/csrc/distributed/c10d/ProcessGroupNCCL.hpp>
+
+#include "base/report.hpp"
+#include "device/gpus.hpp"
+
+namespace accel::detail {
+namespace {
+
+// The layout of ProcessGroupNCCL and its options depends on nccl.h, so another version of that
+// header would corrupt memory. LibTorch reports the version that it was compiled with.
+void require_libtorchs_nccl() {
+  const uint64_t theirs = torch::cuda::nccl::version();
+  const uint64_t major = theirs >> 32U;
+  const uint64_t minor = (theirs >> 16U) & 0xffffU;
+  if (major == NCCL_MAJOR && minor == NCCL_MINOR) return;
+  fail(
+      "accel was built with the nccl.h of NCCL {}.{}, but LibTorch with that of {}.{}. Build accel "
+      "with -DLibTorch_NCCL_INCLUDE_DIR set to the folder of the latter.",
+      NCCL_MAJOR, NCCL_MINOR, major, minor);
+}
+
+class CudaGpus final : public Gpus {
+ public:
+  [[nodiscard]] c10::DeviceType type() const override { return c10::kCUDA; }
+  [[nodiscard]] int count() const override { return c10::cuda::device_count(); }
+
+  // An index says nothing, since Slurm can show each rank its own GPU as number 0.
+  [[nodiscard]] std::string identity(c10::Device device) const override {
+    const auto& uuid = at::cuda::getDeviceProperties(device.index())->uuid.bytes;
+    return {std::begin(uuid), std::end(uuid)};
+  }
+
+  // NCCL's own communicator is made in the first collective, or for a pair of ranks in their first
+  // message, so a group that never moves a GPU's tensor takes none of its memory.
+  [[nodiscard]] c10::intrusive_ptr<c10d::Backend> connect(
+      const BackendRequest& request) const override {
+    require_libtorchs_nccl();
+    // At normal priority its kernels would queue behind those of the backward that they overlap.
+    const auto options = c10d::ProcessGroupNCCL::Options::create(/*is_high_priority_stream=*/true);
+    // LibTorch's watchdog ends the process when a kernel is this late, counted from its launch.
+    options->timeout = request.timeout;
+    options->global_ranks_in_group.assign(request.job_ranks.begin(), request.job_ranks.end());
+    return c10::make_intrusive<c10d::ProcessGroupNCCL>(
+        request.store, request.rank, static_cast<int>(request.job_ranks.size()), options);
+  }
+
+  bool pin(void* pages, size_t bytes) const override {
+    return succeeded(cudaHostRegister(pages, bytes, cudaHostRegisterPortable));
+  }
+
+  void unpin(void* pages) const noexcept override { succeeded(cudaHostUnregister(pages)); }
+
+ private:
+  // An error that is not fetched would be blamed on LibTorch's next kernel.
+  static bool succeeded(cudaError_t result) {
+    if (result != cudaSuccess) static_cast<void>(cudaGetLastError());
+    return result == cudaSuccess;
+  }
+};
+
+}  // namespace
+
+const Gpus* built_in_gpus() {
+  static const auto* const cuda = new CudaGpus;  // Pinned tensors may outlive static objects.
+  return cuda;
+}
+
+}  // namespace accel::detail

@@ -1,0 +1,57 @@
+// All that accel needs of a kind of GPU beyond LibTorch's own device-neutral calls.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <chrono>
+#include <string>
+#include <vector>
+
+namespace c10d {
+class Backend;
+class Store;
+}  // namespace c10d
+
+namespace accel::detail {
+
+/// One rank's view of a group that is to be connected.
+struct BackendRequest {
+  /// No other group uses its keys.
+  c10::intrusive_ptr<c10d::Store> store;
+  int rank = 0;
+  std::vector<int> job_ranks;
+  c10::Device device;
+  std::chrono::milliseconds timeout;
+};
+
+class Gpus {
+ public:
+  virtual ~Gpus() = default;
+
+  [[nodiscard]] virtual c10::DeviceType type() const = 0;
+  /// Those that this process sees. 0 also where there is no driver.
+  [[nodiscard]] virtual int count() const = 0;
+  /// Equal in two processes just if they mean the same GPU.
+  [[nodiscard]] virtual std::string identity(c10::Device device) const = 0;
+
+  /// Collective.
+  [[nodiscard]] virtual c10::intrusive_ptr<c10d::Backend> connect(
+      const BackendRequest& request) const = 0;
+
+  /// Locks whole pages of host memory, so that copies need no staging. Returns whether it could.
+  virtual bool pin(void* pages, size_t bytes) const = 0;
+  virtual void unpin(void* pages) const noexcept = 0;
+};
+
+/// Null in a build without CUDA.
+const Gpus* built_in_gpus();
+
+/// The built-in ones, unless a test has replaced them by some that outlive all tensors.
+const Gpus* gpus();
+void replace_gpus(const Gpus* others);
+
+/// Uninitialised bytes in host memory, pinned if they are for copies to and from a GPU. LibTorch's
+/// pinned allocator would round their number up to a power of two, and never give them back.
+at::Tensor host_memory_for(c10::Device device, int64_t bytes);
+
+}  // namespace accel::detail

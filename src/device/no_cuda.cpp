@@ -1,0 +1,7 @@
+#include "device/gpus.hpp"
+
+namespace accel::detail {
+
+const Gpus* built_in_gpus() { return nullptr; }
+
+}  // namespace accel::detail
