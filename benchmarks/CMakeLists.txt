@@ -7,6 +7,10 @@ target_include_directories(checkpoint_benchmark PRIVATE "${PROJECT_SOURCE_DIR}/e
 accel_add_program(recompute_benchmark recompute recompute.cpp)
 target_include_directories(recompute_benchmark PRIVATE "${PROJECT_SOURCE_DIR}/examples")
 
+accel_add_program(checks_benchmark checks checks.cpp)
+target_include_directories(checks_benchmark PRIVATE
+  "${PROJECT_SOURCE_DIR}/examples" "${PROJECT_SOURCE_DIR}/src")
+
 if(ACCEL_HAS_MPI)
   accel_add_program(all_reduce_benchmark all_reduce all_reduce.cpp)
   target_include_directories(all_reduce_benchmark PRIVATE "${PROJECT_SOURCE_DIR}/src")

@@ -137,6 +137,14 @@ class Bench:
                 times = (median_of(rounds, name) for name in ("accel", "peer"))
                 print_row(f"{workload}, {strategy}", *times, ratio_of(rounds, "peer", "accel"))
 
+    def checks(self) -> None:
+        print_header("Checks", "Step ms", "Checks per step", "One check ms", "Threads ms", "%")
+        for strategy in ("NO_SHARD", "FULL_SHARD"):
+            launch = self.launch("benchmarks/checks", flags=("--sharding_strategy", strategy))
+            rounds = [measure(launch) for _ in range(self.rounds)]
+            names = "step", "checks", "check", "threads", "percent"
+            print_row(strategy, *(median_of(rounds, name) for name in names))
+
     def memory(self) -> None:
         def for_model(command: Callable[[str], Command]) -> float:
             # The small model stands for what processes take before they hold one.
@@ -244,6 +252,7 @@ BENCHMARKS: dict[str, Callable[[Bench], None]] = {
     "step": Bench.step,
     "sharded_step": Bench.sharded_step,
     "gpu_step": Bench.gpu_step,
+    "checks": Bench.checks,
     "memory": Bench.memory,
     "checkpoint": Bench.checkpoint,
     "all_reduce": Bench.all_reduce,

@@ -5,6 +5,7 @@ add_library(accel_core OBJECT
   base/process.cpp
   base/report.cpp
   base/sockets.cpp
+  base/stop_signals.cpp
   base/text.cpp
   base/versions.cpp
   base/waiting.cpp
@@ -54,6 +55,7 @@ target_link_libraries(accel_formats PUBLIC accel_core accel::libdeflate nlohmann
 add_library(accel SHARED
   accelerator.cpp
   checkpointing.cpp
+  joining.cpp
   layers.cpp
   processes.cpp
   checkpoint/background_save.cpp
@@ -147,7 +149,9 @@ add_library(accel SHARED
   torch_internals/tensors.cpp
   training/batch_size_search.cpp
   training/clipping.cpp
+  training/debug_checks.cpp
   training/forward_scope.cpp
+  training/join.cpp
   training/loss_scaling.cpp
   training/managed_optimizer.cpp
   training/managed_scheduler.cpp

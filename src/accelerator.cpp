@@ -2,6 +2,8 @@
 
 #include <c10/util/ScopeExit.h>
 
+#include <set>
+
 #include "data/loader.hpp"
 #include "device/gpus.hpp"
 #include "optim/half_speed.hpp"
@@ -42,7 +44,9 @@ std::shared_ptr<const detail::ForwardMode> make_forward_mode(const detail::Runti
                           .batch_group = syncs ? runtime.step->batch_group() : nullptr});
 }
 
-std::unique_ptr<detail::Runtime> start(const Options& options, std::optional<int> communicator) {
+std::unique_ptr<detail::Runtime> start(const Options& options, std::optional<int> communicator,
+                                       detail::CallSite site) {
+  const detail::AtCallSite here(site);
   if (current != nullptr) {
     fail("an Accelerator already exists. Use Accelerator::instance(), or destroy it first.");
   }
@@ -76,16 +80,30 @@ void require_limit(std::string_view call, double limit) {
   if (!(limit >= 0)) fail("{} was given the limit {}, but needs 0 or more", call, limit);
 }
 
+void announce_clipping(detail::TrainingStep& step, detail::TrainingCall::Kind kind,
+                       const std::vector<at::Tensor>& weights,
+                       std::initializer_list<double> numbers) {
+  if (!step.is_joining()) return;
+  const auto chosen = step.engine().parameters_of(weights);
+  const std::set<const detail::Parameter*> clipped(chosen.begin(), chosen.end());
+  step.announce({.kind = kind,
+                 .numbers = numbers,
+                 .parameters = step.places_where(
+                     [&](const auto& parameter) { return clipped.contains(&parameter); })});
+}
+
 }  // namespace
 
 detail::Runtime* detail::live_runtime() { return current_runtime; }
 
-Accelerator::Accelerator(const Options& options) : Processes(start(options, std::nullopt)) {
+Accelerator::Accelerator(const Options& options, detail::CallSite site)
+    : Processes(start(options, std::nullopt, site)) {
   current = this;
 }
 
-Accelerator::Accelerator(detail::LentCommunicator communicator, const Options& options)
-    : Processes(start(options, communicator.handle)) {
+Accelerator::Accelerator(detail::LentCommunicator communicator, const Options& options,
+                         detail::CallSite site)
+    : Processes(start(options, communicator.handle, site)) {
   current = this;
 }
 
@@ -157,7 +175,8 @@ PreparedPlateauScheduler Accelerator::prepare_object(const PreparedPlateauSchedu
   return prepare_object(*scheduler.scheduler_);
 }
 
-Scope Accelerator::accumulate() {
+Scope Accelerator::accumulate(detail::CallSite site) {
+  const detail::AtCallSite here(site);
   runtime().step->enter_micro_batch(end_of_dataloader());
   return Scope(leave_by(runtime().step, &detail::TrainingStep::leave_micro_batch));
 }
@@ -178,19 +197,25 @@ bool Accelerator::end_of_dataloader() const {
   return pass && pass->at_last_batch();
 }
 
-void Accelerator::backward(const at::Tensor& loss, const BackwardOptions& options) {
-  if (const auto pass = runtime().passes->innermost()) pass->require_even("backward()");
+void Accelerator::backward(const at::Tensor& loss, const BackwardOptions& options,
+                           detail::CallSite site) {
+  const detail::AtCallSite here(site);
+  const auto pass = runtime().passes->innermost();
+  if (pass && !runtime().step->is_joining()) pass->require_even("backward()");
   runtime().step->backward(loss, options.weight, options.retain_graph);
 }
 
-void Accelerator::backward(const at::Tensor& loss, double weight) {
-  backward(loss, {.weight = weight});
+void Accelerator::backward(const at::Tensor& loss, double weight, detail::CallSite site) {
+  backward(loss, {.weight = weight}, site);
 }
 
 at::Tensor Accelerator::clip_grad_norm_(const std::vector<at::Tensor>& parameters, double max_norm,
-                                        double norm_type) {
+                                        double norm_type, detail::CallSite site) {
+  const detail::AtCallSite here(site);
   require_limit("clip_grad_norm_()", max_norm);
   if (!(norm_type > 0)) fail("clip_grad_norm_() needs a positive norm_type, not {}", norm_type);
+  announce_clipping(*runtime().step, detail::TrainingCall::Kind::ClipNorm, parameters,
+                    {max_norm, norm_type});
   const auto plain = detail::suspend_autocast(device().type());
   if (sync_gradients()) runtime().step->finish_gradients();
   const detail::GradientSet gradients(runtime().step->engine(), parameters);
@@ -201,8 +226,12 @@ at::Tensor Accelerator::clip_grad_norm_(const std::vector<at::Tensor>& parameter
   return norm;
 }
 
-void Accelerator::clip_grad_value_(const std::vector<at::Tensor>& parameters, double clip_value) {
+void Accelerator::clip_grad_value_(const std::vector<at::Tensor>& parameters, double clip_value,
+                                   detail::CallSite site) {
+  const detail::AtCallSite here(site);
   require_limit("clip_grad_value_()", clip_value);
+  announce_clipping(*runtime().step, detail::TrainingCall::Kind::ClipValue, parameters,
+                    {clip_value});
   if (!sync_gradients()) return;
   runtime().step->finish_gradients();
   detail::GradientSet(runtime().step->engine(), parameters).clip_to_value(clip_value);
@@ -229,18 +258,22 @@ bool Accelerator::optimizer_step_was_skipped() const {
                              [](const auto& entry) { return entry.second.last_was_skipped(); });
 }
 
-void Accelerator::register_comm_hook(CommHook hook) {
+void Accelerator::register_comm_hook(CommHook hook, detail::CallSite site) {
+  const detail::AtCallSite here(site);
   runtime().job.world->require_same(
       fmt::format("register_comm_hook(), {}", hook ? "with a hook" : "empty"));
   if (hook) require_unsharded("register_comm_hook()", runtime().settings);
   runtime().step->engine().reducer().set_hook(std::move(hook));
 }
 
-void Accelerator::local_sgd(int64_t local_sgd_steps, const std::function<void()>& loop) {
+void Accelerator::local_sgd(int64_t local_sgd_steps, const std::function<void()>& loop,
+                            detail::CallSite site) {
+  const detail::AtCallSite here(site);
   detail::TrainingStep& step = *runtime().step;
   runtime().job.world->require_same(fmt::format("local_sgd(), every {} steps", local_sgd_steps));
   if (local_sgd_steps < 1) fail("local_sgd() needs 1 step or more, not {}", local_sgd_steps);
-  if (step.local_steps() > 0) fail("local_sgd() was called inside local_sgd()");
+  if (step.local_steps() > 0 || step.is_joining())
+    fail("local_sgd() was called inside local_sgd() or join_uneven_inputs()");
   require_unsharded("local_sgd()", step.settings());
   if (num_processes() == 1) return loop();
   runtime().optimizers.for_each([](detail::ManagedOptimizer& optimizer) { optimizer.release(); });
@@ -256,7 +289,9 @@ void Accelerator::local_sgd(int64_t local_sgd_steps, const std::function<void()>
 }
 
 int64_t Accelerator::find_executable_batch_size(const std::function<void(int64_t)>& train,
-                                                int64_t starting_batch_size) {
+                                                int64_t starting_batch_size,
+                                                detail::CallSite site) {
+  const detail::AtCallSite here(site);
   return detail::search_batch_size(*runtime().step, train, starting_batch_size);
 }
 

@@ -27,17 +27,22 @@ detail::TrainingState detail::Runtime::training_state() const {
 }
 
 std::filesystem::path Accelerator::save_state(const std::filesystem::path& output_dir,
-                                              SaveStateOptions options) {
+                                              SaveStateOptions options, detail::CallSite site) {
+  const detail::AtCallSite here(site);
   return runtime().checkpointer->save(runtime().training_state(), output_dir, options);
 }
 
 void Accelerator::wait_for_save() { runtime().checkpointer->wait(); }
 
-void Accelerator::load_state(const std::filesystem::path& input_dir) {
+void Accelerator::load_state(const std::filesystem::path& input_dir, detail::CallSite site) {
+  const detail::AtCallSite here(site);
   runtime().checkpointer->load(runtime().training_state(), input_dir);
 }
 
-bool Accelerator::resume() { return runtime().checkpointer->resume(runtime().training_state()); }
+bool Accelerator::resume(detail::CallSite site) {
+  const detail::AtCallSite here(site);
+  return runtime().checkpointer->resume(runtime().training_state());
+}
 
 const std::filesystem::path& Accelerator::project_dir() const {
   return runtime().checkpointer->project();

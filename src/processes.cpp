@@ -36,15 +36,18 @@ void Processes::on_local_process(int local_process_index, const std::function<vo
 }
 
 // No rank leaves the comparison before all have entered it.
-void Processes::wait_for_everyone() const {
+void Processes::wait_for_everyone(CallSite site) const {
+  const AtCallSite here(site);
   runtime_->job.world->require_same("wait_for_everyone()");
 }
 
-void Processes::main_process_first(const std::function<void()>& work) const {
+void Processes::main_process_first(const std::function<void()>& work, CallSite site) const {
+  const AtCallSite here(site);
   run_first_on(is_main_process(), work);
 }
 
-void Processes::local_main_process_first(const std::function<void()>& work) const {
+void Processes::local_main_process_first(const std::function<void()>& work, CallSite site) const {
+  const AtCallSite here(site);
   run_first_on(is_local_main_process(), work);
 }
 
@@ -85,7 +88,8 @@ at::Tensor Processes::split_rows(const at::Tensor& rows, SplitOptions options) c
 
 void Processes::set_trigger() { runtime_->trigger = true; }
 
-bool Processes::check_trigger() {
+bool Processes::check_trigger(CallSite site) {
+  const AtCallSite here(site);
   Communicator& ranks = *runtime_->job.world;
   ranks.require_same("check_trigger()");
   return ranks.all_reduce_number(std::exchange(runtime_->trigger, false) ? 1 : 0, ReduceOp::Max) >

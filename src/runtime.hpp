@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "base/report.hpp"
+#include "base/stop_signals.hpp"
 #include "checkpoint/checkpointer.hpp"
 #include "config/settings.hpp"
 #include "data/pass.hpp"
@@ -53,6 +54,8 @@ class Registry {
 
 /// Everything that an `Accelerator` owns.
 struct Runtime {
+  /// First, so that it lasts while the others wait for a save or for the other ranks.
+  std::optional<StopSignals> stop_signals;
   Settings settings;
   Job job;
   std::shared_ptr<TrainingStep> step;

@@ -24,6 +24,7 @@ set(launching
   cli/machines
   cli/store
   examples
+  failures/failures
   testing/testing
   training/python_peers
 )
@@ -48,6 +49,8 @@ set(many_ranks
   state/borrow
   training/accumulation
   training/batch_size_search
+  training/checks
+  training/join
   training/local_sgd
   training/optimizer
   training/precision
@@ -65,6 +68,7 @@ set(any_device
   parallel/sharded_access
   parallel/sharded_training
   parallel/sync_batch_norm
+  training/join
   training/precision
   training/scaler
 )
@@ -96,16 +100,19 @@ target_include_directories(accel_test_support PUBLIC . ../src)
 target_link_libraries(accel_test_support PUBLIC accel::accel GTest::gmock)
 accel_add_program(checkpoint_program checkpoint_program checkpoint/program.cpp)
 target_link_libraries(checkpoint_program PRIVATE accel_test_support)
+accel_add_program(failing_program failing_program failures/program.cpp)
+target_link_libraries(failing_program PRIVATE accel_test_support)
 
 list(TRANSFORM sources APPEND _test.cpp)
 accel_add_program(accel_tests accel_tests main.cpp support/command.cpp support/hosts.cpp
   support/gpu/kernels.cpp support/gpu/late_backend.cpp support/gpu/simulated_gpu.cpp
   support/gpu/timeline.cpp ${sources})
 target_link_libraries(accel_tests PRIVATE accel_test_support $<TARGET_NAME_IF_EXISTS:MPI::MPI_CXX>)
-add_dependencies(accel_tests accel_cli accel_self_test checkpoint_program)
+add_dependencies(accel_tests accel_cli accel_self_test checkpoint_program failing_program)
 target_compile_definitions(accel_tests PRIVATE
   ACCEL_COMMAND="$<TARGET_FILE:accel_cli>" PROJECT_FOLDER="${PROJECT_SOURCE_DIR}"
-  CHECKPOINT_PROGRAM="$<TARGET_FILE:checkpoint_program>")
+  CHECKPOINT_PROGRAM="$<TARGET_FILE:checkpoint_program>"
+  FAILING_PROGRAM="$<TARGET_FILE:failing_program>")
 if(ACCEL_BUILD_EXAMPLES)
   add_dependencies(accel_tests gpt_example fashion_mnist_example)
   target_compile_definitions(accel_tests PRIVATE
@@ -118,6 +125,7 @@ foreach(name IN LISTS one_process launching)
   set_tests_properties(${name} PROPERTIES TIMEOUT 600 SKIP_RETURN_CODE 77)
 endforeach()
 set_tests_properties(${launching} PROPERTIES PROCESSORS 2)
+target_sources(accel_tests PRIVATE ../src/cli/failure_mark.cpp)
 foreach(name IN LISTS many_ranks)
   accel_add_test(NAME ${name} COMMAND accel_tests ${name}_test.cpp RANKS 1 2 3 4)
 endforeach()

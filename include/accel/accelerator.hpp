@@ -46,9 +46,11 @@ class Accelerator : public detail::Processes {
  public:
   /// Collective. Connects to the other ranks, and throws if there should be some and it cannot, or
   /// if another `Accelerator` is alive.
-  explicit Accelerator(const Options& options = {});
+  explicit Accelerator(const Options& options = {},
+                       detail::CallSite site = detail::CallSite::current());
   /// See `borrow` in <accel/mpi.hpp>.
-  explicit Accelerator(detail::LentCommunicator communicator, const Options& options = {});
+  explicit Accelerator(detail::LentCommunicator communicator, const Options& options = {},
+                       detail::CallSite site = detail::CallSite::current());
   Accelerator(const Accelerator&) = delete;
   Accelerator& operator=(const Accelerator&) = delete;
   ~Accelerator();
@@ -58,23 +60,37 @@ class Accelerator : public detail::Processes {
 
   /// Collective. Takes modules (a holder, a `shared_ptr` or TorchScript), optimizers, schedulers
   /// and `DataLoader`s, and returns a handle for one argument or a tuple of handles for several.
-  /// All ranks get rank 0's weights and buffers. Preparing an object or a handle again changes
-  /// nothing.
+  /// All ranks get rank 0's weights and buffers, on `device()`. Preparing an object or a handle
+  /// again changes nothing.
+  template <typename A>
+  [[nodiscard]] auto prepare(A&& a, detail::CallSite site = detail::CallSite::current()) {
+    return std::get<0>(prepare_all(site, std::forward<A>(a)));
+  }
+  template <typename A, typename B>
+  [[nodiscard]] auto prepare(A&& a, B&& b, detail::CallSite site = detail::CallSite::current()) {
+    return prepare_all(site, std::forward<A>(a), std::forward<B>(b));
+  }
+  template <typename A, typename B, typename C>
+  [[nodiscard]] auto prepare(A&& a, B&& b, C&& c,
+                             detail::CallSite site = detail::CallSite::current()) {
+    return prepare_all(site, std::forward<A>(a), std::forward<B>(b), std::forward<C>(c));
+  }
+  template <typename A, typename B, typename C, typename D>
+  [[nodiscard]] auto prepare(A&& a, B&& b, C&& c, D&& d,
+                             detail::CallSite site = detail::CallSite::current()) {
+    return prepare_all(site, std::forward<A>(a), std::forward<B>(b), std::forward<C>(c),
+                       std::forward<D>(d));
+  }
+  /// No default argument can follow a pack, so this form's errors name only the call before it.
   template <typename... Objects>
+    requires(sizeof...(Objects) > 4)
   [[nodiscard]] auto prepare(Objects&&... objects) {
-    // Models go first, so that an optimizer's weights are known by their names.
-    [[maybe_unused]] const std::array<std::shared_ptr<detail::Replica>, sizeof...(Objects)> models{
-        register_if_model(objects)...};
-    if constexpr (sizeof...(Objects) == 1) {
-      return prepare_one(std::forward<Objects>(objects)...);
-    } else {
-      return std::tuple{prepare_one(std::forward<Objects>(objects))...};
-    }
+    return prepare_all({}, std::forward<Objects>(objects)...);
   }
 
   /// Opens a micro-batch. Every `gradient_accumulation_steps`-th one, and the one for a loader's
   /// last batch, closes the window. One window over all ranks equals one batch in one process.
-  Scope accumulate();
+  Scope accumulate(detail::CallSite site = detail::CallSite::current());
   /// Whether the current or last micro-batch closes its window, and so makes an update.
   [[nodiscard]] bool sync_gradients() const;
   [[nodiscard]] int64_t gradient_accumulation_steps() const;
@@ -88,19 +104,23 @@ class Accelerator : public detail::Processes {
   /// In place of `loss.backward()`. Collective when it closes a window, and always if gradients are
   /// sharded. The gradient is then the average over the window's micro-batches and ranks. Calls
   /// within one micro-batch add up.
-  void backward(const at::Tensor& loss, const BackwardOptions& options = {});
+  void backward(const at::Tensor& loss, const BackwardOptions& options = {},
+                detail::CallSite site = detail::CallSite::current());
   /// For a loss that is a mean over `weight` items, such as tokens: the result is the mean over all
   /// items of the window on all ranks. With weight 0 the loss is not used, and may be NaN.
-  void backward(const at::Tensor& loss, double weight);
+  void backward(const at::Tensor& loss, double weight,
+                detail::CallSite site = detail::CallSite::current());
 
   /// Scales the gradients down to a total norm of at most `max_norm`, and returns the norm that
   /// they had. All ranks must call it. Before the window closes it clips nothing, and returns the
   /// norm of what this rank has accumulated.
   at::Tensor clip_grad_norm_(const std::vector<at::Tensor>& parameters, double max_norm,
-                             double norm_type = 2);
+                             double norm_type = 2,
+                             detail::CallSite site = detail::CallSite::current());
   /// Clamps each element to ±`clip_value`. All ranks must call it; it waits for the window to
   /// close.
-  void clip_grad_value_(const std::vector<at::Tensor>& parameters, double clip_value);
+  void clip_grad_value_(const std::vector<at::Tensor>& parameters, double clip_value,
+                        detail::CallSite site = detail::CallSite::current());
 
   [[nodiscard]] PrecisionType mixed_precision() const { return state().mixed_precision; }
   /// Runs this thread's code outside prepared models in mixed precision too, if that is on.
@@ -112,24 +132,39 @@ class Accelerator : public detail::Processes {
 
   /// Collective. Averages gradients through `hook` from now on, in place of the option `comm_hook`.
   /// An empty hook goes back to exact averages. One process calls no hook.
-  void register_comm_hook(CommHook hook);
+  void register_comm_hook(CommHook hook, detail::CallSite site = detail::CallSite::current());
 
   /// Collective. Runs `loop` with each rank training on its own gradients. An optimizer's weights
   /// are averaged after every `local_sgd_steps` updates, and all weights at the end, where all
   /// ranks also get rank 0's optimizer state. If `loop` throws, the ranks' weights stay apart.
-  void local_sgd(int64_t local_sgd_steps, const std::function<void()>& loop);
+  void local_sgd(int64_t local_sgd_steps, const std::function<void()>& loop,
+                 detail::CallSite site = detail::CallSite::current());
+
+  /// Collective. Runs `loop`, in which ranks may have different numbers of batches. One that has
+  /// finished repeats the others' training calls without data, so each update averages the batches
+  /// that there are. From then on the others must make no further kind of collective call.
+  void join_uneven_inputs(const std::function<void()>& loop,
+                          detail::CallSite site = detail::CallSite::current());
+
+  /// Collective. Whether any rank has had SIGTERM or SIGUSR1, which from the first call on no
+  /// longer end the process. It is false from a window's first `backward` until its update, so
+  /// where it is true, `save_state` works.
+  [[nodiscard]] bool should_stop(detail::CallSite site = detail::CallSite::current());
 
   /// Collective. Calls `train` with ever smaller sizes, a tenth less each time, until no rank runs
   /// out of memory, and returns that size. All ranks leave an attempt at their next collective. An
   /// attempt may stop in the middle of an update, so `train` should build its model and optimizer.
   int64_t find_executable_batch_size(const std::function<void(int64_t)>& train,
-                                     int64_t starting_batch_size = 128);
+                                     int64_t starting_batch_size = 128,
+                                     detail::CallSite site = detail::CallSite::current());
 
   /// Copies of the parameters and buffers, on the CPU and in full precision. Collective if the
   /// model is sharded.
   template <typename Model>
   [[nodiscard]] torch::OrderedDict<std::string, at::Tensor> get_state_dict(
-      const PreparedModel<Model>& model) const {
+      const PreparedModel<Model>& model,
+      detail::CallSite site = detail::CallSite::current()) const {
+    const detail::AtCallSite here(site);
     return copy_tensors(detail::tensors_of_any(model));
   }
 
@@ -138,7 +173,9 @@ class Accelerator : public detail::Processes {
   /// Throws if two ranks change a weight differently. Training inside is refused.
   template <typename Model>
   void summon_full_params(const PreparedModel<Model>& model, const std::function<void()>& work,
-                          SummonOptions options = {}) const {
+                          SummonOptions options = {},
+                          detail::CallSite site = detail::CallSite::current()) const {
+    const detail::AtCallSite here(site);
     summon(detail::tensors_of_any(model), work, options);
   }
 
@@ -160,17 +197,19 @@ class Accelerator : public detail::Processes {
   /// on all ranks if one fails or gradients await their update, and earlier checkpoints then stay
   /// whole.
   std::filesystem::path save_state(const std::filesystem::path& output_dir = {},
-                                   SaveStateOptions options = {});
+                                   SaveStateOptions options = {},
+                                   detail::CallSite site = detail::CallSite::current());
   /// Under `async_save`: returns when the last checkpoint is durable, or throws what went wrong.
   /// Every other call that saves or loads does this first.
   void wait_for_save();
   /// Collective. Loads a checkpoint of accel's or Accelerate's, by default the highest numbered
   /// one, from any number of ranks and any strategy. Damage or a mismatch throws before anything
   /// changes.
-  void load_state(const std::filesystem::path& input_dir = {});
+  void load_state(const std::filesystem::path& input_dir = {},
+                  detail::CallSite site = detail::CallSite::current());
   /// Collective. Loads the newest whole checkpoint under `project_dir()`. Returns false if there is
   /// none at all, and throws if there are only damaged ones.
-  bool resume();
+  bool resume(detail::CallSite site = detail::CallSite::current());
   [[nodiscard]] const std::filesystem::path& project_dir() const;
 
   /// Adds variables to checkpoints: numbers, strings, tensors, modules, and objects with
@@ -190,11 +229,22 @@ class Accelerator : public detail::Processes {
   /// earlier export to that folder.
   template <typename Model>
   void save_model(const Model& model, const std::filesystem::path& save_directory,
-                  const SaveModelOptions& options = {}) {
+                  const SaveModelOptions& options = {},
+                  detail::CallSite site = detail::CallSite::current()) {
+    const detail::AtCallSite here(site);
     save_weights(detail::tensors_of_any(model), save_directory, options);
   }
 
  private:
+  template <typename... Objects>
+  auto prepare_all(detail::CallSite site, Objects&&... objects) {
+    const detail::AtCallSite here(site);
+    // Models go first, so that an optimizer's weights are known by their names.
+    [[maybe_unused]] const std::array<std::shared_ptr<detail::Replica>, sizeof...(Objects)> models{
+        register_if_model(objects)...};
+    return std::tuple{prepare_one(std::forward<Objects>(objects))...};
+  }
+
   template <typename T>
   std::shared_ptr<detail::Replica> register_if_model(const T& object) {
     if constexpr (detail::ModuleHandle<T>) {

@@ -58,7 +58,9 @@ IncompatibleKeys load_weights(const ModelTensors& model, const std::filesystem::
 template <typename Model>
 IncompatibleKeys load_checkpoint_in_model(const Model& model,
                                           const std::filesystem::path& checkpoint,
-                                          const LoadModelOptions& options = {}) {
+                                          const LoadModelOptions& options = {},
+                                          detail::CallSite site = detail::CallSite::current()) {
+  const detail::AtCallSite here(site);
   return detail::load_weights(detail::tensors_of_any(model), checkpoint, options);
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <accel/detail/call_site.hpp>
 #include <accel/detail/source.hpp>
 
 #include <torch/data/samplers/base.h>
@@ -104,6 +105,7 @@ class DataLoader : public detail::LoaderHandle {
     Batch* operator->() const { return static_cast<Batch*>(batch_.get()); }
     /// Rethrows what the dataset threw while this batch was made.
     Iterator& operator++() {
+      const detail::AtCallSite here(site_);
       batch_.reset();
       batch_ = next_batch(*pass_);
       return *this;
@@ -113,14 +115,21 @@ class DataLoader : public detail::LoaderHandle {
 
    private:
     friend DataLoader;
-    explicit Iterator(std::shared_ptr<detail::Pass> pass) : pass_(std::move(pass)) { ++*this; }
+    Iterator(std::shared_ptr<detail::Pass> pass, detail::CallSite site)
+        : pass_(std::move(pass)), site_(site) {
+      ++*this;
+    }
 
     std::shared_ptr<detail::Pass> pass_;
+    detail::CallSite site_;
     detail::Erased batch_;
   };
 
   /// Starts a pass, and ends any earlier one over this loader.
-  [[nodiscard]] Iterator begin() const { return Iterator(start_pass()); }
+  [[nodiscard]] Iterator begin(detail::CallSite site = detail::CallSite::current()) const {
+    const detail::AtCallSite here(site);
+    return Iterator(start_pass(), site);
+  }
   [[nodiscard]] std::default_sentinel_t end() const { return {}; }
 };
 

@@ -2,6 +2,7 @@
 // prepared until its last handle dies.
 #pragma once
 
+#include <accel/detail/call_site.hpp>
 #include <accel/detail/forward.hpp>
 #include <accel/detail/model_tensors.hpp>
 #include <accel/detail/traits.hpp>
@@ -109,18 +110,20 @@ class PreparedOptimizer {
  public:
   /// Updates the weights if the accumulation window has closed, and otherwise does nothing. All
   /// ranks must call it.
-  void step() const;
+  void step(detail::CallSite site = detail::CallSite::current()) const;
 
   /// For optimizers such as LBFGS. The closure calls `Accelerator::backward` and returns the loss,
   /// which is averaged over the ranks. Throws under gradient accumulation.
   // NOLINTNEXTLINE(*-nodiscard): as in LibTorch, callers may ignore the loss.
-  at::Tensor step(const torch::optim::Optimizer::LossClosure& closure) const;
+  at::Tensor step(const torch::optim::Optimizer::LossClosure& closure,
+                  detail::CallSite site = detail::CallSite::current()) const;
 
   /// Whether the last step that was due made no update, because a gradient had overflowed.
   [[nodiscard]] bool step_was_skipped() const;
 
   /// Clears the gradients, except for what an unfinished window has accumulated.
-  void zero_grad(bool set_to_none = true) const;
+  void zero_grad(bool set_to_none = true,
+                 detail::CallSite site = detail::CallSite::current()) const;
 
   [[nodiscard]] std::vector<torch::optim::OptimizerParamGroup>& param_groups() const;
 
@@ -137,7 +140,7 @@ class PreparedScheduler {
  public:
   /// Advances once, whatever the number of ranks. Does nothing in a micro-batch that makes no
   /// update, or if all its optimizer's steps since the last call were skipped.
-  void step() const;
+  void step(detail::CallSite site = detail::CallSite::current()) const;
 
  private:
   friend Accelerator;
@@ -153,7 +156,7 @@ class PreparedScheduler {
 class PreparedPlateauScheduler {
  public:
   /// Steps on the mean of the ranks' metrics, so that all decide alike. All ranks must call it.
-  void step(double metric) const;
+  void step(double metric, detail::CallSite site = detail::CallSite::current()) const;
 
  private:
   friend Accelerator;

@@ -1,6 +1,7 @@
 // The part of `Accelerator` that concerns processes and collectives.
 #pragma once
 
+#include <accel/detail/call_site.hpp>
 #include <accel/detail/codec.hpp>
 #include <accel/detail/leaves.hpp>
 #include <accel/state.hpp>
@@ -29,7 +30,7 @@ namespace detail {
 struct Runtime;
 
 /// Calls marked *collective* must be made by all ranks in the same order. They block, and throw
-/// `Error` on all ranks if the ranks' calls differ.
+/// `Error` on all ranks if the ranks' calls differ. Leave out their last argument, `site`.
 ///
 /// The tensor collectives take a tensor, or tensors in nested vectors, maps, tuples and Examples.
 /// They return the same structure with new tensors, outside autograd.
@@ -67,12 +68,14 @@ class Processes {
   void on_local_process(int local_process_index, const std::function<void()>& work) const;
 
   /// Collective.
-  void wait_for_everyone() const;
+  void wait_for_everyone(CallSite site = CallSite::current()) const;
 
   /// Collective. Runs `work` on rank 0, or on each host's first rank, and then on the others. If it
   /// throws there, the others throw too instead of running it.
-  void main_process_first(const std::function<void()>& work) const;
-  void local_main_process_first(const std::function<void()>& work) const;
+  void main_process_first(const std::function<void()>& work,
+                          CallSite site = CallSite::current()) const;
+  void local_main_process_first(const std::function<void()>& work,
+                                CallSite site = CallSite::current()) const;
 
   /// This rank's contiguous part of a vector, of a tensor's rows, or of each value of a map. The
   /// first ranks get one item more where the division is not even.
@@ -95,11 +98,12 @@ class Processes {
   /// Raises a flag that the next `check_trigger` reports on all ranks.
   void set_trigger();
   /// Collective. Whether any rank has raised the flag, which it clears.
-  [[nodiscard]] bool check_trigger();
+  [[nodiscard]] bool check_trigger(CallSite site = CallSite::current());
 
   /// Collective. Concatenates the ranks' tensors, whose shapes must match, on dim 0.
   template <typename T>
-  [[nodiscard]] T gather(T value) const {
+  [[nodiscard]] T gather(T value, CallSite site = CallSite::current()) const {
+    const AtCallSite here(site);
     gather_leaves(tensor_leaves(value));
     return value;
   }
@@ -107,10 +111,11 @@ class Processes {
   /// Collective. Gathers results with one row per sample of the current batch, and drops the rows
   /// that the loader added as padding. Also takes a vector of objects, one per sample.
   template <typename T>
-  [[nodiscard]] T gather_for_metrics(T value) const {
+  [[nodiscard]] T gather_for_metrics(T value, CallSite site = CallSite::current()) const {
+    const AtCallSite here(site);
     if constexpr (VectorType<T> && !holds_tensors<T>()) {
       value.erase(value.begin() + real_results(std::ssize(value)), value.end());
-      return gather_object(value);
+      return gather_object(value, site);
     } else {
       gather_leaves_for_metrics(tensor_leaves(value));
       return value;
@@ -119,21 +124,27 @@ class Processes {
 
   /// Collective. Sums of integers are int64, and their means float64.
   template <typename T>
-  [[nodiscard]] T reduce(T value, Reduction reduction = Reduction::Sum) const {
+  [[nodiscard]] T reduce(T value, Reduction reduction = Reduction::Sum,
+                         CallSite site = CallSite::current()) const {
+    const AtCallSite here(site);
     reduce_leaves(tensor_leaves(value), reduction);
     return value;
   }
 
   /// Collective. One rank's tensors; all ranks pass tensors of the same shapes.
   template <typename T>
-  [[nodiscard]] T broadcast(T value, int from_process = 0) const {
+  [[nodiscard]] T broadcast(T value, int from_process = 0,
+                            CallSite site = CallSite::current()) const {
+    const AtCallSite here(site);
     broadcast_leaves(tensor_leaves(value), from_process);
     return value;
   }
 
   /// Collective. Pads each tensor that has the dim to the largest size that it has on any rank.
   template <typename T>
-  [[nodiscard]] T pad_across_processes(T value, PadOptions options = {}) const {
+  [[nodiscard]] T pad_across_processes(T value, PadOptions options = {},
+                                       CallSite site = CallSite::current()) const {
+    const AtCallSite here(site);
     pad_leaves(tensor_leaves(value), options);
     return value;
   }
@@ -142,7 +153,8 @@ class Processes {
   /// concatenation. Objects are numbers, structs without pointers, strings and tensors, alone or in
   /// vectors, maps, tuples, optionals and Examples, and may differ in size.
   template <typename T>
-  [[nodiscard]] auto gather_object(const T& object) const {
+  [[nodiscard]] auto gather_object(const T& object, CallSite site = CallSite::current()) const {
+    const AtCallSite here(site);
     if constexpr (VectorType<T>) {
       T all;
       for (const auto& bytes : gather_bytes(encode(object), typeid(T))) {
@@ -151,13 +163,15 @@ class Processes {
       }
       return all;
     } else {
-      return gather_object(std::vector<T>(1, object));
+      return gather_object(std::vector<T>(1, object), site);
     }
   }
 
   /// Collective. One rank's object, of a kind that `gather_object` takes.
   template <typename T>
-  [[nodiscard]] T broadcast_object(const T& object, int from_process = 0) const {
+  [[nodiscard]] T broadcast_object(const T& object, int from_process = 0,
+                                   CallSite site = CallSite::current()) const {
+    const AtCallSite here(site);
     return decode<T>(broadcast_bytes(encode(object), typeid(T), from_process));
   }
 

@@ -13,7 +13,9 @@ std::atomic<CallSite> ended_site;
 }  // namespace
 
 AtCallSite::AtCallSite(CallSite site) : outer_(open_site.exchange(site)) {}
-AtCallSite::~AtCallSite() { ended_site = open_site.exchange(outer_); }
+AtCallSite::~AtCallSite() {
+  if (const CallSite own = open_site.exchange(outer_); own.line() != 0) ended_site = own;
+}
 
 Whereabouts Whereabouts::now() {
   const CallSite open = open_site;

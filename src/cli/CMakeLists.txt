@@ -12,6 +12,7 @@ add_executable(accel_cli
   estimate_command.cpp
   gpu_list.cpp
   hostfile.cpp
+  failure_mark.cpp
   job_command.cpp
   launch.cpp
   main.cpp

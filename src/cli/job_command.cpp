@@ -10,6 +10,7 @@
 #include "base/report.hpp"
 #include "base/sockets.hpp"
 #include "base/text.hpp"
+#include "cli/failure_mark.hpp"
 
 namespace accel::detail {
 namespace {
@@ -97,8 +98,10 @@ Command job_command(const Config& config, const Placement& placement, Words prog
   // With SIGKILL, mpirun could not take the ranks with it.
   Command command{.words = {}, .environment = config.variables(), .death_signal = SIGTERM};
   command.environment.insert(environment.begin(), environment.end());
+  command.environment["ACCEL_RESTART_COUNT"] = "0";
   const char* wrapper = "run-rank";
   if (placement.starter == Starter::Mpirun) {
+    if (placement.machines > 1) command.environment[failure_token_variable] = make_failure_token();
     add_mpirun(command, placement);
     wrapper = "stand-in";
   } else if (placement.starter == Starter::Own) {

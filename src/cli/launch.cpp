@@ -34,6 +34,7 @@ Ranks:
   --num_cpu_threads_per_process N    By default an even share of the cores
   --enable_cpu_affinity              Binds each rank to its share of the cores
   --shutdown_timeout SECONDS         How long ranks have to end after SIGTERM; default 30
+  --max_restarts N                   Starts a job that fails again, up to N times
 
 Output (STREAMS is 1 for output, 2 for errors, 3 for both, or per local rank 0:3,1:2):
   --log_dir FOLDER                   Appends to FOLDER/rank_N/stdout.log and stderr.log
@@ -44,6 +45,7 @@ Training:
   --gradient_accumulation_steps N    Micro-batches per update
   --gradient_clipping NORM           Clips the gradients before each step
   --timeout SECONDS                  How long a rank waits for the others; default 1800
+  --debug                            Checks that replicas are identical and gradients finite
 
 `accel config keys` lists all flags, Accelerate's and torchrun's among them.
 )";
@@ -79,6 +81,17 @@ void print_plan(const Config& config, const Placement& placement, const Command&
              render_settings(config));
 }
 
+int run_job(const Config& config, const Placement& placement, Command command) {
+  const int64_t most = config.integer("max_restarts");
+  for (int64_t restarts = 0;; ++restarts) {
+    command.environment["ACCEL_RESTART_COUNT"] = std::to_string(restarts);
+    const Ending ending = supervise(command, placement.starter == Starter::None,
+                                    Seconds(config.number("shutdown_timeout")));
+    if (ending.exit_code == 0 || ending.was_asked_for || restarts == most) return ending.exit_code;
+    fmt::print(stderr, "accel: the job failed, so restart {} of {} begins\n", restarts + 1, most);
+  }
+}
+
 int launch(Arguments arguments, const Resolved& resolved, const Environment& environment) {
   const Config& config = resolved.config;
   fail_on(resolved.refusals);
@@ -95,15 +108,12 @@ int launch(Arguments arguments, const Resolved& resolved, const Environment& env
 
   if (!arguments.dry_run) find_locally(arguments.program[0], environment);
   const BoundPort reserved = placement.starter == Starter::Own ? bind_loopback(0) : BoundPort();
-  const Command command =
-      job_command(config, placement, arguments.program, environment, reserved.port);
+  Command command = job_command(config, placement, arguments.program, environment, reserved.port);
   if (arguments.dry_run) {
     print_plan(config, placement, command, arguments.program, environment);
     return 0;
   }
-  return supervise(command, placement.starter == Starter::None,
-                   Seconds(config.number("shutdown_timeout")))
-      .exit_code;
+  return run_job(config, placement, std::move(command));
 }
 
 }  // namespace

@@ -1,6 +1,7 @@
 #include "cli/parent.hpp"
 
 #include <poll.h>
+#include <sys/mman.h>
 #include <sys/prctl.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -33,13 +34,24 @@ std::vector<pid_t> own_children() {
   return children;
 }
 
+// LLVM's OpenMP runtime makes this file in each process, and removes it only at a normal exit.
+void remove_leftovers(pid_t ended) {
+  shm_unlink(fmt::format("/__KMP_REGISTERED_LIB_{}_{}", ended, getuid()).c_str());
+}
+
+pid_t reap(pid_t child, int* status, int options) {
+  const pid_t ended = waitpid(child, status, options);
+  if (ended > 0) remove_leftovers(ended);
+  return ended;
+}
+
 // A child's id cannot be reused before it is reaped, and its own children then become ours.
 void end_descendants() {
-  while (waitpid(-1, nullptr, WNOHANG) >= 0) {
+  while (reap(-1, nullptr, WNOHANG) >= 0) {
     auto children = own_children();
     std::erase_if(children, [](pid_t child) { return kill(child, SIGKILL) != 0; });
     if (children.empty()) return;
-    for (const pid_t child : children) waitpid(child, nullptr, 0);
+    for (const pid_t child : children) reap(child, nullptr, 0);
   }
 }
 
@@ -108,7 +120,7 @@ std::optional<signalfd_siginfo> Parent::wait() {
   if (read(signals_.get(), &signal, sizeof signal) < 0) return std::nullopt;
   if (signal.ssi_signo != SIGCHLD) return signal;
   int status = 0;
-  for (pid_t ended = 0; (ended = waitpid(-1, &status, WNOHANG)) > 0;) {
+  for (pid_t ended = 0; (ended = reap(-1, &status, WNOHANG)) > 0;) {
     if (std::erase(children_, ended) == 0 || status_) continue;
     if (status != 0 || children_.empty()) status_ = status;
   }

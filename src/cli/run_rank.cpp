@@ -8,6 +8,7 @@
 #include "base/report.hpp"
 #include "base/sockets.hpp"
 #include "base/text.hpp"
+#include "cli/failure_mark.hpp"
 #include "cli/job_command.hpp"
 #include "cli/rank_output.hpp"
 #include "config/flags.hpp"
@@ -52,24 +53,25 @@ void set_variables(Environment& environment, const Config& config, const Seat& s
                       "glibc.malloc.mmap_threshold=33554432");
 }
 
-void report_failure(const Seat& seat, int status) {
+void report_failure(const Seat& seat, int status, const std::string& token) {
   const std::string how = WIFSIGNALED(status)
                               ? fmt::format("was ended by signal {} ({})", WTERMSIG(status),
                                             strsignal(WTERMSIG(status)))
                               : fmt::format("exited with code {}", WEXITSTATUS(status));
   write_all(STDERR_FILENO, fmt::format("accel: rank {} on {} {}\n", seat.rank, host_name(), how));
+  if (!token.empty()) write_all(STDERR_FILENO, failure_mark(token, exit_code_of(status)));
 }
 
 bool is_order_to_abort(const signalfd_siginfo& signal, pid_t launcher) {
   return signal.ssi_signo == SIGTERM && std::cmp_equal(signal.ssi_pid, launcher);
 }
 
-int watch(Parent& parent, const Seat& seat, pid_t launcher) {
+int watch(Parent& parent, const Seat& seat, pid_t launcher, const std::string& token) {
   bool stopping = false;
   for (;;) {
     const auto signal = parent.wait();
     if (const auto status = parent.status()) {
-      if (*status != 0 && !stopping) report_failure(seat, *status);
+      if (*status != 0 && !stopping) report_failure(seat, *status, token);
       return exit_code_of(*status);
     }
     if (!signal) continue;
@@ -115,6 +117,8 @@ int run_rank_command(Words words) {
   const Seat seat = find_seat(command.environment);
   if (seat.ranks > 1) set_reporting_rank(static_cast<int>(seat.rank));
   set_variables(command.environment, config, seat);
+  const std::string token = command.environment[failure_token_variable];
+  command.environment.erase(failure_token_variable);
   if (config.is_true("enable_cpu_affinity")) bind_to_share(seat.local_rank, seat.local_ranks);
 
   std::array relays{make_relay(config, STDOUT_FILENO, seat.rank, seat.local_rank),
@@ -125,7 +129,7 @@ int run_rank_command(Words words) {
     relay.writer = File();
     if (relay.reader) parent.read_from(std::move(relay.source), relay.reader);
   }
-  return watch(parent, seat, launcher);
+  return watch(parent, seat, launcher, token);
 }
 
 }  // namespace accel::detail

@@ -6,6 +6,7 @@
 #include <climits>
 
 #include "base/report.hpp"
+#include "cli/failure_mark.hpp"
 #include "cli/noise_filter.hpp"
 #include "cli/parent.hpp"
 
@@ -24,6 +25,37 @@ void relay_terminal(File& pipe) {
   line.resize(std::max<ssize_t>(0, read(STDIN_FILENO, line.data(), line.size())));
   if (line.empty() || !write_all(pipe.get(), line)) pipe = File();
 }
+
+// Shows the job's standard error, and learns from it that a rank has failed.
+class JobErrors {
+ public:
+  explicit JobErrors(const Environment& environment) {
+    const auto token = environment.find(failure_token_variable);
+    if (token != environment.end()) marks_.emplace(token->second);
+  }
+
+  void show(std::string_view text) {
+    const std::string unmarked = marks_ ? marks_->pass(text) : std::string(text);
+    if (!unmarked.empty()) write_all(STDERR_FILENO, filter_.pass(unmarked));
+    if (text.empty()) write_all(STDERR_FILENO, filter_.pass({}));
+    last_output_ = Clock::now();
+    if (!failed_at_ && marks_ && marks_->exit_code()) failed_at_ = last_output_;
+  }
+  void flush_if_quiet() {
+    if (Clock::now() - last_output_ > Seconds(1)) show({});
+  }
+  /// The exit code of a rank that failed long enough ago for mpirun to have ended the job.
+  [[nodiscard]] std::optional<int> overdue_failure() const {
+    if (!marks_ || !failed_at_ || Clock::now() - *failed_at_ < Seconds(5)) return std::nullopt;
+    return marks_->exit_code();
+  }
+
+ private:
+  std::optional<FailureMarkReader> marks_;
+  NoiseFilter filter_;
+  Clock::time_point last_output_ = Clock::now();
+  std::optional<Clock::time_point> failed_at_;
+};
 
 // Takes a job through ever harder ways to end it.
 class Shutdown {
@@ -64,13 +96,8 @@ Ending supervise(Command command, bool shares_terminal, Seconds grace) {
   Parent parent({command});
   errors.writer = File();
   if (command.streams[0] < 0) input.writer = File();
-  NoiseFilter filter;
-  auto last_output = Clock::now();
-  const auto show = [&](std::string_view text) {
-    write_all(STDERR_FILENO, filter.pass(text));
-    last_output = Clock::now();
-  };
-  parent.read_from(std::move(errors.reader), show);
+  JobErrors shown(command.environment);
+  parent.read_from(std::move(errors.reader), [&](std::string_view text) { shown.show(text); });
 
   Shutdown shutdown(parent, grace);
   int cause = 0;
@@ -82,7 +109,13 @@ Ending supervise(Command command, bool shares_terminal, Seconds grace) {
       return {.exit_code = cause != 0 && (code != 0 || shutdown.was_forced()) ? 128 + cause : code,
               .was_asked_for = was_warned};
     }
-    if (Clock::now() - last_output > Seconds(1)) show({});
+    shown.flush_if_quiet();
+    if (const auto code = shown.overdue_failure()) {
+      warn(
+          "mpirun has not ended the failed job, perhaps since a host is cut off, and is being "
+          "killed");
+      return {.exit_code = *code, .was_asked_for = was_warned};
+    }
     relay_terminal(input.writer);
     shutdown.escalate_if_late();
     if (!signal) continue;

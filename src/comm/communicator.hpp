@@ -127,6 +127,9 @@ class Communicator {
   /// operation opens with this one exchange, ranks that have gone different ways find out.
   void require_same(std::string_view operation, std::string_view remedy = {});
 
+  /// How many have been opened.
+  [[nodiscard]] int64_t operations() const { return operations_; }
+
   /// Has `require_same` call this first. It is for work that other ranks may need of this one
   /// before they can arrive.
   void before_each_operation(std::function<void()> work) { before_operation_ = std::move(work); }

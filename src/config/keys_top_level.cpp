@@ -118,6 +118,7 @@ Section launching() {
           effect(Text, "role=default", "The name in that prefix"),
           effect(Number, "shutdown_timeout=30",
                  "Seconds between SIGTERM and SIGKILL for the ranks"),
+          effect(Whole, "max_restarts=0", "How often a job that fails is started again"),
           effect(Switch, "quiet=false", "Hides notices"),
           sets(Boolean, "fp16", "mixed_precision", "true:fp16 false:"),
 
@@ -130,7 +131,7 @@ Section launching() {
                  "programs are always started directly"),
           notice(Text, "dynamo_backend=no", "LibTorch has no graph compiler"),
           refusal(Switch, "module=false run_path=false", "a Python interpreter"),
-          refusal(Whole, "max_restarts=0", "restarts"),
+
       }};
 }
 

@@ -51,7 +51,7 @@ void Pass::require_even(std::string_view operation) const {
   if (!may_be_uneven_) return;
   fail(
       "{} needs every rank, but with even_batches=false this DataLoader can give ranks different "
-      "numbers of batches. Set even_batches or drop_last.",
+      "numbers of batches. Set even_batches or drop_last, or train inside join_uneven_inputs().",
       operation);
 }
 

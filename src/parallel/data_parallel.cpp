@@ -68,6 +68,7 @@ void DataParallel::drop_gradients() {
       set_aside.reset();
     });
     parameter->touched = false;
+    parameter->spoiled_at = 0;
   }
 }
 
@@ -127,7 +128,7 @@ void DataParallel::broadcast_buffers() {
   if (buffers.empty()) return;
   ranks_->require_same(fmt::format("the broadcast of buffers, {} bytes", bytes),
                        "Keep buffers the same size on all ranks, or set broadcast_buffers=false.");
-  copy_from_rank(*ranks_, 0, buffers);
+  copy_from_rank(*ranks_, buffer_source_, buffers);
 }
 
 bool DataParallel::has_local_gradients() {

@@ -54,6 +54,7 @@ class DataParallel {
   void publish(std::span<const at::Tensor> weights);
   /// Collective.
   void broadcast_buffers();
+  void set_buffer_source(int rank) { buffer_source_ = rank; }
 
   /// While this is set each rank keeps its own gradients, so the replicas drift apart.
   void set_local(bool local) { is_local_ = local; }
@@ -95,7 +96,9 @@ class DataParallel {
   std::shared_ptr<Communicator> ranks_;
   std::shared_ptr<Communicator> alone_ = make_single_communicator();
   bool is_local_ = false;
+  int buffer_source_ = 0;
   c10::Device device_;
+  bool inspects_gradients_;
   /// What weights that are not sharded are kept in.
   std::optional<at::ScalarType> low_precision_;
   std::shared_ptr<GradientReducer> reducer_;

@@ -100,7 +100,9 @@ struct Intake {
 }  // namespace
 
 DataParallel::DataParallel(const Job& job, const Settings& settings)
-    : ranks_(job.world), device_(job.state.device) {
+    : ranks_(job.world),
+      device_(job.state.device),
+      inspects_gradients_(settings.debug && !settings.scaler.enabled) {
   const auto traffic = reducer_settings(*ranks_, settings, device_);
   auto of_replicas = traffic;
   // Ranks would not launch buckets and gathers in one order, without which NCCL can deadlock.
@@ -180,9 +182,10 @@ std::shared_ptr<Replica> DataParallel::add(std::string_view call, const NamedTen
     const auto [entry, is_new] = owners.try_emplace(identity(weight), replica);
     if (is_new) {
       intake.take_weight(name, weight);
-      replica->add(name, weight, [reducer = std::weak_ptr(reducer_)](Parameter& parameter) {
-        if (const auto alive = reducer.lock()) alive->on_gradient(parameter);
-      });
+      replica->add(name, weight, inspects_gradients_,
+                   [reducer = std::weak_ptr(reducer_)](Parameter& parameter) {
+                     if (const auto alive = reducer.lock()) alive->on_gradient(parameter);
+                   });
     } else if (entry->second != replica &&
                std::ranges::count(replica->owners, entry->second) == 0) {
       replica->owners.push_back(entry->second);

@@ -1,5 +1,7 @@
 #include "parallel/replica.hpp"
 
+#include <atomic>
+
 #include "base/report.hpp"
 #include "torch_internals/cpu_loops.hpp"
 #include "torch_internals/tensors.hpp"
@@ -64,11 +66,18 @@ void Parameter::take_back_slot() {
   late = slot;
 }
 
-void Replica::add(std::string name, const at::Tensor& weight,
+void Replica::add(std::string name, const at::Tensor& weight, bool inspects,
                   std::function<void(Parameter&)> on_gradient) {
   Parameter& parameter = *parameters.emplace_back(std::make_unique<Parameter>());
   parameter.name = std::move(name);
   parameter.original = parameter.weight = weight;
+  if (inspects) {
+    parameter.inspector = std::make_unique<GradientHook>(weight, [&parameter] {
+      static std::atomic<int64_t> clock = 0;
+      if (parameter.spoiled_at == 0 && !is_all_finite(parameter.original.grad()))
+        parameter.spoiled_at = ++clock;
+    });
+  }
   parameter.hook = std::make_unique<GradientHook>(
       weight, [&parameter, on_gradient = std::move(on_gradient)] { on_gradient(parameter); });
 }

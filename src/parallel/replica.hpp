@@ -21,6 +21,8 @@ struct Parameter {
   at::Tensor original;
   /// The tensor whose gradient is averaged: the original, or this rank's shard of it.
   at::Tensor weight;
+  /// Under the option `debug`. It runs before `hook` can send the gradient away.
+  std::unique_ptr<GradientHook> inspector;
   std::unique_ptr<GradientHook> hook;
   /// At most one of these is set.
   std::unique_ptr<MasterWeight> master;
@@ -44,6 +46,8 @@ struct Parameter {
   at::Tensor set_aside;
   /// Under loss scaling: the last reduction left an infinity or NaN in it on some rank.
   bool overflowed = false;
+  /// When the inspector first saw one, on a clock for all weights; or else 0.
+  int64_t spoiled_at = 0;
 
   [[nodiscard]] at::ScalarType gradient_dtype() const;
   /// The tensor that holds the exact values: the master, or else `weight`.
@@ -77,7 +81,8 @@ struct Bucket {
 /// The tensors of one model, or those that an optimizer has outside any model.
 struct Replica {
   /// `on_gradient` is called each time that backward has added to the weight's gradient.
-  void add(std::string name, const at::Tensor& weight, std::function<void(Parameter&)> on_gradient);
+  void add(std::string name, const at::Tensor& weight, bool inspects,
+           std::function<void(Parameter&)> on_gradient);
   /// With those in `shards`.
   [[nodiscard]] std::vector<Parameter*> all_parameters() const;
 

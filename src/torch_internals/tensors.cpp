@@ -62,6 +62,11 @@ const void* storage_identity(const at::Tensor& tensor) {
   return tensor.has_storage() ? tensor.storage().unsafeGetStorageImpl() : nullptr;
 }
 
+bool is_all_finite(const at::Tensor& tensor) {
+  if (!tensor.defined()) return true;
+  return (tensor.is_sparse() ? tensor._values() : tensor).detach().isfinite().all().item<bool>();
+}
+
 uint64_t digest(const at::Tensor& tensor) {
   const auto values = untracked(tensor).cpu();
   const auto dense = is_dense(values) ? values : values.contiguous();

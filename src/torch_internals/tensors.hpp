@@ -43,6 +43,9 @@ void move_to_own_memory(const at::Tensor& tensor);
 /// Equal for a tensor and all its views. Null for a tensor without storage, such as a sparse one.
 const void* storage_identity(const at::Tensor& tensor);
 
+/// Also if it is undefined. On a GPU this makes the host wait.
+bool is_all_finite(const at::Tensor& tensor);
+
 /// A hash of its values, in memory order if it is dense. Equal in all processes of one program.
 uint64_t digest(const at::Tensor& tensor);
 

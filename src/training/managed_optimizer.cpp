@@ -2,6 +2,8 @@
 
 #include <accel/prepared.hpp>
 
+#include <c10/util/Type.h>
+#include <fmt/ranges.h>
 #include <torch/optim/lbfgs.h>
 
 #include <algorithm>
@@ -11,9 +13,27 @@
 #include "optim/optimizer_state.hpp"
 #include "torch_internals/autocast.hpp"
 #include "training/clipping.hpp"
+#include "training/debug_checks.hpp"
 #include "training/on_masters.hpp"
 
 namespace accel::detail {
+
+namespace {
+
+std::string summarize(torch::optim::Optimizer& optimizer) {
+  std::string text = c10::demangle(typeid(optimizer).name());
+  for (auto& group : optimizer.param_groups()) {
+    text += fmt::format(", {} weights with", group.params().size());
+    for (const auto& [name, field] : fields_of(group.options())) {
+      text += fmt::format(
+          " {}={}", name,
+          std::visit([](const auto* value) { return fmt::format("{}", *value); }, field));
+    }
+  }
+  return text;
+}
+
+}  // namespace
 
 std::shared_ptr<TrainingStep> lock_step(const std::weak_ptr<TrainingStep>& step) {
   auto alive = step.lock();
@@ -23,8 +43,10 @@ std::shared_ptr<TrainingStep> lock_step(const std::weak_ptr<TrainingStep>& step)
 
 ManagedOptimizer::ManagedOptimizer(torch::optim::Optimizer& optimizer,
                                    const std::shared_ptr<TrainingStep>& step)
-    : optimizer_(optimizer), step_(step) {
+    : optimizer_(optimizer), step_(step), serial_(step->make_serial()) {
   register_weights(*step);
+  step->engine().ranks().require_same("prepare(optimizer), " + summarize(optimizer),
+                                      "Give the optimizer the same options on all ranks.");
   step->engine().require_none_summoned("prepare(optimizer)");
   move_state_to_weights(optimizer_, step->engine());
 }
@@ -60,13 +82,18 @@ void ManagedOptimizer::register_weights(TrainingStep& step) {
   registered_ = std::move(current);
 }
 
-void ManagedOptimizer::require_same_rates(TrainingStep& step) const {
-  std::string call = "optimizer.step(), with the learning rate";
+std::vector<double> ManagedOptimizer::rates() const {
+  std::vector<double> known;
   for (const auto& group : optimizer_.param_groups()) {
-    if (const auto rate = rate_of(group.options())) call += fmt::format(" {}", *rate);
+    if (const auto rate = rate_of(group.options())) known.push_back(*rate);
   }
-  step.engine().gradient_ranks().require_same(call,
-                                              "Prepare the scheduler, and step it on all ranks.");
+  return known;
+}
+
+void ManagedOptimizer::require_same_rates(TrainingStep& step) const {
+  step.engine().gradient_ranks().require_same(
+      fmt::format("optimizer.step(), with the learning rate {}", fmt::join(rates(), " ")),
+      "Prepare the scheduler, and step it on all ranks.");
 }
 
 void ManagedOptimizer::clip(TrainingStep& step) const {
@@ -79,6 +106,8 @@ void ManagedOptimizer::clip(TrainingStep& step) const {
 void ManagedOptimizer::step() {
   const auto step = lock_step(step_);
   if (!step->window().closes()) return;
+  if (step->is_joining())
+    step->announce({.kind = TrainingCall::Kind::Step, .object = serial_, .numbers = rates()});
   if (dynamic_cast<torch::optim::LBFGS*>(&optimizer_) != nullptr) {
     fail("LBFGS evaluates the loss several times per step. Call optimizer.step(closure).");
   }
@@ -94,10 +123,14 @@ void ManagedOptimizer::update(TrainingStep& step) {
   const bool applies = step.scaling().judge(engine, registered_);
   step.record_update(optimizer_, applies);
   if (!applies) return;
+  // Before as well as after, since an update that a host's ranks divide hides a difference.
+  const bool compares_replicas = step.settings().debug && !engine.is_local();
+  if (compares_replicas) require_identical_replicas(engine);
   clip(step);
   run_optimizer(step);
   engine.publish(registered_);
   forget_cast_weights();
+  if (compares_replicas) require_identical_replicas(engine);
   if (step.local_steps() > 0 && ++local_updates_ % step.local_steps() == 0) {
     engine.average_weights(engine.parameters_of(registered_));
     if (step.settings().broadcast_buffers) engine.broadcast_buffers();
@@ -124,6 +157,8 @@ at::Tensor ManagedOptimizer::step(const torch::optim::Optimizer::LossClosure& cl
     return {};
   }
   const auto step = lock_step(step_);
+  if (step->is_joining())
+    fail("optimizer.step(closure) cannot be used inside join_uneven_inputs()");
   if (step->in_micro_batch() && step->window().accumulates()) {
     fail(
         "optimizer.step(closure) cannot accumulate gradients, since the closure sees one "
@@ -165,6 +200,7 @@ at::Tensor ManagedOptimizer::step(const torch::optim::Optimizer::LossClosure& cl
     return loss;
   });
   step->record_update(optimizer_, /*was_applied=*/true);
+  if (settings.debug) require_identical_replicas(step->engine());
   return first_loss;
 }
 
@@ -190,20 +226,30 @@ void ManagedOptimizer::copy_state_from_first_rank() {
 }
 
 void ManagedOptimizer::zero_grad(bool set_to_none) {
-  lock_step(step_)->clear_gradients(weights(), set_to_none, last_reduction_);
+  const auto step = lock_step(step_);
+  step->announce({.kind = TrainingCall::Kind::ZeroGrad, .object = serial_, .flag = set_to_none});
+  step->clear_gradients(weights(), set_to_none, last_reduction_);
 }
 
 }  // namespace accel::detail
 
 namespace accel {
 
-void PreparedOptimizer::step() const { optimizer_->step(); }
+void PreparedOptimizer::step(detail::CallSite site) const {
+  const detail::AtCallSite here(site);
+  optimizer_->step();
+}
 
-at::Tensor PreparedOptimizer::step(const torch::optim::Optimizer::LossClosure& closure) const {
+at::Tensor PreparedOptimizer::step(const torch::optim::Optimizer::LossClosure& closure,
+                                   detail::CallSite site) const {
+  const detail::AtCallSite here(site);
   return optimizer_->step(closure);
 }
 
-void PreparedOptimizer::zero_grad(bool set_to_none) const { optimizer_->zero_grad(set_to_none); }
+void PreparedOptimizer::zero_grad(bool set_to_none, detail::CallSite site) const {
+  const detail::AtCallSite here(site);
+  optimizer_->zero_grad(set_to_none);
+}
 
 bool PreparedOptimizer::step_was_skipped() const { return optimizer_->step_was_skipped(); }
 

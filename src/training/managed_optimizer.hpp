@@ -22,6 +22,8 @@ class ManagedOptimizer {
 
   [[nodiscard]] torch::optim::Optimizer& optimizer() const { return optimizer_; }
 
+  [[nodiscard]] int64_t serial() const { return serial_; }
+
   void step();
   at::Tensor step(const torch::optim::Optimizer::LossClosure& closure);
   void zero_grad(bool set_to_none);
@@ -35,6 +37,7 @@ class ManagedOptimizer {
 
  private:
   [[nodiscard]] std::vector<at::Tensor> weights() const;
+  [[nodiscard]] std::vector<double> rates() const;
   void register_weights(TrainingStep& step);
   void require_same_rates(TrainingStep& step) const;
   void clip(TrainingStep& step) const;
@@ -43,6 +46,7 @@ class ManagedOptimizer {
 
   torch::optim::Optimizer& optimizer_;
   std::weak_ptr<TrainingStep> step_;
+  int64_t serial_;
   std::vector<at::Tensor> registered_;
   std::shared_ptr<Replica> replica_;
   int64_t last_reduction_ = 0;

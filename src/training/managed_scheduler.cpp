@@ -43,6 +43,12 @@ bool ManagedScheduler::has_only_skipped(const torch::optim::LRScheduler& schedul
   });
 }
 
+void ManagedScheduler::advance() {
+  lock_step(step_)->announce({.kind = TrainingCall::Kind::SchedulerStep, .object = serial_});
+  torch::optim::LRScheduler& schedule = *std::get<torch::optim::LRScheduler*>(scheduler_);
+  if (take_turn() && !has_only_skipped(schedule)) schedule.step();
+}
+
 bool ManagedScheduler::take_turn() {
   const auto step = lock_step(step_);
   // A call per epoch may come while a window is open, if the epoch's end did not close it.
@@ -62,11 +68,13 @@ double ManagedScheduler::mean_over_ranks(double metric) {
 
 namespace accel {
 
-void PreparedScheduler::step() const {
-  if (managed_->take_turn() && !managed_->has_only_skipped(*scheduler_)) scheduler_->step();
+void PreparedScheduler::step(detail::CallSite site) const {
+  const detail::AtCallSite here(site);
+  managed_->advance();
 }
 
-void PreparedPlateauScheduler::step(double metric) const {
+void PreparedPlateauScheduler::step(double metric, detail::CallSite site) const {
+  const detail::AtCallSite here(site);
   if (managed_->take_turn())
     scheduler_->step(static_cast<float>(managed_->mean_over_ranks(metric)));
 }

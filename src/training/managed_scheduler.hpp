@@ -17,11 +17,14 @@ class ManagedScheduler {
       std::variant<torch::optim::LRScheduler*, torch::optim::ReduceLROnPlateauScheduler*>;
 
   ManagedScheduler(Scheduler scheduler, const std::shared_ptr<TrainingStep>& step)
-      : scheduler_(scheduler), step_(step) {
+      : scheduler_(scheduler), step_(step), serial_(step->make_serial()) {
     catch_up();
   }
 
   [[nodiscard]] const Scheduler& scheduler() const { return scheduler_; }
+  [[nodiscard]] int64_t serial() const { return serial_; }
+  /// Steps an `LRScheduler`, if this call counts.
+  void advance();
   /// Disregards the updates so far.
   void catch_up();
 
@@ -36,6 +39,7 @@ class ManagedScheduler {
  private:
   Scheduler scheduler_;
   std::weak_ptr<TrainingStep> step_;
+  int64_t serial_;
   int64_t closed_windows_ = 0;  // At the last call that counted.
   int64_t update_clock_ = 0;
 };

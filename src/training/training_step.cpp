@@ -5,6 +5,7 @@
 #include "parallel/recomputation.hpp"
 #include "torch_internals/autocast.hpp"
 #include "torch_internals/tensors.hpp"
+#include "training/debug_checks.hpp"
 
 namespace accel::detail {
 
@@ -26,6 +27,33 @@ void TrainingStep::record_update(torch::optim::Optimizer& optimizer, bool was_ap
 void TrainingStep::set_local_steps(int64_t steps) {
   local_steps_ = steps;
   engine_.set_local(steps > 0);
+}
+
+void TrainingStep::set_join(Join* join) {
+  join_ = join;
+  engine_.set_buffer_source(0);
+}
+
+bool TrainingStep::announce(TrainingCall call) {
+  if (join_ == nullptr) return call.flag;
+  call.in_micro_batch = in_micro_batch_;
+  const bool flag = join_->announce(call).flag;
+  engine_.set_buffer_source(join_->leader());
+  return flag;
+}
+
+std::vector<int64_t> TrainingStep::places_where(c10::function_ref<bool(const Parameter&)> holds) {
+  std::vector<int64_t> places;
+  const auto parameters = engine_.parameters();
+  for (int64_t place = 0; place < std::ssize(parameters); ++place) {
+    if (holds(*parameters[place])) places.push_back(place);
+  }
+  return places;
+}
+
+void TrainingStep::enter_no_sync() {
+  if (is_joining()) fail("no_sync() cannot be used inside join_uneven_inputs(). Use accumulate().");
+  ++no_sync_depth_;
 }
 
 void TrainingStep::start_afresh() {
@@ -63,6 +91,7 @@ void TrainingStep::require_between_updates(std::string_view call) {
 
 void TrainingStep::enter_micro_batch(bool ends_epoch) {
   if (in_micro_batch_) fail("accumulate() is already open. Open one scope per micro-batch.");
+  ends_epoch = announce({.kind = TrainingCall::Kind::Accumulate, .flag = ends_epoch});
   in_micro_batch_ = true;
   ever_accumulated_ = true;
   reductions_before_micro_batch_ = reductions_;
@@ -79,6 +108,14 @@ void TrainingStep::backward(const at::Tensor& loss, std::optional<double> weight
     fail("backward() cannot weigh a loss across ranks under no_sync(). Use accumulate() instead.");
   }
   engine_.require_none_summoned("backward()");
+  if (is_joining()) {
+    // Ranks that have finished give the weight 0. Inside a window, each has its own gradients.
+    weight = weight.value_or(1);
+    announce({.kind = TrainingCall::Kind::Backward,
+              .parameters = places_where([&](const Parameter& parameter) {
+                return !window_.is_open() && !parameter.original.grad().defined();
+              })});
+  }
   const auto hidden = engine_.hide_placeholders();
   if (!in_micro_batch_) begin_lone_micro_batch();
   if (settings_.activation_checkpointing == true && !has_marked_region_) {
@@ -168,6 +205,8 @@ void TrainingStep::reduce(const std::function<void()>& backward) {
   // in one order, without which NCCL can deadlock.
   if (batch_group_->has_mixed && !engine_.device().is_cpu()) engine_.reducer().stop_overlapping();
   engine_.reduce_gradients(backward, scaling_.factor());
+  // The scaler expects overflows, and skips their updates.
+  if (settings_.debug && !settings_.scaler.enabled) require_finite_gradients(engine_);
   scaling_.unscale(engine_);
   if (settings_.broadcast_buffers && !engine_.is_local()) engine_.broadcast_buffers();
   owes_reduction_ = false;
@@ -177,6 +216,9 @@ void TrainingStep::reduce(const std::function<void()>& backward) {
 void TrainingStep::finish_gradients() {
   engine_.require_none_summoned("a step or clipping");
   const auto hidden = engine_.hide_placeholders();
+  if (is_joining() && !owes_reduction_ && engine_.has_local_gradients()) {
+    fail("inside join_uneven_inputs(), gradients must come from accelerator.backward(loss)");
+  }
   if (!window_.is_closed()) {
     const bool was_open = window_.is_open();
     if (!was_open && settings_.gradient_accumulation_steps > 1 && engine_.has_local_gradients()) {

@@ -15,6 +15,7 @@
 #include "parallel/compression.hpp"
 #include "parallel/data_parallel.hpp"
 #include "parallel/sync_batch_norm.hpp"
+#include "training/join.hpp"
 #include "training/loss_scaling.hpp"
 #include "training/window.hpp"
 
@@ -54,19 +55,32 @@ class TrainingStep {
   [[nodiscard]] int64_t local_steps() const { return local_steps_; }
   void set_local_steps(int64_t steps);
 
+  /// Null outside `join_uneven_inputs`.
+  void set_join(Join* join);
+  [[nodiscard]] bool is_joining() const { return join_ != nullptr; }
+  /// Collective while joining, and otherwise does nothing. Returns the call's flag as agreed.
+  bool announce(TrainingCall call);
+  /// Among the engine's parameters.
+  std::vector<int64_t> places_where(c10::function_ref<bool(const Parameter&)> holds);
+  /// For an optimizer or scheduler. It is the same on all ranks, and never 0.
+  int64_t make_serial() { return ++serials_; }
+
   /// Any thread may call it.
   void note_marked_region() { has_marked_region_ = true; }
   /// Collective. Forgets the window and all gradients, after ranks failed at different points.
   void start_afresh();
   /// The same, after a load.
   void resume_after(int64_t closed_windows);
+  [[nodiscard]] bool is_between_updates() const {
+    return window_.is_at_boundary() && !awaits_update_;
+  }
   /// Throws if there are gradients that an update has yet to use.
   void require_between_updates(std::string_view call);
 
   void enter_micro_batch(bool ends_epoch);
   void leave_micro_batch() { in_micro_batch_ = false; }
   [[nodiscard]] bool in_micro_batch() const { return in_micro_batch_; }
-  void enter_no_sync() { ++no_sync_depth_; }
+  void enter_no_sync();
   void leave_no_sync() { --no_sync_depth_; }
 
   void backward(const at::Tensor& loss, std::optional<double> weight, bool retain_graph);
@@ -100,6 +114,8 @@ class TrainingStep {
   std::shared_ptr<PowerSgdStates> compression_ = std::make_shared<PowerSgdStates>();
   std::shared_ptr<BatchGroup> batch_group_;
   std::map<torch::optim::Optimizer*, UpdateHistory> histories_;
+  Join* join_ = nullptr;
+  int64_t serials_ = 0;
   int64_t update_clock_ = 0;
   int64_t local_steps_ = 0;
   std::atomic<bool> has_marked_region_ = false;

@@ -118,6 +118,7 @@ TEST_F(Reshard, PreShardedDataCannotChangeItsRanksInTheMiddleOfAnEpoch) {
 }
 
 TEST_F(Reshard, NoRankEverHoldsTheWholeModel) {
+  REQUIRE_PLAIN_MALLOC();
   constexpr int64_t width = 1024;
   constexpr int layers = 32;
   constexpr double whole = 4.0 * width * width * layers;

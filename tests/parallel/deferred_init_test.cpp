@@ -88,6 +88,7 @@ TEST_F(DeferredInit, GivesRankZerosValuesAndKeepsTiesUnderEveryStrategy) {
 }
 
 TEST_F(DeferredInit, NoRankEverGrowsByTheWholeWeights) {
+  REQUIRE_PLAIN_MALLOC();
   ACCEL_REQUIRE_RANKS(4);
   restart({.sharding_strategy = FULL_SHARD, .cpu = true});
   const auto train = [&](int64_t layers) {

@@ -87,6 +87,7 @@ class ShardingCost : public RankTest {
 };
 
 TEST_F(ShardingCost, EachStrategyHoldsWhatZeroSays) {
+  REQUIRE_PLAIN_MALLOC();
   for (const auto strategy :
        {NO_SHARD, SHARD_OPTIMIZER, SHARD_GRAD_OP, FULL_SHARD, HYBRID_SHARD, HYBRID_SHARD_ZERO2}) {
     SCOPED_TRACE(static_cast<int>(strategy));
@@ -182,6 +183,7 @@ TEST_F(ShardingCost, PrefetchingFetchesOneUnitAheadAtTheChosenMoment) {
 }
 
 TEST_F(ShardingCost, MemoryStaysFlatOverAThousandSteps) {
+  REQUIRE_PLAIN_MALLOC();
   restart(sharded(FULL_SHARD, {.overlap_communication = ranks == 2}));
   const auto net = make_mlp();
   const auto plain = make_adamw(net->parameters());

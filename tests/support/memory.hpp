@@ -1,12 +1,18 @@
 // This process's memory, in bytes.
 #pragma once
 
+#include <dlfcn.h>
 #include <malloc.h>
 
 #include <fstream>
 #include <string>
 
 namespace accel::tests {
+
+/// A sanitizer replaces malloc, and holds freed memory back.
+inline bool is_sanitized() { return dlsym(RTLD_DEFAULT, "__sanitizer_purge_allocator") != nullptr; }
+
+#define REQUIRE_PLAIN_MALLOC() ACCEL_DETAIL_REQUIRE(!is_sanitized(), "a build without sanitizers")
 
 /// What is allocated through malloc, as LibTorch's tensors are.
 inline double heap_bytes() {

@@ -1,0 +1,106 @@
+// A training program in which the last rank misbehaves after the second update.
+//
+//     failing_program UPDATES FAULT
+#include <unistd.h>
+
+#include <csignal>
+#include <fstream>
+#include <random>
+
+#include "support/trainer.hpp"
+#include "torch_internals/tensors.hpp"
+
+namespace {
+
+using namespace std::chrono_literals;
+using accel::Accelerator;
+
+void say(const std::string& line) { std::cout << line + '\n' << std::flush; }
+
+void note_the_time() {
+  std::ofstream("fault_time") << std::chrono::steady_clock::now().time_since_epoch().count();
+}
+
+struct Returned {};
+
+void misbehave(Accelerator& accelerator, std::string_view fault) {
+  note_the_time();
+  if (fault == "throw" || fault == "terminate") throw std::runtime_error("the planted cause");
+  if (fault == "return") throw Returned();
+  if (fault == "exit") std::exit(0);
+  if (fault == "kill") std::raise(SIGKILL);
+  if (fault == "sigterm") std::raise(SIGTERM);
+  if (fault == "gather") static_cast<void>(accelerator.gather(at::ones({3})));
+  if (fault == "hang") std::this_thread::sleep_for(10min);
+  if (fault == "slow") std::this_thread::sleep_for(8s);
+}
+
+// In each of the first 20 attempts, some rank is killed at some time after some update.
+class RandomKill {
+ public:
+  RandomKill(const Accelerator& accelerator, int64_t start) {
+    const int attempt = std::stoi(std::getenv("ACCEL_RESTART_COUNT"));
+    std::mt19937 random(attempt);
+    const auto draw = [&](int end) { return std::uniform_int_distribution(0, end - 1)(random); };
+    const bool is_victim = draw(accelerator.num_processes()) == accelerator.process_index();
+    if (attempt < 20 && is_victim) update_ = start + 1 + draw(6);
+    delay_ = std::chrono::microseconds(draw(5000));
+  }
+
+  void after(int64_t update) {
+    if (update != update_) return;
+    killer_ = std::jthread([delay = delay_] {
+      std::this_thread::sleep_for(delay);
+      kill(getpid(), SIGKILL);
+    });
+  }
+
+ private:
+  int64_t update_ = -1;
+  std::chrono::microseconds delay_{};
+  std::jthread killer_;
+};
+
+void train(int64_t updates, std::string_view fault) {
+  Accelerator accelerator;
+  accel::tests::Trainer trainer;
+  accelerator.resume();
+  std::ofstream("processes", std::ios::app) << fmt::format("{} {}\n", getpid(), getppid());
+  if (accelerator.is_main_process()) say(fmt::format("start={}", trainer.updates));
+  std::optional<RandomKill> kills;
+  if (fault == "random_kills") kills.emplace(accelerator, trainer.updates);
+  const bool may_stop = fault == "sigterm" || fault == "stoppable";
+  try {
+    trainer.train(updates, [&] {
+      if (kills) kills->after(trainer.updates);
+      if (accelerator.is_main_process()) say(fmt::format("update={}", trainer.updates));
+      const bool stops = may_stop && accelerator.should_stop();
+      if (stops || (kills && trainer.updates % 3 == 0)) {
+        accelerator.save_state();
+        if (accelerator.is_main_process()) say(fmt::format("saved={}", trainer.updates));
+      }
+      if (stops) throw Returned();
+      if (trainer.updates == 2 && accelerator.is_last_process()) misbehave(accelerator, fault);
+    });
+  } catch (const Returned&) {
+    return;
+  }
+  uint64_t digest = 0;
+  for (const auto& [name, tensor] : trainer.state()) {
+    digest = (digest * 31) + accel::detail::digest(tensor);
+  }
+  if (accelerator.is_main_process()) say(fmt::format("digest={}", digest));
+}
+
+}  // namespace
+
+int main(int argc, char** argv) {  // NOLINT(*-exception-escape): one fault is just that.
+  if (argc != 3) return 2;
+  try {
+    train(std::stoll(argv[1]), argv[2]);
+  } catch (const std::exception& error) {
+    if (argv[2] == std::string_view("terminate")) throw;
+    std::cerr << std::string(error.what()) + '\n';
+    return 1;
+  }
+}
