@@ -184,7 +184,11 @@ target_include_directories(accel PUBLIC
 target_link_libraries(accel PUBLIC accel::libtorch
   PRIVATE accel_core accel_formats ${CMAKE_DL_LIBS})
 # Its exit handler must still be there when a program that loaded it with dlopen() ends.
-target_link_options(accel PRIVATE LINKER:-z,nodelete LINKER:--no-undefined)
+target_link_options(accel PRIVATE LINKER:-z,nodelete)
+# clang leaves a sanitizer's runtime to the program.
+if(NOT CMAKE_CXX_FLAGS MATCHES "-fsanitize=")
+  target_link_options(accel PRIVATE LINKER:--no-undefined)
+endif()
 set_target_properties(accel PROPERTIES LIBRARY_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/lib")
 
 add_subdirectory(cli)

@@ -131,7 +131,8 @@ void Watch::tend_board() {
 
 void Watch::check_deadlines(Seconds elapsed) {
   std::unique_lock lock(mutex_);
-  if (board_time_ && (*board_time_ -= elapsed) < Seconds(0)) {
+  if (board_time_) *board_time_ -= elapsed;
+  if (board_time_ && *board_time_ < Seconds(0)) {
     end_process("rank 0 has died, or its host cannot be reached. This rank last did " +
                 last_.text());
   }

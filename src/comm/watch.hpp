@@ -68,7 +68,7 @@ class Watch {
   void tend_board();
   void check_deadlines(Seconds elapsed);
   /// Calls `work` several times a second, with the time since the last call.
-  std::jthread repeat(std::function<void(Seconds)> work);
+  static std::jthread repeat(std::function<void(Seconds)> work);
 
   Seconds timeout_;
   std::atomic<bool> has_given_up_ = false;

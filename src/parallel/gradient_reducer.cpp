@@ -147,6 +147,14 @@ void GradientReducer::finish() {
   replicas_.clear();
 }
 
+void GradientReducer::reduce_now(const Bucket& bucket) {
+  for (Parameter* member : bucket.members) member->fill_slot();
+  const auto average = averaging(bucket);
+  // A hook's state must stay on one stream.
+  const bool on_side = background_ && !settings_.device.is_cpu();
+  on_side ? background_->start(average).get() : average(*traffic_);
+}
+
 void GradientReducer::reduce_rest(Replica& replica, std::span<const Usage> usage,
                                   const std::vector<Bucket*>& started) {
   std::unordered_map<const Parameter*, Usage> usage_of;
@@ -169,12 +177,7 @@ void GradientReducer::reduce_rest(Replica& replica, std::span<const Usage> usage
                                  [&](Parameter* member) { return usage_of[member].*fact != 0; });
     };
     const bool unreduced = any_member(&Usage::unreduced);
-    if (unreduced) {
-      for (Parameter* member : bucket->members) member->fill_slot();
-      // A hook's state must stay on one stream.
-      const bool on_side = background_ && !settings_.device.is_cpu();
-      on_side ? background_->start(averaging(*bucket)).get() : averaging (*bucket)(*traffic_);
-    }
+    if (unreduced) reduce_now(*bucket);
     const bool took_part = unreduced || std::ranges::count(started, bucket.get()) > 0;
     const bool needed = took_part && any_member(&Usage::has_gradient);
     bucket->regular = needed && bucket->reduced_last_time;

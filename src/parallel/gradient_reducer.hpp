@@ -67,6 +67,7 @@ class GradientReducer {
   /// Can run on the background thread, for as long as the bucket lives.
   [[nodiscard]] std::function<void(Communicator&)> averaging(const Bucket& bucket) const;
   void add_buckets(Replica& replica, const std::vector<Parameter*>& parameters);
+  void reduce_now(const Bucket& bucket);
   void reduce_rest(Replica& replica, std::span<const Usage> usage,
                    const std::vector<Bucket*>& started);
 

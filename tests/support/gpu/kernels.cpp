@@ -44,14 +44,15 @@ at::Tensor on_device(const at::Tensor& values, c10::Device device, std::string_v
 // Its callers do not need the old contents.
 const at::Tensor& give_size(const at::Tensor& tensor, at::IntArrayRef sizes,
                             std::optional<at::MemoryFormat> format) {
-  if (tensor.sizes() == sizes && !format) return tensor;
-  const auto fresh = at::empty(sizes, tensor.options(), format);
-  if (fresh.numel() > tensor.numel()) {
-    tensor.unsafeGetTensorImpl()->set_storage_keep_dtype(fresh.storage());
-    tensor.unsafeGetTensorImpl()->set_storage_offset(0);
+  if (tensor.sizes() != sizes || format) {
+    const auto fresh = at::empty(sizes, tensor.options(), format);
+    if (fresh.numel() > tensor.numel()) {
+      tensor.unsafeGetTensorImpl()->set_storage_keep_dtype(fresh.storage());
+      tensor.unsafeGetTensorImpl()->set_storage_offset(0);
+    }
+    tensor.unsafeGetTensorImpl()->set_sizes_and_strides(fresh.sizes(), fresh.strides());
   }
-  tensor.unsafeGetTensorImpl()->set_sizes_and_strides(fresh.sizes(), fresh.strides());
-  return tensor;
+  return tensor;  // NOLINT(*-return-const-ref-from-parameter): the schema of resize_.
 }
 
 at::Tensor copy_from(const at::Tensor& source, const at::Tensor& target, bool non_blocking) {
