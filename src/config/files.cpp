@@ -99,7 +99,7 @@ struct Reader {
       return config->add_error(fmt::format("{} is '{}', but must be {}", origin.place,
                                            printable(text), describe_type(*key.row)));
     }
-    if (key.row->type == Type::Path) {
+    if (key.row->type == Type::FileName) {
       const std::filesystem::path path = read_value(key, text).text;
       const auto beside = file.parent_path() / path;
       std::error_code ignored;

@@ -10,7 +10,7 @@ Section mpirun() {
   return {.title = "mpirun",
           .path = "mpirun_config",
           .prefix = "mpirun_",
-          .rows = {effect(Path, "hostfile", "The machines to run on"),
+          .rows = {effect(FileName, "hostfile", "The machines to run on"),
                    notice(Whole, "ccl", "accel does not use oneCCL")}};
 }
 

@@ -18,7 +18,7 @@ std::string as_yaml(const Key& key, const std::string& text) {
   const Type type = key.row->type;
   if (text.empty()) return "null";
   if (type == Choice) return lower_case(text) == "no" ? quoted_string(text) : text;
-  if (type == Text || type == Path || type == Secret || type == List || type == Any) {
+  if (type == Text || type == FileName || type == Secret || type == List || type == Any) {
     return quoted_string(text);
   }
   const size_t exponent = text.find('e');

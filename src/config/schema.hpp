@@ -19,10 +19,10 @@ enum class Type : std::uint8_t {
   Number,  ///< From 0.
   Choice,
   Text,
-  Path,    ///< Tried in the working directory, then beside the file that names it.
-  Secret,  ///< Never stored or shown.
-  List,    ///< Of single values, as a sequence or with commas.
-  Any,     ///< A block that is not looked into.
+  FileName,  ///< Tried in the working directory, then beside the file that names it.
+  Secret,    ///< Never stored or shown.
+  List,      ///< Of single values, as a sequence or with commas.
+  Any,       ///< A block that is not looked into.
 };
 
 /// Keys that behave alike. Lists in its fields are separated by spaces.

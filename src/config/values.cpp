@@ -115,7 +115,7 @@ std::string describe_type(const Row& row) {
       return "a number from 0";
     case Choice:
       return fmt::format("one of {}", fmt::join(choices_of(row), ", "));
-    case Path:
+    case FileName:
       return "a path";
     case List:
       return "a list";

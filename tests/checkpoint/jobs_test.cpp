@@ -25,11 +25,15 @@ class Jobs : public CommandTest {
     return flags;
   }
 
-  /// Kills rank 0, which is the one that commits, some time after it has resumed.
-  std::string run_and_kill(const Words& words, int milliseconds) {
-    constexpr const char* script = R"(delay=$1; shift; "$@" | {
-      read -r first && echo "$first" && sleep "$delay" && kill -KILL "${first##*pid=}"; cat; })";
-    Words shell{"bash", "-c", script, "bash", fmt::format("{}e-3", milliseconds)};
+  /// Kills rank 0, which is the one that commits, some time after it has resumed and then saved so
+  /// often.
+  std::string run_and_kill(const Words& words, int saves, int milliseconds) {
+    constexpr const char* script = R"(saves=$1 delay=$2; shift 2; "$@" | {
+      read -r first && echo "$first" || exit
+      while ((saves--)) && read -r line; do echo "$line"; done
+      sleep "$delay"; kill -KILL "${first##*pid=}"; cat; })";
+    Words shell{
+        "bash", "-c", script, "bash", std::to_string(saves), fmt::format("{}e-3", milliseconds)};
     shell.insert(shell.end(), words.begin(), words.end());
     return run(shell).output;
   }
@@ -52,8 +56,8 @@ TEST_F(Jobs, ThatAreKilledAtRandomEndAsIfTheyHadNotBeen) {
     const int64_t unfinished = in_background == std::string("true") ? 1 : 0;
     int64_t durable = 0;
     for (int kill = 0; kill < 4; ++kill) {
-      const std::string output =
-          run_and_kill(in(project, 100'000), 10 + static_cast<int>(random() % 80));
+      const std::string output = run_and_kill(in(project, 100'000), kill == 2 ? 2 : 0,
+                                              10 + static_cast<int>(random() % 80));
       const int64_t start = std::stoll(figure(output, "start", "-1"));
       ASSERT_GE(start, durable) << output;
       durable = std::max<int64_t>(start, std::stoll(figure(output, "saved", "0")) - unfinished);

@@ -243,9 +243,11 @@ TEST_F(Resolving, ShowsWhatItRefusesToLaunch) {
 }
 
 TEST_F(Resolving, ChoosesTheDevice) {
-  EXPECT_TRUE(shows(show("distributed_type: FSDP\ngpu_ids: all"), {{"device", "auto"}}));
+  const Variables unchosen{{"ACCEL_DEVICE", "auto"}};  // The tests' own is cpu.
   EXPECT_TRUE(
-      shows(show("distributed_type: 'NO'", {"--num_processes", "2"}), {{"device", "auto"}}));
+      shows(show("distributed_type: FSDP\ngpu_ids: all", {}, unchosen), {{"device", "auto"}}));
+  EXPECT_TRUE(shows(show("distributed_type: 'NO'", {"--num_processes", "2"}, unchosen),
+                    {{"device", "auto"}}));
   EXPECT_TRUE(shows(show("distributed_type: MULTI_CPU"), {{"device", "cpu"}}));
   EXPECT_TRUE(shows(show("distributed_type: MULTI_GPU", {"--cpu"}), {{"device", "cpu"}}));
   EXPECT_TRUE(shows(show("distributed_type: MULTI_GPU\ngpu_ids: 3,1"), {{"device", "cuda"}}));
