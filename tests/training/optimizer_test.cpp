@@ -206,8 +206,9 @@ TEST_F(Optimizers, WorkAloneAgainOnceTheAcceleratorIsGone) {
 
 TEST_F(Optimizers, RefuseRatesThatDifferBetweenRanks) {
   ACCEL_REQUIRE_RANKS(2);
-  SGD sgd(net->parameters(), rank == 0 ? 0.5 : 0.25);
+  SGD sgd(net->parameters(), 0.5);
   const auto optimizer = accelerator->prepare(sgd);
+  if (rank > 0) sgd.param_groups()[0].options().set_lr(0.25);
   EXPECT_TRUE(refuses([&] { step(optimizer, 0); }, {"learning rate 0.5", "learning rate 0.25"}));
 }
 
