@@ -72,7 +72,7 @@ set(any_device
   training/precision
   training/scaler
 )
-set(need_mpi checkpoint/reshard cli/machines state/borrow)
+set(need_mpi checkpoint/reshard cli/machines parallel/sharding_cost state/borrow)
 if(NOT ACCEL_BUILD_EXAMPLES)
   list(REMOVE_ITEM launching examples)
 endif()

@@ -214,7 +214,9 @@ TEST_F(InAContainer, TwentyRandomKillsChangeNothingAndLeaveNothing) {
     int64_t saved = 0;
     for (const std::string& line : detail::split(outcome.output, '\n')) {
       if (line.starts_with("saved=")) saved = std::stoll(line.substr(6));
-      if (line.starts_with("start=")) EXPECT_GE(std::stoll(line.substr(6)), saved);
+      if (line.starts_with("start=")) {
+        EXPECT_GE(std::stoll(line.substr(6)), saved);
+      }
     }
     EXPECT_TRUE(left_no_process(outcome.folder));
     EXPECT_EQ(read_file(outcome.folder / "left"), "");
