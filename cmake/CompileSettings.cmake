@@ -46,7 +46,8 @@ endfunction()
 # Adds a program that uses accel, built as `output` in the current binary folder.
 function(accel_add_program target output)
   add_executable(${target} ${ARGN})
-  target_link_libraries(${target} PRIVATE accel::accel)
+  # fmt comes before the copy in LibTorch's wheel, as it does in the precompiled header.
+  target_link_libraries(${target} PRIVATE ${ACCEL_FMT} accel::accel)
   set_target_properties(${target} PROPERTIES OUTPUT_NAME ${output})
   accel_compile_with_libtorch(${target})
   accel_group_by_folder(${target})

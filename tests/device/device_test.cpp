@@ -109,7 +109,9 @@ TEST_F(Gpu, ExchangesCheckpointsWithCpuRanks) {
   for (const bool cpu : {false, true, false}) {
     restart_with(sharded(cpu ? NO_SHARD : FULL_SHARD, {.cpu = cpu}));
     Trainer trainer;
-    if (accelerator->resume()) EXPECT_TRUE(identical(trainer.state(), expected));
+    if (accelerator->resume()) {
+      EXPECT_TRUE(identical(trainer.state(), expected));
+    }
     trainer.train(trainer.updates + 2);
     accelerator->save_state();
     expected = trainer.state();

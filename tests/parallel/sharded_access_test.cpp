@@ -62,7 +62,9 @@ TEST_P(ShardedAccess, ReadsThroughOperationsWork) {
 
 TEST_P(ShardedAccess, OneRankCanEvaluateWhileTheOthersWait) {
   use(sharded(HYBRID_SHARD));
-  if (rank == 0) EXPECT_TRUE(close((*model)(inputs), oracle->forward(inputs), 0));
+  if (rank == 0) {
+    EXPECT_TRUE(close((*model)(inputs), oracle->forward(inputs), 0));
+  }
   accelerator->wait_for_everyone();
 }
 

@@ -96,7 +96,9 @@ TEST_F(SyncNorm, EvaluatesOnOneRankAloneButDoesNotTrainThere) {
   ACCEL_REQUIRE_RANKS(2);
   SyncBatchNorm norm(2);
   norm->eval();
-  if (rank == 0) EXPECT_TRUE(close(norm(at::ones({1, 2})), at::ones({1, 2}), 1e-4));
+  if (rank == 0) {
+    EXPECT_TRUE(close(norm(at::ones({1, 2})), at::ones({1, 2}), 1e-4));
+  }
   norm->train();
   const auto diverge = [&] {
     if (rank == 0) norm(at::ones({3, 2}));

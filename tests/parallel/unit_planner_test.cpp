@@ -103,7 +103,9 @@ TEST_F(Units, HoldEachWeightOnceAndAreSmallWhenChosenAutomatically) {
           elements += weights[index].elements;
         }
         ASSERT_GT(elements, 0);
-        if (!settings.policy) ASSERT_LT(elements, 2 << 20);
+        if (!settings.policy) {
+          ASSERT_LT(elements, 2 << 20);
+        }
       }
       std::ranges::sort(placed);
       ASSERT_EQ(placed, count_to(std::ssize(weights)));

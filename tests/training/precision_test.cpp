@@ -206,8 +206,12 @@ TEST_F(Precision, WarnsOnceWhereItIsSlow) {
   use({.mixed_precision = PrecisionType::FP16});
   const auto model = accelerator->prepare(make_float_mlp());
   EXPECT_EQ(errors_of([&] { accelerator->backward(model(inputs).mean() * 1e-3); }), "");
-  if (rank > 0) EXPECT_EQ(warnings, "");
-  if (ranks == 1) EXPECT_TRUE(contains(warnings, {"as long in float16 as in float32"}));
+  if (rank > 0) {
+    EXPECT_EQ(warnings, "");
+  }
+  if (ranks == 1) {
+    EXPECT_TRUE(contains(warnings, {"as long in float16 as in float32"}));
+  }
 }
 
 }  // namespace
