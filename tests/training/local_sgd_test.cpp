@@ -50,7 +50,7 @@ class Oracle {
 };
 
 TEST_F(LocalSgd, AveragesEveryFewUpdatesAndThenTrainsTogetherAgain) {
-  for (const MakeOptimizer& make_optimizer : {make_sgd, make_adamw}) {
+  for (const MakeOptimizer& make_optimizer : std::vector<MakeOptimizer>{make_sgd, make_adamw}) {
     restart({.gradient_accumulation_steps = 2, .scaler = {.enabled = true}});
     Oracle oracle(ranks, make_optimizer);
     auto net = make_mlp();

@@ -111,7 +111,7 @@ TEST_F(Precision, ScopesNestAndSwitchItOff) {
 
 TEST_F(Precision, TrainsLikePlainAutocastAtBothLevelsInsideOneLongScope) {
   for (const AmpLevel level : {AmpLevel::O1, AmpLevel::O2}) {
-    for (const MakeOptimizer& make_optimizer : {make_sgd, make_adamw}) {
+    for (const MakeOptimizer& make_optimizer : std::vector<MakeOptimizer>{make_sgd, make_adamw}) {
       use({.gradient_accumulation_steps = 2, .amp_level = level});
       auto oracle = make_float_mlp();
       const auto oracle_optimizer = make_optimizer(oracle->parameters());
