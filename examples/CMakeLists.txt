@@ -5,3 +5,11 @@ target_compile_definitions(gpt_example PRIVATE DEFAULT_TEXT="${PROJECT_SOURCE_DI
 
 accel_add_program(fashion_mnist_example fashion_mnist fashion_mnist.cpp)
 target_link_libraries(fashion_mnist_example PRIVATE ZLIB::ZLIB)
+
+accel_add_program(gpt2_example finetune_gpt2 gpt2/finetune.cpp)
+target_link_libraries(gpt2_example PRIVATE nlohmann_json::nlohmann_json)
+
+if(ACCEL_HAS_MPI)
+  accel_add_program(surrogate_example surrogate surrogate.cpp)
+  target_link_libraries(surrogate_example PRIVATE MPI::MPI_CXX)
+endif()

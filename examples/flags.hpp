@@ -28,16 +28,25 @@ class Flags {
   [[nodiscard]] const std::string& text(const std::string& name) const { return values_.at(name); }
 
   [[nodiscard]] int64_t count(const std::string& name) const {
-    const std::string& value = text(name);
-    int64_t number = 0;
-    const auto result = std::from_chars(value.data(), value.data() + value.size(), number);
-    if (result.ptr != value.data() + value.size() || number < 1) {
-      throw std::invalid_argument(name + " needs a positive whole number, not '" + value + "'");
-    }
-    return number;
+    return parse<int64_t>(name, 1, "a positive whole number");
+  }
+
+  [[nodiscard]] double number(const std::string& name) const {
+    return parse<double>(name, 0, "a number from 0");
   }
 
  private:
+  template <typename Number>
+  [[nodiscard]] Number parse(const std::string& name, Number least, const char* need) const {
+    const std::string& value = text(name);
+    Number parsed = -1;
+    const auto result = std::from_chars(value.data(), value.data() + value.size(), parsed);
+    if (result.ptr != value.data() + value.size() || !(parsed >= least)) {
+      throw std::invalid_argument(name + " needs " + need + ", not '" + value + "'");
+    }
+    return parsed;
+  }
+
   std::map<std::string, std::string> values_;
 };
 

@@ -27,18 +27,6 @@ torch::Tensor read_bytes(const std::string& path) {
   return torch::tensor(bytes, torch::kByte);
 }
 
-// Redraws one line, and keeps it after every tenth of the run so that the falling loss stays
-// visible.
-void show_progress(int64_t step, int64_t steps, double loss) {
-  constexpr int64_t width = 30;
-  const bool keep = step * 10 / steps > (step - 1) * 10 / steps;
-  if (!keep && step % 5 != 0) return;
-  std::cout << fmt::format("\r[{:<{}}] step {:>4}/{}  loss {:.3f}{}",
-                           std::string(step * width / steps, '#'), width, step, steps, loss,
-                           keep ? "\n" : "")
-            << std::flush;
-}
-
 std::string write_sample(example::Gpt model, torch::Tensor tokens) {
   constexpr int length = 300;
   constexpr double temperature = 0.6;
@@ -72,6 +60,7 @@ void train(const example::Flags& flags) {
   accelerator.print(fmt::format("Training on {} bytes with {} ranks (transport: {})", text.numel(),
                                 accelerator.num_processes(), accelerator.state().backend));
 
+  std::optional<accel::ProgressBar> bar(accel::ProgressBarOptions{.total = steps});
   for (int64_t step = 0; step < steps;) {
     for (const auto& batch : loader) {
       const auto scope = accelerator.accumulate();
@@ -86,10 +75,12 @@ void train(const example::Flags& flags) {
 
       const auto mean_loss = accelerator.reduce(loss, accel::Reduction::Mean).item<double>();
       ++step;
-      if (accelerator.is_main_process()) show_progress(step, steps, mean_loss);
+      bar->set_postfix(fmt::format("loss {:.3f}", mean_loss));
+      bar->update();
       if (step == steps) break;
     }
   }
+  bar.reset();
   const auto prompt =
       text.narrow(0, text.numel() / 2, size.context / 4).to(accelerator.device(), torch::kLong);
   if (accelerator.is_main_process()) accelerator.print("\nSample:\n" + write_sample(gpt, prompt));

@@ -1,7 +1,9 @@
 # What the library and the command share. It does not use LibTorch.
 add_library(accel_core OBJECT
+  base/console.cpp
   base/environment.cpp
   base/machine.cpp
+  base/phases.cpp
   base/process.cpp
   base/report.cpp
   base/sockets.cpp
@@ -57,7 +59,9 @@ add_library(accel SHARED
   checkpointing.cpp
   joining.cpp
   layers.cpp
+  monitoring.cpp
   processes.cpp
+  progress.cpp
   checkpoint/background_save.cpp
   checkpoint/checkpointer.cpp
   checkpoint/commit.cpp
@@ -88,6 +92,7 @@ add_library(accel SHARED
   comm/store/store.cpp
   comm/store/store_board.cpp
   comm/store/store_transport.cpp
+  comm/traced_communicator.cpp
   comm/watch.cpp
   comm/window_kernel.cpp
   data/batch_plan.cpp
@@ -144,9 +149,21 @@ add_library(accel SHARED
   torch_internals/interception.cpp
   torch_internals/kernels.cpp
   torch_internals/private_members.cpp
+  torch_internals/profiler.cpp
   torch_internals/storage_guard.cpp
   torch_internals/streams.cpp
   torch_internals/tensors.cpp
+  tracking/event_file.cpp
+  tracking/jsonl.cpp
+  tracking/log_file.cpp
+  tracking/mlflow.cpp
+  tracking/mlflow_api.cpp
+  tracking/progress_line.cpp
+  tracking/step_summary.cpp
+  tracking/tensorboard.cpp
+  tracking/tracker_thread.cpp
+  tracking/trackers.cpp
+  tracking/values.cpp
   training/batch_size_search.cpp
   training/clipping.cpp
   training/debug_checks.cpp
@@ -165,6 +182,12 @@ if(ACCEL_HAS_MPI)
   target_link_libraries(accel PRIVATE MPI::MPI_CXX)
 else()
   target_sources(accel PRIVATE comm/mpi/absent.cpp)
+endif()
+if(ACCEL_HAS_CURL)
+  target_sources(accel PRIVATE tracking/http.cpp)
+  target_link_libraries(accel PRIVATE CURL::libcurl)
+else()
+  target_sources(accel PRIVATE tracking/no_http.cpp)
 endif()
 if(ACCEL_HAS_CUDA)
   target_sources(accel PRIVATE device/cuda.cpp)

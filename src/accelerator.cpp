@@ -11,6 +11,7 @@
 #include "runtime.hpp"
 #include "torch_internals/autocast.hpp"
 #include "torch_internals/generators.hpp"
+#include "torch_internals/profiler.hpp"
 #include "torch_internals/tensors.hpp"
 #include "training/batch_size_search.hpp"
 #include "training/clipping.hpp"
@@ -59,6 +60,9 @@ std::unique_ptr<detail::Runtime> start(const Options& options, std::optional<int
   runtime->forward_mode = make_forward_mode(*runtime);
   runtime->checkpointer = std::make_unique<detail::Checkpointer>(runtime->settings.checkpoints,
                                                                  runtime->job.state.device);
+  runtime->trackers = std::make_unique<detail::Trackers>(runtime->settings.tracking,
+                                                         runtime->job.state.process_index == 0);
+  runtime->step_clock.restart(0);
   current_runtime = runtime.get();
   return runtime;
 }
@@ -97,13 +101,13 @@ void announce_clipping(detail::TrainingStep& step, detail::TrainingCall::Kind ki
 detail::Runtime* detail::live_runtime() { return current_runtime; }
 
 Accelerator::Accelerator(const Options& options, detail::CallSite site)
-    : Processes(start(options, std::nullopt, site)) {
+    : Monitoring(start(options, std::nullopt, site)) {
   current = this;
 }
 
 Accelerator::Accelerator(detail::LentCommunicator communicator, const Options& options,
                          detail::CallSite site)
-    : Processes(start(options, communicator.handle, site)) {
+    : Monitoring(start(options, communicator.handle, site)) {
   current = this;
 }
 
@@ -131,8 +135,8 @@ void set_seed(uint64_t seed, SeedOptions options) {
 }
 
 std::shared_ptr<detail::Replica> Accelerator::register_model(const detail::ModelTensors& tensors) {
-  return runtime().models.find_or(tensors.identity,
-                                  [&] { return runtime().step->engine().add_model(tensors); });
+  return runtime().enrol(runtime().models, tensors.identity,
+                         [&] { return runtime().step->engine().add_model(tensors); });
 }
 
 std::shared_ptr<const detail::ForwardMode> Accelerator::forward_mode() const {
@@ -143,11 +147,11 @@ void Accelerator::prepare_loader(const detail::LoaderHandle& loader) {
   loader_of(loader)->prepare({.ranks = runtime().job.world,
                               .upload = detail::Upload(device()),
                               .passes = runtime().passes});
-  runtime().loaders.find_or(loader_of(loader).get(), [&] { return loader_of(loader); });
+  runtime().enrol(runtime().loaders, loader_of(loader).get(), [&] { return loader_of(loader); });
 }
 
 PreparedOptimizer Accelerator::prepare_object(torch::optim::Optimizer& optimizer) {
-  auto managed = runtime().optimizers.find_or(&optimizer, [&] {
+  auto managed = runtime().enrol(runtime().optimizers, &optimizer, [&] {
     return std::make_shared<detail::ManagedOptimizer>(optimizer, runtime().step);
   });
   runtime().checkpointer->expect_saves(runtime().training_state());
@@ -212,6 +216,7 @@ void Accelerator::backward(const at::Tensor& loss, double weight, detail::CallSi
 at::Tensor Accelerator::clip_grad_norm_(const std::vector<at::Tensor>& parameters, double max_norm,
                                         double norm_type, detail::CallSite site) {
   const detail::AtCallSite here(site);
+  const detail::Span span(detail::Phase::Optimizer, "clip_grad_norm_");
   require_limit("clip_grad_norm_()", max_norm);
   if (!(norm_type > 0)) fail("clip_grad_norm_() needs a positive norm_type, not {}", norm_type);
   announce_clipping(*runtime().step, detail::TrainingCall::Kind::ClipNorm, parameters,
@@ -229,6 +234,7 @@ at::Tensor Accelerator::clip_grad_norm_(const std::vector<at::Tensor>& parameter
 void Accelerator::clip_grad_value_(const std::vector<at::Tensor>& parameters, double clip_value,
                                    detail::CallSite site) {
   const detail::AtCallSite here(site);
+  const detail::Span span(detail::Phase::Optimizer, "clip_grad_value_");
   require_limit("clip_grad_value_()", clip_value);
   announce_clipping(*runtime().step, detail::TrainingCall::Kind::ClipValue, parameters,
                     {clip_value});

@@ -3,6 +3,7 @@
 
 #include "checkpoint/model_files.hpp"
 #include "runtime.hpp"
+#include "torch_internals/profiler.hpp"
 
 namespace accel {
 namespace {
@@ -16,12 +17,15 @@ std::function<void()> add_hook(const std::shared_ptr<detail::StateHooks>& hooks,
 }  // namespace
 
 detail::TrainingState detail::Runtime::training_state() const {
-  TrainingState state{.job = &job,
-                      .step = step.get(),
-                      .optimizers = optimizers.all(),
-                      .schedulers = schedulers.all(),
-                      .loaders = loaders.all(),
-                      .objects = objects};
+  TrainingState state{
+      .job = &job,
+      .step = step.get(),
+      .optimizers = optimizers.all(),
+      .schedulers = schedulers.all(),
+      .loaders = loaders.all(),
+      .objects = objects,
+      .run = [this] { return trackers->position(); },
+      .move_run = [this](const RunPosition& position) { trackers->move_to(position); }};
   for (const auto& replica : models.all()) state.models.push_back(replica->model);
   return state;
 }
@@ -29,18 +33,24 @@ detail::TrainingState detail::Runtime::training_state() const {
 std::filesystem::path Accelerator::save_state(const std::filesystem::path& output_dir,
                                               SaveStateOptions options, detail::CallSite site) {
   const detail::AtCallSite here(site);
+  const detail::Span span(detail::Phase::Checkpoints, "save_state");
   return runtime().checkpointer->save(runtime().training_state(), output_dir, options);
 }
 
-void Accelerator::wait_for_save() { runtime().checkpointer->wait(); }
+void Accelerator::wait_for_save() {
+  const detail::Span span(detail::Phase::Checkpoints, "wait_for_save");
+  runtime().checkpointer->wait();
+}
 
 void Accelerator::load_state(const std::filesystem::path& input_dir, detail::CallSite site) {
   const detail::AtCallSite here(site);
+  const detail::Span span(detail::Phase::Checkpoints, "load_state");
   runtime().checkpointer->load(runtime().training_state(), input_dir);
 }
 
 bool Accelerator::resume(detail::CallSite site) {
   const detail::AtCallSite here(site);
+  const detail::Span span(detail::Phase::Checkpoints, "resume");
   return runtime().checkpointer->resume(runtime().training_state());
 }
 
@@ -63,6 +73,7 @@ void Accelerator::register_object(detail::Stateful object) {
 void Accelerator::save_weights(const detail::ModelTensors& model,
                                const std::filesystem::path& folder,
                                const SaveModelOptions& options) {
+  const detail::Span span(detail::Phase::Checkpoints, "save_model");
   wait_for_save();
   detail::save_model_files(runtime().job, runtime().step->engine(), model, folder, options,
                            runtime().settings.checkpoints.save_on_each_node);
@@ -72,6 +83,7 @@ IncompatibleKeys detail::load_weights(const ModelTensors& model,
                                       const std::filesystem::path& checkpoint,
                                       const LoadModelOptions& options) {
   Runtime* runtime = live_runtime();
+  const Span span(Phase::Checkpoints, "load_checkpoint_in_model");
   if (runtime == nullptr) return load_model_files(nullptr, model, checkpoint, options);
   runtime->checkpointer->wait();
   std::vector<at::Tensor> weights;

@@ -4,6 +4,7 @@
 
 #include <iostream>
 
+#include "base/console.hpp"
 #include "base/integers.hpp"
 #include "comm/operations.hpp"
 #include "data/metrics.hpp"
@@ -16,9 +17,9 @@ Processes::~Processes() = default;
 
 const AcceleratorState& Processes::state() const { return runtime_->job.state; }
 
-void Processes::print_line(std::string line) {
-  line += '\n';
-  std::cout << line << std::flush;
+void Processes::print_line(std::string_view line) {
+  std::cout.flush();
+  write_line(stdout, line);
 }
 
 void Processes::on_last_process(const std::function<void()>& work) const {

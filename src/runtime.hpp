@@ -10,6 +10,8 @@
 #include "config/settings.hpp"
 #include "data/pass.hpp"
 #include "state/job.hpp"
+#include "tracking/step_summary.hpp"
+#include "tracking/trackers.hpp"
 #include "training/forward_scope.hpp"
 #include "training/managed_optimizer.hpp"
 #include "training/managed_scheduler.hpp"
@@ -67,10 +69,20 @@ struct Runtime {
   Registry<Loader> loaders;
   std::vector<Stateful> objects;
   std::unique_ptr<Checkpointer> checkpointer;
+  std::unique_ptr<Trackers> trackers;
+  StepClock step_clock;
   bool trigger = false;
   OneTimeWarning about_padded_scalars;
 
   [[nodiscard]] TrainingState training_state() const;
+
+  /// `find_or`, whose time is no part of a step.
+  template <typename Entry, typename Make>
+  std::shared_ptr<Entry> enrol(Registry<Entry>& registry, const void* object, Make make) {
+    auto entry = registry.find_or(object, make);
+    step_clock.restart(step->own_windows());
+    return entry;
+  }
 
   template <typename Scheduler>
   std::shared_ptr<ManagedScheduler> manage_scheduler(Scheduler* scheduler) {

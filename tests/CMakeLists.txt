@@ -25,7 +25,10 @@ set(launching
   cli/store
   examples
   failures/failures
+  gpt2
   testing/testing
+  tracking/progress
+  tracking/viewers
   training/python_peers
 )
 set(many_ranks
@@ -74,7 +77,7 @@ set(any_device
 )
 set(need_mpi checkpoint/reshard cli/machines parallel/sharding_cost state/borrow)
 if(NOT ACCEL_BUILD_EXAMPLES)
-  list(REMOVE_ITEM launching examples)
+  list(REMOVE_ITEM launching examples gpt2)
 endif()
 
 function(add_skipped_test name need)
@@ -82,7 +85,8 @@ function(add_skipped_test name need)
   set_tests_properties(${name} PROPERTIES SKIP_RETURN_CODE 77 LABELS "${ARGN}")
 endfunction()
 
-set(sources ${one_process} ${launching} ${many_ranks} checkpoint/reshard device/device)
+set(tracking tracking/profile tracking/trackers)
+set(sources ${one_process} ${launching} ${many_ranks} ${tracking} checkpoint/reshard device/device)
 if(NOT ACCEL_HAS_MPI)
   foreach(list sources launching many_ranks)
     list(REMOVE_ITEM ${list} ${need_mpi})
@@ -107,17 +111,25 @@ list(TRANSFORM sources APPEND _test.cpp)
 accel_add_program(accel_tests accel_tests main.cpp support/command.cpp support/hosts.cpp
   support/gpu/kernels.cpp support/gpu/late_backend.cpp support/gpu/simulated_gpu.cpp
   support/gpu/timeline.cpp ${sources})
-target_link_libraries(accel_tests PRIVATE accel_test_support $<TARGET_NAME_IF_EXISTS:MPI::MPI_CXX>)
+target_link_libraries(accel_tests PRIVATE accel_test_support nlohmann_json::nlohmann_json
+  $<TARGET_NAME_IF_EXISTS:MPI::MPI_CXX>)
 add_dependencies(accel_tests accel_cli accel_self_test checkpoint_program failing_program)
 target_compile_definitions(accel_tests PRIVATE
   ACCEL_COMMAND="$<TARGET_FILE:accel_cli>" PROJECT_FOLDER="${PROJECT_SOURCE_DIR}"
+  ACCEL_HAS_CURL=$<BOOL:${ACCEL_HAS_CURL}>
   CHECKPOINT_PROGRAM="$<TARGET_FILE:checkpoint_program>"
   FAILING_PROGRAM="$<TARGET_FILE:failing_program>")
 if(ACCEL_BUILD_EXAMPLES)
-  add_dependencies(accel_tests gpt_example fashion_mnist_example)
+  add_dependencies(accel_tests gpt_example gpt2_example fashion_mnist_example)
   target_compile_definitions(accel_tests PRIVATE
     GPT_EXAMPLE="$<TARGET_FILE:gpt_example>"
+    GPT2_EXAMPLE="$<TARGET_FILE:gpt2_example>"
     FASHION_MNIST_EXAMPLE="$<TARGET_FILE:fashion_mnist_example>")
+  if(ACCEL_HAS_MPI)
+    add_dependencies(accel_tests surrogate_example)
+    target_compile_definitions(accel_tests PRIVATE
+      SURROGATE_EXAMPLE="$<TARGET_FILE:surrogate_example>")
+  endif()
 endif()
 
 foreach(name IN LISTS one_process launching)
@@ -129,6 +141,14 @@ target_sources(accel_tests PRIVATE ../src/cli/failure_mark.cpp)
 foreach(name IN LISTS many_ranks)
   accel_add_test(NAME ${name} COMMAND accel_tests ${name}_test.cpp RANKS 1 2 3 4)
 endforeach()
+
+foreach(name IN LISTS tracking)
+  accel_add_test(NAME ${name} COMMAND accel_tests ${name}_test.cpp RANKS 1 2 LABELS trackers)
+endforeach()
+set_tests_properties(tracking/progress tracking/viewers PROPERTIES LABELS trackers)
+if(ACCEL_BUILD_EXAMPLES)
+  set_tests_properties(gpt2 PROPERTIES LABELS gpt2)
+endif()
 
 if(ACCEL_HAS_MPI)
   accel_add_test(NAME checkpoint/reshard COMMAND accel_tests checkpoint/reshard_test.cpp RANKS 4)
@@ -159,3 +179,8 @@ add_test(NAME package COMMAND ${CMAKE_COMMAND} "-DBUILD=${PROJECT_BINARY_DIR}"
   "-DGENERATOR=${CMAKE_GENERATOR}" "-DCOMPILER=${CMAKE_CXX_COMPILER}"
   -P "${CMAKE_CURRENT_SOURCE_DIR}/package/check.cmake")
 set_tests_properties(package PROPERTIES TIMEOUT 900)
+
+if(CMAKE_CXX_FLAGS MATCHES "-fsanitize=")
+  get_directory_property(all_tests TESTS)
+  set_tests_properties(${all_tests} PROPERTIES TIMEOUT 1500)
+endif()

@@ -31,11 +31,11 @@ TEST_F(Examples, TheGptLearnsTheTextThatItIsGiven) {
   const auto result =
       testing::launch(2, {GPT_EXAMPLE, "--steps", "80", "--data", write("fox.txt", text)});
   ASSERT_TRUE(succeeded(result));
-  const auto losses = figures(result.output, "loss ");
+  const auto losses = figures(result.errors, "loss ");
   ASSERT_GE(losses.size(), 10U);
   EXPECT_LT(losses.back(), losses.front() / 4);
   EXPECT_TRUE(contains(result.output, {"2 ranks", "Sample:", "lazy dog"}));
-  EXPECT_EQ(result.errors, "");
+  EXPECT_EQ(std::ranges::count(result.errors, '\n'), losses.size()) << result.errors;
 }
 
 TEST_F(Examples, TheGptNamesAFileThatIsTooShort) {
@@ -43,6 +43,16 @@ TEST_F(Examples, TheGptNamesAFileThatIsTooShort) {
   EXPECT_EQ(result.exit_code, 1);
   EXPECT_TRUE(contains(result.errors, {"short.txt has 3 bytes"}));
 }
+
+#ifdef SURROGATE_EXAMPLE
+TEST_F(Examples, ASimulationThatOwnsMpiTrainsOnHalfOfItsRanks) {
+  const auto result = testing::launch(4, {SURROGATE_EXAMPLE});
+  ASSERT_TRUE(succeeded(result));
+  const auto losses = figures(result.output, "loss ");
+  ASSERT_EQ(losses.size(), 2U);
+  EXPECT_LT(losses[1], losses[0] / 100);
+}
+#endif
 
 TEST_F(Examples, FashionMnistReadsUnzippedFilesAndRefusesACutOne) {
   const auto labels = at::arange(301).remainder(10);

@@ -7,10 +7,12 @@
 #include <accel/detail/stateful.hpp>
 #include <accel/error.hpp>
 #include <accel/memory.hpp>
+#include <accel/monitoring.hpp>
 #include <accel/options.hpp>
 #include <accel/precision.hpp>
 #include <accel/prepared.hpp>
 #include <accel/processes.hpp>
+#include <accel/progress.hpp>
 #include <accel/recompute.hpp>
 #include <accel/schedules.hpp>
 #include <accel/scope.hpp>
@@ -41,8 +43,9 @@ struct BackwardOptions {
 };
 
 /// Runs one training loop on any number of ranks. The calls about processes and collectives are in
-/// `processes.hpp`. One thread at a time may use it and its handles.
-class Accelerator : public detail::Processes {
+/// `processes.hpp`, and trackers and profiles in `monitoring.hpp`. One thread at a time may use it
+/// and its handles.
+class Accelerator : public detail::Monitoring {
  public:
   /// Collective. Connects to the other ranks, and throws if there should be some and it cannot, or
   /// if another `Accelerator` is alive.

@@ -1,4 +1,4 @@
-// The names of the files in a checkpoint, as Accelerate has them.
+// The names of the files of checkpoints and profiles, as Accelerate has them.
 #pragma once
 
 #include <string_view>
@@ -22,5 +22,7 @@ inline constexpr std::string_view WEIGHTS_INDEX_NAME = "pytorch_model.bin.index.
 inline constexpr std::string_view SAFE_WEIGHTS_NAME = "model.safetensors";
 inline constexpr std::string_view SAFE_WEIGHTS_PATTERN_NAME = "model{suffix}.safetensors";
 inline constexpr std::string_view SAFE_WEIGHTS_INDEX_NAME = "model.safetensors.index.json";
+
+inline constexpr std::string_view PROFILE_PATTERN_NAME = "profile_{suffix}.json";
 
 }  // namespace accel

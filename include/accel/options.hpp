@@ -60,6 +60,10 @@ enum class StateDictType : std::uint8_t {
   SHARDED_STATE_DICT,  ///< Each rank writes its own part.
 };
 
+enum class LoggerType : std::uint8_t { TENSORBOARD, JSONL, MLFLOW };
+
+enum class LogLevel : std::uint8_t { Debug, Info, Warning, Error };
+
 struct ModuleSummary {
   std::string path;  ///< Such as "blocks.0".
   std::string type;  ///< Its class, such as "torch::nn::LinearImpl".
@@ -160,6 +164,12 @@ struct Options {
   std::optional<bool> offload_optimizer{};
   /// After each update, checks that replicas are identical and gradients finite. Default false.
   std::optional<bool> debug{};
+  /// The trackers that `init_trackers` starts. Default `TENSORBOARD` and `JSONL`.
+  std::optional<std::vector<LoggerType>> log_with{};
+  /// For trackers' files and profiles. By default the folder "logs" in `project_dir`.
+  std::optional<std::filesystem::path> logging_dir{};
+  /// The least that a `Logger` shows. Default `LogLevel::Info`.
+  std::optional<LogLevel> log_level{};
 };
 
 }  // namespace accel

@@ -4,10 +4,11 @@
 #include <accel/detail/call_site.hpp>
 #include <accel/detail/codec.hpp>
 #include <accel/detail/leaves.hpp>
+#include <accel/progress.hpp>
 #include <accel/state.hpp>
 
 #include <functional>
-#include <sstream>
+
 #include <typeinfo>
 
 namespace accel {
@@ -53,11 +54,7 @@ class Processes {
   /// Writes the values, separated by spaces, as one line of standard output, once per host.
   template <typename... Values>
   void print(const Values&... values) const {
-    if (!is_local_main_process()) return;
-    std::ostringstream line;
-    [[maybe_unused]] const char* separator = "";
-    ((line << std::exchange(separator, " ") << values), ...);
-    print_line(line.str());
+    if (is_local_main_process()) print_line(join_with_spaces(values...));
   }
 
   /// Call `work` on the named ranks only. The others do not wait.
@@ -189,7 +186,7 @@ class Processes {
     return leaves_of(value);
   }
 
-  static void print_line(std::string line);
+  static void print_line(std::string_view line);
   void run_first_on(bool goes_first, const std::function<void()>& work) const;
   [[nodiscard]] std::vector<int64_t> own_items(int64_t count, SplitOptions options) const;
   [[nodiscard]] at::Tensor split_rows(const at::Tensor& rows, SplitOptions options) const;

@@ -5,6 +5,10 @@
 
 namespace accel {
 
+namespace detail {
+class Monitoring;
+}
+
 /// Keeps a mode switched on until it is destroyed.
 class [[nodiscard]] Scope {
  public:
@@ -16,6 +20,7 @@ class [[nodiscard]] Scope {
 
  private:
   friend class Accelerator;
+  friend class detail::Monitoring;
   friend Scope init_empty_weights();
   explicit Scope(std::function<void()> leave) : leave_(std::move(leave)) {}
 

@@ -4,6 +4,8 @@
 #include <cstdio>
 #include <utility>
 
+#include "base/console.hpp"
+
 namespace accel::detail {
 namespace {
 
@@ -29,7 +31,7 @@ std::string_view without_label(std::string_view message) {
 void throw_error(std::string_view message) { throw Error(labelled(message)); }
 
 void warn(std::string_view message) {
-  std::fputs(fmt::format("{}warning: {}\n", label(), message).c_str(), stderr);
+  write_line(stderr, fmt::format("{}warning: {}", label(), message));
 }
 
 void OneTimeWarning::operator()(std::string_view message) {

@@ -6,6 +6,7 @@
 #include <array>
 #include <charconv>
 #include <cmath>
+#include <ctime>
 #include <numeric>
 
 namespace accel::detail {
@@ -121,6 +122,13 @@ std::string printable(std::string_view text, size_t longest) {
     result += byte < ' ' || byte == 0x7f ? fmt::format("\\x{:02x}", byte) : std::string(1, letter);
   }
   return text.size() > longest ? result + "..." : result;
+}
+
+std::string local_time(const char* format) {
+  const std::time_t now = std::time(nullptr);
+  std::tm parts{};
+  std::array<char, 64> text{};
+  return {text.data(), std::strftime(text.data(), text.size(), format, localtime_r(&now, &parts))};
 }
 
 std::string shell_quoted(std::span<const std::string> words) {

@@ -29,6 +29,8 @@ std::string nearest(std::string_view word, std::span<const std::string> candidat
 
 /// For a message: one line of limited length, with control characters escaped.
 std::string printable(std::string_view text, size_t longest = 200);
+/// The time of day, in `strftime`'s format.
+std::string local_time(const char* format);
 /// The words as a POSIX shell would have to be given them.
 std::string shell_quoted(std::span<const std::string> words);
 

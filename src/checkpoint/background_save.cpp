@@ -4,6 +4,7 @@
 
 #include <cstdlib>
 
+#include "base/phases.hpp"
 #include "base/report.hpp"
 
 namespace accel::detail {
@@ -22,7 +23,10 @@ BackgroundSave::~BackgroundSave() { finish(); }
 void BackgroundSave::start(std::function<void()> save) {
   // Handlers run in reverse order, so this one comes before MPI's.
   if (std::exchange(saving_process, getpid()) == 0) on_exit(at_exit, nullptr);
-  save_ = std::async(std::launch::async, std::move(save));
+  save_ = std::async(std::launch::async, [save = std::move(save)]() mutable {
+    leave_thread_out_of_phases();
+    std::exchange(save, nullptr)();
+  });
   running = this;
 }
 

@@ -56,6 +56,11 @@ void LoadPlan::read_extras() {
     next_number_ = std::clamp<int64_t>(saved.at("next_number").integer(), 0, int64_t{1} << 60);
     for (const Datum& tensors : saved.at("loose_weights").items())
       loose_weights_.push_back(tensors_in(tensors));
+    RunPosition run;
+    if (const Datum* name = saved.find("run_name")) run.name = name->text();
+    if (const Datum* step = saved.find("last_logged_step"))
+      run.last_step = std::clamp<int64_t>(step->integer(), 0, int64_t{1} << 62);
+    changes_.emplace_back([this, run] { state_.move_run(run); });
     std::vector<std::string> keys;
     for (const Datum& key : saved.at("differs_by_rank").items())
       keys.push_back(printable(key.text()));

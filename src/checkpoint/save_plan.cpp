@@ -43,6 +43,7 @@ class SavePlanner {
       for (size_t index = 0; index < state_.optimizers.size(); ++index) add_optimizer(index);
       add_small_states();
       for (const auto& loader : state_.loaders) positions.push_back(loader->position());
+      run_ = state_.run();
     });
     ranks.require_same(
         fmt::format("{}, of the sharded tensors{}", save_call, snapshot_.signature()));
@@ -210,10 +211,13 @@ class SavePlanner {
       if (differs(sums[destination_.committer()])) own_.add(key, datum);
     }
     if (!own_.keys().empty()) files_.push_back({torch_file(rank_file(destination_.rank), own_)});
-    add_common(state_file, Datum::dict({{"windows", state_.step->closed_windows()},
-                                        {"next_number", layout_.next_number},
-                                        {"loose_weights", loose_},
-                                        {"differs_by_rank", different_}}));
+    Datum extras = Datum::dict({{"windows", state_.step->closed_windows()},
+                                {"next_number", layout_.next_number},
+                                {"loose_weights", loose_},
+                                {"differs_by_rank", different_}});
+    if (!run_.name.empty()) extras.add("run_name", run_.name);
+    if (run_.last_step) extras.add("last_logged_step", *run_.last_step);
+    add_common(state_file, std::move(extras));
   }
 
   const TrainingState& state_;
@@ -226,6 +230,7 @@ class SavePlanner {
   Datum own_ = Datum::dict();
   Datum different_ = Datum::list();
   Datum loose_ = Datum::list();
+  RunPosition run_;
 };
 
 }  // namespace

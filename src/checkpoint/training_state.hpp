@@ -9,6 +9,13 @@
 
 namespace accel::detail {
 
+/// How far the trackers have got.
+struct RunPosition {
+  /// Empty before the first record.
+  std::string name{};
+  std::optional<int64_t> last_step{};
+};
+
 /// All that a checkpoint covers, each kind in the order in which it was prepared or registered.
 struct TrainingState {
   const Job* job = nullptr;
@@ -18,6 +25,8 @@ struct TrainingState {
   std::vector<std::shared_ptr<ManagedScheduler>> schedulers{};
   std::vector<std::shared_ptr<Loader>> loaders{};
   std::vector<Stateful> objects{};
+  std::function<RunPosition()> run{};
+  std::function<void(const RunPosition&)> move_run{};
 
   /// What ranks must agree on before they save or load.
   [[nodiscard]] std::string summary() const {

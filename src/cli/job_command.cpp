@@ -6,6 +6,7 @@
 #include <cctype>
 #include <charconv>
 
+#include "base/console.hpp"
 #include "base/integers.hpp"
 #include "base/report.hpp"
 #include "base/sockets.hpp"
@@ -99,6 +100,9 @@ Command job_command(const Config& config, const Placement& placement, Words prog
   Command command{.words = {}, .environment = config.variables(), .death_signal = SIGTERM};
   command.environment.insert(environment.begin(), environment.end());
   command.environment["ACCEL_RESTART_COUNT"] = "0";
+  // A progress bar would fill log files with its redrawing, and cannot stand behind a prefix.
+  const bool is_relayed = config.find("log_dir") != nullptr || config.text("tee") != "0";
+  command.environment[terminal_variable] = is_relayed ? "0" : describe_terminal();
   const char* wrapper = "run-rank";
   if (placement.starter == Starter::Mpirun) {
     if (placement.machines > 1) command.environment[failure_token_variable] = make_failure_token();

@@ -2,6 +2,7 @@
 
 #include <c10/core/StreamGuard.h>
 
+#include "base/phases.hpp"
 #include "torch_internals/streams.hpp"
 
 namespace accel::detail {
@@ -79,6 +80,7 @@ std::future<void> BackgroundQueue::launch(c10::Stream stream,
 }
 
 void BackgroundQueue::run(const std::stop_token& stop) {
+  leave_thread_out_of_phases();
   std::unique_lock lock(mutex_);
   while (started_.wait(lock, stop, [&] { return !queue_.empty(); }) && !stop.stop_requested()) {
     auto task = std::move(queue_.front());

@@ -8,6 +8,7 @@
 
 #include "base/report.hpp"
 #include "comm/diagnosis.hpp"
+#include "torch_internals/profiler.hpp"
 #include "torch_internals/tensors.hpp"
 
 namespace accel::detail {
@@ -153,6 +154,7 @@ void Communicator::stream(Pattern pattern, int64_t bytes, Fill fill, Take take) 
 void Communicator::require_same(std::string_view operation, std::string_view remedy) {
   ++operations_;
   if (size() == 1) return;
+  const Span span(Phase::Communication, name_of(operation));
   watch().note(name_of(operation));
   if (before_operation_) before_operation_();
   const int64_t own = fingerprint(operation);

@@ -2,6 +2,7 @@
 
 #include <cstring>
 
+#include "base/phases.hpp"
 #include "base/report.hpp"
 
 namespace accel::detail {
@@ -28,6 +29,7 @@ std::atomic_ref<uint64_t> HostGroup::arrivals(int rank) const {
 
 void HostGroup::barrier() {
   if (cancelled_) fail("cannot go on: an earlier wait for the other ranks failed");
+  const InPhase phase(Phase::Communication);
   const uint64_t count = arrivals(rank()).fetch_add(1) + 1;
   int arrived = 0;
   uint32_t polls = 0;

@@ -75,6 +75,12 @@ Section training() {
              "With either of the others, each rank saves its own part")
           .among("FULL_STATE_DICT LOCAL_STATE_DICT SHARDED_STATE_DICT"),
       effect(Boolean, "async_save=false", "Training goes on while a checkpoint is written"),
+      effect(List, "log_with=tensorboard,jsonl",
+             "The trackers that `init_trackers` starts: `tensorboard`, `jsonl`, `mlflow`, or `no`"),
+      effect(Text, "logging_dir",
+             "For trackers' files and profiles; by default `logs` in `project_dir`"),
+      effect(Choice, "log_level=info", "The least that a `Logger` shows")
+          .among("debug info warning=warn error"),
       refusal(Count, "tp_size=1", "tensor parallelism"),
       refusal(Count, "pp_size=1", "pipeline parallelism"),
 

@@ -14,6 +14,9 @@
 namespace accel::detail {
 namespace {
 
+// In the order of `LoggerType`.
+constexpr std::array<std::string_view, 3> tracker_names{"tensorboard", "jsonl", "mlflow"};
+
 // An enum lists its values in the order of its key's choices.
 template <typename Value>
 std::string text_of(const Key& key, const Value& value) {
@@ -26,6 +29,11 @@ std::string text_of(const Key& key, const Value& value) {
 
   } else if constexpr (std::is_arithmetic_v<Value> || std::is_same_v<Value, std::string>) {
     return fmt::to_string(value);
+  } else if constexpr (std::is_same_v<Value, std::vector<LoggerType>>) {
+    std::string names = "no";
+    for (const LoggerType type : value)
+      names += fmt::format(",{}", tracker_names.at(static_cast<size_t>(type)));
+    return names;
   } else {
     return fmt::format("{}", fmt::join(value, ","));
   }
@@ -92,6 +100,8 @@ void read_options(Config& config, const Options& options) {
   take("offload_params", options.offload_params);
   take("offload_optimizer", options.offload_optimizer);
   take("debug", options.debug);
+  take("log_with", options.log_with);
+  take("log_level", options.log_level);
 }
 
 // The launcher cannot check these, since the program may still supply the missing half.
@@ -132,7 +142,8 @@ bool is_regular_expression(const std::string& text) {
 std::string describe(const Config& config) {
   std::vector<std::string> values;
   for (const Key& key : all_keys()) {
-    constexpr std::array own{"timeout", "seed", "project_dir", "device", "gpu_ids"};
+    constexpr std::array own{"timeout", "seed",     "project_dir", "device",
+                             "gpu_ids", "log_with", "logging_dir"};
     const bool may_differ = std::ranges::count(own, key.id) > 0;
     if (!key.row->reaches_ranks || may_differ) continue;
     values.push_back(fmt::format("{}={}", key.id, config.text(key.id)));
@@ -187,6 +198,25 @@ CheckpointSettings checkpoints_of(const Config& config, const Options& options) 
   if (config.find("total_limit") != nullptr)
     checkpoints.total_limit = config.integer("total_limit");
   return checkpoints;
+}
+
+std::vector<std::string> trackers_of(const Config& config) {
+  auto names = split(lower_case(config.text("log_with")), ',');
+  std::erase_if(names,
+                [](const auto& name) { return name == "none" || parse_boolean(name) == false; });
+  return names;
+}
+
+TrackingSettings tracking_of(const Config& config, const Options& options) {
+  TrackingSettings tracking{.logging_dir = options.logging_dir.value_or(config.text("logging_dir")),
+                            .log_level = choice_of<LogLevel>(config, "log_level")};
+  if (tracking.logging_dir.empty())
+    tracking.logging_dir = options.project_dir.value_or(config.text("project_dir")) / "logs";
+  for (size_t index = 0; index < tracker_names.size(); ++index) {
+    if (std::ranges::count(trackers_of(config), tracker_names.at(index)) > 0)
+      tracking.log_with.push_back(static_cast<LoggerType>(index));
+  }
+  return tracking;
 }
 
 // The ranks on each host, if all hosts have as many and each host's are consecutive.
@@ -249,10 +279,22 @@ void check_ranges(Config& config) {
   require("scaler_backoff_factor", config.number("scaler_backoff_factor") < 1, "below 1");
   require("ignored_modules", is_regular_expression(config.text("ignored_modules")),
           "a regular expression");
+  const auto is_tracker = [](const auto& name) {
+    return std::ranges::count(tracker_names, name) > 0;
+  };
+  require("log_with", std::ranges::all_of(trackers_of(config), is_tracker),
+          "among tensorboard, jsonl and mlflow. docs/tracking.md shows how other tools read those");
   for (const char* id : {"no_recompute_segments", "gpu_ids"}) {
     require(id, std::ranges::all_of(numbers_of(config, id), [](int64_t item) { return item >= 0; }),
             "a list of whole numbers from 0");
   }
+}
+
+LogLevel resolve_log_level(const Environment& environment) {
+  Config config;
+  config.read_variables(environment);
+  config.check();
+  return choice_of<LogLevel>(config, "log_level");
 }
 
 Settings resolve_settings(const Options& options, const Environment& environment) {
@@ -283,6 +325,7 @@ Settings resolve_settings(const Options& options, const Environment& environment
                     .power_sgd_start = config.integer("power_sgd_start"),
                     .sharding = sharding_of(config, options),
                     .checkpoints = checkpoints_of(config, options),
+                    .tracking = tracking_of(config, options),
                     .device = {.kind = choice_of<DeviceKind>(config, "device"),
                                .gpu_ids = numbers_of(config, "gpu_ids")},
                     .debug = config.is_true("debug"),

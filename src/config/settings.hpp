@@ -59,6 +59,12 @@ struct CheckpointSettings {
   bool async_save = false;
 };
 
+struct TrackingSettings {
+  std::vector<LoggerType> log_with{};
+  std::filesystem::path logging_dir{};
+  LogLevel log_level{};
+};
+
 /// ZeRO's number for it, from 0 to 3.
 int zero_stage(ShardingStrategy strategy);
 
@@ -88,6 +94,7 @@ struct Settings {
   int64_t power_sgd_start = 0;
   ShardingSettings sharding{};
   CheckpointSettings checkpoints{};
+  TrackingSettings tracking{};
   DeviceSettings device{};
   bool debug = false;
 
@@ -97,6 +104,9 @@ struct Settings {
 
 /// Throws if a value is out of range, or asks for something that accel lacks.
 Settings resolve_settings(const Options& options, const Environment& environment);
+
+/// For a process without an `Accelerator`.
+LogLevel resolve_log_level(const Environment& environment);
 
 /// Adds an error for each value of the ranks' keys that its type allows but its meaning does not.
 void check_ranges(Config& config);

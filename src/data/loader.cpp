@@ -6,6 +6,7 @@
 
 #include "base/report.hpp"
 #include "torch_internals/generators.hpp"
+#include "torch_internals/profiler.hpp"
 
 namespace accel::detail {
 namespace {
@@ -271,7 +272,15 @@ int64_t LoaderHandle::epoch() const { return loader_->epoch(); }
 void LoaderHandle::set_epoch(int64_t epoch) const { loader_->set_epoch(epoch); }
 int64_t LoaderHandle::size() const { return loader_->size(); }
 int64_t LoaderHandle::real_rows() const { return loader_->real_rows(); }
-std::shared_ptr<Pass> LoaderHandle::start_pass() const { return loader_->start_pass(); }
-Erased LoaderHandle::next_batch(Pass& pass) { return pass.next(); }
+
+std::shared_ptr<Pass> LoaderHandle::start_pass() const {
+  const Span span(Phase::Data, "DataLoader");
+  return loader_->start_pass();
+}
+
+Erased LoaderHandle::next_batch(Pass& pass) {
+  const Span span(Phase::Data, "DataLoader");
+  return pass.next();
+}
 
 }  // namespace accel::detail

@@ -7,6 +7,7 @@
 #include <map>
 #include <unordered_map>
 
+#include "base/phases.hpp"
 #include "base/report.hpp"
 #include "parallel/plans.hpp"
 #include "torch_internals/tensors.hpp"
@@ -103,6 +104,7 @@ void GradientReducer::start(Bucket& bucket) {
 }
 
 void GradientReducer::land() {
+  const InPhase waiting(Phase::Communication);
   auto flights = std::exchange(flights_, {});
   // A hook may have thrown for one bucket while the thread is still at another.
   for (auto& flight : flights) {

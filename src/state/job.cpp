@@ -7,6 +7,7 @@
 #include "base/machine.hpp"
 #include "base/report.hpp"
 #include "comm/shared_window_communicator.hpp"
+#include "comm/traced_communicator.hpp"
 #include "state/connection.hpp"
 #include "state/devices.hpp"
 #include "torch_internals/streams.hpp"
@@ -66,6 +67,7 @@ Job work_together(const Settings& settings, const Environment& environment,
         "without MPI, CPU ranks on several hosts send all gradients through rank 0's store. For "
         "speed, launch with --mpirun_hostfile.");
   }
+  job.world = make_traced_communicator(job.world);
   return job;
 }
 

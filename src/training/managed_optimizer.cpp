@@ -12,6 +12,7 @@
 #include "optim/fused_step.hpp"
 #include "optim/optimizer_state.hpp"
 #include "torch_internals/autocast.hpp"
+#include "torch_internals/profiler.hpp"
 #include "training/clipping.hpp"
 #include "training/debug_checks.hpp"
 #include "training/on_masters.hpp"
@@ -117,6 +118,7 @@ void ManagedOptimizer::step() {
 }
 
 void ManagedOptimizer::update(TrainingStep& step) {
+  const Span span(Phase::Optimizer, "optimizer.step");
   DataParallel& engine = step.engine();
   const auto plain = suspend_autocast(engine.device().type());
   require_same_rates(step);

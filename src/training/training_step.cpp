@@ -196,7 +196,9 @@ void TrainingStep::apply(const Window::Factors& factors, bool was_open, bool was
   if (factors.accumulated != 1) engine_.scale_gradients(factors.accumulated);
   if (window_.is_open() && !was_open) engine_.set_gradients_aside();
   if (was_open && !window_.is_open()) engine_.restore_gradients();
-  if (window_.is_closed() && !was_closed) ++closed_windows_;
+  if (!window_.is_closed() || was_closed) return;
+  ++closed_windows_;
+  ++own_windows_;
 }
 
 void TrainingStep::reduce(const std::function<void()>& backward) {

@@ -97,6 +97,8 @@ class TrainingStep {
 
   /// Counts windows that have closed.
   [[nodiscard]] int64_t closed_windows() const { return closed_windows_; }
+  /// The same, without those that a checkpoint brought.
+  [[nodiscard]] int64_t own_windows() const { return own_windows_; }
   /// What the last loss was multiplied by before the ranks' gradients were averaged.
   [[nodiscard]] double last_loss_factor() const { return last_loss_factor_; }
 
@@ -127,6 +129,7 @@ class TrainingStep {
   int64_t reductions_ = 0;
   int64_t reductions_before_micro_batch_ = 0;
   int64_t closed_windows_ = 0;
+  int64_t own_windows_ = 0;
   double last_loss_factor_ = 1;
   OneTimeWarning about_scope_;
   OneTimeWarning about_early_close_;

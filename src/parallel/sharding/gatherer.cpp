@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "base/phases.hpp"
 #include "base/report.hpp"
 
 namespace accel::detail {
@@ -36,6 +37,7 @@ void Gatherer::acquire(const std::shared_ptr<Unit>& unit, bool for_writing) {
     const int64_t now = reserve(unit, for_writing);
     const int64_t later = prefetches ? reserve(next) : none;
     if (now != none || later != none) exchange_.request_units(now, later);
+    const InPhase waiting(Phase::Communication);
     if (unit->arrival.valid()) unit->arrival.get();
   }
   unit->last_use = ++clock_;

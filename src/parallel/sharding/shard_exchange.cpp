@@ -6,6 +6,7 @@
 #include <climits>
 #include <set>
 
+#include "base/phases.hpp"
 #include "comm/host_group.hpp"
 #include "torch_internals/interception.hpp"
 
@@ -90,6 +91,7 @@ std::shared_future<void> ShardExchange::transfer(std::function<void(Communicator
 
 void ShardExchange::finish_transfers(size_t leave) {
   while (transfers_.size() > leave) {
+    const InPhase waiting(Phase::Communication);
     const auto oldest = std::move(transfers_.front());
     transfers_.pop_front();
     oldest.get();

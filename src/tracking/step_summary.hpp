@@ -1,0 +1,26 @@
+#pragma once
+
+#include <accel/monitoring.hpp>
+
+#include "base/phases.hpp"
+#include "comm/communicator.hpp"
+
+namespace accel::detail {
+
+/// Measures from one `restart` or `summarize` to the next.
+class StepClock {
+ public:
+  /// `steps` is a count that never goes back.
+  void restart(int64_t steps);
+  /// Collective.
+  StepSummary summarize(Communicator& ranks, int64_t steps);
+
+ private:
+  std::chrono::steady_clock::time_point since_ = std::chrono::steady_clock::now();
+  PhaseTimes times_ = phase_times();
+  int64_t steps_ = 0;
+};
+
+std::optional<int> find_straggler(std::span<const StepTimes> ranks);
+
+}  // namespace accel::detail
