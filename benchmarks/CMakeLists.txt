@@ -1,6 +1,9 @@
 accel_add_program(step_benchmark step step.cpp)
 target_include_directories(step_benchmark PRIVATE "${PROJECT_SOURCE_DIR}/examples")
 
+accel_add_program(divided_step_benchmark divided_step divided_step.cpp)
+target_include_directories(divided_step_benchmark PRIVATE "${PROJECT_SOURCE_DIR}/examples")
+
 accel_add_program(checkpoint_benchmark checkpoint checkpoint.cpp)
 target_include_directories(checkpoint_benchmark PRIVATE "${PROJECT_SOURCE_DIR}/examples")
 

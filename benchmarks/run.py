@@ -6,6 +6,7 @@ machine whose speed drifts favours none of them.
 
 import argparse
 import contextlib
+import json
 import os
 import re
 import statistics
@@ -16,6 +17,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
 
 import psutil
@@ -44,7 +46,7 @@ def measure(*commands: Command, folder: str | None = None) -> Figures:
     return figures
 
 
-def peak_mebibytes(command: Command) -> float:
+def peak_mebibytes(command: Command, pause: float = 0.02) -> float:
     """Return the peak proportional set size of all its processes, which counts a page once."""
     process = psutil.Popen(command, env=ENVIRONMENT, stdout=subprocess.DEVNULL)
     peak = 0
@@ -52,7 +54,7 @@ def peak_mebibytes(command: Command) -> float:
         with contextlib.suppress(psutil.Error):
             family = [process, *process.children(recursive=True)]
             peak = max(peak, sum(member.memory_full_info().pss for member in family))
-        time.sleep(0.02)
+        time.sleep(pause)
     if process.returncode:
         sys.exit(f"{command!r} exited with {process.returncode}")
     return peak / 2**20
@@ -130,12 +132,68 @@ class Bench:
                 program = [str(self.build / "benchmarks/step"), workload, "accel"]
                 ours = [*launch, f"--sharding_strategy={strategy}", *program]
                 theirs = peer("step.py", workload, strategy, "cuda", ranks=gpus)
-                rounds = [
-                    {"accel": measure(ours)["ms"], "peer": measure(theirs)["ms"]}
-                    for _ in range(self.rounds)
-                ]
-                times = (median_of(rounds, name) for name in ("accel", "peer"))
-                print_row(f"{workload}, {strategy}", *times, ratio_of(rounds, "peer", "accel"))
+                self.compare(f"{workload}, {strategy}", ours, theirs)
+
+    def divided_step(self) -> None:
+        print_header("Step", "accel ms", "PyTorch ms", "Speed-up")
+        for axis, flags in (
+            ("tensor", ("--tp_size=2",)),
+            ("pipeline", ("--pp_size=2", "--num_micro_batches=4")),
+        ):
+            ours = self.launch("benchmarks/divided_step", flags=flags)
+            self.compare(axis, ours, peer("divided_step.py", axis))
+
+    def compare(self, label: str, ours: Command, theirs: Command) -> None:
+        rounds = [
+            {"accel": measure(ours)["ms"], "peer": measure(theirs)["ms"]}
+            for _ in range(self.rounds)
+        ]
+        times = (median_of(rounds, name) for name in ("accel", "peer"))
+        print_row(label, *times, ratio_of(rounds, "peer", "accel"))
+
+    def gpt2_round(self, data: str, strategy: str) -> Figures:
+        steps, batch_size, context = 8, 2, 128
+        tokens = 2 * batch_size * context
+        with tempfile.TemporaryDirectory(dir=self.build) as project:
+            if strategy == "Accelerate":
+                sizes = map(str, (steps, batch_size, context, 1))
+                command = peer("gpt2.py", data, *sizes, f"{project}/metrics.jsonl")
+            else:
+                flags = (
+                    "--sharding_strategy",
+                    strategy,
+                    "--project_dir",
+                    project,
+                    "--log_level=error",
+                )
+                words = f"--steps {steps} --batch_size {batch_size} --context {context} --dropout 0"
+                program = "examples/finetune_gpt2", "--data", data, *words.split()
+                command = self.launch(*program, flags=flags)
+            # Looking often would take the ranks' cores.
+            peak = peak_mebibytes(command, pause=0.25)
+            (log,) = Path(project).rglob("metrics.jsonl")
+            lines = [json.loads(line) for line in log.read_text().splitlines()]
+        times = [line["time"] for line in lines if "train/loss" in line.get("values", {})]
+        seconds = statistics.median(later - earlier for earlier, later in pairwise(times))
+        return {f"{strategy}_rate": tokens / seconds, f"{strategy}_mib": peak}
+
+    def gpt2(self) -> None:
+        contenders = "Accelerate", "NO_SHARD", "FULL_SHARD"
+        with tempfile.TemporaryDirectory(dir=self.build) as data:
+            text = Path(data, "text")
+            text.write_text((HERE.parent / "LICENSE").read_text() * 2)
+            measure(
+                [sys.executable, str(HERE.parent / "examples/gpt2/prepare.py"), str(text), data]
+            )
+            rounds = [
+                dict(item for one in contenders for item in self.gpt2_round(data, one).items())
+                for _ in range(self.rounds)
+            ]
+        print_header("GPT-2", "Tokens/s", "Peak MiB", "Speed-up", "Share of the memory")
+        for one in contenders:
+            figures = (median_of(rounds, f"{one}_{name}") for name in ("rate", "mib"))
+            ratios = (ratio_of(rounds, f"{one}_{of}", f"Accelerate_{of}") for of in ("rate", "mib"))
+            print_row(one, *figures, *ratios)
 
     def checks(self) -> None:
         print_header("Checks", "Step ms", "Checks per step", "One check ms", "Threads ms", "%")
@@ -252,6 +310,8 @@ BENCHMARKS: dict[str, Callable[[Bench], None]] = {
     "step": Bench.step,
     "sharded_step": Bench.sharded_step,
     "gpu_step": Bench.gpu_step,
+    "divided_step": Bench.divided_step,
+    "gpt2": Bench.gpt2,
     "checks": Bench.checks,
     "memory": Bench.memory,
     "checkpoint": Bench.checkpoint,

@@ -13,3 +13,5 @@ if(ACCEL_HAS_MPI)
   accel_add_program(surrogate_example surrogate surrogate.cpp)
   target_link_libraries(surrogate_example PRIVATE MPI::MPI_CXX)
 endif()
+
+accel_add_program(parallel_gpt_example parallel_gpt parallel_gpt.cpp)

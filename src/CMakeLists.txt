@@ -18,6 +18,7 @@ add_library(accel_core OBJECT
   config/keys_paddle.cpp
   config/keys_top_level.cpp
   config/memory.cpp
+  config/mesh_sizes.cpp
   config/schema.cpp
   config/settings.cpp
   config/values.cpp
@@ -118,6 +119,13 @@ add_library(accel SHARED
   parallel/grad_bucket.cpp
   parallel/gradient_reducer.cpp
   parallel/master_weight.cpp
+  parallel/model/exchanges.cpp
+  parallel/model/layers.cpp
+  parallel/model/model_parallel.cpp
+  parallel/model/placement.cpp
+  parallel/model/schedule.cpp
+  parallel/model/stages.cpp
+  parallel/model/tensor_plan.cpp
   parallel/model_tensors.cpp
   parallel/plans.cpp
   parallel/recomputation.cpp
@@ -173,6 +181,7 @@ add_library(accel SHARED
   training/managed_optimizer.cpp
   training/managed_scheduler.cpp
   training/on_masters.cpp
+  training/pipeline_runner.cpp
   training/training_step.cpp
   training/window.cpp
 )

@@ -144,7 +144,8 @@ std::shared_ptr<const detail::ForwardMode> Accelerator::forward_mode() const {
 }
 
 void Accelerator::prepare_loader(const detail::LoaderHandle& loader) {
-  loader_of(loader)->prepare({.ranks = runtime().job.world,
+  loader_of(loader)->prepare({.ranks = runtime().job.data_ranks,
+                              .readers_alike = runtime().job.model_ranks,
                               .upload = detail::Upload(device()),
                               .passes = runtime().passes});
   runtime().enrol(runtime().loaders, loader_of(loader).get(), [&] { return loader_of(loader); });
@@ -211,6 +212,15 @@ void Accelerator::backward(const at::Tensor& loss, const BackwardOptions& option
 
 void Accelerator::backward(const at::Tensor& loss, double weight, detail::CallSite site) {
   backward(loss, {.weight = weight}, site);
+}
+
+at::Tensor Accelerator::run_pipeline(const detail::Replica& model,
+                                     const detail::PipelineCall& call) {
+  const auto pass = runtime().passes->innermost();
+  if (pass && at::GradMode::is_enabled()) pass->require_even("pipeline_step()");
+  if (runtime().step->is_joining())
+    fail("pipeline_step() cannot be used inside join_uneven_inputs()");
+  return runtime().pipeline.run(*runtime().step, *runtime().forward_mode, model, call);
 }
 
 at::Tensor Accelerator::clip_grad_norm_(const std::vector<at::Tensor>& parameters, double max_norm,
@@ -281,6 +291,7 @@ void Accelerator::local_sgd(int64_t local_sgd_steps, const std::function<void()>
   if (step.local_steps() > 0 || step.is_joining())
     fail("local_sgd() was called inside local_sgd() or join_uneven_inputs()");
   require_unsharded("local_sgd()", step.settings());
+  step.engine().require_undivided("local_sgd()");
   if (num_processes() == 1) return loop();
   runtime().optimizers.for_each([](detail::ManagedOptimizer& optimizer) { optimizer.release(); });
   {

@@ -90,8 +90,11 @@ IncompatibleKeys detail::load_weights(const ModelTensors& model,
   weights.reserve(model.parameters.size());
   for (const auto& [name, weight] : model.parameters) weights.push_back(weight);
   DataParallel& engine = runtime->step->engine();
-  return load_model_files(engine.parameters_of(weights).empty() ? nullptr : &engine, model,
-                          checkpoint, options);
+  const bool is_prepared = !engine.parameters_of(weights).empty() ||
+                           std::ranges::any_of(weights, [&](const auto& weight) {
+                             return engine.placement_of(weight) != nullptr;
+                           });
+  return load_model_files(is_prepared ? &engine : nullptr, model, checkpoint, options);
 }
 
 }  // namespace accel

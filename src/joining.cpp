@@ -90,6 +90,7 @@ void Accelerator::join_uneven_inputs(const std::function<void()>& loop, detail::
   const detail::AtCallSite here(site);
   detail::TrainingStep& step = *runtime().step;
   runtime().job.world->require_same("join_uneven_inputs()");
+  step.engine().require_undivided("join_uneven_inputs()");
   if (step.is_joining() || step.local_steps() > 0 || step.in_micro_batch()) {
     detail::fail("join_uneven_inputs() cannot run inside itself, local_sgd() or accumulate()");
   }

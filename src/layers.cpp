@@ -23,6 +23,20 @@ void detail::run_marked_region(const std::vector<at::Tensor>& inputs,
   run_region(policy, inputs, run, std::move(replay));
 }
 
+at::Tensor vocab_parallel_cross_entropy(
+    const at::Tensor& logits, const at::Tensor& target, int64_t vocab_size,
+    const torch::nn::functional::CrossEntropyFuncOptions& options) {
+  std::shared_ptr<detail::TensorGroup> group;
+  const detail::Runtime* runtime = detail::live_runtime();
+  if (runtime != nullptr) {
+    const auto& ranks = runtime->job.tensor_ranks;
+    group = std::make_shared<detail::TensorGroup>(
+        detail::TensorGroup{ranks, ranks->rank(), ranks->size()});
+  }
+  const bool gathers = runtime != nullptr && !runtime->settings.model_parallel.vocab_parallel_loss;
+  return detail::divided_cross_entropy(group, gathers, logits, target, vocab_size, options);
+}
+
 Scope init_empty_weights() {
   return Scope(
       [scope = std::make_shared<detail::DeferredInitScope>()]() mutable { scope.reset(); });

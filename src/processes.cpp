@@ -75,10 +75,11 @@ void Processes::run_first_on(bool goes_first, const std::function<void()>& work)
 }
 
 std::vector<int64_t> Processes::own_items(int64_t count, SplitOptions options) const {
-  const Range own = even_part(count, num_processes(), process_index());
+  const Mesh& mesh = state().mesh;
+  const Range own = even_part(count, mesh.data_size(), mesh.data_rank());
   std::vector<int64_t> items;
   for (int64_t item = own.begin; item < own.end; ++item) items.push_back(item);
-  if (options.apply_padding) items.resize(divide_up(count, num_processes()), count - 1);
+  if (options.apply_padding) items.resize(divide_up(count, mesh.data_size()), count - 1);
   return items;
 }
 
@@ -98,9 +99,9 @@ bool Processes::check_trigger(CallSite site) {
 }
 
 int64_t Processes::real_results(int64_t results) const {
-  const auto keep =
-      detail::real_results(runtime_->passes->innermost().get(), process_index(), results);
-  return keep.empty() ? results : keep[process_index()];
+  const int rank = state().mesh.data_rank();
+  const auto keep = detail::real_results(runtime_->passes->innermost().get(), rank, results);
+  return keep.empty() ? results : keep[rank];
 }
 
 void Processes::gather_leaves(const Leaves& leaves) const {
@@ -108,7 +109,7 @@ void Processes::gather_leaves(const Leaves& leaves) const {
 }
 
 void Processes::gather_leaves_for_metrics(const Leaves& leaves) const {
-  detail::gather_for_metrics(*runtime_->job.world, runtime_->passes->innermost().get(), leaves,
+  detail::gather_for_metrics(*runtime_->job.data_ranks, runtime_->passes->innermost().get(), leaves,
                              runtime_->about_padded_scalars);
 }
 
@@ -126,9 +127,9 @@ void Processes::pad_leaves(const Leaves& leaves, const PadOptions& options) cons
       {.dim = options.dim, .value = options.pad_index, .in_front = options.pad_first});
 }
 
-std::vector<std::string> Processes::gather_bytes(std::string_view bytes,
-                                                 const std::type_info& type) const {
-  Communicator& ranks = *runtime_->job.world;
+std::vector<std::string> Processes::gather_bytes(std::string_view bytes, const std::type_info& type,
+                                                 Among among) const {
+  Communicator& ranks = among == Among::AllRanks ? *runtime_->job.world : *runtime_->job.data_ranks;
   ranks.require_same("gather_object(), " + c10::demangle(type.name()),
                      "Pass the same type on all ranks.");
   return ranks.all_gather_bytes(bytes);

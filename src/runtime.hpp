@@ -15,6 +15,7 @@
 #include "training/forward_scope.hpp"
 #include "training/managed_optimizer.hpp"
 #include "training/managed_scheduler.hpp"
+#include "training/pipeline_runner.hpp"
 #include "training/training_step.hpp"
 
 namespace accel::detail {
@@ -71,6 +72,7 @@ struct Runtime {
   std::unique_ptr<Checkpointer> checkpointer;
   std::unique_ptr<Trackers> trackers;
   StepClock step_clock;
+  PipelineRunner pipeline;
   bool trigger = false;
   OneTimeWarning about_padded_scalars;
 

@@ -9,6 +9,7 @@ set(one_process
   config/resolve
   data/batch_plan
   optim/optim
+  parallel/model/schedule
   parallel/plans
   parallel/unit_planner
   state/state
@@ -66,6 +67,8 @@ set(any_device
   device/device
   parallel/compression
   parallel/deferred_init
+  parallel/model/pipeline
+  parallel/model/tensor_parallel
   parallel/parity
   parallel/recomputation
   parallel/sharded_access
@@ -86,7 +89,8 @@ function(add_skipped_test name need)
 endfunction()
 
 set(tracking tracking/profile tracking/trackers)
-set(sources ${one_process} ${launching} ${many_ranks} ${tracking} checkpoint/reshard device/device)
+set(sources ${one_process} ${launching} ${many_ranks} ${tracking} checkpoint/reshard device/device
+  parallel/model/all_axes parallel/model/pipeline parallel/model/tensor_parallel)
 if(NOT ACCEL_HAS_MPI)
   foreach(list sources launching many_ranks)
     list(REMOVE_ITEM ${list} ${need_mpi})
@@ -108,7 +112,8 @@ accel_add_program(failing_program failing_program failures/program.cpp)
 target_link_libraries(failing_program PRIVATE accel_test_support)
 
 list(TRANSFORM sources APPEND _test.cpp)
-accel_add_program(accel_tests accel_tests main.cpp support/command.cpp support/hosts.cpp
+accel_add_program(accel_tests accel_tests main.cpp
+  support/command.cpp support/divided.cpp support/hosts.cpp
   support/gpu/kernels.cpp support/gpu/late_backend.cpp support/gpu/simulated_gpu.cpp
   support/gpu/timeline.cpp ${sources})
 target_link_libraries(accel_tests PRIVATE accel_test_support nlohmann_json::nlohmann_json
@@ -116,14 +121,15 @@ target_link_libraries(accel_tests PRIVATE accel_test_support nlohmann_json::nloh
 add_dependencies(accel_tests accel_cli accel_self_test checkpoint_program failing_program)
 target_compile_definitions(accel_tests PRIVATE
   ACCEL_COMMAND="$<TARGET_FILE:accel_cli>" PROJECT_FOLDER="${PROJECT_SOURCE_DIR}"
-  ACCEL_HAS_CURL=$<BOOL:${ACCEL_HAS_CURL}>
+  ACCEL_HAS_CURL=$<BOOL:${ACCEL_HAS_CURL}> ACCEL_HAS_MPI=$<BOOL:${ACCEL_HAS_MPI}>
   CHECKPOINT_PROGRAM="$<TARGET_FILE:checkpoint_program>"
   FAILING_PROGRAM="$<TARGET_FILE:failing_program>")
 if(ACCEL_BUILD_EXAMPLES)
-  add_dependencies(accel_tests gpt_example gpt2_example fashion_mnist_example)
+  add_dependencies(accel_tests gpt_example gpt2_example fashion_mnist_example parallel_gpt_example)
   target_compile_definitions(accel_tests PRIVATE
     GPT_EXAMPLE="$<TARGET_FILE:gpt_example>"
     GPT2_EXAMPLE="$<TARGET_FILE:gpt2_example>"
+    PARALLEL_GPT_EXAMPLE="$<TARGET_FILE:parallel_gpt_example>"
     FASHION_MNIST_EXAMPLE="$<TARGET_FILE:fashion_mnist_example>")
   if(ACCEL_HAS_MPI)
     add_dependencies(accel_tests surrogate_example)
@@ -149,6 +155,14 @@ set_tests_properties(tracking/progress tracking/viewers PROPERTIES LABELS tracke
 if(ACCEL_BUILD_EXAMPLES)
   set_tests_properties(gpt2 PROPERTIES LABELS gpt2)
 endif()
+
+function(add_divided_test name)
+  accel_add_test(NAME parallel/model/${name} COMMAND accel_tests parallel/model/${name}_test.cpp ${ARGN})
+endfunction()
+add_divided_test(tensor_parallel RANKS 1 2 4 LABELS tensor_parallel)
+add_divided_test(pipeline RANKS 1 2 3 4 LABELS pipeline)
+add_divided_test(all_axes RANKS 8 LABELS tensor_parallel pipeline)
+set_tests_properties(parallel/model/schedule PROPERTIES LABELS pipeline)
 
 if(ACCEL_HAS_MPI)
   accel_add_test(NAME checkpoint/reshard COMMAND accel_tests checkpoint/reshard_test.cpp RANKS 4)

@@ -44,6 +44,17 @@ TEST_F(Examples, TheGptNamesAFileThatIsTooShort) {
   EXPECT_TRUE(contains(result.errors, {"short.txt has 3 bytes"}));
 }
 
+TEST_F(Examples, TheParallelGptPrintsTheSameLossesOnAnyMesh) {
+  const auto alone = figures(testing::run({PARALLEL_GPT_EXAMPLE}).output, "loss ");
+  ASSERT_EQ(alone.size(), 4U);
+  EXPECT_LT(alone.back(), alone.front() / 2);
+  const auto result = testing::launch(
+      4, {"--use_megatron_lm", "--megatron_lm_tp_degree=2", "--megatron_lm_pp_degree=2",
+          "--megatron_lm_sequence_parallelism=true", "--transport=store", PARALLEL_GPT_EXAMPLE});
+  ASSERT_TRUE(succeeded(result));
+  EXPECT_TRUE(close(at::tensor(figures(result.output, "loss ")), at::tensor(alone), 1e-3));
+}
+
 #ifdef SURROGATE_EXAMPLE
 TEST_F(Examples, ASimulationThatOwnsMpiTrainsOnHalfOfItsRanks) {
   const auto result = testing::launch(4, {SURROGATE_EXAMPLE});

@@ -1,21 +1,25 @@
 """What examples/gpt2/finetune.cpp does, with transformers and Accelerate, and without dropout.
 
-Arguments: prepare.py's folder, the steps, the batch size, the context and the accumulation steps.
+Arguments: prepare.py's folder, the steps, the batch size, the context, the accumulation steps, and
+a file for lines as the JSON Lines tracker writes them.
 """
 
+import json
 import sys
 import time
 from pathlib import Path
 
 import numpy
 import torch
-from common import make_accelerator, report
+from common import make_accelerator
 from torch.nn import functional
 from torch.utils.data import DataLoader, TensorDataset
 from transformers import GPT2LMHeadModel, get_linear_schedule_with_warmup
 
 
-def main(data: Path, steps: int, batch_size: int, context: int, accumulation: int) -> None:
+def main(
+    data: Path, steps: int, batch_size: int, context: int, accumulation: int, log: Path
+) -> None:
     accelerator = make_accelerator()
     accelerator.gradient_accumulation_steps = accumulation
     tokens = torch.from_numpy(numpy.fromfile(data / "tokens.bin", "<i4")).long()
@@ -27,7 +31,7 @@ def main(data: Path, steps: int, batch_size: int, context: int, accumulation: in
     scheduler = get_linear_schedule_with_warmup(optimizer, steps // 20, steps)
     model, optimizer, loader = accelerator.prepare(model, optimizer, loader)
 
-    ends: list[float] = []
+    lines: list[str] = []
     losses = []
     for (rows,) in loader:
         with accelerator.accumulate(model):
@@ -43,14 +47,18 @@ def main(data: Path, steps: int, batch_size: int, context: int, accumulation: in
         optimizer.zero_grad()
         mean = accelerator.reduce(torch.stack(losses).mean(), "mean").item()
         losses.clear()
-        if accelerator.is_main_process:
-            report(loss=mean)
-        ends.append(time.perf_counter())
-        if len(ends) == steps:
+        lines.append(
+            json.dumps(
+                {"step": len(lines) + 1, "time": time.time(), "values": {"train/loss": mean}}
+            )
+        )
+        if len(lines) == steps:
             break
-    report(seconds=float(numpy.median(numpy.diff(ends))))
+    if accelerator.is_main_process:
+        log.write_text("\n".join(lines) + "\n")
     accelerator.end_training()
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), *map(int, sys.argv[2:]))
+    steps, batch_size, context, accumulation = map(int, sys.argv[2:6])
+    main(Path(sys.argv[1]), steps, batch_size, context, accumulation, Path(sys.argv[6]))

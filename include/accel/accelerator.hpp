@@ -9,6 +9,7 @@
 #include <accel/memory.hpp>
 #include <accel/monitoring.hpp>
 #include <accel/options.hpp>
+#include <accel/pipeline.hpp>
 #include <accel/precision.hpp>
 #include <accel/prepared.hpp>
 #include <accel/processes.hpp>
@@ -19,6 +20,7 @@
 #include <accel/sharding.hpp>
 #include <accel/state.hpp>
 #include <accel/sync_batch_norm.hpp>
+#include <accel/tensor_parallel.hpp>
 
 #include <torch/torch.h>
 
@@ -113,6 +115,26 @@ class Accelerator : public detail::Monitoring {
   /// items of the window on all ranks. With weight 0 the loss is not used, and may be NaN.
   void backward(const at::Tensor& loss, double weight,
                 detail::CallSite site = detail::CallSite::current());
+
+  /// Collective. In place of forward, the loss and `backward`, for any `pp_size`. It divides the
+  /// rows of `batch.data`, a tensor or a vector of them, and of `batch.target` into micro-batches,
+  /// and returns the batch's mean loss on all stages. Under `NoGradGuard` it only evaluates.
+  template <typename Model, typename Batch>
+  at::Tensor pipeline_step(const PreparedModel<Model>& model, const Batch& batch,
+                           LossFunction loss_fn, PipelineStepOptions options = {},
+                           detail::CallSite site = detail::CallSite::current()) {
+    const detail::AtCallSite here(site);
+    const auto forward = [&](const detail::StageValue& data) -> at::Tensor {
+      auto output = model(std::get<std::remove_cvref_t<decltype(batch.data)>>(data));
+      if constexpr (std::same_as<Model, torch::jit::Module>) {
+        return output.toTensor();
+      } else {
+        return output;
+      }
+    };
+    return run_pipeline(*model.replica_, {batch.data, batch.target, forward, std::move(loss_fn),
+                                          std::move(options)});
+  }
 
   /// Scales the gradients down to a total norm of at most `max_norm`, and returns the norm that
   /// they had. All ranks must call it. Before the window closes it clips nothing, and returns the
@@ -294,6 +316,7 @@ class Accelerator : public detail::Monitoring {
   PreparedPlateauScheduler prepare_object(const PreparedPlateauScheduler& scheduler);
   void summon(const detail::ModelTensors& tensors, const std::function<void()>& work,
               SummonOptions options) const;
+  at::Tensor run_pipeline(const detail::Replica& model, const detail::PipelineCall& call);
   void register_object(detail::Stateful object);
   void save_weights(const detail::ModelTensors& model, const std::filesystem::path& folder,
                     const SaveModelOptions& options);

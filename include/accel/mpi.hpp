@@ -13,6 +13,9 @@ namespace accel {
 ///
 /// accel works on a duplicate, and never frees the communicator or finalises MPI.
 inline detail::LentCommunicator borrow(MPI_Comm communicator) {
+  int is_running = 0;
+  MPI_Initialized(&is_running);
+  if (is_running == 0) throw Error("accel: borrow() needs MPI to be running. Call MPI_Init first.");
   return detail::LentCommunicator(MPI_Comm_c2f(communicator));
 }
 

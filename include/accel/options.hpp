@@ -60,6 +60,13 @@ enum class StateDictType : std::uint8_t {
   SHARDED_STATE_DICT,  ///< Each rank writes its own part.
 };
 
+/// The order of a pipeline's work.
+enum class PipelineSchedule : std::uint8_t {
+  FThenB,    ///< All forwards, then all backwards.
+  OneFOneB,  ///< "1F1B": in turns, so a rank holds at most `pp_size` micro-batches' activations.
+  VPP,       ///< Interleaved 1F1B. Each rank has `vpp_size` stages, and idles that much less.
+};
+
 enum class LoggerType : std::uint8_t { TENSORBOARD, JSONL, MLFLOW };
 
 enum class LogLevel : std::uint8_t { Debug, Info, Warning, Error };
@@ -170,6 +177,21 @@ struct Options {
   std::optional<std::filesystem::path> logging_dir{};
   /// The least that a `Logger` shows. Default `LogLevel::Info`.
   std::optional<LogLevel> log_level{};
+  /// The ranks that divide each parallel layer. Default 1.
+  std::optional<int64_t> tp_size{};
+  /// Whether they also divide the sequence after a `SplitSequence`. Default false.
+  std::optional<bool> sequence_parallel{};
+  /// If false, each holds a whole `VocabParallelEmbedding`. Default true.
+  std::optional<bool> vocab_parallel_embedding{};
+  /// If false, `vocab_parallel_cross_entropy` gathers the logits. Default true.
+  std::optional<bool> vocab_parallel_loss{};
+  /// The ranks that a model's stages are dealt to, and the stages for each. Default 1.
+  std::optional<int64_t> pp_size{};
+  std::optional<int64_t> vpp_size{};
+  /// Default `OneFOneB`, or `VPP` if `vpp_size` is above 1.
+  std::optional<PipelineSchedule> pipeline_schedule{};
+  /// The parts into which `pipeline_step` divides a batch. Default `pp_size`.
+  std::optional<int64_t> num_micro_batches{};
 };
 
 }  // namespace accel

@@ -75,7 +75,8 @@ class Processes {
                                 CallSite site = CallSite::current()) const;
 
   /// This rank's contiguous part of a vector, of a tensor's rows, or of each value of a map. The
-  /// first ranks get one item more where the division is not even.
+  /// first ranks get one item more where the division is not even. Ranks that divide one model get
+  /// the same part.
   template <typename T>
   [[nodiscard]] T split_between_processes(const T& items, SplitOptions options = {}) const {
     if constexpr (TensorType<T>) {
@@ -106,13 +107,14 @@ class Processes {
   }
 
   /// Collective. Gathers results with one row per sample of the current batch, and drops the rows
-  /// that the loader added as padding. Also takes a vector of objects, one per sample.
+  /// that the loader added as padding. Also takes a vector of objects, one per sample. Of ranks
+  /// that divide one model, only one counts.
   template <typename T>
   [[nodiscard]] T gather_for_metrics(T value, CallSite site = CallSite::current()) const {
     const AtCallSite here(site);
     if constexpr (VectorType<T> && !holds_tensors<T>()) {
       value.erase(value.begin() + real_results(std::ssize(value)), value.end());
-      return gather_object(value, site);
+      return joined<T>(gather_bytes(encode(value), typeid(T), Among::DataRanks));
     } else {
       gather_leaves_for_metrics(tensor_leaves(value));
       return value;
@@ -153,12 +155,7 @@ class Processes {
   [[nodiscard]] auto gather_object(const T& object, CallSite site = CallSite::current()) const {
     const AtCallSite here(site);
     if constexpr (VectorType<T>) {
-      T all;
-      for (const auto& bytes : gather_bytes(encode(object), typeid(T))) {
-        auto part = decode<T>(bytes);
-        all.insert(all.end(), part.begin(), part.end());
-      }
-      return all;
+      return joined<T>(gather_bytes(encode(object), typeid(T), Among::AllRanks));
     } else {
       return gather_object(std::vector<T>(1, object), site);
     }
@@ -186,6 +183,18 @@ class Processes {
     return leaves_of(value);
   }
 
+  template <typename Vector>
+  static Vector joined(const std::vector<std::string>& encoded) {
+    Vector all;
+    for (const auto& bytes : encoded) {
+      auto part = decode<Vector>(bytes);
+      all.insert(all.end(), part.begin(), part.end());
+    }
+    return all;
+  }
+
+  enum class Among : std::uint8_t { AllRanks, DataRanks };
+
   static void print_line(std::string_view line);
   void run_first_on(bool goes_first, const std::function<void()>& work) const;
   [[nodiscard]] std::vector<int64_t> own_items(int64_t count, SplitOptions options) const;
@@ -197,7 +206,8 @@ class Processes {
   void broadcast_leaves(const Leaves& leaves, int root) const;
   void pad_leaves(const Leaves& leaves, const PadOptions& options) const;
   [[nodiscard]] std::vector<std::string> gather_bytes(std::string_view bytes,
-                                                      const std::type_info& type) const;
+                                                      const std::type_info& type,
+                                                      Among among) const;
   [[nodiscard]] std::string broadcast_bytes(std::string bytes, const std::type_info& type,
                                             int root) const;
 

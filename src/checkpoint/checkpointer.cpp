@@ -63,8 +63,8 @@ void Checkpointer::connect_background(const Job& job) {
         "option off.");
   }
   background_world_ = job.world->split(0);
-  if (job.shard_ranks)
-    background_shards_ = job.world->split(job.state.mesh.coordinate(Axis::Replicate));
+  background_gathering_ = {split_along(job, {Axis::Shard}),
+                           split_along(job, {Axis::Pipeline, Axis::Tensor})};
 }
 
 std::vector<int64_t> Checkpointer::numbers(Communicator& ranks, std::string_view call,
@@ -120,7 +120,8 @@ Path Checkpointer::save(const TrainingState& state, const Path& folder, SaveStat
   }
 
   on_all_ranks(ranks, call, [&] { run_hooks(*save_hooks, destination.stage.path()); });
-  Snapshot snapshot(settings_.async_save ? background_shards_ : job.shard_ranks);
+  Snapshot snapshot(settings_.async_save ? background_gathering_
+                                         : Gathering{job.shard_ranks, job.model_ranks});
   commit.files = plan_save(state, destination, layout, snapshot);
   on_all_ranks(ranks, call, [&] {
     if (destination.commits()) snapshot.reserve_for_gathering();

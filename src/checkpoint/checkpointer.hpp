@@ -6,6 +6,7 @@
 #include "checkpoint/background_save.hpp"
 #include "checkpoint/commit.hpp"
 #include "checkpoint/copy_memory.hpp"
+#include "checkpoint/snapshot.hpp"
 #include "checkpoint/training_state.hpp"
 
 namespace accel::detail {
@@ -50,7 +51,7 @@ class Checkpointer {
 
   /// A save in the background has these to itself.
   std::shared_ptr<Communicator> background_world_;
-  std::shared_ptr<Communicator> background_shards_;
+  Gathering background_gathering_;
   CopyMemory copies_;
   BackgroundSave background_;
 };

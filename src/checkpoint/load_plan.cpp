@@ -142,7 +142,8 @@ void LoadPlan::add_other_optimizer(const std::string& file, torch::optim::Optimi
   const Datum* cut = saved.find("cut");
   const std::string then = cut != nullptr ? cut->text() : "whole";
   const bool has_shards = OnMasters(optimizer, engine).has_shards();
-  const std::string now = has_shards ? state_.shard_signature() : "whole";
+  const std::string now =
+      OnMasters(optimizer, engine).is_partial() ? state_.shard_signature() : "whole";
   const bool has_state = cut != nullptr || !saved.at("archive").keys().empty();
   if (has_state && then != now) {
     fail(
@@ -189,6 +190,7 @@ void LoadPlan::add_objects() {
 void LoadPlan::add_progress() {
   TrainingStep& step = *state_.step;
   const Communicator& ranks = *state_.job->world;
+  const Mesh& mesh = state_.job->state.mesh;
   const std::string folder = shown(checkpoint_.folder().path());
   const auto add = [&](const std::string& file, const auto& plan) {
     changes_.push_back(checkpoint_.read(file, plan));
@@ -212,7 +214,7 @@ void LoadPlan::add_progress() {
   for (size_t index = 0; index < std::min(loaders, state_.loaders.size()); ++index) {
     const std::string file = indexed_file(SAMPLER_NAME, index);
     add(file, [&](const Datum& state) {
-      return plan_loader(*state_.loaders[index], state, ranks.rank(), ranks.size(),
+      return plan_loader(*state_.loaders[index], state, mesh.data_rank(), mesh.data_size(),
                          subject(file, "the loader"));
     });
   }
@@ -223,7 +225,9 @@ void LoadPlan::add_progress() {
     warnings_.push_back(
         fmt::format("{} has no {}, so the loss scale stays as it is", folder, SCALER_NAME));
   }
-  changes_.push_back(plan_generators(checkpoint_, ranks.rank(), step.engine().device()));
+  // Ranks that divide a layer need one stream, whatever mesh has saved.
+  changes_.push_back(plan_generators(checkpoint_, ranks.rank() - mesh.coordinate(Axis::Tensor),
+                                     step.engine().device()));
   checkpoint_.read(generator_file(0), [&](const Datum& state) {
     const Datum* count = state.find("step");
     if (count == nullptr || count->integer() % step.settings().gradient_accumulation_steps == 0)

@@ -37,7 +37,8 @@ void save_model_files(const Job& job, DataParallel& engine, const ModelTensors& 
   if (options.max_shard_size < 1)
     fail("{} needs a max_shard_size of 1 or more, not {}", call, options.max_shard_size);
   const Serialization serialization = serialization_of(options.safe_serialization);
-  Snapshot snapshot(job.shard_ranks);
+  if (engine.model_parallel() != nullptr) engine.model_parallel()->spread_buffers();
+  Snapshot snapshot({job.shard_ranks, job.model_ranks});
   std::vector<FileRecipe> recipes;
   on_all_ranks(ranks, call, [&] {
     if (folder.empty()) fail("{} needs a folder", call);
@@ -45,7 +46,8 @@ void save_model_files(const Job& job, DataParallel& engine, const ModelTensors& 
                            options.max_shard_size);
     snapshot.reserve_for_gathering();
   });
-  ranks.require_same(fmt::format("{}, of the sharded tensors{}", call, snapshot.signature()));
+  job.data_ranks->require_same(
+      fmt::format("{}, of the sharded tensors{}", call, snapshot.signature()));
   Commit commit{.call = std::string(call),
                 .destination = open_destination(job, call, normal_folder(folder),
                                                 on_each_node ? Disks::EachNode : Disks::FirstOnly),
@@ -61,7 +63,7 @@ IncompatibleKeys load_model_files(DataParallel* engine, const ModelTensors& mode
                                   const LoadModelOptions& options) {
   constexpr std::string_view call = "load_checkpoint_in_model()";
   const auto alone = make_single_communicator();
-  Communicator& ranks = engine != nullptr ? engine->ranks() : *alone;
+  Communicator& ranks = engine != nullptr ? engine->world() : *alone;
   ranks.require_same(
       fmt::format("{}, {} weights, strict={}", call, model.parameters.size(), options.strict),
       "Pass the same model and options on all ranks.");

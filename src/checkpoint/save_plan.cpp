@@ -37,6 +37,10 @@ class SavePlanner {
 
   std::vector<PlannedFile> run() {
     Communicator& ranks = *state_.job->world;
+    const DataParallel& engine = state_.step->engine();
+    if (engine.model_parallel() != nullptr) engine.model_parallel()->spread_buffers();
+    for (const auto& managed : state_.optimizers)
+      foreign_.push_back(outline_foreign_states(managed->optimizer(), engine));
     std::vector<LoaderPosition> positions;
     on_all_ranks(ranks, save_call, [&] {
       for (size_t index = 0; index < state_.models.size(); ++index) add_model(index);
@@ -45,9 +49,9 @@ class SavePlanner {
       for (const auto& loader : state_.loaders) positions.push_back(loader->position());
       run_ = state_.run();
     });
-    ranks.require_same(
+    state_.job->data_ranks->require_same(
         fmt::format("{}, of the sharded tensors{}", save_call, snapshot_.signature()));
-    add_loaders(ranks.all_gather_bytes(encode(positions)));
+    add_loaders(state_.job->data_ranks->all_gather_bytes(encode(positions)));
     add_generators(ranks.all_gather_bytes(generator_bytes(state_.job->state.device)));
     add_own_states(ranks.all_gather_bytes(encode(checksums_)));
     return std::move(files_);
@@ -65,6 +69,16 @@ class SavePlanner {
     candidates_.emplace_back(std::move(key), std::move(datum));
   }
 
+  [[nodiscard]] bool holds_same(int rank, const HeldTensor& tensor) const {
+    const Mesh& own = state_.job->state.mesh;
+    const Mesh other = mesh_of(own, rank);
+    const auto differs = [&](Axis axis) { return other.coordinate(axis) != own.coordinate(axis); };
+    if (tensor.shard_begin && differs(Axis::Shard)) return false;
+    const auto& placement = tensor.placement;
+    return !placement || (placement->is_on(other.coordinate(Axis::Pipeline)) &&
+                          (!placement->cut_dim || !differs(Axis::Tensor)));
+  }
+
   // The ranks that write to this disk and hold the same values divide them.
   TensorPart own_share(const HeldTensor& tensor, bool is_buffer) {
     if (is_buffer) {
@@ -72,12 +86,12 @@ class SavePlanner {
       if (!destination_.commits()) part.values = snapshot_.hold(tensor.values.narrow(0, 0, 0));
       return part;
     }
-    const int stride = tensor.is_sharded() ? state_.job->state.mesh.size(Axis::Shard) : 1;
+    if (tensor.placement && !tensor.placement->is_here()) return snapshot_.share_of(tensor, 1, 0);
     int64_t holders = 0;
     int64_t before = 0;
-    for (int rank = destination_.rank % stride; rank < std::ssize(destination_.committers);
-         rank += stride) {
-      if (destination_.committers[rank] != destination_.committer()) continue;
+    for (int rank = 0; rank < std::ssize(destination_.committers); ++rank) {
+      if (destination_.committers[rank] != destination_.committer() || !holds_same(rank, tensor))
+        continue;
       ++holders;
       if (rank < destination_.rank) ++before;
     }
@@ -126,8 +140,8 @@ class SavePlanner {
     static_cast<void>(
         OnMasters(optimizer, engine));  // Cuts down state that the program has loaded.
     NamedBytes apart;
-    Datum described =
-        describe_optimizer(optimizer, weights, snapshot_, layout_.is_sharded ? &apart : nullptr);
+    Datum described = describe_optimizer(optimizer, weights, foreign_[index], snapshot_,
+                                         layout_.is_sharded ? &apart : nullptr);
     if (!layout_.is_sharded) {
       return add_gathered(files_, torch_file(name, std::move(described)), destination_,
                           state_.job->state.mesh);
@@ -151,7 +165,7 @@ class SavePlanner {
       rates.add(rate ? Datum(*rate) : Datum());
     }
     Datum described = Datum::dict({{"rates", rates}});
-    if (on_masters.has_shards() && !entries.keys().empty()) {
+    if (on_masters.is_partial() && !entries.keys().empty()) {
       described.add("cut", state_.shard_signature());
       own_.add(name, std::move(entries));
     } else {
@@ -231,6 +245,7 @@ class SavePlanner {
   Datum different_ = Datum::list();
   Datum loose_ = Datum::list();
   RunPosition run_;
+  std::vector<ForeignStates> foreign_;
 };
 
 }  // namespace
@@ -266,9 +281,9 @@ int64_t estimate_own_bytes(const TrainingState& state, bool is_sharded) {
 
 void add_gathered(std::vector<PlannedFile>& files, FileRecipe recipe,
                   const Destination& destination, const Mesh& mesh) {
-  const int shards = mesh.size(Axis::Shard);
   const auto is_neighbour = [&](int64_t committer) {
-    return committer / shards == destination.rank / shards;
+    return mesh_of(mesh, static_cast<int>(committer)).coordinate(Axis::Replicate) ==
+           mesh.coordinate(Axis::Replicate);
   };
   if (std::ranges::any_of(destination.committers, is_neighbour)) {
     files.push_back({.recipe = std::move(recipe), .is_own = destination.commits()});

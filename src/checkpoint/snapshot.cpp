@@ -54,22 +54,24 @@ at::ScalarType scalar_type(const ElementType& type) {
   throw Malformed("it holds a tensor of {}, which LibTorch lacks", type.name);
 }
 
-HeldTensor::HeldTensor(at::Tensor part_values, Shape sizes, Shape order, int64_t part_begin,
-                       std::shared_ptr<Gathering> gathering)
+HeldTensor::HeldTensor(at::Tensor part_values, Shape sizes, Shape order)
     : TensorBytes(element_type(part_values.scalar_type()), std::move(sizes)),
       values(std::move(part_values)),
-      strides(std::move(order)),
-      begin(part_begin),
-      gathering_(std::move(gathering)) {}
+      strides(std::move(order)) {}
 
 void HeldTensor::stream(const Sink& sink) const {
   at::Tensor memory = values;
-  if (is_sharded()) {
-    memory =
-        sink ? gathering_->buffer.narrow(0, 0, bytes).view(values.scalar_type()) : at::Tensor();
-    const PartedTensor tensor{
-        .elements = elements, .dtype = values.scalar_type(), .part = values, .whole = memory};
-    gather_parts(*gathering_->ranks, {&tensor, 1}, values.device());
+  if (gathering) {
+    const auto dtype = values.scalar_type();
+    memory = sink ? gathering->buffer.narrow(0, 0, bytes).view(dtype) : at::Tensor();
+    at::Tensor slice = values;
+    if (shard_begin) {
+      const int64_t count = placement ? placement->slice_elements() : elements;
+      slice = placement ? at::empty({count}, dtype) : memory;
+      const PartedTensor tensor{.elements = count, .dtype = dtype, .part = values, .whole = slice};
+      gather_parts(*gathering->shard_ranks, {&tensor, 1}, values.device());
+    }
+    if (placement) placement->assemble(*gathering->model_ranks, slice, memory);
   }
   if (!sink || bytes == 0) return;
   const at::Tensor ordered = memory.as_strided(shape, strides).contiguous().cpu();
@@ -77,8 +79,8 @@ void HeldTensor::stream(const Sink& sink) const {
   for (int64_t done = 0; done < bytes; done += piece_bytes) sink(all.substr(done, piece_bytes));
 }
 
-Snapshot::Snapshot(std::shared_ptr<Communicator> shard_ranks)
-    : gathering_(std::make_shared<Gathering>(Gathering{.ranks = std::move(shard_ranks)})) {}
+Snapshot::Snapshot(Gathering gathering)
+    : gathering_(std::make_shared<Gathering>(std::move(gathering))) {}
 
 std::shared_ptr<const HeldTensor> Snapshot::keep(std::shared_ptr<HeldTensor> tensor) {
   held_.push_back(tensor);
@@ -94,23 +96,40 @@ std::shared_ptr<const HeldTensor> Snapshot::hold(const at::Tensor& tensor) {
     dense = at::empty(dense.sizes(), dense.options()).copy_(dense);
   }
   return keep(std::make_shared<HeldTensor>(flat_memory(dense, {.end = dense.numel()}),
-                                           dense.sizes().vec(), dense.strides().vec(), 0, nullptr));
+                                           dense.sizes().vec(), dense.strides().vec()));
 }
 
-std::shared_ptr<const HeldTensor> Snapshot::hold(const at::Tensor& shard,
-                                                 const ShardLayout* layout) {
-  if (layout == nullptr) return hold(shard);
-  signature_ += fmt::format(" {}", layout->name);
-  return keep(std::make_shared<HeldTensor>(untracked(shard).contiguous(), layout->sizes,
-                                           layout->strides, layout->part.begin, gathering_));
+std::shared_ptr<const HeldTensor> Snapshot::hold(const at::Tensor& part, const ShardLayout* layout,
+                                                 std::shared_ptr<const Placement> placement) {
+  if (layout == nullptr && !placement) return hold(part);
+  at::Tensor values = untracked(part);
+  if (layout == nullptr && placement->is_here()) {
+    if (!is_dense(values) || values.strides() != placement->strides)
+      values =
+          at::empty_strided(values.sizes(), placement->strides, values.options()).copy_(values);
+    values = flat_memory(values, {.end = values.numel()});
+  }
+  const auto held = std::make_shared<HeldTensor>(values.contiguous(),
+                                                 placement ? placement->sizes : layout->sizes,
+                                                 placement ? placement->strides : layout->strides);
+  if (layout != nullptr) {
+    signature_ += fmt::format(" {}", layout->name);
+    held->shard_begin = layout->part.begin;
+  }
+  held->placement = std::move(placement);
+  held->gathering = gathering_;
+  return keep(held);
 }
 
 TensorPart Snapshot::share_of(const HeldTensor& tensor, int64_t holders, int64_t holder) {
   const Range share = even_part(tensor.values.numel(), holders, holder);
+  const int64_t begin = tensor.shard_begin.value_or(0) + share.begin;
+  const Range own{.begin = begin, .end = begin + share.size()};
+  const auto& placement = tensor.placement;
   return {.names = {},
           .shape = tensor.shape,
           .strides = tensor.strides,
-          .begin = tensor.begin + share.begin,
+          .runs = placement ? placement->runs(placement->tensor_rank, own) : std::vector{own},
           .values = hold(tensor.values.narrow(0, share.begin, share.size()))};
 }
 
@@ -125,7 +144,7 @@ std::vector<std::shared_ptr<HeldTensor>> Snapshot::in_use() const {
 void Snapshot::reserve_for_gathering() {
   int64_t largest = 0;
   for (const auto& tensor : in_use())
-    largest = std::max(largest, tensor->is_sharded() ? tensor->bytes : 0);
+    largest = std::max(largest, tensor->gathering ? tensor->bytes : 0);
   gathering_->buffer = at::empty({largest}, at::kByte);
 }
 

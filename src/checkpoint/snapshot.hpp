@@ -6,6 +6,7 @@
 #include "checkpoint/copy_memory.hpp"
 #include "checkpoint/formats/safetensors.hpp"
 #include "comm/communicator.hpp"
+#include "parallel/model/placement.hpp"
 #include "parallel/sharding/layout.hpp"
 
 namespace accel::detail {
@@ -15,41 +16,42 @@ const ElementType& element_type(at::ScalarType dtype);
 /// Throws `Malformed` if LibTorch lacks it.
 at::ScalarType scalar_type(const ElementType& type);
 
-/// Whom sharded tensors are gathered from, and where to.
+/// Whom tensors are gathered from, and where to.
 struct Gathering {
-  std::shared_ptr<Communicator> ranks;
+  /// May be null if nothing is sharded.
+  std::shared_ptr<Communicator> shard_ranks;
+  std::shared_ptr<Communicator> model_ranks;
   at::Tensor buffer{};
 };
 
 /// A dense tensor, or this rank's part of one.
 class HeldTensor final : public TensorBytes {
  public:
-  HeldTensor(at::Tensor part_values, Shape sizes, Shape order, int64_t part_begin,
-             std::shared_ptr<Gathering> gathering);
+  HeldTensor(at::Tensor part_values, Shape sizes, Shape order);
 
-  /// Collective along the shard axis, if it is sharded.
+  /// Collective along the axes that divide it.
   void stream(const Sink& sink) const override;
-  [[nodiscard]] bool is_sharded() const { return gathering_ != nullptr; }
 
   /// A vector.
   at::Tensor values;
   Shape strides;
-  /// Of `values` in the whole's memory.
-  int64_t begin;
-
- private:
-  std::shared_ptr<Gathering> gathering_;
+  /// Of `values`, in the memory of this rank's slice. Set if it is sharded.
+  std::optional<int64_t> shard_begin;
+  /// Null unless its model is divided along the pipeline or tensor axis.
+  std::shared_ptr<const Placement> placement;
+  /// Null if it is neither.
+  std::shared_ptr<Gathering> gathering;
 };
 
 /// The tensors of one save. They are the program's own memory until `copy_into` is called.
 class Snapshot {
  public:
-  /// `shard_ranks` may be null if nothing is sharded.
-  explicit Snapshot(std::shared_ptr<Communicator> shard_ranks);
+  explicit Snapshot(Gathering gathering = {});
 
   std::shared_ptr<const HeldTensor> hold(const at::Tensor& tensor);
-  /// With a null `layout`, as the above.
-  std::shared_ptr<const HeldTensor> hold(const at::Tensor& shard, const ShardLayout* layout);
+  /// A shard, a slice or a shard of one. Either record may be null.
+  std::shared_ptr<const HeldTensor> hold(const at::Tensor& part, const ShardLayout* layout,
+                                         std::shared_ptr<const Placement> placement);
 
   /// The share of what this rank holds that falls to one of several ranks which all hold it.
   TensorPart share_of(const HeldTensor& tensor, int64_t holders, int64_t holder);

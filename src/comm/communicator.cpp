@@ -208,10 +208,15 @@ std::string Communicator::broadcast_bytes(std::string bytes, int root) {
   return bytes;
 }
 
-void Communicator::send_bytes(std::string bytes, int destination) {
+void Communicator::start_send_bytes(std::string bytes, int destination) {
   int64_t length = std::ssize(bytes);
-  send(at::from_blob(&length, {1}, at::kLong).clone(), destination);
-  send(as_tensor(bytes).clone(), destination);
+  start_send(at::from_blob(&length, {1}, at::kLong).clone(), destination);
+  start_send(as_tensor(bytes).clone(), destination);
+}
+
+void Communicator::send_bytes(std::string bytes, int destination) {
+  start_send_bytes(std::move(bytes), destination);
+  finish_sends();
 }
 
 std::string Communicator::receive_bytes(int source) {

@@ -99,6 +99,11 @@ class Communicator {
   /// Tensors between one pair of ranks arrive in order. `send` may block until they are received.
   virtual void send(const at::Tensor& tensor, int destination) = 0;
   virtual void receive(const at::Tensor& tensor, int source) = 0;
+  /// As `send`, but if it `buffers_sends()` it never waits for the receiver. The tensor must own
+  /// its memory, and stay as it is until `finish_sends`.
+  virtual void start_send(const at::Tensor& tensor, int destination) { send(tensor, destination); }
+  virtual void finish_sends() {}
+  [[nodiscard]] virtual bool buffers_sends() const { return false; }
 
   /// The group of the ranks that pass the same `color`, which is not negative, in their order here.
   virtual std::shared_ptr<Communicator> split(int color) = 0;
@@ -138,6 +143,7 @@ class Communicator {
   std::vector<std::string> all_gather_bytes(std::string_view bytes);
   std::string broadcast_bytes(std::string bytes, int root);
   void send_bytes(std::string bytes, int destination);
+  void start_send_bytes(std::string bytes, int destination);
   std::string receive_bytes(int source);
   std::vector<int64_t> all_gather_number(int64_t number);
   double all_reduce_number(double number, ReduceOp op);

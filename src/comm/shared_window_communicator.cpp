@@ -91,6 +91,11 @@ class SharedWindowCommunicator final : public Communicator {
   void receive(const at::Tensor& tensor, int source) override {
     parts_.base->receive(tensor, source);
   }
+  void start_send(const at::Tensor& tensor, int destination) override {
+    parts_.base->start_send(tensor, destination);
+  }
+  void finish_sends() override { parts_.base->finish_sends(); }
+  [[nodiscard]] bool buffers_sends() const override { return parts_.base->buffers_sends(); }
   std::shared_ptr<Communicator> split(int color) override {
     return make_shared_window_communicator(parts_.base->split_transport(color), parts_.host);
   }

@@ -14,6 +14,7 @@ class TracedCommunicator final : public Communicator {
   [[nodiscard]] bool spans_hosts() const override { return inner_->spans_hosts(); }
   [[nodiscard]] bool queues_work() const override { return inner_->queues_work(); }
   [[nodiscard]] bool allows_threads() const override { return inner_->allows_threads(); }
+  [[nodiscard]] bool buffers_sends() const override { return inner_->buffers_sends(); }
   HostGroup* host_group() override { return inner_->host_group(); }
   void cancel() override { inner_->cancel(); }
   at::Tensor allocate(int64_t count, at::ScalarType dtype) override {
@@ -46,6 +47,10 @@ class TracedCommunicator final : public Communicator {
   void send(const at::Tensor& tensor, int destination) override {
     traced("send")->send(tensor, destination);
   }
+  void start_send(const at::Tensor& tensor, int destination) override {
+    traced("send")->start_send(tensor, destination);
+  }
+  void finish_sends() override { traced("finish_sends")->finish_sends(); }
   void receive(const at::Tensor& tensor, int source) override {
     traced("receive")->receive(tensor, source);
   }

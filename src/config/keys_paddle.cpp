@@ -93,15 +93,15 @@ Section pipeline() {
   constexpr std::string_view tunes = "it only tunes pipelines";
   return category(
       "strategy.pipeline", "strategy.pipeline.enable=true",
-      {enable(), sets(Count, "pp_degree=1", "pp_size"),
-       refusal(Count, "vpp_degree=1 accumulate_steps=1", "pipeline parallelism"),
-       notice(Choice, "schedule_mode=1F1B", tunes).among("1F1B FThenB Eager1F1B VPP ZBH1 ZBVPP"),
-       notice(Count, "micro_batch_size=1 generation_batch_size=1", tunes),
-       notice(Text, "vpp_seg_method", tunes),
-       notice(Boolean,
-              "enable_send_recv_overlap=false split_backward=false "
-              "auto_parallel_sync_shared_params=false",
-              tunes),
+      {enable(), sets(Count, "pp_degree=1", "pp_size"), sets(Count, "vpp_degree=1", "vpp_size"),
+       sets(Count, "accumulate_steps=1", "num_micro_batches"),
+       sets(Choice, "schedule_mode=1F1B", "pipeline_schedule")
+           .among("1F1B FThenB Eager1F1B VPP ZBH1 ZBVPP"),
+       notice(Count, "micro_batch_size=1 generation_batch_size=1",
+              "the loader's batch is divided into `accumulate_steps` parts"),
+       notice(Text, "vpp_seg_method", "the program lists the stages, or accel balances them"),
+       notice(Boolean, "auto_parallel_sync_shared_params=false", "tied weights always stay equal"),
+       notice(Boolean, "enable_send_recv_overlap=false split_backward=false", tunes),
        notice(Integer,
               "job_schedule_profiler_start=-1 job_schedule_profiler_stop=-1 memory_limit_times=-1",
               tunes),
@@ -156,11 +156,10 @@ std::vector<Section> paddle_sections() {
                {notice(Boolean, "enable=false", tunes_paddle),
                 notice(List, "fused_passes_list", tunes_paddle)}),
       category("strategy.mp_optimization", {},
-               {notice(Boolean,
-                       "allreduce_matmul_grad_overlapping=false replace_with_c_embedding=false "
-                       "replace_with_parallel_cross_entropy=false",
-                       tunes_tensors)}),
-      category("strategy.sp_optimization", {}, {notice(Boolean, "enable=true", tunes_tensors)}),
+               {sets(Boolean, "replace_with_c_embedding", "vocab_parallel_embedding"),
+                sets(Boolean, "replace_with_parallel_cross_entropy", "vocab_parallel_loss"),
+                notice(Boolean, "allreduce_matmul_grad_overlapping=false", tunes_tensors)}),
+      category("strategy.sp_optimization", {}, {sets(Boolean, "enable", "sequence_parallel")}),
   };
 }
 

@@ -81,8 +81,21 @@ Section training() {
              "For trackers' files and profiles; by default `logs` in `project_dir`"),
       effect(Choice, "log_level=info", "The least that a `Logger` shows")
           .among("debug info warning=warn error"),
-      refusal(Count, "tp_size=1", "tensor parallelism"),
-      refusal(Count, "pp_size=1", "pipeline parallelism"),
+      effect(Count, "tp_size=1", "The ranks that divide each parallel layer"),
+      effect(Boolean, "sequence_parallel=false",
+             "They also divide the sequence after a `SplitSequence`"),
+      effect(Boolean, "vocab_parallel_embedding=true",
+             "If false, each holds a whole `VocabParallelEmbedding`"),
+      effect(Boolean, "vocab_parallel_loss=true",
+             "If false, `vocab_parallel_cross_entropy` gathers the logits"),
+      effect(Count, "pp_size=1", "The ranks that a model's stages are dealt to"),
+      effect(Count, "vpp_size=1", "The stages for each of them"),
+      effect(Choice, "pipeline_schedule=1F1B",
+             "The order of their work; `VPP` if `vpp_size` is above 1")
+          .among("FThenB=GPipe 1F1B VPP=interleaved Eager1F1B ZBH1 ZBVPP")
+          .refusing("Eager1F1B ZBH1 ZBVPP", "that pipeline schedule"),
+      effect(Count, "num_micro_batches",
+             "The parts into which `pipeline_step` divides a batch; by default `pp_size`"),
 
   };
   for (Row& row : rows) row.reaches_ranks = true;

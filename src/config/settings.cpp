@@ -102,6 +102,14 @@ void read_options(Config& config, const Options& options) {
   take("debug", options.debug);
   take("log_with", options.log_with);
   take("log_level", options.log_level);
+  take("tp_size", options.tp_size);
+  take("sequence_parallel", options.sequence_parallel);
+  take("vocab_parallel_embedding", options.vocab_parallel_embedding);
+  take("vocab_parallel_loss", options.vocab_parallel_loss);
+  take("pp_size", options.pp_size);
+  take("vpp_size", options.vpp_size);
+  take("pipeline_schedule", options.pipeline_schedule);
+  take("num_micro_batches", options.num_micro_batches);
 }
 
 // The launcher cannot check these, since the program may still supply the missing half.
@@ -117,6 +125,15 @@ void check_combinations(Config& config) {
       config.add_error(fmt::format("{} is {}, but {} is NO_SHARD", size->origin.place, size->text,
                                    config.find(strategy)->origin.place));
     }
+  }
+  const Key& schedule = key_named("pipeline_schedule");
+  const bool interleaves = config.integer("vpp_size") > 1;
+  if (interleaves && config.find(schedule) == nullptr)
+    config.set(schedule, "VPP", config.find("vpp_size")->origin);
+  if (interleaves != (config.text(schedule.id) == "VPP")) {
+    config.add_error(fmt::format(
+        "{} is {} and vpp_size is {}, but VPP needs a vpp_size above 1, and the other schedules 1",
+        config.find(schedule)->origin.place, config.text(schedule.id), config.text("vpp_size")));
   }
   for (const char* id : {"offload_params", "offload_optimizer"}) {
     if (!config.is_true(id) || config.text("sharding_strategy") != "NO_SHARD") continue;
@@ -188,6 +205,18 @@ ShardingSettings sharding_of(const Config& config, const Options& options) {
   return sharding;
 }
 
+ModelParallelSettings model_parallel_of(const Config& config) {
+  const bool has_count = config.find("num_micro_batches") != nullptr;
+  return {.tensor_size = config.integer("tp_size"),
+          .sequence_parallel = config.is_true("sequence_parallel"),
+          .vocab_parallel_embedding = config.is_true("vocab_parallel_embedding"),
+          .vocab_parallel_loss = config.is_true("vocab_parallel_loss"),
+          .pipeline_size = config.integer("pp_size"),
+          .stages_per_rank = config.integer("vpp_size"),
+          .schedule = choice_of<PipelineSchedule>(config, "pipeline_schedule"),
+          .micro_batches = config.integer(has_count ? "num_micro_batches" : "pp_size")};
+}
+
 CheckpointSettings checkpoints_of(const Config& config, const Options& options) {
   // The config would trim a path that ends with a space.
   CheckpointSettings checkpoints{
@@ -219,49 +248,11 @@ TrackingSettings tracking_of(const Config& config, const Options& options) {
   return tracking;
 }
 
-// The ranks on each host, if all hosts have as many and each host's are consecutive.
-std::optional<int64_t> common_host_size(const std::vector<int64_t>& hosts) {
-  const int64_t size = std::ranges::count(hosts, hosts.front());
-  for (int64_t rank = 0; rank < std::ssize(hosts); ++rank) {
-    const bool starts_host = rank == 0 || hosts[rank] != hosts[rank - 1];
-    if (starts_host != (rank % size == 0)) return std::nullopt;
-  }
-  return std::ssize(hosts) % size == 0 ? std::optional(size) : std::nullopt;
-}
-
 }  // namespace
 
 int zero_stage(ShardingStrategy strategy) {
   if (strategy == ShardingStrategy::HYBRID_SHARD) return 3;
   return strategy == ShardingStrategy::HYBRID_SHARD_ZERO2 ? 2 : static_cast<int>(strategy);
-}
-
-int choose_shard_size(const ShardingSettings& settings, const std::vector<int64_t>& hosts) {
-  const int64_t ranks = std::ssize(hosts);
-  int64_t size = ranks;
-  if (settings.strategy == ShardingStrategy::NO_SHARD) {
-    size = 1;
-  } else if (settings.shard_size > 1) {
-    size = settings.shard_size;
-  } else if (settings.replicate_size > 1) {
-    size = std::max<int64_t>(ranks / settings.replicate_size, 1);
-  } else if (settings.strategy >= ShardingStrategy::HYBRID_SHARD) {
-    const auto per_host = common_host_size(hosts);
-    if (!per_host) {
-      fail(
-          "hybrid sharding divides a model within each host, but the hosts do not all hold the "
-          "same number of consecutive ranks. Set dp_shard_size.");
-    }
-    size = *per_host;
-  }
-  if (ranks % size != 0) {
-    fail("dp_shard_size is {}, which does not divide the job's {} rank(s)", size, ranks);
-  }
-  if (settings.replicate_size > 1 && settings.replicate_size * size != ranks) {
-    fail("dp_replicate_size {} x dp_shard_size {} does not match the job's {} rank(s)",
-         settings.replicate_size, size, ranks);
-  }
-  return static_cast<int>(size);
 }
 
 void check_ranges(Config& config) {
@@ -274,6 +265,7 @@ void check_ranges(Config& config) {
   using Float = std::numeric_limits<float>;
   const double scale = config.number("scaler_init_scale");
   require("scaler_init_scale", scale >= Float::min() && scale <= Float::max(), "a float32");
+  require("vpp_size", config.integer("vpp_size") <= 1024, "at most 1024");
   require("scaler_min_scale", config.number("scaler_min_scale") <= Float::max(), "a float32");
   require("scaler_growth_factor", config.number("scaler_growth_factor") > 1, "above 1");
   require("scaler_backoff_factor", config.number("scaler_backoff_factor") < 1, "below 1");
@@ -324,6 +316,7 @@ Settings resolve_settings(const Options& options, const Environment& environment
                     .power_sgd_rank = config.integer("power_sgd_rank"),
                     .power_sgd_start = config.integer("power_sgd_start"),
                     .sharding = sharding_of(config, options),
+                    .model_parallel = model_parallel_of(config),
                     .checkpoints = checkpoints_of(config, options),
                     .tracking = tracking_of(config, options),
                     .device = {.kind = choice_of<DeviceKind>(config, "device"),

@@ -2,6 +2,7 @@
 
 #include <accel/options.hpp>
 
+#include <array>
 #include <string>
 #include <vector>
 
@@ -59,6 +60,19 @@ struct CheckpointSettings {
   bool async_save = false;
 };
 
+struct ModelParallelSettings {
+  int64_t tensor_size = 1;
+  bool sequence_parallel = false;
+  bool vocab_parallel_embedding = false;
+  bool vocab_parallel_loss = false;
+  int64_t pipeline_size = 1;
+  int64_t stages_per_rank = 1;
+  PipelineSchedule schedule{};
+  int64_t micro_batches = 1;
+
+  [[nodiscard]] bool divides() const { return tensor_size > 1 || pipeline_size > 1; }
+};
+
 struct TrackingSettings {
   std::vector<LoggerType> log_with{};
   std::filesystem::path logging_dir{};
@@ -68,9 +82,10 @@ struct TrackingSettings {
 /// ZeRO's number for it, from 0 to 3.
 int zero_stage(ShardingStrategy strategy);
 
-/// The size of the mesh's shard axis. `hosts` has a number for each rank's host. Throws if the
-/// settings do not fit that many ranks.
-int choose_shard_size(const ShardingSettings& settings, const std::vector<int64_t>& hosts);
+/// The sizes of the mesh's axes, in the order of `Axis`. `hosts` has a number for each rank's host.
+/// Throws if the settings do not fit that many ranks.
+std::array<int, 4> choose_mesh(const ShardingSettings& sharding, const ModelParallelSettings& model,
+                               const std::vector<int64_t>& hosts);
 
 /// `Options` with the launcher's choices and the schema's defaults filled in.
 struct Settings {
@@ -93,6 +108,7 @@ struct Settings {
   int64_t power_sgd_rank = 0;
   int64_t power_sgd_start = 0;
   ShardingSettings sharding{};
+  ModelParallelSettings model_parallel{};
   CheckpointSettings checkpoints{};
   TrackingSettings tracking{};
   DeviceSettings device{};

@@ -78,6 +78,8 @@ void Loader::prepare(LoaderContext context) {
         "them again. Set pre_sharded, or use shuffle in place of the sampler.");
   }
   seed_ = decode<uint64_t>(ranks.broadcast_bytes(encode(options_.seed.value_or(global_seed())), 0));
+  context.readers_alike->require_same("prepare(DataLoader)");
+  seed_ = decode<uint64_t>(context.readers_alike->broadcast_bytes(encode(seed_), 0));
   context_ = std::move(context);
   agree_on_size();
 }
@@ -208,11 +210,16 @@ Pass::Course Loader::open_course() {
     ranks.require_same(fmt::format("a pass over a DataLoader, epoch {}", epoch_));
   }
   Order order = own_order();
-  if (shares_sampler && ranks.size() > 1) {
-    // A sampler may have a source of randomness that accel cannot seed.
+  // A sampler may have a source of randomness that accel cannot seed.
+  const auto share_order = [&](Communicator& among) {
     auto fields = std::tuple(order.samples, order.indices, order.batch_ends);
     std::tie(order.samples, order.indices, order.batch_ends) =
-        decode<decltype(fields)>(ranks.broadcast_bytes(encode(fields), 0));
+        decode<decltype(fields)>(among.broadcast_bytes(encode(fields), 0));
+  };
+  if (shares_sampler && ranks.size() > 1) share_order(ranks);
+  if (options_.sampler && context_.readers_alike->size() > 1) {
+    context_.readers_alike->require_same("a pass over a DataLoader");
+    share_order(*context_.readers_alike);
   }
 
   BatchPlan plan = plan_for(order);

@@ -14,6 +14,8 @@ namespace accel::detail {
 /// What a prepared loader knows of the job.
 struct LoaderContext {
   std::shared_ptr<Communicator> ranks = make_single_communicator();
+  /// The ranks that divide one model, and so need the same batches.
+  std::shared_ptr<Communicator> readers_alike = make_single_communicator();
   std::optional<Upload> upload{};
   std::shared_ptr<ActivePasses> passes{};
 };

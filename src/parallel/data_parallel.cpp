@@ -1,6 +1,7 @@
 #include "parallel/data_parallel.hpp"
 
 #include <algorithm>
+#include <cmath>
 #include <unordered_set>
 
 #include "base/report.hpp"
@@ -76,7 +77,32 @@ void DataParallel::accumulate_gradients(const std::function<void()>& backward, b
   sharding_ ? sharding_->run_backward(backward, may_send && mixes_early()) : backward();
 }
 
+void DataParallel::add_stage_gradients(const std::function<void()>& work) {
+  // The stages' mean will be taken, and must come out as the sum of their parts.
+  const auto scale_tied = [&](double power) {
+    for (Parameter* parameter : model_parallel_ ? parameters() : std::vector<Parameter*>()) {
+      const auto ties = static_cast<double>(model_parallel_->ties_of(parameter->original));
+      for_each_gradient(*parameter, [&](const at::Tensor& gradient, const at::Tensor& /*aside*/) {
+        if (ties > 1 && gradient.defined()) gradient.mul_(std::pow(ties, power));
+      });
+    }
+  };
+  scale_tied(-1);
+  work();
+  scale_tied(1);
+  if (model_parallel_) model_parallel_->fill_tied_gradients(parameters());
+}
+
+void DataParallel::require_undivided(std::string_view call) const {
+  if (model_parallel_) fail("{} does not work with a tp_size or pp_size above 1", call);
+}
+
 void DataParallel::reduce_gradients(const std::function<void()>& backward, double loss_scale) {
+  average_over_data(backward, loss_scale);
+  if (model_parallel_) model_parallel_->average_copies(parameters());
+}
+
+void DataParallel::average_over_data(const std::function<void()>& backward, double loss_scale) {
   if (gradient_ranks().size() == 1 && !sharding_) {
     backward();
     for (Parameter* parameter : parameters()) parameter->touched = false;

@@ -11,6 +11,7 @@
 #include "comm/communicator.hpp"
 #include "config/settings.hpp"
 #include "parallel/gradient_reducer.hpp"
+#include "parallel/model/model_parallel.hpp"
 #include "parallel/replica.hpp"
 #include "parallel/sharding/sharding.hpp"
 #include "state/job.hpp"
@@ -78,6 +79,20 @@ class DataParallel {
   /// Throws if the program is looking at whole weights.
   void require_none_summoned(std::string_view call);
 
+  /// Collective. Runs `work`, in which each stage adds its own part to a tied weight's gradient.
+  void add_stage_gradients(const std::function<void()>& work);
+
+  [[nodiscard]] Communicator& world() const { return *world_; }
+  /// Null if no model is divided along the pipeline or tensor axis.
+  [[nodiscard]] ModelParallel* model_parallel() const { return model_parallel_.get(); }
+  /// Null without that, or for a tensor of no model.
+  [[nodiscard]] std::shared_ptr<const Placement> placement_of(const at::Tensor& weight) const {
+    return model_parallel_ ? model_parallel_->placement_of(weight) : nullptr;
+  }
+  /// Throws if there is that.
+  void require_undivided(std::string_view call) const;
+
+  /// Those that hold the same stages and slices.
   [[nodiscard]] Communicator& ranks() const { return *ranks_; }
   /// Those whose gradients are averaged at present.
   [[nodiscard]] Communicator& gradient_ranks() const { return is_local_ ? *alone_ : *ranks_; }
@@ -88,12 +103,15 @@ class DataParallel {
 
  private:
   Replicas replicas();
+  void average_over_data(const std::function<void()>& backward, double loss_scale);
   std::shared_ptr<Replica> add(std::string_view call, const NamedTensors& weights,
                                const ModelTensors* model);
   /// Takes a model's weights away from optimizers that were prepared before it.
   Replicas release_from_optimizers(const ModelTensors& model);
 
+  std::shared_ptr<Communicator> world_;
   std::shared_ptr<Communicator> ranks_;
+  std::unique_ptr<ModelParallel> model_parallel_;
   std::shared_ptr<Communicator> alone_ = make_single_communicator();
   bool is_local_ = false;
   int buffer_source_ = 0;

@@ -41,7 +41,8 @@ ModelTensors tensors_of(const torch::nn::Module& module) {
           .buffers = [buffers = module.named_buffers().pairs()] { return buffers; },
           .modules = std::move(modules),
           .after_move =
-              [&module] { flatten_recurrent_weights(const_cast<torch::nn::Module&>(module)); }};
+              [&module] { flatten_recurrent_weights(const_cast<torch::nn::Module&>(module)); },
+          .module = &module};
 }
 
 ModelTensors tensors_of(const torch::jit::Module& module) {

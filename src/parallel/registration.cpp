@@ -100,21 +100,23 @@ struct Intake {
 }  // namespace
 
 DataParallel::DataParallel(const Job& job, const Settings& settings)
-    : ranks_(job.world),
+    : world_(job.world),
+      ranks_(job.data_ranks),
       device_(job.state.device),
       inspects_gradients_(settings.debug && !settings.scaler.enabled) {
   const auto traffic = reducer_settings(*ranks_, settings, device_);
   auto of_replicas = traffic;
   // Ranks would not launch buckets and gathers in one order, without which NCCL can deadlock.
-  if (job.shard_ranks && !device_.is_cpu()) of_replicas.overlap = false;
+  const bool divides = settings.model_parallel.divides();
+  if ((job.shard_ranks || divides) && !device_.is_cpu()) of_replicas.overlap = false;
+  if (divides) model_parallel_ = std::make_unique<ModelParallel>(job, settings.model_parallel);
   reducer_ = std::make_shared<GradientReducer>(ranks_, of_replicas);
   if (settings.amp_level == AmpLevel::O2) low_precision_ = dtype_of(settings.mixed_precision);
   if (settings.sharding.strategy != ShardingStrategy::NO_SHARD) {
     planner_.emplace(settings.sharding.units);
   }
   if (!job.shard_ranks) return;
-  sharding_ = std::make_unique<Sharding>(ranks_, job.shard_ranks, device_,
-                                         sharding_settings(job, settings, traffic));
+  sharding_ = std::make_unique<Sharding>(job, device_, sharding_settings(job, settings, traffic));
   if (job.replicate_ranks->size() == 1) return;
   shard_reducer_ = std::make_unique<GradientReducer>(
       job.replicate_ranks,
@@ -140,10 +142,13 @@ Replicas DataParallel::release_from_optimizers(const ModelTensors& model) {
 }
 
 std::shared_ptr<Replica> DataParallel::add_model(const ModelTensors& model) {
-  const Replicas optimizers = sharding_ ? release_from_optimizers(model) : Replicas();
+  const Replicas optimizers =
+      sharding_ || model_parallel_ ? release_from_optimizers(model) : Replicas();
+  const auto division = model_parallel_ ? model_parallel_->divide(model) : nullptr;
   auto replica = add("prepare(model)", model.parameters, &model);
+  replica->division = division;
   for (const auto& optimizer : optimizers) optimizer->owners.push_back(replica);
-  if (!low_precision_ && !sharding_ && !device_.is_cpu()) model.after_move();
+  if (!low_precision_ && !sharding_ && !model_parallel_ && !device_.is_cpu()) model.after_move();
   if (!low_precision_) return replica;
   const at::ScalarType dtype = *low_precision_;
   const auto lowerable = find_lowerable(model);
@@ -155,6 +160,16 @@ std::shared_ptr<Replica> DataParallel::add_model(const ModelTensors& model) {
 }
 
 std::shared_ptr<Replica> DataParallel::add_optimizer(const NamedTensors& weights) {
+  if (model_parallel_) {
+    std::vector<at::Tensor> loose;
+    std::string signature = "prepare(optimizer)";
+    for (const auto& [name, weight] : weights) {
+      signature +=
+          ", " + (placement_of(weight) ? "a model's" : describe(loose.emplace_back(weight)));
+    }
+    world_->require_same(signature, "Give the optimizer the same weights on all ranks.");
+    model_parallel_->adopt(loose);
+  }
   return add("prepare(optimizer)", weights, nullptr);
 }
 
@@ -166,6 +181,12 @@ std::shared_ptr<Replica> DataParallel::add(std::string_view call, const NamedTen
   for (const auto& owner : replicas()) {
     for (const Parameter* known : owner->all_parameters())
       owners[identity(known->original)] = owner;
+    if (!owner->division) continue;
+    for (const auto& [weight, placement] : owner->division->placements) owners[weight] = owner;
+  }
+  for (const auto& [name, weight] : weights) {
+    const auto placement = placement_of(weight);
+    if (placement && !placement->is_here()) owners.try_emplace(identity(weight), replica);
   }
   ShardPlan plan;
   if (planner_ && model != nullptr) {

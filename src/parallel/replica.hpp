@@ -13,6 +13,7 @@
 namespace accel::detail {
 
 struct Bucket;
+struct Division;
 class ShardedWeight;
 
 /// One of the program's weights, and its gradient's way through a reduction.
@@ -93,6 +94,9 @@ struct Replica {
   ModelTensors model;
   /// The sharded parameters, of which the ranks along the replicate axis hold the same part.
   std::shared_ptr<Replica> shards;
+  /// Null unless the model is divided along the pipeline or tensor axis. Weights on other stages
+  /// are only there.
+  std::shared_ptr<Division> division;
   /// Replicas that were first to register parameters of this one.
   std::vector<std::shared_ptr<Replica>> owners;
 };

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <deque>
 #include <unordered_map>
+#include <unordered_set>
 
 #include "base/report.hpp"
 #include "comm/operations.hpp"
@@ -34,6 +35,16 @@ at::Tensor exact_copy(DataParallel& engine, const Parameter& parameter) {
   if (!parameter.sharded) return parameter.exact_values().clone();
   return engine.sharding()->group().gather_whole(parameter.sharded->layout(),
                                                  parameter.sharded->current());
+}
+
+at::Tensor assemble_whole(Communicator& ranks, const Placement& placement,
+                          const at::Tensor& slice) {
+  auto whole = at::empty_strided(placement.sizes, placement.strides, placement.dtype);
+  placement.assemble(ranks,
+                     placement.is_here() ? flat_memory(slice, {.end = slice.numel()})
+                                         : at::empty({0}, placement.dtype),
+                     flat_memory(whole, {.end = whole.numel()}));
+  return whole;
 }
 
 // One weight, and perhaps its gradient, for as long as the program sees them whole.
@@ -159,6 +170,19 @@ torch::OrderedDict<std::string, at::Tensor> copy_state(DataParallel& engine,
   for (const Parameter* parameter : parameters) {
     copied[identity(parameter->original)] = exact_copy(engine, *parameter).cpu();
   }
+  if (ModelParallel* divided = engine.model_parallel()) {
+    engine.world().require_same(
+        fmt::format("get_state_dict(), {} weights", model.parameters.size()),
+        "Pass the same model on all ranks.");
+    divided->spread_buffers();
+    std::unordered_set<void*> assembled;
+    for (const auto& [name, weight] : model.parameters) {
+      const auto placement = divided->placement_of(weight);
+      if (!placement || !assembled.insert(identity(weight)).second) continue;
+      at::Tensor& copy = copied[identity(weight)];
+      copy = assemble_whole(divided->ranks(), *placement, copy.defined() ? copy : weight);
+    }
+  }
   torch::OrderedDict<std::string, at::Tensor> copies("Tensor");
   for (const auto& list : {model.parameters, model.buffers()}) {
     for (const auto& [name, tensor] : list) {
@@ -173,6 +197,7 @@ torch::OrderedDict<std::string, at::Tensor> copy_state(DataParallel& engine,
 
 void with_whole_weights(DataParallel& engine, const ModelTensors& model,
                         const std::function<void()>& work, bool with_gradients) {
+  engine.require_undivided("summon_full_params()");
   const auto parameters = parameters_of(engine, model);
   engine.ranks().require_same(fmt::format("summon_full_params(), {} weights{}", parameters.size(),
                                           with_gradients ? " with gradients" : ""),

@@ -29,7 +29,7 @@ void take_gpu(AcceleratorState& state, const Settings& settings) {
 }
 
 Job work_alone(const Settings& settings, bool on_gpus) {
-  choose_shard_size(settings.sharding, {0});
+  choose_mesh(settings.sharding, settings.model_parallel, {0});
   Job job;
   job.world = make_single_communicator();
   if (on_gpus) take_gpu(job.state, settings);
@@ -44,16 +44,17 @@ Job work_together(const Settings& settings, const Environment& environment,
       fmt::format("Accelerator(), on {} with {}", on_gpus ? "GPUs" : "CPUs", settings.description),
       "Give all ranks the same options and kind of device.");
   const auto hosts = ranks.all_gather_number(ranks.host());
-  const int shards = choose_shard_size(settings.sharding, hosts);
+  const Mesh mesh(choose_mesh(settings.sharding, settings.model_parallel, hosts), ranks.rank(),
+                  ranks.size());
   const auto replicated = on_gpus ? DistributedType::MULTI_GPU : DistributedType::MULTI_CPU;
   Job job;
   job.host = ranks.host();
-  job.state.distributed_type = shards > 1 ? DistributedType::FSDP : replicated;
+  job.state.distributed_type = mesh.size(Axis::Shard) > 1 ? DistributedType::FSDP : replicated;
   job.state.num_processes = ranks.size();
   job.state.process_index = ranks.rank();
   job.state.local_process_index =
       static_cast<int>(std::count(hosts.begin(), hosts.begin() + ranks.rank(), ranks.host()));
-  job.state.mesh = Mesh({1, ranks.size() / shards, shards, 1}, ranks.rank(), ranks.size());
+  job.state.mesh = mesh;
   share_cores(static_cast<int>(std::ranges::count(hosts, ranks.host())), environment);
 
   job.world = settings.transport == Transport::Mpi
@@ -73,6 +74,27 @@ Job work_together(const Settings& settings, const Environment& environment,
 
 }  // namespace
 
+std::shared_ptr<Communicator> split_along(const Job& job, std::initializer_list<Axis> axes) {
+  const Mesh& mesh = job.state.mesh;
+  int color = 0;
+  int members = 1;
+  for (const Axis axis : {Axis::Pipeline, Axis::Replicate, Axis::Shard, Axis::Tensor}) {
+    if (std::ranges::count(axes, axis) > 0) {
+      members *= mesh.size(axis);
+    } else {
+      color = (color * mesh.size(axis)) + mesh.coordinate(axis);
+    }
+  }
+  return members == 1 ? make_single_communicator() : job.world->split(color);
+}
+
+Mesh mesh_of(const Mesh& own, int rank) {
+  using enum Axis;
+  return {{own.size(Pipeline), own.size(Replicate), own.size(Shard), own.size(Tensor)},
+          rank,
+          own.size(Pipeline) * own.data_size() * own.size(Tensor)};
+}
+
 Job join_job(const Settings& settings, const Environment& environment,
              std::optional<int> lent_communicator) {
   set_reporting_rank(std::nullopt);
@@ -84,13 +106,21 @@ Job join_job(const Settings& settings, const Environment& environment,
   const Mesh& mesh = job.state.mesh;
   job.shard_device = settings.sharding.offloads ? c10::kCPU : job.state.device;
   if (mesh.size(Axis::Shard) > 1 || job.shard_device != job.state.device) {
-    const auto neighbours = [&](Axis along, Axis other) {
-      return mesh.size(along) == 1 ? make_single_communicator()
-                                   : job.world->split(mesh.coordinate(other));
-    };
-    job.shard_ranks = neighbours(Axis::Shard, Axis::Replicate);
-    job.replicate_ranks = neighbours(Axis::Replicate, Axis::Shard);
+    job.shard_ranks = split_along(job, {Axis::Shard});
+    job.replicate_ranks = split_along(job, {Axis::Replicate});
   }
+  // Calls that differ are found at once only if they are made on one communicator.
+  const auto group = [&](std::initializer_list<Axis> axes) {
+    int members = 1;
+    for (const Axis axis : axes) members *= mesh.size(axis);
+    return members == job.world->size() ? job.world : split_along(job, axes);
+  };
+  job.data_ranks = group({Axis::Replicate, Axis::Shard});
+  job.pipeline_ranks = group({Axis::Pipeline});
+  job.tensor_ranks = group({Axis::Tensor});
+  job.model_ranks = mesh.size(Axis::Pipeline) == 1 ? job.tensor_ranks : job.pipeline_ranks;
+  if (mesh.size(Axis::Pipeline) > 1 && mesh.size(Axis::Tensor) > 1)
+    job.model_ranks = group({Axis::Pipeline, Axis::Tensor});
   job.state.mixed_precision = settings.mixed_precision;
   job.state.backend = job.world->transport();
   return job;

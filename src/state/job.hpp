@@ -19,11 +19,23 @@ struct Job {
   /// Where shards are kept: the device, or under offloading host memory.
   c10::Device shard_device = c10::kCPU;
   std::shared_ptr<Communicator> world;
-  /// This rank's neighbours along each axis. Both are null unless weights are kept as shards: the
-  /// shard axis is longer than 1, or they are offloaded.
+  /// The ranks that read other data and hold the same stages and slices, and those that read the
+  /// same and hold others. One that spans the job is `world` itself.
+  std::shared_ptr<Communicator> data_ranks;
+  std::shared_ptr<Communicator> model_ranks;
+  std::shared_ptr<Communicator> pipeline_ranks;
+  std::shared_ptr<Communicator> tensor_ranks;
+  /// This rank's neighbours along the other two axes. Both are null unless weights are kept as
+  /// shards: the shard axis is longer than 1, or they are offloaded.
   std::shared_ptr<Communicator> shard_ranks;
   std::shared_ptr<Communicator> replicate_ranks;
 };
+
+/// Collective. A new group of the ranks that differ from this one only along `axes`.
+std::shared_ptr<Communicator> split_along(const Job& job, std::initializer_list<Axis> axes);
+
+/// Another rank's place in the mesh.
+Mesh mesh_of(const Mesh& own, int rank);
 
 /// Chooses the device and connects to the other ranks. Throws if there should be others and they
 /// cannot be reached. A process on its own does not start MPI.

@@ -113,8 +113,9 @@ void MlflowApi::upload(const MlflowRun& run, const std::string& path, std::strin
   if (run.artifact_target.empty()) {
     throw Rejected(labelled("the server takes no files. Start it with --serve-artifacts."));
   }
-  answer_in(http_->request("PUT", run.artifact_target + '/' + percent_encoded(path), bytes,
-                           "application/octet-stream"));
+  const HttpReply reply = http_->request("PUT", run.artifact_target + '/' + percent_encoded(path),
+                                         bytes, "application/octet-stream");
+  if (reply.status != 200) answer_in(reply);
 }
 
 void MlflowApi::set_status(const MlflowRun& run, std::string_view status) {

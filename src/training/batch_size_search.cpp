@@ -64,6 +64,7 @@ bool attempt(Communicator& ranks, const std::function<void()>& work) {
 
 int64_t search_batch_size(TrainingStep& step, const std::function<void(int64_t)>& work,
                           int64_t first) {
+  step.engine().require_undivided("find_executable_batch_size()");
   Communicator& ranks = step.engine().ranks();
   ranks.require_same(fmt::format("find_executable_batch_size(), from {}", first),
                      "Start from the same size on all ranks.");

@@ -42,7 +42,7 @@ std::vector<at::Tensor> gradients_of(const std::vector<at::Tensor>& weights) {
 }
 
 GradientSet::GradientSet(DataParallel& engine, const std::vector<at::Tensor>& weights)
-    : engine_(engine) {
+    : engine_(engine), weights_(weights) {
   const auto hidden = engine.hide_placeholders();
   whole_ = gradients_of(weights);
   if (engine.sharding() == nullptr) return;
@@ -63,6 +63,23 @@ at::Tensor GradientSet::local_norm(double order) const {
 }
 
 at::Tensor GradientSet::norm(double order) const {
+  const ModelParallel* divided = engine_.model_parallel();
+  if (divided == nullptr) return undivided_norm(order);
+  std::vector<at::Tensor> counted;
+  auto dtype = at::kFloat;
+  for (const at::Tensor& weight : weights_) {
+    dtype = c10::promoteTypes(dtype, c10::toRealValueType(weight.scalar_type()));
+    if (divided->counts(weight)) counted.push_back(weight);
+  }
+  const auto own = GradientSet(engine_, counted).undivided_norm(order).to(dtype);
+  divided->ranks().require_same(
+      fmt::format("clip_grad_norm_(), of order {}, over {} weights", order, weights_.size()));
+  const auto all = at::empty({divided->ranks().size()}, own.options());
+  divided->ranks().all_gather(all, own);
+  return at::linalg_vector_norm(all, order);
+}
+
+at::Tensor GradientSet::undivided_norm(double order) const {
   const c10::Device device = engine_.device();
   if (!shard_dtype_) return norm_of(whole_, order, device);
   engine_.ranks().require_same(fmt::format("clip_grad_norm_(), of order {}", order));

@@ -19,14 +19,18 @@ class GradientSet {
 
   /// The norm of what this rank holds, as a scalar tensor.
   [[nodiscard]] at::Tensor local_norm(double order) const;
-  /// The norm with each element counted once. Collective if some weight is sharded.
+  /// The norm with each element counted once. Collective if some weight is sharded or divided.
   [[nodiscard]] at::Tensor norm(double order) const;
 
   void clip_to_norm(const at::Tensor& norm, double limit) const;
   void clip_to_value(double limit) const;
 
  private:
+  /// The same for a model that is divided along neither the pipeline nor the tensor axis.
+  [[nodiscard]] at::Tensor undivided_norm(double order) const;
+
   DataParallel& engine_;
+  std::vector<at::Tensor> weights_;
   std::vector<at::Tensor> whole_;
   std::vector<at::Tensor> shards_;
   /// The widest dtype of a sharded weight, which all ranks know even if their parts are empty.

@@ -14,7 +14,7 @@ std::map<int, std::string> gather_names(Communicator& ranks, const Parameter* ow
   std::map<int, std::string> names;
   const auto all = ranks.all_gather_bytes(own != nullptr ? own->name : "");
   for (int rank = 0; rank < ranks.size(); ++rank) {
-    if (!all[rank].empty()) names[rank] = all[rank];
+    if (!all[rank].empty()) names[ranks.membership().job_ranks[rank]] = all[rank];
   }
   return names;
 }
@@ -76,7 +76,8 @@ void require_identical_replicas(DataParallel& engine) {
           "the weight {} differs between rank {} and rank {}. The program has written to it on "
           "some "
           "ranks only, or has changed their optimizers or gradients in different ways.",
-          parameters[index]->name, rank % shards, rank);
+          parameters[index]->name, ranks.membership().job_ranks[rank % shards],
+          ranks.membership().job_ranks[rank]);
     }
   }
 }

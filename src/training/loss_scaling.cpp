@@ -64,8 +64,11 @@ void LossScaling::restore(const State& state) {
 
 bool LossScaling::judge(DataParallel& engine, std::span<const at::Tensor> weights) {
   if (!settings_.enabled) return true;
-  const bool overflowed =
-      std::ranges::any_of(engine.parameters_of(weights), &Parameter::overflowed);
+  bool overflowed = std::ranges::any_of(engine.parameters_of(weights), &Parameter::overflowed);
+  if (const ModelParallel* divided = engine.model_parallel()) {
+    divided->ranks().require_same("the scaler's verdict");
+    overflowed = divided->ranks().all_reduce_number(overflowed ? 1 : 0, ReduceOp::Max) > 0;
+  }
   was_refused_ = was_refused_ || overflowed;
   scaler_ = at_reduction_;
   if (settings_.dynamic) update(was_refused_);

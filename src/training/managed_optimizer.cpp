@@ -46,7 +46,7 @@ ManagedOptimizer::ManagedOptimizer(torch::optim::Optimizer& optimizer,
                                    const std::shared_ptr<TrainingStep>& step)
     : optimizer_(optimizer), step_(step), serial_(step->make_serial()) {
   register_weights(*step);
-  step->engine().ranks().require_same("prepare(optimizer), " + summarize(optimizer),
+  step->engine().world().require_same("prepare(optimizer), " + summarize(optimizer),
                                       "Give the optimizer the same options on all ranks.");
   step->engine().require_none_summoned("prepare(optimizer)");
   move_state_to_weights(optimizer_, step->engine());
@@ -92,9 +92,11 @@ std::vector<double> ManagedOptimizer::rates() const {
 }
 
 void ManagedOptimizer::require_same_rates(TrainingStep& step) const {
-  step.engine().gradient_ranks().require_same(
-      fmt::format("optimizer.step(), with the learning rate {}", fmt::join(rates(), " ")),
-      "Prepare the scheduler, and step it on all ranks.");
+  const DataParallel& engine = step.engine();
+  (engine.is_local() ? engine.gradient_ranks() : engine.world())
+      .require_same(
+          fmt::format("optimizer.step(), with the learning rate {}", fmt::join(rates(), " ")),
+          "Prepare the scheduler, and step it on all ranks.");
 }
 
 void ManagedOptimizer::clip(TrainingStep& step) const {
@@ -186,6 +188,7 @@ at::Tensor ManagedOptimizer::step(const torch::optim::Optimizer::LossClosure& cl
     update(*step);
     return loss;
   }
+  step->engine().require_undivided("an optimizer that evaluates its closure itself");
   const OnMasters refuses_shards(optimizer_, step->engine());
   const Settings& settings = step->settings();
   if (settings.scaler.enabled || settings.amp_level == AmpLevel::O2 || step->local_steps() > 0) {

@@ -59,7 +59,7 @@ bool ManagedScheduler::take_turn() {
 }
 
 double ManagedScheduler::mean_over_ranks(double metric) {
-  Communicator& ranks = lock_step(step_)->engine().ranks();
+  Communicator& ranks = lock_step(step_)->engine().world();
   ranks.require_same("scheduler.step(metric)");
   return ranks.all_reduce_number(metric, ReduceOp::Mean);
 }

@@ -31,8 +31,10 @@ struct PartialState final : torch::optim::OptimizerCloneableParamState<PartialSt
 void require_element_wise(Optimizer& optimizer) {
   if (is_element_wise(optimizer)) return;
   fail(
-      "{} cannot train sharded weights, because it is not known to treat each element alone. Use "
-      "SGD, Adam, AdamW, Adagrad or RMSprop, or NO_SHARD. An optimizer of your own that does can "
+      "{} cannot train sharded or divided weights, because it is not known to treat each element "
+      "alone. Use "
+      "SGD, Adam, AdamW, Adagrad or RMSprop, or NO_SHARD and a tp_size of 1. An optimizer of your "
+      "own that does can "
       "also derive from accel::ElementWiseOptimizer.",
       c10::demangle(typeid(optimizer).name()));
 }
@@ -46,6 +48,24 @@ void fit_state(Optimizer& optimizer, const Parameter& parameter, const at::Tenso
       *tensor = parameter.sharded->layout().part_of(*tensor).clone();
     }
     *tensor = tensor->to(replacement.device(), replacement.scalar_type());
+  }
+}
+
+// Likewise from a whole weight to this rank's slice of it.
+void fit_to_placements(Optimizer& optimizer, const DataParallel& engine) {
+  for (const auto& group : optimizer.param_groups()) {
+    for (const at::Tensor& weight : group.params()) {
+      const auto placement = engine.placement_of(weight);
+      if (placement && !placement->is_here()) optimizer.state().erase(identity(weight));
+      if (!placement || !placement->cut_dim) continue;
+      require_element_wise(optimizer);
+      const auto state = optimizer.state().find(identity(weight));
+      if (state == optimizer.state().end()) continue;
+      for (at::Tensor* tensor : tensors_in(*state->second)) {
+        if (tensor->sizes() == placement->sizes)
+          *tensor = placement->slice_of(*tensor).to(weight.device());
+      }
+    }
   }
 }
 
@@ -70,13 +90,15 @@ void move_state_to_weights(Optimizer& optimizer, DataParallel& engine) {
   }
 }
 
-OnMasters::OnMasters(Optimizer& optimizer, DataParallel& engine) : optimizer_(optimizer) {
+OnMasters::OnMasters(Optimizer& optimizer, DataParallel& engine)
+    : optimizer_(optimizer), is_divided_(engine.model_parallel() != nullptr) {
+  if (is_divided_) fit_to_placements(optimizer, engine);
   std::unordered_map<void*, Parameter*> replaced;
   for (Parameter* parameter : engine.parameters()) {
     if (parameter->master || parameter->sharded)
       replaced[identity(parameter->original)] = parameter;
   }
-  if (replaced.empty()) return;
+  if (replaced.empty() && !is_divided_) return;
   // All that can throw comes before the first swap.
   for (auto& group : optimizer.param_groups()) {
     for (at::Tensor& weight : group.params()) {
@@ -104,7 +126,7 @@ OnMasters::~OnMasters() {
     if (parameter->master) replacement.mutable_grad().reset();
     *place = parameter->original;
   }
-  if (has_shards_ && !optimizer_.state().empty()) {
+  if (is_partial() && !optimizer_.state().empty()) {
     optimizer_.state()[PartialState::key()] = std::make_unique<PartialState>();
   }
 }

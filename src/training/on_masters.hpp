@@ -20,6 +20,8 @@ class OnMasters {
   ~OnMasters();
 
   [[nodiscard]] bool has_shards() const { return has_shards_; }
+  /// Whether other ranks hold the rest of its state: it has shards, or the model is divided.
+  [[nodiscard]] bool is_partial() const { return has_shards_ || is_divided_; }
 
  private:
   struct Swap {
@@ -31,6 +33,7 @@ class OnMasters {
   torch::optim::Optimizer& optimizer_;
   std::vector<Swap> swaps_;
   bool has_shards_ = false;
+  bool is_divided_ = false;
 };
 
 /// For state that was made before `prepare` moved or sharded the weights. Throws as `OnMasters`.

@@ -14,7 +14,7 @@ TrainingStep::TrainingStep(const Job& job, const Settings& settings)
       engine_(job, settings),
       window_(settings.gradient_accumulation_steps),
       scaling_(settings.scaler),
-      batch_group_(std::make_shared<BatchGroup>(BatchGroup{.ranks = job.world})) {
+      batch_group_(std::make_shared<BatchGroup>(BatchGroup{.ranks = job.data_ranks})) {
   engine_.reducer().set_hook(make_comm_hook(settings, compression_));
 }
 
@@ -104,6 +104,33 @@ void TrainingStep::backward(const at::Tensor& loss, std::optional<double> weight
     fail("backward() needs a loss with one element, but was given {}. Take its mean.",
          describe(loss));
   }
+  weight = admit_backward(weight);
+  const auto hidden = engine_.hide_placeholders();
+  warn_if_no_region_is_marked();
+  const auto plain = suspend_autocast(engine_.device().type());
+  const double factor = open_backward(weight);
+  const auto run = [&] { run_backward(loss, factor, retain_graph); };
+  if (window_.closes() && no_sync_depth_ == 0) return reduce(run);
+  run_part(run);
+}
+
+void TrainingStep::backward_in_parts(std::optional<double> weight,
+                                     const std::function<void(double)>& work) {
+  weight = admit_backward(weight);
+  const auto hidden = engine_.hide_placeholders();
+  const double factor = open_backward(weight);
+  engine_.add_stage_gradients([&] { work(factor); });
+  warn_if_no_region_is_marked();
+  if (window_.closes() && no_sync_depth_ == 0) reduce([] {});
+}
+
+void TrainingStep::run_part(const std::function<void()>& backward) {
+  const auto plain = suspend_autocast(engine_.device().type());
+  owes_reduction_ = true;
+  engine_.accumulate_gradients(backward, /*may_send=*/no_sync_depth_ == 0);
+}
+
+std::optional<double> TrainingStep::admit_backward(std::optional<double> weight) {
   if (weight && no_sync_depth_ > 0 && (!in_micro_batch_ || window_.closes())) {
     fail("backward() cannot weigh a loss across ranks under no_sync(). Use accumulate() instead.");
   }
@@ -116,20 +143,25 @@ void TrainingStep::backward(const at::Tensor& loss, std::optional<double> weight
                 return !window_.is_open() && !parameter.original.grad().defined();
               })});
   }
-  const auto hidden = engine_.hide_placeholders();
-  if (!in_micro_batch_) begin_lone_micro_batch();
+  return weight;
+}
+
+void TrainingStep::warn_if_no_region_is_marked() {
   if (settings_.activation_checkpointing == true && !has_marked_region_) {
     about_regions_(
         "activation_checkpointing is on, but the model marks no region to recompute. In its "
         "forward(), replace `x = block(x)` by `x = accel::checkpoint(block, x)`.");
   }
+}
+
+double TrainingStep::open_backward(std::optional<double> weight) {
+  if (!in_micro_batch_) begin_lone_micro_batch();
   // A rank that is still in forward joins exchanges, but has not got its window ready for the
   // gradients that they would bring.
   const bool sends = no_sync_depth_ == 0 && (window_.closes() || engine_.mixes_early());
   if (sends && engine_.sharding() != nullptr) engine_.ranks().require_same("backward()");
   restart_segments();
   awaits_update_ = true;
-  const auto plain = suspend_autocast(engine_.device().type());
 
   const bool was_open = window_.is_open();
   const bool was_closed = window_.is_closed();
@@ -137,10 +169,7 @@ void TrainingStep::backward(const at::Tensor& loss, std::optional<double> weight
   scaling_.scale(engine_);
   apply(factors, was_open, was_closed);
   last_loss_factor_ = factors.loss;
-  const auto run = [&] { run_backward(loss, factors.loss * scaling_.factor(), retain_graph); };
-  if (window_.closes() && no_sync_depth_ == 0) return reduce(run);
-  owes_reduction_ = true;
-  engine_.accumulate_gradients(run, /*may_send=*/no_sync_depth_ == 0);
+  return factors.loss * scaling_.factor();
 }
 
 void TrainingStep::begin_lone_micro_batch() {

@@ -85,6 +85,12 @@ class TrainingStep {
 
   void backward(const at::Tensor& loss, std::optional<double> weight, bool retain_graph);
 
+  /// As `backward`, for a loss whose backward comes in parts. `work` gets the loss's factor, and
+  /// runs each part through `run_part`.
+  void backward_in_parts(std::optional<double> weight, const std::function<void(double)>& work);
+  void run_part(const std::function<void()>& backward);
+  void run_backward(const at::Tensor& loss, double factor, bool retain_graph);
+
   /// Reduces what `backward` has not: gradients made under `no_sync`, by a plain `loss.backward()`
   /// or by assignment. The window must be due to close.
   void finish_gradients();
@@ -105,7 +111,11 @@ class TrainingStep {
  private:
   [[nodiscard]] Window::Ranks exchanges();
   void begin_lone_micro_batch();
-  void run_backward(const at::Tensor& loss, double factor, bool retain_graph);
+  /// Returns the weight to go on with.
+  std::optional<double> admit_backward(std::optional<double> weight);
+  /// Returns what the loss is multiplied by.
+  double open_backward(std::optional<double> weight);
+  void warn_if_no_region_is_marked();
   void apply(const Window::Factors& factors, bool was_open, bool was_closed);
   void reduce(const std::function<void()>& backward);
 

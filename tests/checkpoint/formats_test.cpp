@@ -42,7 +42,7 @@ class Formats : public FileTest {
     return refuses([&] { detail::read_weights(detail::FolderView(temp_dir()), name); }, fragments);
   }
 
-  detail::Snapshot snapshot{nullptr};
+  detail::Snapshot snapshot;
 };
 
 TEST_F(Formats, APickleRunsNothingAndCannotExhaustTheReader) {

@@ -112,7 +112,7 @@ TEST_F(Resolving, TranslatesHowFsdpWraps) {
 TEST(Settings, ChooseTheShardAxisOrSayWhyNoneFits) {
   using enum ShardingStrategy;
   const auto size = [](const Options& options, const Numbers& hosts = {0, 0, 0, 3, 3, 3}) {
-    return detail::choose_shard_size(detail::resolve_settings(options, {}).sharding, hosts);
+    return detail::choose_mesh(detail::resolve_settings(options, {}).sharding, {}, hosts)[2];
   };
   EXPECT_EQ(size({}), 1);
   EXPECT_EQ(size({.sharding_strategy = SHARD_OPTIMIZER}), 6);
@@ -180,6 +180,16 @@ TEST_F(Resolving, TranslatesAPaddleStrategyWithPaddlesDefaults) {
                      {"pp_size", "2"},
                      {"bucket_cap_mb", "32"},
                      {"overlap_communication", "true"}}));
+  EXPECT_TRUE(shows(show(R"(strategy:
+  pipeline: {enable: true, pp_degree: 2, vpp_degree: 3, schedule_mode: VPP, accumulate_steps: 8}
+  mp_optimization: {replace_with_c_embedding: false, replace_with_parallel_cross_entropy: false}
+  sp_optimization: {enable: true})"),
+                    {{"vpp_size", "3"},
+                     {"pipeline_schedule", "VPP"},
+                     {"num_micro_batches", "8"},
+                     {"vocab_parallel_embedding", "false"},
+                     {"vocab_parallel_loss", "false"},
+                     {"sequence_parallel", "true"}}));
   write("paddle.json", R"({"seed": "None", "gradient_merge": {"enable": true, "k_steps": 4}})");
   EXPECT_TRUE(shows(show("gradient_accumulation_steps: 2", {"--strategy_file", "paddle.json"}),
                     {{"gradient_accumulation_steps", "4"}, {"seed", "null"}}));

@@ -89,6 +89,7 @@ TEST_F(Viewers, MlflowGetsWhatWasLoggedBeforeItStartedAndContinuesTheRun) {
   });
   EXPECT_TRUE(contains(errors, {"will try again", "has caught up", "rejects params attempt",
                                 "rejects metrics ../refused"}));
+  EXPECT_FALSE(contains(errors, {"could not"})) << errors;
   EXPECT_TRUE(script_passes("mlflow"));
 }
 #endif

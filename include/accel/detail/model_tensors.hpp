@@ -38,6 +38,8 @@ struct ModelTensors {
   std::vector<ModuleName> modules;
   /// What `Module::to` does besides moving tensors.
   std::function<void()> after_move = [] {};
+  /// Null for TorchScript.
+  const torch::nn::Module* module = nullptr;
 };
 
 ModelTensors tensors_of(const torch::nn::Module& module);

@@ -134,7 +134,18 @@ void add_parts(std::map<std::string, std::shared_ptr<StoredTensor>>& wholes, con
         begin > whole.elements || width == 0 || entry.bytes.size() % width != 0) {
       throw Malformed("its part of {} does not fit the whole", printable(name));
     }
-    whole.add({file, entry.bytes.begin, {begin, begin + (entry.bytes.size() / width)}});
+    const Json one{{"begin", static_cast<uint64_t>(begin)},
+                   {"count", static_cast<uint64_t>(entry.bytes.size() / width)}};
+    Range left = entry.bytes;
+    for (const Json& run :
+         part.contains("runs") ? member(part, "runs", Json::value_t::array) : Json::array({one})) {
+      const int64_t first = count_in(run, "begin");
+      const int64_t count = count_in(run, "count");
+      if (first > whole.elements || count > left.size() / width)
+        throw Malformed("the runs of {} do not fit", printable(name));
+      whole.add({file, left.begin, {first, first + count}});
+      left.begin += count * width;
+    }
   }
 }
 
@@ -169,7 +180,12 @@ void write_parts(std::span<const TensorPart> parts, const Sink& sink) {
     described[part.names.front()] = {{"dtype", part.values->type.name},
                                      {"shape", part.shape},
                                      {"strides", part.strides},
-                                     {"begin", part.begin}};
+                                     {"begin", part.runs.empty() ? 0 : part.runs[0].begin}};
+    for (const Range run : part.runs) {
+      if (part.runs.size() > 1)
+        described[part.names.front()]["runs"].push_back(
+            {{"begin", run.begin}, {"count", run.size()}});
+    }
   }
   write(std::move(tensors), {{parts_key, render_json(described)}}, sink);
 }

@@ -13,13 +13,13 @@ StoredTensors read_safetensors(const std::shared_ptr<const InputFile>& file);
 void write_safetensors(const NamedBytes& tensors, const Sink& sink);
 void require_safetensors_types(const NamedBytes& tensors);
 
-/// A stretch of a dense tensor's memory, as a vector.
+/// Stretches of a dense tensor's memory, one after the other in a vector.
 struct TensorPart {
   /// The first is its entry, and the others are tied to it.
   std::vector<std::string> names;
   Shape shape;
   Shape strides;
-  int64_t begin = 0;
+  std::vector<Range> runs;
   std::shared_ptr<const TensorBytes> values;
 };
 

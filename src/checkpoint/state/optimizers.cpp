@@ -1,5 +1,7 @@
 #include "checkpoint/state/optimizers.hpp"
 
+#include <accel/detail/codec.hpp>
+
 #include <ATen/Functions.h>
 #include <torch/optim.h>
 
@@ -71,7 +73,7 @@ Datum describe_state(OptimizerParamState& state, const LiveTensor& weight, Snaps
   }
   for (const auto& [name, tensor] : fields.tensors) {
     if (!tensor->defined()) continue;
-    auto held = snapshot.hold(*tensor, weight.layout());
+    auto held = snapshot.hold(*tensor, weight.layout(), weight.placement);
     if (apart != nullptr) apart->emplace_back(apart_name(name, weight.names[0]), held);
     described.add(name, apart != nullptr ? Datum() : Datum(held));
   }
@@ -151,6 +153,7 @@ std::unordered_map<void*, std::pair<size_t, LiveTensor>> weights_of(
       auto& [owner, live] =
           known.try_emplace(identity(weight), model, LiveTensor{{}, weight}).first->second;
       if (owner == model) live.names.push_back(name);
+      live.placement = engine.placement_of(weight);
     }
   }
   for (Parameter* parameter : engine.parameters()) {
@@ -190,8 +193,44 @@ OptimizerWeights::OptimizerWeights(Optimizer& optimizer, std::span<const ModelTe
 
 bool has_known_state(const Optimizer& optimizer) { return make_state(optimizer) != nullptr; }
 
-Datum describe_optimizer(Optimizer& optimizer, const OptimizerWeights& weights, Snapshot& snapshot,
-                         NamedBytes* apart) {
+ForeignStates outline_foreign_states(Optimizer& optimizer, const DataParallel& engine) {
+  ForeignStates foreign;
+  if (engine.model_parallel() == nullptr || !has_known_state(optimizer)) return foreign;
+  // By the weight's place in the optimizer: its step, and the names of its tensors.
+  using Outlines = std::map<int64_t, std::tuple<int64_t, std::vector<std::string>>>;
+  Outlines own;
+  std::vector<at::Tensor> weights;
+  for (const auto& group : optimizer.param_groups()) {
+    for (const at::Tensor& weight : group.params()) {
+      const auto state = optimizer.state().find(identity(weights.emplace_back(weight)));
+      if (state == optimizer.state().end()) continue;
+      const StateFields fields = fields_of(*state->second);
+      auto& [step, names] = own[std::ssize(weights) - 1];
+      step = fields.step != nullptr ? *fields.step : 0;
+      for (const auto& [name, tensor] : fields.tensors) {
+        if (tensor->defined()) names.emplace_back(name);
+      }
+    }
+  }
+  const auto all = engine.model_parallel()->pipeline_ranks().all_gather_bytes(encode(own));
+  for (int rank = 0; rank < std::ssize(all); ++rank) {
+    for (const auto& [place, outline] : decode<Outlines>(all[rank])) {
+      const auto placement = engine.placement_of(weights.at(place));
+      if (!placement || placement->is_here() || !placement->is_on(rank)) continue;
+      const auto& state = foreign[identity(weights[place])] = make_state(optimizer);
+      const StateFields fields = fields_of(*state);
+      if (fields.step != nullptr) *fields.step = std::get<0>(outline);
+      for (const auto& [name, tensor] : fields.tensors) {
+        if (std::ranges::count(std::get<1>(outline), name) > 0)
+          *tensor = at::empty({0}, placement->dtype);
+      }
+    }
+  }
+  return foreign;
+}
+
+Datum describe_optimizer(Optimizer& optimizer, const OptimizerWeights& weights,
+                         const ForeignStates& foreign, Snapshot& snapshot, NamedBytes* apart) {
   Datum states = Datum::dict();
   Datum groups = Datum::list();
   std::unordered_map<void*, int64_t> keys;
@@ -203,9 +242,12 @@ Datum describe_optimizer(Optimizer& optimizer, const OptimizerWeights& weights, 
       if (!is_new) continue;
       own_keys.add(key->second);
       names.add(weight.names[0]);
-      const auto state = optimizer.state().find(identity(weight.tensor));
-      if (state == optimizer.state().end()) continue;
-      states.add(key->second, describe_state(*state->second, weight, snapshot, apart));
+      OptimizerParamState* state = nullptr;
+      void* const own = identity(weight.tensor);
+      if (foreign.contains(own)) state = foreign.at(own).get();
+      if (optimizer.state().count(own) > 0) state = optimizer.state().at(own).get();
+      if (state != nullptr)
+        states.add(key->second, describe_state(*state, weight, snapshot, apart));
     }
     Datum group = describe_options(optimizer.param_groups()[index].options());
     group.add("params", std::move(own_keys));
@@ -257,7 +299,7 @@ void OptimizerLoad::add_entry(const LiveTensor& weight, const std::string& name,
     const auto outside = apart.find(apart_name(field, name));
     if (inside == nullptr && outside == apart.end()) continue;
     const auto stored = inside != nullptr ? inside->stored() : outside->second;
-    if (differences.compare(apart_name(field, name), *stored, weight.tensor))
+    if (differences.compare(apart_name(field, name), *stored, weight))
       entry.tensors[field] = stored;
   }
   // Older versions of Python's SGD keep None without momentum.
@@ -267,13 +309,13 @@ void OptimizerLoad::add_entry(const LiveTensor& weight, const std::string& name,
       differences.keys.missing_keys.push_back(apart_name(field, name));
     }
   }
-  entries_.push_back(std::move(entry));
+  if (weight.is_here()) entries_.push_back(std::move(entry));
 }
 
 void OptimizerLoad::require_present(const StoredCheckpoint& checkpoint) const {
   for (const Entry& entry : entries_) {
     for (const auto& [field, stored] : entry.tensors) {
-      checkpoint.require_elements(*stored, entry.weight.part(), entry.weight.order());
+      entry.weight.require_in(checkpoint, *stored);
     }
   }
 }
@@ -296,11 +338,10 @@ void OptimizerLoad::apply() const {
     for (const auto& [field, tensor] : fields.tensors) {
       if (!tensors.contains(field)) continue;
       *tensor = weight.layout() != nullptr
-                    ? at::empty({weight.part().size()}, options)
+                    ? at::empty({weight.layout()->part.size()}, options)
                     : at::empty_strided(weight.tensor.sizes(), weight.order(), options);
 
-      read_into(flat_memory(*tensor, {.end = tensor->numel()}), *tensors.at(field), weight.part(),
-                weight.order());
+      weight.read(*tensor, *tensors.at(field));
     }
     optimizer_->state()[identity(weight.tensor)] = std::move(state);
   }

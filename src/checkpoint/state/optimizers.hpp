@@ -26,9 +26,15 @@ struct OptimizerWeights {
 /// `save()`.
 bool has_known_state(const torch::optim::Optimizer& optimizer);
 
+/// Collective along the pipeline axis. For the weights on other stages: state of the form that they
+/// have there, without values.
+using ForeignStates = std::unordered_map<void*, std::unique_ptr<torch::optim::OptimizerParamState>>;
+ForeignStates outline_foreign_states(torch::optim::Optimizer& optimizer,
+                                     const DataParallel& engine);
+
 /// With `apart`, the tensors that have a weight's shape go there, and not into the result.
 Datum describe_optimizer(torch::optim::Optimizer& optimizer, const OptimizerWeights& weights,
-                         Snapshot& snapshot, NamedBytes* apart);
+                         const ForeignStates& foreign, Snapshot& snapshot, NamedBytes* apart);
 
 /// Changes nothing until it is applied.
 class OptimizerLoad {

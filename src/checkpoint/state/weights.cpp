@@ -47,15 +47,32 @@ const ShardLayout* LiveTensor::layout() const {
 }
 
 at::Tensor LiveTensor::exact() const {
+  if (!is_here()) return at::empty({0}, placement->dtype);
   if (parameter == nullptr) return tensor.detach();
   return parameter->sharded ? untracked(parameter->sharded->current()) : parameter->exact_values();
 }
 
-Range LiveTensor::part() const {
-  return layout() != nullptr ? layout()->part : Range{.end = tensor.numel()};
+std::vector<Range> LiveTensor::runs() const {
+  const Range part =
+      layout() != nullptr ? layout()->part : Range{.end = is_here() ? tensor.numel() : 0};
+  return placement ? placement->runs(placement->tensor_rank, part) : std::vector{part};
+}
+
+void LiveTensor::require_in(const StoredCheckpoint& checkpoint, const StoredTensor& stored) const {
+  for (const Range run : runs()) checkpoint.require_elements(stored, run, order());
+}
+
+void LiveTensor::read(const at::Tensor& target, const StoredTensor& stored) const {
+  const Shape strides = placement || layout() != nullptr ? order() : target.strides().vec();
+  Range place;
+  for (const Range run : runs()) {
+    place = {.begin = place.end, .end = place.end + run.size()};
+    read_into(flat_memory(target, place), stored, run, strides);
+  }
 }
 
 Shape LiveTensor::order() const {
+  if (placement) return placement->strides;
   if (layout() != nullptr) return layout()->strides;
   return is_dense(tensor) ? tensor.strides().vec() : row_major(tensor.sizes().vec());
 }
@@ -73,7 +90,12 @@ std::vector<LiveTensor> live_tensors(const ModelTensors& model, DataParallel* en
   for (const bool is_buffer : {false, true}) {
     for (const auto& [name, tensor] : is_buffer ? model.buffers() : model.parameters) {
       const auto [place, is_new] = places.try_emplace(memory_key(tensor), tensors.size());
-      if (is_new) tensors.push_back({{}, tensor, disguised[identity(tensor)], is_buffer});
+      if (is_new)
+        tensors.push_back({{},
+                           tensor,
+                           disguised[identity(tensor)],
+                           is_buffer,
+                           engine != nullptr ? engine->placement_of(tensor) : nullptr});
       tensors[place->second].names.push_back(name);
     }
   }
@@ -83,19 +105,21 @@ std::vector<LiveTensor> live_tensors(const ModelTensors& model, DataParallel* en
 NamedBytes hold_tensors(std::span<const LiveTensor> tensors, Snapshot& snapshot) {
   NamedBytes held;
   for (const LiveTensor& live : tensors) {
-    const auto tensor = snapshot.hold(live.exact(), live.layout());
+    const auto tensor = snapshot.hold(live.exact(), live.layout(), live.placement);
     for (const std::string& name : live.names) held.emplace_back(name, tensor);
   }
   return held;
 }
 
 bool Differences::compare(const std::string& name, const StoredTensor& stored,
-                          const at::Tensor& tensor) {
+                          const LiveTensor& live) {
+  const at::Tensor& tensor = live.tensor;
   const bool converts =
       stored.type.bits >= 8 && (tensor.is_complex() || !stored.type.name.starts_with("complex"));
-  if (converts && tensor.sizes() == stored.shape && !tensor.is_meta()) return true;
-  misshapen.push_back(fmt::format("{} is {} in the file but {}{} here", name, stored.describe(),
-                                  describe(tensor), tensor.is_meta() ? " on the meta device" : ""));
+  if (converts && live.sizes() == stored.shape && !tensor.is_meta()) return true;
+  misshapen.push_back(fmt::format("{} is {} in the file but {}{}{} here", name, stored.describe(),
+                                  dtype_name(tensor.scalar_type()), live.sizes(),
+                                  tensor.is_meta() ? " on the meta device" : ""));
   return false;
 }
 
@@ -115,7 +139,7 @@ WeightLoad::WeightLoad(std::vector<LiveTensor> tensors, const StoredTensors& sto
       const auto found = stored.find(name);
       if (found == stored.end() || found->second == source) continue;
       used.insert(found->second.get());
-      if (!differences.compare(name, *found->second, live.tensor)) continue;
+      if (!differences.compare(name, *found->second, live)) continue;
       if (source && checksum_of(*source) != checksum_of(*found->second)) {
         differences.misshapen.push_back(fmt::format(
             "{} is tied to {} here but has other values in the file", name, live.names[0]));
@@ -133,18 +157,16 @@ WeightLoad::WeightLoad(std::vector<LiveTensor> tensors, const StoredTensors& sto
 }
 
 void WeightLoad::require_present(const StoredCheckpoint& checkpoint) const {
-  for (const auto& [live, stored] : pairs_)
-    checkpoint.require_elements(*stored, live.part(), live.order());
+  for (const auto& [live, stored] : pairs_) live.require_in(checkpoint, *stored);
 }
 
 void WeightLoad::apply() const {
   const at::NoGradGuard no_grad;
   for (const auto& [live, stored] : pairs_) {
+    if (!live.is_here()) continue;
     const at::Tensor exact = live.exact();
-    if (live.layout() != nullptr) {
-      read_into(exact, *stored, live.part(), live.order());
-    } else if (takes_raw_bytes(exact)) {
-      read_into(flat_memory(exact, live.part()), *stored, live.part(), exact.strides().vec());
+    if (live.placement || live.layout() != nullptr || takes_raw_bytes(exact)) {
+      live.read(exact, *stored);
     } else {
       exact.copy_(read_tensor(*stored));
     }

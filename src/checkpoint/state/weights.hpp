@@ -16,14 +16,24 @@ struct LiveTensor {
   /// Null unless the engine keeps its exact values elsewhere.
   Parameter* parameter = nullptr;
   bool is_buffer = false;
+  /// Null unless it is a weight of a model that is divided.
+  std::shared_ptr<const Placement> placement{};
 
   /// Null unless it is sharded.
   [[nodiscard]] const ShardLayout* layout() const;
-  /// Its values in full precision: the shard, the master or the tensor itself.
+  [[nodiscard]] bool is_here() const { return !placement || placement->is_here(); }
+  /// Of the whole.
+  [[nodiscard]] Shape sizes() const { return placement ? placement->sizes : tensor.sizes().vec(); }
+  /// Its values in full precision: the shard, the master, the tensor itself, or none.
   [[nodiscard]] at::Tensor exact() const;
   /// What this rank holds of it, and the strides by which that is counted.
-  [[nodiscard]] Range part() const;
+  [[nodiscard]] std::vector<Range> runs() const;
   [[nodiscard]] Shape order() const;
+
+  /// Throws unless this host has those runs of `stored`.
+  void require_in(const StoredCheckpoint& checkpoint, const StoredTensor& stored) const;
+  /// Reads them into a dense tensor that is laid out as `exact()`.
+  void read(const at::Tensor& target, const StoredTensor& stored) const;
 };
 
 /// `engine` may be null for a model that is not prepared.
@@ -33,7 +43,7 @@ NamedBytes hold_tensors(std::span<const LiveTensor> tensors, Snapshot& snapshot)
 /// Collects the ways in which stored tensors do not fit the program's.
 struct Differences {
   /// Returns whether it fits.
-  bool compare(const std::string& name, const StoredTensor& stored, const at::Tensor& tensor);
+  bool compare(const std::string& name, const StoredTensor& stored, const LiveTensor& live);
   /// Throws unless there are none. `subject` reads like "x.bin does not match the model".
   void require_none(std::string_view subject, std::string_view remedy = {}) const;
 

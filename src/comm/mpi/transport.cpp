@@ -86,7 +86,9 @@ class MpiCommunicator final : public HostTransport {
   // The standard calls MPI_Comm_free collective, but expects it to be local, as it is in Open MPI
   // and MPICH.
   ~MpiCommunicator() override {
-    if (!abandoned_ && mpi_is_running()) MPI_Comm_free(&comm_);
+    // MPI may still read what a failed step was sending.
+    for (Send& pending : sends_) static_cast<void>(pending.buffer.unsafeReleaseTensorImpl());
+    if (!abandoned_ && sends_.empty() && mpi_is_running()) MPI_Comm_free(&comm_);
   }
 
   [[nodiscard]] std::string transport() const override { return "MPI"; }
@@ -178,6 +180,27 @@ class MpiCommunicator final : public HostTransport {
     });
   }
 
+  void start_send(const at::Tensor& tensor, int destination) override {
+    require_running();
+    std::erase_if(sends_, [](Send& earlier) { return is_complete(earlier.request); });
+    for_each_piece(tensor, 1, [&](void* data, int count) {
+      Send& started = sends_.emplace_back(Send{tensor, destination});
+      check(MPI_Isend(data, count, MPI_BYTE, destination, 0, comm_, &started.request));
+    });
+  }
+
+  void finish_sends() override {
+    for (; !sends_.empty(); sends_.pop_back()) {
+      Send& last = sends_.back();
+      run(last.buffer, only(last.destination), [&](MPI_Request* request) {
+        *request = std::exchange(last.request, MPI_REQUEST_NULL);
+        return MPI_SUCCESS;
+      });
+    }
+  }
+
+  [[nodiscard]] bool buffers_sends() const override { return true; }
+
   void receive(const at::Tensor& tensor, int source) override {
     for_each_piece(tensor, 1, [&](void* data, int count) {
       run(tensor, only(source), [&](MPI_Request* request) {
@@ -194,6 +217,25 @@ class MpiCommunicator final : public HostTransport {
   }
 
  private:
+  struct Send {
+    at::Tensor buffer;
+    int destination = 0;
+    MPI_Request request = MPI_REQUEST_NULL;
+  };
+
+  static bool is_complete(MPI_Request& request) {
+    int done = 0;
+    check(MPI_Test(&request, &done, MPI_STATUS_IGNORE));
+    return done != 0;
+  }
+
+  void require_running() const {
+    require_in_step();
+    if (!mpi_is_running()) {
+      fail("MPI has been finalised. Finish with accel before MPI_Finalize().");
+    }
+  }
+
   static bool is_small(const at::Tensor& tensor) {
     return tensor.nbytes() <= most_bytes_without_blocking;
   }
@@ -225,19 +267,11 @@ class MpiCommunicator final : public HostTransport {
   // Starts a request on `buffer` and waits for it.
   template <typename Start>
   void run(const at::Tensor& buffer, std::span<const int> awaited, Start start) {
-    require_in_step();
-    if (!mpi_is_running()) {
-      fail("MPI has been finalised. Finish with accel before MPI_Finalize().");
-    }
+    require_running();
     MPI_Request request = MPI_REQUEST_NULL;
     check(start(&request));
-    const auto complete = [&] {
-      int done = 0;
-      check(MPI_Test(&request, &done, MPI_STATUS_IGNORE));
-      return done != 0;
-    };
     try {
-      wait_for(complete, awaited, &cancelled_);
+      wait_for([&] { return is_complete(request); }, awaited, &cancelled_);
     } catch (const Error&) {
       // A collective cannot be withdrawn, and may still write when the others arrive.
       abandoned_ = true;
@@ -247,6 +281,7 @@ class MpiCommunicator final : public HostTransport {
   }
 
   MPI_Comm comm_;
+  std::vector<Send> sends_;
   int host_;
   bool spans_hosts_ = false;
   bool abandoned_ = false;

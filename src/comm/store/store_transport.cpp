@@ -93,6 +93,8 @@ class StoreTransport final : public HostTransport {
     fail_without_store(error);
   }
 
+  [[nodiscard]] bool buffers_sends() const override { return true; }
+
   void receive(const at::Tensor& tensor, int source) override try {
     for_each_value(tensor.nbytes(), [&](size_t begin, size_t count) {
       const std::string key = message_key(source, rank(), received_[source]++);

@@ -90,7 +90,7 @@ class WeightGuard final : public StorageGuard {
 
   void make_plain(const at::Tensor& leaf) override {
     const auto group = lock_group();
-    group->world->require_same("prepare(), of the sharded weight " + layout_.name);
+    group->data_ranks->require_same("prepare(), of the sharded weight " + layout_.name);
     replace_data(leaf, group->gather_whole(layout_, shard()), layout_.dtype);
   }
 
@@ -110,7 +110,7 @@ class WeightGuard final : public StorageGuard {
 
   // Each rank keeps only its part of what it wrote, so writes that differ would be mixed.
   void require_same_write(ShardGroup& group, const at::Tensor& whole) const {
-    group.world->require_same(
+    group.data_ranks->require_same(
         fmt::format("a write to the sharded weight {}, with the digest {:016x}", layout_.name,
                     digest(whole)),
         "Write the same values on all ranks, or edit it inside summon_full_params().");
@@ -143,7 +143,7 @@ at::Tensor ShardGroup::make_shard(const at::Tensor& part) const {
 
 void ShardGroup::finish_writing(std::string_view call) {
   gatherer.evict_all();
-  world->require_same(fmt::format("the end of {}", call));
+  data_ranks->require_same(fmt::format("the end of {}", call));
 }
 
 at::Tensor gather_on_use(const std::shared_ptr<ShardGroup>& group,

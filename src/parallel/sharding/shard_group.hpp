@@ -13,7 +13,7 @@ struct ShardGroup {
   ShardGroup(std::shared_ptr<Communicator> all, std::shared_ptr<Communicator> own,
              c10::Device own_device, c10::Device for_shards, bool overlap,
              Gatherer::Settings prefetch, std::function<void(std::span<const int64_t>)> reduce)
-      : world(std::move(all)),
+      : data_ranks(std::move(all)),
         device(own_device),
         shard_device(for_shards),
         exchange(std::move(own), device, overlap,
@@ -21,8 +21,8 @@ struct ShardGroup {
                   .reduce = std::move(reduce)}),
         gatherer(exchange, device, prefetch) {}
 
-  /// Collective, right after an operation has been opened on `world`. The whole of which `shard` is
-  /// this rank's part.
+  /// Collective, right after an operation has been opened on `data_ranks`. The whole of which
+  /// `shard` is this rank's part.
   [[nodiscard]] at::Tensor gather_whole(const ShardLayout& layout, const at::Tensor& shard) const;
 
   /// A copy of this rank's part of a weight, where shards are kept.
@@ -31,7 +31,7 @@ struct ShardGroup {
   /// Collective, after shards have been written to. No rank may read them until all are done.
   void finish_writing(std::string_view call);
 
-  std::shared_ptr<Communicator> world;
+  std::shared_ptr<Communicator> data_ranks;
   c10::Device device;
   c10::Device shard_device;
   ShardExchange exchange;

@@ -66,20 +66,23 @@ ShardPlan plan_shards(UnitPlanner& planner, const ModelTensors& model,
   return plan;
 }
 
-Sharding::Sharding(const std::shared_ptr<Communicator>& world,
-                   std::shared_ptr<Communicator> shard_ranks, c10::Device device,
-                   const Settings& settings)
+Sharding::Sharding(const Job& job, c10::Device device, const Settings& settings)
     : settings_(settings),
+      world_(job.world),
       group_(std::make_shared<ShardGroup>(
-          world, std::move(shard_ranks), device, settings.shard_device, settings.overlap,
+          job.data_ranks, job.shard_ranks, device, settings.shard_device, settings.overlap,
           settings.prefetch, [this](auto ids) { serve_reduction(ids); })) {
-  world->before_each_operation([this] {
-    const std::scoped_lock lock(group_->exchange.mutex());
-    group_->exchange.wait_at_collective();
-  });
+  for (const auto& ranks : {world_, group_->data_ranks}) {
+    ranks->before_each_operation([this] {
+      const std::scoped_lock lock(group_->exchange.mutex());
+      group_->exchange.wait_at_collective();
+    });
+  }
 }
 
-Sharding::~Sharding() { group_->world->before_each_operation(nullptr); }
+Sharding::~Sharding() {
+  for (const auto& ranks : {world_, group_->data_ranks}) ranks->before_each_operation(nullptr);
+}
 
 void Sharding::shard(Replica& replica, const ModelTensors& model, const ShardPlan& plan) {
   const auto lowerable =
@@ -105,7 +108,7 @@ void Sharding::shard(Replica& replica, const ModelTensors& model, const ShardPla
       Parameter& parameter = *place;
       former.add(parameter);
       to_device(weight);
-      copy_from_rank(*group_->world, 0, {weight});
+      copy_from_rank(*group_->data_ranks, 0, {weight});
       const auto dtype = is_lowered(weight) ? settings_.low_precision : std::nullopt;
       const auto sharded = std::make_shared<ShardedWeight>(parameter, weights_made_++, group_, unit,
                                                            dtype.value_or(weight.scalar_type()));

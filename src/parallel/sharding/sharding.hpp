@@ -9,6 +9,7 @@
 #include "parallel/sharding/shard_group.hpp"
 #include "parallel/sharding/sharded_weight.hpp"
 #include "parallel/sharding/unit_planner.hpp"
+#include "state/job.hpp"
 
 namespace accel::detail {
 
@@ -42,8 +43,7 @@ class Sharding {
   };
 
   /// Collective.
-  Sharding(const std::shared_ptr<Communicator>& world, std::shared_ptr<Communicator> shard_ranks,
-           c10::Device device, const Settings& settings);
+  Sharding(const Job& job, c10::Device device, const Settings& settings);
   Sharding(const Sharding&) = delete;
   Sharding& operator=(const Sharding&) = delete;
   ~Sharding();
@@ -74,6 +74,7 @@ class Sharding {
   void serve_reduction(std::span<const int64_t> ids);
 
   Settings settings_;
+  std::shared_ptr<Communicator> world_;
   std::shared_ptr<ShardGroup> group_;
   std::map<int64_t, std::weak_ptr<ShardedWeight>> weights_;
   int64_t weights_made_ = 0;

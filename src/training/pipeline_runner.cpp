@@ -1,0 +1,280 @@
+#include "training/pipeline_runner.hpp"
+
+#include <accel/detail/codec.hpp>
+
+#include <ATen/Functions.h>
+#include <torch/csrc/autograd/autograd.h>
+
+#include <cmath>
+
+#include "parallel/model/model_parallel.hpp"
+#include "torch_internals/tensors.hpp"
+
+namespace accel::detail {
+namespace {
+
+struct MicroBatch {
+  StageValue data;
+  at::Tensor target;
+  double weight = 0;
+};
+
+std::vector<MicroBatch> split_batch(const PipelineCall& call, int64_t most) {
+  const int64_t rows = call.target.defined() && call.target.dim() > 0 ? call.target.size(0) : 0;
+  for (const at::Tensor& input : tensors_in(call.data)) {
+    if (rows > 0 && input.defined() && input.dim() > 0 && input.size(0) == rows) continue;
+    fail("pipeline_step() divides a batch by its rows, but the data is {} and the target {}",
+         describe(input), describe(call.target));
+  }
+  std::vector<MicroBatch> batches;
+  const int64_t count = std::clamp<int64_t>(rows, 1, most);
+  for (int64_t index = 0; index < count; ++index) {
+    const Range own = even_part(rows, count, index);
+    const auto cut = [&](at::Tensor& tensor) { tensor = tensor.narrow(0, own.begin, own.size()); };
+    MicroBatch& batch = batches.emplace_back(MicroBatch{call.data, call.target});
+    cut(batch.target);
+    std::visit(
+        [&](auto& data) {
+          for (at::Tensor* input : leaves_of(data).tensors) cut(*input);
+        },
+        batch.data);
+    batch.weight =
+        call.options.weight ? call.options.weight(batch.target) : static_cast<double>(own.size());
+    if (!std::isfinite(batch.weight) || batch.weight < 0)
+      fail("a micro-batch has the weight {}, but needs a finite count of 0 or more", batch.weight);
+  }
+  return batches;
+}
+
+// A tensor's dtype, sizes, whether it wants a gradient, and whether it is in host memory.
+using TensorOutline = std::tuple<int, std::vector<int64_t>, bool, bool>;
+// Whether the value is a vector, and its tensors. An undefined one has no outline.
+using ValueOutline = std::tuple<bool, std::vector<std::optional<TensorOutline>>>;
+
+// One call's state between actions.
+class Interpreter {
+ public:
+  Interpreter(TrainingStep& step, const ForwardMode& mode, const PipelineCall& call,
+              std::vector<PipelineStage>* stages, Communicator& ranks)
+      : step_(step),
+        mode_(mode),
+        call_(call),
+        stages_(stages),
+        ranks_(ranks),
+        batches_(split_batch(call, step.settings().model_parallel.micro_batches)) {
+    for (const MicroBatch& batch : batches_) total_weight_ += batch.weight;
+  }
+
+  [[nodiscard]] int micro_batches() const { return static_cast<int>(batches_.size()); }
+  [[nodiscard]] double total_weight() const { return total_weight_; }
+
+  // `factor` multiplies the batch's loss.
+  void run(std::span<const Action> actions, double factor) {
+    using enum Action::Kind;
+    for (const Action& action : actions) {
+      Slot& slot = slots_[{action.stage, action.micro_batch}];
+      const int peer = peer_of(action, ranks_.size());
+      switch (action.kind) {
+        case Forward:
+          forward(action, slot);
+          break;
+        case Backward:
+          backward(action, slot, factor);
+          break;
+        case SendOutput:
+          send_output(slot, peer);
+          break;
+        case ReceiveInput:
+          receive_input(slot, peer);
+          break;
+        case SendGradient:
+          send_gradient(slot, peer);
+          break;
+        case ReceiveGradient:
+          receive_gradient(slot, peer);
+          break;
+      }
+    }
+    ranks_.finish_sends();
+  }
+
+  // Collective.
+  at::Tensor mean_loss() {
+    const c10::Device device = step_.engine().device();
+    if (ranks_.size() > 1) {
+      const int last = ranks_.size() - 1;
+      const auto dtype = decode<int>(ranks_.broadcast_bytes(
+          loss_.defined() ? encode(static_cast<int>(loss_.scalar_type())) : "", last));
+      loss_ = loss_.defined() ? loss_.to(device)
+                              : at::empty({}, at::dtype(at::ScalarType(dtype)).device(device));
+      ranks_.broadcast(loss_, last);
+    }
+    return loss_;
+  }
+
+ private:
+  // One micro-batch on one stage.
+  struct Slot {
+    StageValue input;
+    /// On the last stage, the loss.
+    StageValue output;
+    std::vector<at::Tensor> output_gradients;
+  };
+
+  [[nodiscard]] bool is_last(const Action& action) const {
+    return stages_ == nullptr || action.stage + 1 == std::ssize(*stages_);
+  }
+  [[nodiscard]] double share_of(const Action& action) const {
+    return total_weight_ > 0 ? batches_[action.micro_batch].weight / total_weight_ : 0;
+  }
+
+  void forward(const Action& action, Slot& slot) {
+    const MicroBatch& batch = batches_[action.micro_batch];
+    if (stages_ == nullptr) {
+      slot.output = call_.forward(batch.data);
+    } else {
+      const ForwardScope scope(mode_);
+      slot.output = run_stage((*stages_)[action.stage],
+                              action.stage == 0 ? batch.data : writable(slot.input));
+      auto* output = std::get_if<at::Tensor>(&slot.output);
+      if (is_last(action) && output == nullptr)
+        fail("a pipeline's last module must return a Tensor");
+      if (is_last(action)) scope.widen(leaves_of(*output));
+    }
+    if (!at::GradMode::is_enabled()) slot.input = {};
+    if (!is_last(action)) return;
+    const at::Tensor loss = call_.loss(std::get<at::Tensor>(slot.output), batch.target);
+    if (!loss.defined() || loss.numel() != 1)
+      fail("pipeline_step() needs a loss with one element, but got {}. Take its mean.",
+           describe(loss));
+    slot.output = loss;
+    // A mean over no items is NaN.
+    const auto part = share_of(action) > 0 ? loss.detach().squeeze() * share_of(action)
+                                           : at::zeros({}, loss.options());
+    loss_ = loss_.defined() ? loss_ + part : part;
+  }
+
+  // Autograd forbids writing to a leaf, as an in-place ReLU at a stage's start would.
+  static StageValue writable(StageValue value) {
+    std::visit(
+        [](auto& held) {
+          for (at::Tensor* tensor : leaves_of(held).tensors) {
+            if (tensor->defined() && tensor->requires_grad()) *tensor = tensor->clone();
+          }
+        },
+        value);
+    return value;
+  }
+
+  void backward(const Action& action, Slot& slot, double factor) {
+    const auto outputs = trained_in(std::exchange(slot.output, {}));
+    const auto gradients = std::exchange(slot.output_gradients, {});
+    step_.run_part([&] {
+      if (outputs.empty()) return;
+      if (is_last(action)) return step_.run_backward(outputs[0], factor * share_of(action), false);
+      torch::autograd::backward(outputs, gradients);
+    });
+  }
+
+  static std::vector<at::Tensor> trained_in(const StageValue& value) {
+    auto tensors = tensors_in(value);
+    std::erase_if(tensors, [](const auto& one) { return !one.defined() || !one.requires_grad(); });
+    return tensors;
+  }
+
+  void send_output(Slot& slot, int peer) {
+    const auto tensors = tensors_in(slot.output);
+    ValueOutline outline{slot.output.index() == 1, {}};
+    for (const at::Tensor& tensor : tensors) {
+      auto& described = std::get<1>(outline).emplace_back();
+      if (!tensor.defined()) continue;
+      described = {static_cast<int>(tensor.scalar_type()), tensor.sizes().vec(),
+                   tensor.requires_grad(), tensor.is_cpu()};
+    }
+    ranks_.start_send_bytes(encode(outline), peer);
+    for (const at::Tensor& tensor : tensors) {
+      if (tensor.defined()) ranks_.start_send(tensor.detach().contiguous(), peer);
+    }
+    if (!at::GradMode::is_enabled()) slot.output = {};
+  }
+
+  void receive_input(Slot& slot, int peer) {
+    const auto [is_vector, outlines] = decode<ValueOutline>(ranks_.receive_bytes(peer));
+    std::vector<at::Tensor> tensors(outlines.size());
+    for (size_t index = 0; index < outlines.size(); ++index) {
+      const auto& outline = outlines[index];
+      if (!outline) continue;
+      const auto& [dtype, sizes, is_trained, is_on_cpu] = *outline;
+      const c10::Device device = is_on_cpu ? at::kCPU : step_.engine().device();
+      tensors[index] = at::empty(sizes, at::dtype(at::ScalarType(dtype)).device(device));
+      ranks_.receive(tensors[index], peer);
+      tensors[index].requires_grad_(is_trained);
+    }
+    slot.input = is_vector ? StageValue(tensors) : StageValue(tensors.at(0));
+  }
+
+  void send_gradient(Slot& slot, int peer) {
+    for (const at::Tensor& input : trained_in(std::exchange(slot.input, {}))) {
+      const at::Tensor& gradient = input.grad();
+      ranks_.start_send(gradient.defined() ? gradient.contiguous() : at::zeros_like(input), peer);
+    }
+  }
+
+  void receive_gradient(Slot& slot, int peer) {
+    for (const at::Tensor& output : trained_in(slot.output)) {
+      const auto gradient = at::empty(output.sizes(), output.options());
+      ranks_.receive(slot.output_gradients.emplace_back(gradient), peer);
+    }
+  }
+
+  TrainingStep& step_;
+  const ForwardMode& mode_;
+  const PipelineCall& call_;
+  std::vector<PipelineStage>* stages_;
+  Communicator& ranks_;
+  std::vector<MicroBatch> batches_;
+  double total_weight_ = 0;
+  std::map<std::pair<int, int>, Slot> slots_;
+  at::Tensor loss_;
+};
+
+}  // namespace
+
+at::Tensor PipelineRunner::run(TrainingStep& step, const ForwardMode& mode, const Replica& model,
+                               const PipelineCall& call) {
+  if (!call.loss) fail("pipeline_step() needs a loss function");
+  const ModelParallelSettings& settings = step.settings().model_parallel;
+  const bool has_stages = model.division && !model.division->stages.empty();
+  const auto alone = make_single_communicator();
+  Communicator& ranks = has_stages ? step.engine().model_parallel()->pipeline_ranks() : *alone;
+  Interpreter interpreter(step, mode, call, has_stages ? &model.division->stages : nullptr, ranks);
+  const PipelineShape shape{
+      .order = has_stages ? settings.schedule : PipelineSchedule::OneFOneB,
+      .ranks = ranks.size(),
+      .stages_per_rank = has_stages ? static_cast<int>(settings.stages_per_rank) : 1,
+      .micro_batches = interpreter.micro_batches(),
+      .trains = at::GradMode::is_enabled(),
+      .buffers_sends = ranks.buffers_sends()};
+  if (has_stages) {
+    // The target's values stand for the batch, where reading them does not wait for a GPU.
+    const bool compares = call.target.is_cpu() || step.settings().debug;
+    step.engine().model_parallel()->ranks().require_same(
+        fmt::format("pipeline_step(), {} on the targets {} with the digest {:016x}",
+                    shape.trains ? "training" : "evaluating", describe(call.target),
+                    compares ? digest(call.target) : 0),
+        "Ranks that divide a model must get the same batch, as a prepared DataLoader gives it.");
+  }
+  if (shape_ != shape) actions_ = plan_schedule(shape)[ranks.rank()];
+  shape_ = shape;
+
+  if (shape.trains) {
+    step.backward_in_parts(
+        call.options.weight ? std::optional(interpreter.total_weight()) : std::nullopt,
+        [&](double factor) { interpreter.run(actions_, factor); });
+  } else {
+    interpreter.run(actions_, 0);
+  }
+  return interpreter.mean_loss();
+}
+
+}  // namespace accel::detail

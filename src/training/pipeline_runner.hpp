@@ -1,0 +1,24 @@
+#pragma once
+
+#include <accel/pipeline.hpp>
+
+#include "parallel/model/schedule.hpp"
+#include "training/forward_scope.hpp"
+#include "training/training_step.hpp"
+
+namespace accel::detail {
+
+/// Interprets pipeline schedules.
+class PipelineRunner {
+ public:
+  /// Collective. See `Accelerator::pipeline_step`.
+  at::Tensor run(TrainingStep& step, const ForwardMode& mode, const Replica& model,
+                 const PipelineCall& call);
+
+ private:
+  std::optional<PipelineShape> shape_;
+  /// This rank's, for that shape.
+  std::vector<Action> actions_;
+};
+
+}  // namespace accel::detail
