@@ -10,6 +10,9 @@ if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYP
   set(CMAKE_BUILD_TYPE Release CACHE STRING "The kind of build" FORCE)
 endif()
 set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+if(NOT DEFINED CMAKE_UNITY_BUILD)
+  set(CMAKE_UNITY_BUILD ON) # See accel_group_by_folder.
+endif()
 # Installed binaries find their dependencies where the build found them.
 set(CMAKE_INSTALL_RPATH_USE_LINK_PATH ON)
 

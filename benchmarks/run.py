@@ -46,7 +46,7 @@ def measure(*commands: Command, folder: str | None = None) -> Figures:
     return figures
 
 
-def peak_mebibytes(command: Command, pause: float = 0.02) -> float:
+def peak_mebibytes(command: Command) -> float:
     """Return the peak proportional set size of all its processes, which counts a page once."""
     process = psutil.Popen(command, env=ENVIRONMENT, stdout=subprocess.DEVNULL)
     peak = 0
@@ -54,7 +54,7 @@ def peak_mebibytes(command: Command, pause: float = 0.02) -> float:
         with contextlib.suppress(psutil.Error):
             family = [process, *process.children(recursive=True)]
             peak = max(peak, sum(member.memory_full_info().pss for member in family))
-        time.sleep(pause)
+        time.sleep(0.02)
     if process.returncode:
         sys.exit(f"{command!r} exited with {process.returncode}")
     return peak / 2**20
@@ -151,49 +151,37 @@ class Bench:
         times = (median_of(rounds, name) for name in ("accel", "peer"))
         print_row(label, *times, ratio_of(rounds, "peer", "accel"))
 
-    def gpt2_round(self, data: str, strategy: str) -> Figures:
-        steps, batch_size, context = 8, 2, 128
-        tokens = 2 * batch_size * context
+    def finetune(self, contender: str, data: str, steps: int, project: str) -> Command:
+        if contender == "Accelerate":
+            return peer("gpt2.py", data, str(steps), "2", "128", "1", f"{project}/metrics.jsonl")
+        flags = "--sharding_strategy", contender, "--project_dir", project
+        words = f"--steps {steps} --batch_size 2 --context 128 --dropout 0".split()
+        return self.launch("examples/finetune_gpt2", "--data", data, *words, flags=flags)
+
+    def tokens_per_second(self, contender: str, data: str) -> float:
         with tempfile.TemporaryDirectory(dir=self.build) as project:
-            if strategy == "Accelerate":
-                sizes = map(str, (steps, batch_size, context, 1))
-                command = peer("gpt2.py", data, *sizes, f"{project}/metrics.jsonl")
-            else:
-                flags = (
-                    "--sharding_strategy",
-                    strategy,
-                    "--project_dir",
-                    project,
-                    "--log_level=error",
-                )
-                words = f"--steps {steps} --batch_size {batch_size} --context {context} --dropout 0"
-                program = "examples/finetune_gpt2", "--data", data, *words.split()
-                command = self.launch(*program, flags=flags)
-            # Looking often would take the ranks' cores.
-            peak = peak_mebibytes(command, pause=0.25)
+            measure(self.finetune(contender, data, 6, project))
             (log,) = Path(project).rglob("metrics.jsonl")
             lines = [json.loads(line) for line in log.read_text().splitlines()]
         times = [line["time"] for line in lines if "train/loss" in line.get("values", {})]
-        seconds = statistics.median(later - earlier for earlier, later in pairwise(times))
-        return {f"{strategy}_rate": tokens / seconds, f"{strategy}_mib": peak}
+        return 2 * 2 * 128 / statistics.median(end - begin for begin, end in pairwise(times))
 
     def gpt2(self) -> None:
         contenders = "Accelerate", "NO_SHARD", "FULL_SHARD"
         with tempfile.TemporaryDirectory(dir=self.build) as data:
-            text = Path(data, "text")
+            script, text = HERE.parent / "examples/gpt2/prepare.py", Path(data, "text")
             text.write_text((HERE.parent / "LICENSE").read_text() * 2)
-            measure(
-                [sys.executable, str(HERE.parent / "examples/gpt2/prepare.py"), str(text), data]
-            )
+            measure([sys.executable, str(script), str(text), data])
             rounds = [
-                dict(item for one in contenders for item in self.gpt2_round(data, one).items())
+                {one: self.tokens_per_second(one, data) for one in contenders}
                 for _ in range(self.rounds)
             ]
-        print_header("GPT-2", "Tokens/s", "Peak MiB", "Speed-up", "Share of the memory")
-        for one in contenders:
-            figures = (median_of(rounds, f"{one}_{name}") for name in ("rate", "mib"))
-            ratios = (ratio_of(rounds, f"{one}_{of}", f"Accelerate_{of}") for of in ("rate", "mib"))
-            print_row(one, *figures, *ratios)
+            # In runs of their own, since looking takes a third of a core.
+            peaks = [peak_mebibytes(self.finetune(one, data, 2, data)) for one in contenders]
+        print_header("GPT-2", "Tokens/s", "Speed-up", "Peak MiB", "Share of the memory")
+        for one, peak in zip(contenders, peaks, strict=True):
+            speed = median_of(rounds, one), ratio_of(rounds, one, "Accelerate")
+            print_row(one, *speed, f"{peak:.0f}", f"{peak / peaks[0]:.2f}")
 
     def checks(self) -> None:
         print_header("Checks", "Step ms", "Checks per step", "One check ms", "Threads ms", "%")

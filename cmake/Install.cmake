@@ -17,3 +17,12 @@ install(FILES
   cmake/accelTesting.cmake
   third_party/FindLibTorch.cmake
   DESTINATION "${package_dir}")
+
+if(PROJECT_IS_TOP_LEVEL)
+  set(CPACK_GENERATOR TGZ)
+  set(CPACK_PACKAGE_VENDOR accel)
+  set(CPACK_RESOURCE_FILE_LICENSE "${PROJECT_SOURCE_DIR}/LICENSE")
+  set(CPACK_PACKAGE_FILE_NAME
+    "accel-${PROJECT_VERSION}-libtorch${LibTorch_VERSION}-${CMAKE_SYSTEM_NAME}-${CMAKE_SYSTEM_PROCESSOR}")
+  include(CPack)
+endif()

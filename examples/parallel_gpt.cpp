@@ -18,7 +18,7 @@ int main() try {
   const torch::data::Example<> dataset(rows.slice(1, 0, -1), rows.slice(1, 1));
 
   const auto net = example::make_parallel_gpt(size);
-  torch::optim::AdamW adamw(example::distinct_parameters(*net), 3e-3);
+  torch::optim::AdamW adamw(example::distinct_parameters(*net), 1e-2);
   auto [model, optimizer, loader] = accelerator.prepare(
       net, adamw,
       accel::DataLoader(dataset, {.batch_size = 16, .shuffle = true, .split_batches = true}));

@@ -61,6 +61,7 @@ add_library(accel SHARED
   joining.cpp
   layers.cpp
   monitoring.cpp
+  preparing.cpp
   processes.cpp
   progress.cpp
   checkpoint/background_save.cpp

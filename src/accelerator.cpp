@@ -101,13 +101,13 @@ void announce_clipping(detail::TrainingStep& step, detail::TrainingCall::Kind ki
 detail::Runtime* detail::live_runtime() { return current_runtime; }
 
 Accelerator::Accelerator(const Options& options, detail::CallSite site)
-    : Monitoring(start(options, std::nullopt, site)) {
+    : Preparing(start(options, std::nullopt, site)) {
   current = this;
 }
 
 Accelerator::Accelerator(detail::LentCommunicator communicator, const Options& options,
                          detail::CallSite site)
-    : Monitoring(start(options, communicator.handle, site)) {
+    : Preparing(start(options, communicator.handle, site)) {
   current = this;
 }
 
@@ -132,52 +132,6 @@ void set_seed(uint64_t seed, SeedOptions options) {
     detail::seed_generator({detail::gpus()->type(), static_cast<c10::DeviceIndex>(index)}, seed);
   }
   if (options.deterministic) at::globalContext().setDeterministicAlgorithms(true, false);
-}
-
-std::shared_ptr<detail::Replica> Accelerator::register_model(const detail::ModelTensors& tensors) {
-  return runtime().enrol(runtime().models, tensors.identity,
-                         [&] { return runtime().step->engine().add_model(tensors); });
-}
-
-std::shared_ptr<const detail::ForwardMode> Accelerator::forward_mode() const {
-  return runtime().forward_mode;
-}
-
-void Accelerator::prepare_loader(const detail::LoaderHandle& loader) {
-  loader_of(loader)->prepare({.ranks = runtime().job.data_ranks,
-                              .readers_alike = runtime().job.model_ranks,
-                              .upload = detail::Upload(device()),
-                              .passes = runtime().passes});
-  runtime().enrol(runtime().loaders, loader_of(loader).get(), [&] { return loader_of(loader); });
-}
-
-PreparedOptimizer Accelerator::prepare_object(torch::optim::Optimizer& optimizer) {
-  auto managed = runtime().enrol(runtime().optimizers, &optimizer, [&] {
-    return std::make_shared<detail::ManagedOptimizer>(optimizer, runtime().step);
-  });
-  runtime().checkpointer->expect_saves(runtime().training_state());
-  return PreparedOptimizer(std::move(managed));
-}
-
-PreparedScheduler Accelerator::prepare_object(torch::optim::LRScheduler& scheduler) {
-  return {scheduler, runtime().manage_scheduler(&scheduler)};
-}
-
-PreparedPlateauScheduler Accelerator::prepare_object(
-    torch::optim::ReduceLROnPlateauScheduler& scheduler) {
-  return {scheduler, runtime().manage_scheduler(&scheduler)};
-}
-
-PreparedOptimizer Accelerator::prepare_object(const PreparedOptimizer& optimizer) {
-  return prepare_object(optimizer.optimizer_->optimizer());
-}
-
-PreparedScheduler Accelerator::prepare_object(const PreparedScheduler& scheduler) {
-  return prepare_object(*scheduler.scheduler_);
-}
-
-PreparedPlateauScheduler Accelerator::prepare_object(const PreparedPlateauScheduler& scheduler) {
-  return prepare_object(*scheduler.scheduler_);
 }
 
 Scope Accelerator::accumulate(detail::CallSite site) {

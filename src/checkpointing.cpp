@@ -30,49 +30,49 @@ detail::TrainingState detail::Runtime::training_state() const {
   return state;
 }
 
-std::filesystem::path Accelerator::save_state(const std::filesystem::path& output_dir,
-                                              SaveStateOptions options, detail::CallSite site) {
+std::filesystem::path detail::Saving::save_state(const std::filesystem::path& output_dir,
+                                                 SaveStateOptions options, detail::CallSite site) {
   const detail::AtCallSite here(site);
   const detail::Span span(detail::Phase::Checkpoints, "save_state");
   return runtime().checkpointer->save(runtime().training_state(), output_dir, options);
 }
 
-void Accelerator::wait_for_save() {
+void detail::Saving::wait_for_save() {
   const detail::Span span(detail::Phase::Checkpoints, "wait_for_save");
   runtime().checkpointer->wait();
 }
 
-void Accelerator::load_state(const std::filesystem::path& input_dir, detail::CallSite site) {
+void detail::Saving::load_state(const std::filesystem::path& input_dir, detail::CallSite site) {
   const detail::AtCallSite here(site);
   const detail::Span span(detail::Phase::Checkpoints, "load_state");
   runtime().checkpointer->load(runtime().training_state(), input_dir);
 }
 
-bool Accelerator::resume(detail::CallSite site) {
+bool detail::Saving::resume(detail::CallSite site) {
   const detail::AtCallSite here(site);
   const detail::Span span(detail::Phase::Checkpoints, "resume");
   return runtime().checkpointer->resume(runtime().training_state());
 }
 
-const std::filesystem::path& Accelerator::project_dir() const {
+const std::filesystem::path& detail::Saving::project_dir() const {
   return runtime().checkpointer->project();
 }
 
-Scope Accelerator::register_save_state_pre_hook(StateHook hook) {
+Scope detail::Saving::register_save_state_pre_hook(StateHook hook) {
   return Scope(add_hook(runtime().checkpointer->save_hooks, std::move(hook)));
 }
 
-Scope Accelerator::register_load_state_pre_hook(StateHook hook) {
+Scope detail::Saving::register_load_state_pre_hook(StateHook hook) {
   return Scope(add_hook(runtime().checkpointer->load_hooks, std::move(hook)));
 }
 
-void Accelerator::register_object(detail::Stateful object) {
+void detail::Saving::register_object(detail::Stateful object) {
   runtime().objects.push_back(std::move(object));
 }
 
-void Accelerator::save_weights(const detail::ModelTensors& model,
-                               const std::filesystem::path& folder,
-                               const SaveModelOptions& options) {
+void detail::Saving::save_weights(const detail::ModelTensors& model,
+                                  const std::filesystem::path& folder,
+                                  const SaveModelOptions& options) {
   const detail::Span span(detail::Phase::Checkpoints, "save_model");
   wait_for_save();
   detail::save_model_files(runtime().job, runtime().step->engine(), model, folder, options,

@@ -187,12 +187,17 @@ foreach(name comm/communicator device/device)
     COMMAND accel_tests ${name}_test.cpp --on=one_simulated_gpu)
 endforeach()
 
+add_subdirectory(docs)
 add_subdirectory(fuzz)
 
-add_test(NAME package COMMAND ${CMAKE_COMMAND} "-DBUILD=${PROJECT_BINARY_DIR}"
-  "-DGENERATOR=${CMAKE_GENERATOR}" "-DCOMPILER=${CMAKE_CXX_COMPILER}"
-  -P "${CMAKE_CURRENT_SOURCE_DIR}/package/check.cmake")
-set_tests_properties(package PROPERTIES TIMEOUT 900)
+foreach(route installed archive fetched)
+  add_test(NAME package/${route} COMMAND ${CMAKE_COMMAND} -DROUTE=${route}
+    "-DBUILD=${PROJECT_BINARY_DIR}" "-DGENERATOR=${CMAKE_GENERATOR}"
+    "-DCOMPILER=${CMAKE_CXX_COMPILER}" "-DLIBTORCH=${LibTorch_ROOT_DIR}"
+    -P "${CMAKE_CURRENT_SOURCE_DIR}/package/check.cmake")
+  set_tests_properties(package/${route} PROPERTIES TIMEOUT 1200 SKIP_REGULAR_EXPRESSION "Skipped: ")
+endforeach()
+set_tests_properties(package/fetched PROPERTIES PROCESSORS 2)
 
 if(CMAKE_CXX_FLAGS MATCHES "-fsanitize=")
   get_directory_property(all_tests TESTS)

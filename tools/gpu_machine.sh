@@ -27,7 +27,7 @@ run() {
   mkdir -p "$build/kit"
   for package in "$kit"/*.deb; do dpkg --extract "$package" "$build/kit"; done
   torch=$(python3 -c 'import importlib.util as u; print(u.find_spec("torch").origin)')
-  cmake -S . -B "$build" -G Ninja -DCMAKE_UNITY_BUILD=ON -DACCEL_USE_MPI=OFF \
+  cmake -S . -B "$build" -G Ninja -DACCEL_USE_MPI=OFF \
     "-DCMAKE_PREFIX_PATH=$(dirname "$torch");$build/kit/usr" "$@"
   cmake --build "$build" --parallel "$(nproc)" --target accel_tests step_benchmark
   "$build/bin/accel" env | sed "/^$/,\$d"

@@ -4,7 +4,6 @@
 #include <accel/checkpointing.hpp>
 #include <accel/comm_hook.hpp>
 #include <accel/data_loader.hpp>
-#include <accel/detail/stateful.hpp>
 #include <accel/error.hpp>
 #include <accel/memory.hpp>
 #include <accel/monitoring.hpp>
@@ -12,9 +11,11 @@
 #include <accel/pipeline.hpp>
 #include <accel/precision.hpp>
 #include <accel/prepared.hpp>
+#include <accel/preparing.hpp>
 #include <accel/processes.hpp>
 #include <accel/progress.hpp>
 #include <accel/recompute.hpp>
+#include <accel/saving.hpp>
 #include <accel/schedules.hpp>
 #include <accel/scope.hpp>
 #include <accel/sharding.hpp>
@@ -26,7 +27,6 @@
 
 #include <functional>
 #include <optional>
-#include <tuple>
 
 namespace accel {
 
@@ -44,10 +44,9 @@ struct BackwardOptions {
   bool retain_graph = false;
 };
 
-/// Runs one training loop on any number of ranks. The calls about processes and collectives are in
-/// `processes.hpp`, and trackers and profiles in `monitoring.hpp`. One thread at a time may use it
-/// and its handles.
-class Accelerator : public detail::Monitoring {
+/// Runs one training loop on any number of ranks. One thread at a time may use it and its handles.
+/// Its other calls are in `preparing.hpp`, `processes.hpp`, `saving.hpp` and `monitoring.hpp`.
+class Accelerator : public detail::Preparing {
  public:
   /// Collective. Connects to the other ranks, and throws if there should be some and it cannot, or
   /// if another `Accelerator` is alive.
@@ -62,36 +61,6 @@ class Accelerator : public detail::Monitoring {
 
   /// The one that is alive. Throws if none is.
   static Accelerator& instance();
-
-  /// Collective. Takes modules (a holder, a `shared_ptr` or TorchScript), optimizers, schedulers
-  /// and `DataLoader`s, and returns a handle for one argument or a tuple of handles for several.
-  /// All ranks get rank 0's weights and buffers, on `device()`. Preparing an object or a handle
-  /// again changes nothing.
-  template <typename A>
-  [[nodiscard]] auto prepare(A&& a, detail::CallSite site = detail::CallSite::current()) {
-    return std::get<0>(prepare_all(site, std::forward<A>(a)));
-  }
-  template <typename A, typename B>
-  [[nodiscard]] auto prepare(A&& a, B&& b, detail::CallSite site = detail::CallSite::current()) {
-    return prepare_all(site, std::forward<A>(a), std::forward<B>(b));
-  }
-  template <typename A, typename B, typename C>
-  [[nodiscard]] auto prepare(A&& a, B&& b, C&& c,
-                             detail::CallSite site = detail::CallSite::current()) {
-    return prepare_all(site, std::forward<A>(a), std::forward<B>(b), std::forward<C>(c));
-  }
-  template <typename A, typename B, typename C, typename D>
-  [[nodiscard]] auto prepare(A&& a, B&& b, C&& c, D&& d,
-                             detail::CallSite site = detail::CallSite::current()) {
-    return prepare_all(site, std::forward<A>(a), std::forward<B>(b), std::forward<C>(c),
-                       std::forward<D>(d));
-  }
-  /// No default argument can follow a pack, so this form's errors name only the call before it.
-  template <typename... Objects>
-    requires(sizeof...(Objects) > 4)
-  [[nodiscard]] auto prepare(Objects&&... objects) {
-    return prepare_all({}, std::forward<Objects>(objects)...);
-  }
 
   /// Opens a micro-batch. Every `gradient_accumulation_steps`-th one, and the one for a loader's
   /// last batch, closes the window. One window over all ranks equals one batch in one process.
@@ -118,10 +87,11 @@ class Accelerator : public detail::Monitoring {
 
   /// Collective. In place of forward, the loss and `backward`, for any `pp_size`. It divides the
   /// rows of `batch.data`, a tensor or a vector of them, and of `batch.target` into micro-batches,
-  /// and returns the batch's mean loss on all stages. Under `NoGradGuard` it only evaluates.
+  /// and returns the batch's mean loss on all stages. `loss_fn(output, target)` gives a
+  /// micro-batch's. Under `NoGradGuard` it only evaluates.
   template <typename Model, typename Batch>
   at::Tensor pipeline_step(const PreparedModel<Model>& model, const Batch& batch,
-                           LossFunction loss_fn, PipelineStepOptions options = {},
+                           detail::LossFunction loss_fn, PipelineStepOptions options = {},
                            detail::CallSite site = detail::CallSite::current()) {
     const detail::AtCallSite here(site);
     const auto forward = [&](const detail::StageValue& data) -> at::Tensor {
@@ -217,109 +187,10 @@ class Accelerator : public detail::Monitoring {
     return loader;
   }
 
-  /// Collective. Saves all that is prepared or registered, and returns the folder, which by default
-  /// is the next numbered one under `project_dir()`. The batch in hand counts as consumed. Throws
-  /// on all ranks if one fails or gradients await their update, and earlier checkpoints then stay
-  /// whole.
-  std::filesystem::path save_state(const std::filesystem::path& output_dir = {},
-                                   SaveStateOptions options = {},
-                                   detail::CallSite site = detail::CallSite::current());
-  /// Under `async_save`: returns when the last checkpoint is durable, or throws what went wrong.
-  /// Every other call that saves or loads does this first.
-  void wait_for_save();
-  /// Collective. Loads a checkpoint of accel's or Accelerate's, by default the highest numbered
-  /// one, from any number of ranks and any strategy. Damage or a mismatch throws before anything
-  /// changes.
-  void load_state(const std::filesystem::path& input_dir = {},
-                  detail::CallSite site = detail::CallSite::current());
-  /// Collective. Loads the newest whole checkpoint under `project_dir()`. Returns false if there is
-  /// none at all, and throws if there are only damaged ones.
-  bool resume(detail::CallSite site = detail::CallSite::current());
-  [[nodiscard]] const std::filesystem::path& project_dir() const;
-
-  /// Adds variables to checkpoints: numbers, strings, tensors, modules, and objects with
-  /// `state_dict()` and `load_state_dict()` or LibTorch's `save()` and `load()`. They are matched
-  /// by their order, and must be alive at every later save and load.
-  template <typename... Objects>
-  void register_for_checkpointing(Objects&... objects) {
-    (register_object(detail::make_stateful(objects)), ...);
-  }
-  /// While the scope lasts, every rank calls `hook` before the state is taken. Files that it writes
-  /// to its folder become part of the checkpoint.
-  Scope register_save_state_pre_hook(StateHook hook);
-  /// Likewise after a checkpoint has been verified, and before the state changes.
-  Scope register_load_state_pre_hook(StateHook hook);
-
-  /// Collective. Writes a model's weights as Hugging Face's libraries read them, in place of an
-  /// earlier export to that folder.
-  template <typename Model>
-  void save_model(const Model& model, const std::filesystem::path& save_directory,
-                  const SaveModelOptions& options = {},
-                  detail::CallSite site = detail::CallSite::current()) {
-    const detail::AtCallSite here(site);
-    save_weights(detail::tensors_of_any(model), save_directory, options);
-  }
-
  private:
-  template <typename... Objects>
-  auto prepare_all(detail::CallSite site, Objects&&... objects) {
-    const detail::AtCallSite here(site);
-    // Models go first, so that an optimizer's weights are known by their names.
-    [[maybe_unused]] const std::array<std::shared_ptr<detail::Replica>, sizeof...(Objects)> models{
-        register_if_model(objects)...};
-    return std::tuple{prepare_one(std::forward<Objects>(objects))...};
-  }
-
-  template <typename T>
-  std::shared_ptr<detail::Replica> register_if_model(const T& object) {
-    if constexpr (detail::ModuleHandle<T>) {
-      if constexpr (!std::same_as<T, torch::jit::Module>) {
-        if (!object) throw Error("accel: prepare() was given an empty module");
-      }
-      return register_model(detail::tensors_of_any(object));
-    } else {
-      return nullptr;
-    }
-  }
-
-  template <typename Object>
-  auto prepare_one(Object&& object) {
-    using T = std::remove_cvref_t<Object>;
-    if constexpr (detail::ModuleHandle<T>) {
-      auto replica = register_if_model(object);
-      return PreparedModel<T>(std::forward<Object>(object), std::move(replica), forward_mode());
-    } else if constexpr (detail::is_instance<T, PreparedModel>) {
-      return prepare_one(object.model_);
-    } else if constexpr (detail::is_instance<T, DataLoader>) {
-      prepare_loader(object);
-      return T(std::forward<Object>(object));
-    } else if constexpr (requires { this->prepare_object(std::forward<Object>(object)); }) {
-      return prepare_object(std::forward<Object>(object));
-    } else {
-      static_assert(
-          detail::never<T>,
-          "prepare() takes a module holder, a shared_ptr to a module, a TorchScript "
-          "module, an accel::DataLoader, or a reference to an optimizer or scheduler that "
-          "outlives its handle. In place of torch::data::make_data_loader(dataset), pass "
-          "accel::DataLoader(dataset, {...}).");
-    }
-  }
-
-  std::shared_ptr<detail::Replica> register_model(const detail::ModelTensors& tensors);
-  [[nodiscard]] std::shared_ptr<const detail::ForwardMode> forward_mode() const;
-  void prepare_loader(const detail::LoaderHandle& loader);
-  PreparedOptimizer prepare_object(torch::optim::Optimizer& optimizer);
-  PreparedOptimizer prepare_object(const PreparedOptimizer& optimizer);
-  PreparedScheduler prepare_object(torch::optim::LRScheduler& scheduler);
-  PreparedScheduler prepare_object(const PreparedScheduler& scheduler);
-  PreparedPlateauScheduler prepare_object(torch::optim::ReduceLROnPlateauScheduler& scheduler);
-  PreparedPlateauScheduler prepare_object(const PreparedPlateauScheduler& scheduler);
   void summon(const detail::ModelTensors& tensors, const std::function<void()>& work,
               SummonOptions options) const;
   at::Tensor run_pipeline(const detail::Replica& model, const detail::PipelineCall& call);
-  void register_object(detail::Stateful object);
-  void save_weights(const detail::ModelTensors& model, const std::filesystem::path& folder,
-                    const SaveModelOptions& options);
   static void skip_batches(const detail::LoaderHandle& loader, int64_t batches);
   [[nodiscard]] torch::OrderedDict<std::string, at::Tensor> copy_tensors(
       const detail::ModelTensors& tensors) const;

@@ -9,6 +9,11 @@
 
 namespace accel {
 
+class PipelineImpl;
+namespace detail {
+const std::vector<int64_t>& stage_begins(const PipelineImpl& pipeline);
+}
+
 /// A `Sequential` that says where it may be cut. Its weights are named as a `Sequential`'s.
 class PipelineImpl : public torch::nn::SequentialImpl {
  public:
@@ -21,18 +26,15 @@ class PipelineImpl : public torch::nn::SequentialImpl {
     (push_back(std::move(rest)), ...);
   }
 
-  /// The index of each stage's first module.
-  [[nodiscard]] const std::vector<int64_t>& stage_begins() const { return stage_begins_; }
-
   std::shared_ptr<Module> clone(const std::optional<at::Device>& device = {}) const override;
 
  private:
+  friend const std::vector<int64_t>& detail::stage_begins(const PipelineImpl& pipeline);
+
+  /// The index of each stage's first module.
   std::vector<int64_t> stage_begins_;
 };
 TORCH_MODULE(Pipeline);
-
-/// The mean loss of one micro-batch.
-using LossFunction = std::function<at::Tensor(const at::Tensor& output, const at::Tensor& target)>;
 
 struct PipelineStepOptions {
   /// The items, such as tokens, over which the loss for this target is a mean. They count as in
@@ -41,6 +43,8 @@ struct PipelineStepOptions {
 };
 
 namespace detail {
+using LossFunction = std::function<at::Tensor(const at::Tensor& output, const at::Tensor& target)>;
+
 /// What enters a stage.
 using StageValue = std::variant<at::Tensor, std::vector<at::Tensor>>;
 

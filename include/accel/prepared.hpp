@@ -24,6 +24,7 @@ namespace detail {
 struct Replica;
 class ManagedOptimizer;
 class ManagedScheduler;
+class Preparing;
 
 /// The module behind a holder, a `shared_ptr` or a TorchScript module.
 template <typename Model>
@@ -83,6 +84,7 @@ class PreparedModel {
 
  private:
   friend Accelerator;
+  friend detail::Preparing;
   template <typename Any>
   friend detail::ModelTensors detail::tensors_of_any(const Any& model);
   PreparedModel(Model model, std::shared_ptr<detail::Replica> replica,
@@ -128,7 +130,7 @@ class PreparedOptimizer {
   [[nodiscard]] std::vector<torch::optim::OptimizerParamGroup>& param_groups() const;
 
  private:
-  friend Accelerator;
+  friend detail::Preparing;
   explicit PreparedOptimizer(std::shared_ptr<detail::ManagedOptimizer> optimizer)
       : optimizer_(std::move(optimizer)) {}
 
@@ -143,7 +145,7 @@ class PreparedScheduler {
   void step(detail::CallSite site = detail::CallSite::current()) const;
 
  private:
-  friend Accelerator;
+  friend detail::Preparing;
   PreparedScheduler(torch::optim::LRScheduler& scheduler,
                     std::shared_ptr<detail::ManagedScheduler> managed)
       : scheduler_(&scheduler), managed_(std::move(managed)) {}
@@ -159,7 +161,7 @@ class PreparedPlateauScheduler {
   void step(double metric, detail::CallSite site = detail::CallSite::current()) const;
 
  private:
-  friend Accelerator;
+  friend detail::Preparing;
   PreparedPlateauScheduler(torch::optim::ReduceLROnPlateauScheduler& scheduler,
                            std::shared_ptr<detail::ManagedScheduler> managed)
       : scheduler_(&scheduler), managed_(std::move(managed)) {}

@@ -7,7 +7,8 @@ namespace accel {
 
 namespace detail {
 class Monitoring;
-}
+class Saving;
+}  // namespace detail
 
 /// Keeps a mode switched on until it is destroyed.
 class [[nodiscard]] Scope {
@@ -21,6 +22,7 @@ class [[nodiscard]] Scope {
  private:
   friend class Accelerator;
   friend class detail::Monitoring;
+  friend class detail::Saving;
   friend Scope init_empty_weights();
   explicit Scope(std::function<void()> leave) : leave_(std::move(leave)) {}
 

@@ -16,13 +16,16 @@ enum class DistributedType : std::uint8_t { NO, MULTI_CPU, FSDP, MULTI_GPU };
 /// The directions in which work is divided, from the outermost to the innermost.
 enum class Axis : std::uint8_t { Pipeline, Replicate, Shard, Tensor };
 
+class Mesh;
+namespace detail {
+/// `sizes` is in the order of `Axis`. Throws unless they multiply to `ranks`.
+Mesh make_mesh(std::array<int, 4> sizes, int rank, int ranks);
+}  // namespace detail
+
 /// The ranks as a grid, and one rank's place in it. Neighbours on an inner axis have adjacent
 /// ranks.
 class Mesh {
  public:
-  /// `sizes` is in the order of `Axis`. Throws unless they multiply to `ranks`.
-  Mesh(std::array<int, 4> sizes, int rank, int ranks);
-
   [[nodiscard]] int size(Axis axis) const;
   [[nodiscard]] int coordinate(Axis axis) const;
 
@@ -31,6 +34,9 @@ class Mesh {
   [[nodiscard]] int data_rank() const;
 
  private:
+  friend Mesh detail::make_mesh(std::array<int, 4> sizes, int rank, int ranks);
+  Mesh(std::array<int, 4> sizes, int rank, int ranks);
+
   std::array<int, 4> sizes_;
   int rank_;
 };
@@ -42,7 +48,7 @@ struct AcceleratorState {
   int num_processes = 1;
   int process_index = 0;
   int local_process_index = 0;  ///< Among the ranks of this host.
-  Mesh mesh{{1, 1, 1, 1}, 0, 1};
+  Mesh mesh = detail::make_mesh({1, 1, 1, 1}, 0, 1);
   std::string backend;  ///< The transport in use, for people to read.
   PrecisionType mixed_precision = PrecisionType::NO;
 };

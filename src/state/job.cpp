@@ -44,8 +44,8 @@ Job work_together(const Settings& settings, const Environment& environment,
       fmt::format("Accelerator(), on {} with {}", on_gpus ? "GPUs" : "CPUs", settings.description),
       "Give all ranks the same options and kind of device.");
   const auto hosts = ranks.all_gather_number(ranks.host());
-  const Mesh mesh(choose_mesh(settings.sharding, settings.model_parallel, hosts), ranks.rank(),
-                  ranks.size());
+  const Mesh mesh = make_mesh(choose_mesh(settings.sharding, settings.model_parallel, hosts),
+                              ranks.rank(), ranks.size());
   const auto replicated = on_gpus ? DistributedType::MULTI_GPU : DistributedType::MULTI_CPU;
   Job job;
   job.host = ranks.host();
@@ -90,9 +90,8 @@ std::shared_ptr<Communicator> split_along(const Job& job, std::initializer_list<
 
 Mesh mesh_of(const Mesh& own, int rank) {
   using enum Axis;
-  return {{own.size(Pipeline), own.size(Replicate), own.size(Shard), own.size(Tensor)},
-          rank,
-          own.size(Pipeline) * own.data_size() * own.size(Tensor)};
+  return make_mesh({own.size(Pipeline), own.size(Replicate), own.size(Shard), own.size(Tensor)},
+                   rank, own.size(Pipeline) * own.data_size() * own.size(Tensor));
 }
 
 Job join_job(const Settings& settings, const Environment& environment,

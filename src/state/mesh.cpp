@@ -16,6 +16,10 @@ Mesh::Mesh(std::array<int, 4> sizes, int rank, int ranks) : sizes_(sizes), rank_
   if (rank < 0 || rank >= ranks) detail::fail("a mesh of {} ranks has no rank {}", ranks, rank);
 }
 
+Mesh detail::make_mesh(std::array<int, 4> sizes, int rank, int ranks) {
+  return {sizes, rank, ranks};
+}
+
 int Mesh::size(Axis axis) const { return sizes_.at(static_cast<size_t>(axis)); }
 
 int Mesh::coordinate(Axis axis) const {

@@ -1,8 +1,14 @@
-# A user's project. check.cmake builds it against an installed accel.
+# A user's project. check.cmake builds it.
 cmake_minimum_required(VERSION 3.25)
 project(user LANGUAGES CXX)
 
-find_package(accel REQUIRED)
+if(ACCEL_REPOSITORY)
+  include(FetchContent)
+  FetchContent_Declare(accel GIT_REPOSITORY "${ACCEL_REPOSITORY}" GIT_TAG main)
+  FetchContent_MakeAvailable(accel)
+else()
+  find_package(accel REQUIRED)
+endif()
 add_executable(train train.cpp)
 target_link_libraries(train PRIVATE accel::accel)
 

@@ -41,7 +41,7 @@ TEST(Discovery, NamesAVariableThatMakesNoSense) {
 TEST(Mesh, GivesEachOf1024RanksItsOwnPlace) {
   std::set<std::array<int, 4>> places;
   for (int rank = 0; rank < 1024; ++rank) {
-    const Mesh mesh({4, 2, 16, 8}, rank, 1024);
+    const Mesh mesh = detail::make_mesh({4, 2, 16, 8}, rank, 1024);
     places.insert({mesh.coordinate(Axis::Pipeline), mesh.coordinate(Axis::Replicate),
                    mesh.coordinate(Axis::Shard), mesh.coordinate(Axis::Tensor)});
     ASSERT_EQ(mesh.coordinate(Axis::Tensor), rank % 8);
@@ -52,7 +52,7 @@ TEST(Mesh, GivesEachOf1024RanksItsOwnPlace) {
 }
 
 TEST(Mesh, PrintsEveryFactorWhenItDoesNotFit) {
-  EXPECT_TRUE(refuses([] { Mesh({1, 2, 3, 1}, 0, 4); },
+  EXPECT_TRUE(refuses([] { detail::make_mesh({1, 2, 3, 1}, 0, 4); },
                       {"pipeline 1 x replicate 2 x shard 3 x tensor 1", "4 ranks"}));
 }
 

@@ -22,7 +22,7 @@ namespace {
 std::vector<int64_t> find_stage_begins(const torch::nn::SequentialImpl& layers, int64_t stages,
                                        const std::string& asked) {
   if (const auto* pipeline = dynamic_cast<const PipelineImpl*>(&layers)) {
-    const auto& listed = pipeline->stage_begins();
+    const auto& listed = stage_begins(*pipeline);
     if (listed.empty() || std::ssize(listed) % stages != 0) {
       fail("{}, so the Pipeline needs a multiple of {} stages, but it has {}", asked, stages,
            listed.size());
@@ -44,6 +44,10 @@ std::vector<int64_t> find_stage_begins(const torch::nn::SequentialImpl& layers, 
 }
 
 }  // namespace
+
+const std::vector<int64_t>& stage_begins(const PipelineImpl& pipeline) {
+  return pipeline.stage_begins_;
+}
 
 std::vector<PipelineStage> cut_into_stages(const torch::nn::Module* model,
                                            const ModelParallelSettings& settings) {

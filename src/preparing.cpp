@@ -1,0 +1,55 @@
+// The part of the facade that takes in the program's objects.
+#include <accel/preparing.hpp>
+
+#include "data/loader.hpp"
+#include "runtime.hpp"
+
+namespace accel::detail {
+
+std::shared_ptr<Replica> Preparing::register_model(const ModelTensors& tensors) {
+  return runtime().enrol(runtime().models, tensors.identity,
+                         [&] { return runtime().step->engine().add_model(tensors); });
+}
+
+std::shared_ptr<const ForwardMode> Preparing::forward_mode() const {
+  return runtime().forward_mode;
+}
+
+void Preparing::prepare_loader(const LoaderHandle& loader) {
+  loader_of(loader)->prepare({.ranks = runtime().job.data_ranks,
+                              .readers_alike = runtime().job.model_ranks,
+                              .upload = Upload(device()),
+                              .passes = runtime().passes});
+  runtime().enrol(runtime().loaders, loader_of(loader).get(), [&] { return loader_of(loader); });
+}
+
+PreparedOptimizer Preparing::prepare_object(torch::optim::Optimizer& optimizer) {
+  auto managed = runtime().enrol(runtime().optimizers, &optimizer, [&] {
+    return std::make_shared<ManagedOptimizer>(optimizer, runtime().step);
+  });
+  runtime().checkpointer->expect_saves(runtime().training_state());
+  return PreparedOptimizer(std::move(managed));
+}
+
+PreparedScheduler Preparing::prepare_object(torch::optim::LRScheduler& scheduler) {
+  return {scheduler, runtime().manage_scheduler(&scheduler)};
+}
+
+PreparedPlateauScheduler Preparing::prepare_object(
+    torch::optim::ReduceLROnPlateauScheduler& scheduler) {
+  return {scheduler, runtime().manage_scheduler(&scheduler)};
+}
+
+PreparedOptimizer Preparing::prepare_object(const PreparedOptimizer& optimizer) {
+  return prepare_object(optimizer.optimizer_->optimizer());
+}
+
+PreparedScheduler Preparing::prepare_object(const PreparedScheduler& scheduler) {
+  return prepare_object(*scheduler.scheduler_);
+}
+
+PreparedPlateauScheduler Preparing::prepare_object(const PreparedPlateauScheduler& scheduler) {
+  return prepare_object(*scheduler.scheduler_);
+}
+
+}  // namespace accel::detail
