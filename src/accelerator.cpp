@@ -62,7 +62,7 @@ std::unique_ptr<detail::Runtime> start(const Options& options, std::optional<int
                                                                  runtime->job.state.device);
   runtime->trackers = std::make_unique<detail::Trackers>(runtime->settings.tracking,
                                                          runtime->job.state.process_index == 0);
-  runtime->step_clock.restart(0);
+  runtime->skip_setup();
   current_runtime = runtime.get();
   return runtime;
 }

@@ -1,6 +1,8 @@
 // The part of the facade that saves and loads.
 #include <accel/accelerator.hpp>
 
+#include <c10/util/ScopeExit.h>
+
 #include "checkpoint/model_files.hpp"
 #include "runtime.hpp"
 #include "torch_internals/profiler.hpp"
@@ -12,6 +14,13 @@ namespace {
 std::function<void()> add_hook(const std::shared_ptr<detail::StateHooks>& hooks, StateHook hook) {
   if (!hook) detail::fail("a pre-hook must not be empty");
   return [hooks, place = hooks->insert(hooks->end(), std::move(hook))] { hooks->erase(place); };
+}
+
+// Before the first step, a load is no part of the summary.
+auto as_setup(detail::Runtime* runtime) {
+  return c10::make_scope_exit([runtime] {
+    if (runtime != nullptr) runtime->skip_setup();
+  });
 }
 
 }  // namespace
@@ -44,12 +53,14 @@ void detail::Saving::wait_for_save() {
 
 void detail::Saving::load_state(const std::filesystem::path& input_dir, detail::CallSite site) {
   const detail::AtCallSite here(site);
+  const auto setup = as_setup(&runtime());
   const detail::Span span(detail::Phase::Checkpoints, "load_state");
   runtime().checkpointer->load(runtime().training_state(), input_dir);
 }
 
 bool detail::Saving::resume(detail::CallSite site) {
   const detail::AtCallSite here(site);
+  const auto setup = as_setup(&runtime());
   const detail::Span span(detail::Phase::Checkpoints, "resume");
   return runtime().checkpointer->resume(runtime().training_state());
 }
@@ -83,6 +94,7 @@ IncompatibleKeys detail::load_weights(const ModelTensors& model,
                                       const std::filesystem::path& checkpoint,
                                       const LoadModelOptions& options) {
   Runtime* runtime = live_runtime();
+  const auto setup = as_setup(runtime);
   const Span span(Phase::Checkpoints, "load_checkpoint_in_model");
   if (runtime == nullptr) return load_model_files(nullptr, model, checkpoint, options);
   runtime->checkpointer->wait();

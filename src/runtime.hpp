@@ -78,11 +78,13 @@ struct Runtime {
 
   [[nodiscard]] TrainingState training_state() const;
 
+  void skip_setup() { step_clock.skip_setup(step->own_windows()); }
+
   /// `find_or`, whose time is no part of a step.
   template <typename Entry, typename Make>
   std::shared_ptr<Entry> enrol(Registry<Entry>& registry, const void* object, Make make) {
     auto entry = registry.find_or(object, make);
-    step_clock.restart(step->own_windows());
+    skip_setup();
     return entry;
   }
 

@@ -55,6 +55,7 @@ class Gpt2 : public FileTest {
     return losses;
   }
 
+  static constexpr const char* peer = PROJECT_FOLDER "/benchmarks/peers/gpt2.py";
   static constexpr const char* helper = PROJECT_FOLDER "/tests/gpt2.py";
 };
 
@@ -63,10 +64,10 @@ TEST_F(Gpt2, ThePublishedWeightsTrainAsUnderAccelerateAndLoadInTransformersAgain
   ASSERT_TRUE(succeeded(
       python({PROJECT_FOLDER "/examples/gpt2/prepare.py", PROJECT_FOLDER "/LICENSE", "data"})));
   create_directories(temp_dir() / "peer/logs/gpt2/run");
-  ASSERT_TRUE(succeeded(python(
-      {"-m", "torch.distributed.run", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0",
-       "--local-addr=127.0.0.1", "--nproc-per-node=2", PROJECT_FOLDER "/benchmarks/peers/gpt2.py",
-       "data", "11", "1", "16", "2", "peer/logs/gpt2/run/metrics.jsonl"})));
+  ASSERT_TRUE(succeeded(
+      python({"-m", "torch.distributed.run", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0",
+              "--local-addr=127.0.0.1", "--nproc-per-node=2", peer, "data", "11", "1", "16", "2",
+              "peer/logs/gpt2/run/metrics.jsonl"})));
   const auto theirs = curve("peer", "train/loss");
   ASSERT_EQ(theirs.size(), 11U);
   ASSERT_TRUE(succeeded(finetune(

@@ -1,4 +1,4 @@
-"""Times the step of ../divided_step.cpp with `parallelize_module` or `torch.distributed.pipelining`."""
+"""Times the step of ../divided_step.cpp with PyTorch's tensor parallelism or pipelines."""
 
 import sys
 from collections.abc import Callable

@@ -55,8 +55,8 @@ class Monitoring : public Processes {
   /// Records this rank's operations and collectives. When the scope ends, it writes them as a
   /// Chrome trace named by `PROFILE_PATTERN_NAME` and the rank. Not collective.
   Scope profile(const ProfileOptions& options = {}) const;
-  /// Collective. Covers the time since the last call, or else since the last `prepare`. On a GPU it
-  /// is the host's time, which runs ahead of the kernels.
+  /// Collective. Covers the time since the last call, without the setting up before its first step.
+  /// On a GPU it is the host's time, which runs ahead of the kernels.
   StepSummary step_summary(CallSite site = CallSite::current());
 
  protected:

@@ -20,10 +20,10 @@ class PipelineImpl : public torch::nn::SequentialImpl {
   /// Appends the modules as one stage. The stages are dealt out evenly, so their number must be a
   /// multiple of `pp_size` times `vpp_size`.
   template <typename First, typename... Rest>
-  void add_stage(First first, Rest... rest) {
+  void add_stage(First&& first, Rest&&... rest) {
     stage_begins_.push_back(static_cast<int64_t>(size()));
-    push_back(std::move(first));
-    (push_back(std::move(rest)), ...);
+    push_back(std::forward<First>(first));
+    (push_back(std::forward<Rest>(rest)), ...);
   }
 
   std::shared_ptr<Module> clone(const std::optional<at::Device>& device = {}) const override;

@@ -12,19 +12,18 @@ namespace accel {
 namespace detail {
 struct TensorGroup;
 
-class ParallelLayer {
+template <typename Base>
+class Divisible : public Base {
  public:
-  /// Null until it is divided.
-  friend std::shared_ptr<const TensorGroup>& group_of(ParallelLayer& layer) { return layer.group_; }
+  using Base::Base;
 
  protected:
-  ParallelLayer() = default;
-  ParallelLayer(const ParallelLayer&) = default;
-  ParallelLayer& operator=(const ParallelLayer&) = default;
-  ~ParallelLayer() = default;
+  /// Null until it is divided.
   [[nodiscard]] const std::shared_ptr<const TensorGroup>& group() const { return group_; }
 
  private:
+  friend std::shared_ptr<const TensorGroup>& group_of(Divisible& layer) { return layer.group_; }
+
   std::shared_ptr<const TensorGroup> group_;
 };
 }  // namespace detail
@@ -38,7 +37,7 @@ struct ColumnParallelOptions {
 };
 
 /// Each rank computes a share of the output's features, from the whole input.
-class ColumnParallelLinearImpl : public torch::nn::LinearImpl, public detail::ParallelLayer {
+class ColumnParallelLinearImpl : public detail::Divisible<torch::nn::LinearImpl> {
  public:
   ColumnParallelLinearImpl(int64_t in_features, int64_t out_features,
                            ColumnParallelOptions parallel = {})
@@ -56,9 +55,9 @@ TORCH_MODULE(ColumnParallelLinear);
 
 /// Takes each rank's share of the features, as a `ColumnParallelLinear` leaves them, and gives all
 /// ranks the whole output.
-class RowParallelLinearImpl : public torch::nn::LinearImpl, public detail::ParallelLayer {
+class RowParallelLinearImpl : public detail::Divisible<torch::nn::LinearImpl> {
  public:
-  using LinearImpl::LinearImpl;
+  using Divisible::Divisible;
 
   // NOLINTNEXTLINE(*-shadowing-base-method)
   at::Tensor forward(const at::Tensor& input);
@@ -68,9 +67,9 @@ TORCH_MODULE(RowParallelLinear);
 
 /// Each rank holds a share of the rows, and all get the whole output. `max_norm`,
 /// `scale_grad_by_freq` and `sparse` cannot be divided.
-class VocabParallelEmbeddingImpl : public torch::nn::EmbeddingImpl, public detail::ParallelLayer {
+class VocabParallelEmbeddingImpl : public detail::Divisible<torch::nn::EmbeddingImpl> {
  public:
-  using EmbeddingImpl::EmbeddingImpl;
+  using Divisible::Divisible;
 
   // NOLINTNEXTLINE(*-shadowing-base-method)
   at::Tensor forward(const at::Tensor& tokens);
@@ -89,8 +88,7 @@ at::Tensor vocab_parallel_cross_entropy(
 /// Under the option `sequence_parallel`, leaves each rank a share of the positions along `dim`.
 /// Every column layer of the model then gathers them, and every row layer divides them again. What
 /// lies between must treat each position alone. Without the option it does nothing.
-class SplitSequenceImpl : public torch::nn::Cloneable<SplitSequenceImpl>,
-                          public detail::ParallelLayer {
+class SplitSequenceImpl : public detail::Divisible<torch::nn::Cloneable<SplitSequenceImpl>> {
  public:
   explicit SplitSequenceImpl(int64_t sequence_dim = 1) : dim(sequence_dim) {}
   void reset() override {}
@@ -101,8 +99,7 @@ class SplitSequenceImpl : public torch::nn::Cloneable<SplitSequenceImpl>,
 TORCH_MODULE(SplitSequence);
 
 /// Undoes `SplitSequence`, for a model that does not end with a column layer.
-class GatherSequenceImpl : public torch::nn::Cloneable<GatherSequenceImpl>,
-                           public detail::ParallelLayer {
+class GatherSequenceImpl : public detail::Divisible<torch::nn::Cloneable<GatherSequenceImpl>> {
  public:
   void reset() override {}
   at::Tensor forward(const at::Tensor& input);

@@ -64,7 +64,8 @@ void put(std::FILE* stream, std::string_view bytes) {
 }
 
 // The cursor goes back to the start, so that a line from any rank or stream can take the place.
-void draw_status() { put(stderr, fmt::format("\r{}{}\r", status().text, erase_to_end)); }
+// mpirun passes on only whole lines, so it gets there by a step up and a line feed.
+void draw_status() { put(stderr, fmt::format("\r{}{}\x1bM\r\n", status().text, erase_to_end)); }
 
 }  // namespace
 

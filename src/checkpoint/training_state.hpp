@@ -38,7 +38,7 @@ struct TrainingState {
   /// Says how the state of an optimizer that saves itself was cut, since accel cannot cut it anew.
   [[nodiscard]] std::string shard_signature() const {
     const Mesh& mesh = job->state.mesh;
-    const std::string shards =
+    std::string shards =
         fmt::format("sharded over {} of {} ranks", mesh.size(Axis::Shard), job->world->size());
     if (job->model_ranks->size() == 1) return shards;
     return fmt::format("{}, with pp_size {} and tp_size {}", shards, mesh.size(Axis::Pipeline),

@@ -231,8 +231,9 @@ CheckpointSettings checkpoints_of(const Config& config, const Options& options) 
 
 std::vector<std::string> trackers_of(const Config& config) {
   auto names = split(lower_case(config.text("log_with")), ',');
-  std::erase_if(names,
-                [](const auto& name) { return name == "none" || parse_boolean(name) == false; });
+  std::erase_if(names, [](const auto& name) {
+    return name == "none" || !parse_boolean(name).value_or(true);
+  });
   return names;
 }
 

@@ -63,6 +63,18 @@ Sharding::Settings sharding_settings(const Job& job, const Settings& settings,
                        overlap ? BackwardPrefetch::BACKWARD_PRE : BackwardPrefetch::NO_PREFETCH)}};
 }
 
+// By the identity of each weight.
+std::unordered_map<void*, std::shared_ptr<Replica>> find_owners(const Replicas& replicas) {
+  std::unordered_map<void*, std::shared_ptr<Replica>> owners;
+  for (const auto& owner : replicas) {
+    for (const Parameter* known : owner->all_parameters())
+      owners[identity(known->original)] = owner;
+    if (!owner->division) continue;
+    for (const auto& [weight, placement] : owner->division->placements) owners[weight] = owner;
+  }
+  return owners;
+}
+
 // Checks tensors as they come, and describes them for the ranks to compare.
 struct Intake {
   void take(const std::string& name, const at::Tensor& tensor) {
@@ -177,13 +189,7 @@ std::shared_ptr<Replica> DataParallel::add(std::string_view call, const NamedTen
                                            const ModelTensors* model) {
   auto replica = std::make_shared<Replica>();
   replica->is_optimizers = model == nullptr;
-  std::unordered_map<void*, std::shared_ptr<Replica>> owners;
-  for (const auto& owner : replicas()) {
-    for (const Parameter* known : owner->all_parameters())
-      owners[identity(known->original)] = owner;
-    if (!owner->division) continue;
-    for (const auto& [weight, placement] : owner->division->placements) owners[weight] = owner;
-  }
+  auto owners = find_owners(replicas());
   for (const auto& [name, weight] : weights) {
     const auto placement = placement_of(weight);
     if (placement && !placement->is_here()) owners.try_emplace(identity(weight), replica);

@@ -170,7 +170,7 @@ torch::OrderedDict<std::string, at::Tensor> copy_state(DataParallel& engine,
   for (const Parameter* parameter : parameters) {
     copied[identity(parameter->original)] = exact_copy(engine, *parameter).cpu();
   }
-  if (ModelParallel* divided = engine.model_parallel()) {
+  if (const ModelParallel* divided = engine.model_parallel()) {
     engine.world().require_same(
         fmt::format("get_state_dict(), {} weights", model.parameters.size()),
         "Pass the same model on all ranks.");

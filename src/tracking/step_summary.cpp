@@ -14,9 +14,10 @@ double work_of(const StepTimes& times) { return times.data + times.compute + tim
 
 }  // namespace
 
-void detail::StepClock::restart(int64_t steps) {
-  *this = {};
-  steps_ = steps;
+void detail::StepClock::skip_setup(int64_t steps) {
+  if (steps != steps_) return;
+  since_ = std::chrono::steady_clock::now();
+  times_ = phase_times();
 }
 
 StepSummary detail::StepClock::summarize(Communicator& ranks, int64_t steps) {
@@ -37,7 +38,8 @@ StepSummary detail::StepClock::summarize(Communicator& ranks, int64_t steps) {
   for (const std::string& bytes : ranks.all_gather_bytes(encode(own)))
     summary.ranks.push_back(decode<StepTimes>(bytes));
   summary.straggler = find_straggler(summary.ranks);
-  restart(steps);
+  steps_ = steps;
+  skip_setup(steps);
   return summary;
 }
 

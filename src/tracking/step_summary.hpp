@@ -7,11 +7,11 @@
 
 namespace accel::detail {
 
-/// Measures from one `restart` or `summarize` to the next.
+/// Measures from one summary to the next. `steps` is a count that never goes back.
 class StepClock {
  public:
-  /// `steps` is a count that never goes back.
-  void restart(int64_t steps);
+  /// Leaves out the time so far, unless it has seen a step.
+  void skip_setup(int64_t steps);
   /// Collective.
   StepSummary summarize(Communicator& ranks, int64_t steps);
 

@@ -27,9 +27,9 @@ std::vector<MicroBatch> split_batch(const PipelineCall& call, int64_t most) {
          describe(input), describe(call.target));
   }
   std::vector<MicroBatch> batches;
-  const int64_t count = std::clamp<int64_t>(rows, 1, most);
-  for (int64_t index = 0; index < count; ++index) {
-    const Range own = even_part(rows, count, index);
+  const int64_t parts = std::clamp<int64_t>(rows, 1, most);
+  for (int64_t index = 0; index < parts; ++index) {
+    const Range own = even_part(rows, parts, index);
     const auto cut = [&](at::Tensor& tensor) { tensor = tensor.narrow(0, own.begin, own.size()); };
     MicroBatch& batch = batches.emplace_back(MicroBatch{call.data, call.target});
     cut(batch.target);

@@ -62,7 +62,8 @@ TEST(Settings, RefuseBadValuesAndWhatAccelLacks) {
       refuses([] { resolve_settings({}, {{"ACCEL_TIMEOUT", "soon"}}); }, {"ACCEL_TIMEOUT"}));
   EXPECT_TRUE(refuses([] { resolve_settings({.amp_level = AmpLevel::O2}, {}); },
                       {"o2, which needs mixed_precision"}));
-  EXPECT_TRUE(refuses([] { resolve_settings({}, {{"ACCEL_TP_SIZE", "2"}}); }, {"lacks tensor"}));
+  EXPECT_TRUE(refuses([] { resolve_settings({}, {{"ACCEL_PIPELINE_SCHEDULE", "ZBH1"}}); },
+                      {"lacks that pipeline schedule"}));
 }
 
 TEST_F(Resolving, FindsAcceleratesDefaultFileUnlessToldNotTo) {
@@ -119,7 +120,8 @@ TEST(Settings, ChooseTheShardAxisOrSayWhyNoneFits) {
   EXPECT_EQ(size({.sharding_strategy = HYBRID_SHARD}), 3);
   EXPECT_EQ(size({.dp_shard_size = 2}), 2);
   EXPECT_EQ(size({.sharding_strategy = FULL_SHARD, .dp_replicate_size = 2}), 3);
-  EXPECT_TRUE(refuses([&] { size({.dp_shard_size = 4}); }, {"4, which does not divide", "6 rank"}));
+  EXPECT_TRUE(refuses([&] { size({.dp_shard_size = 4}); },
+                      {"4, which does not divide", "6 data-parallel rank"}));
   EXPECT_TRUE(refuses([&] { size({.dp_replicate_size = 2}); }, {"2 x dp_shard_size 1"}));
   EXPECT_TRUE(
       refuses([&] { size({.sharding_strategy = NO_SHARD, .dp_shard_size = 2}); }, {"is NO_SHARD"}));

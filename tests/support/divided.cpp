@@ -132,7 +132,7 @@ DividedJob::DividedJob(const MakeOptimizer& make_optimizer, nn::Sequential modul
       model(Accelerator::instance().prepare(net)),
       optimizer(Accelerator::instance().prepare(*plain_optimizer)) {}
 
-at::Tensor DividedJob::backward(int64_t index) {
+at::Tensor DividedJob::backward(int64_t index) const {
   Accelerator& accelerator = Accelerator::instance();
   const Batch all = tokens_at(index);
   const Batch own(on_device(accelerator.split_between_processes(all.data)),
@@ -145,7 +145,7 @@ at::Tensor DividedJob::backward(int64_t index) {
       {.weight = [](const at::Tensor& target) { return (target >= 0).sum().item<double>(); }});
 }
 
-at::Tensor DividedJob::update(int64_t index) {
+at::Tensor DividedJob::update(int64_t index) const {
   Accelerator& accelerator = Accelerator::instance();
   const int64_t window = accelerator.gradient_accumulation_steps();
   at::Tensor norm;

@@ -23,9 +23,9 @@ class DividedJob {
                       torch::nn::Sequential module = make_parallel_transformer());
 
   /// On this data rank's rows. Returns its loss.
-  at::Tensor backward(int64_t index);
+  at::Tensor backward(int64_t index) const;  // NOLINT(*-nodiscard)
   /// One window, clipped to the norm 0.5. Returns the norm that it had.
-  at::Tensor update(int64_t index);
+  at::Tensor update(int64_t index) const;  // NOLINT(*-nodiscard)
   [[nodiscard]] AssertionResult has_weights_of(const torch::nn::Sequential& plain,
                                                double tolerance = 1e-10) const;
 

@@ -45,7 +45,7 @@ TEST_F(Progress, UnderTheLauncherItRedrawsInATerminalAndWritesPlainLinesToALog) 
     words.insert(words.end(), {GPT_EXAMPLE, "--steps", "20"});
     return run(words, {{"TERM", "xterm"}}).output;
   };
-  EXPECT_TRUE(contains(in_terminal({}), {"\r  0% [---", "\x1b[K100% [###"}));
+  EXPECT_TRUE(contains(in_terminal({}), {"\r  0% [---", "\x1b[K\x1bM\r", "\x1b[K100% [###"}));
   EXPECT_TRUE(contains(in_terminal({"--log_dir", "logs"}), {"100% 20/20"}));
   const std::string log = read_file(temp_dir() / "logs/rank_0/stderr.log");
   EXPECT_EQ(log.find_first_of("\r\x1b"), std::string::npos);

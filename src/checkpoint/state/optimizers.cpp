@@ -80,6 +80,30 @@ Datum describe_state(OptimizerParamState& state, const LiveTensor& weight, Snaps
   return described;
 }
 
+// A state's step, and the names of its tensors.
+using StateOutline = std::tuple<int64_t, std::vector<std::string>>;
+
+StateOutline outline_of(OptimizerParamState& state) {
+  const StateFields fields = fields_of(state);
+  std::vector<std::string> names;
+  for (const auto& [name, tensor] : fields.tensors) {
+    if (tensor->defined()) names.emplace_back(name);
+  }
+  return {fields.step != nullptr ? *fields.step : 0, names};
+}
+
+std::unique_ptr<OptimizerParamState> state_like(const Optimizer& optimizer,
+                                                const StateOutline& outline, at::ScalarType dtype) {
+  const auto& [step, names] = outline;
+  auto state = make_state(optimizer);
+  const StateFields fields = fields_of(*state);
+  if (fields.step != nullptr) *fields.step = step;
+  for (const auto& [name, tensor] : fields.tensors) {
+    if (std::ranges::count(names, name) > 0) *tensor = at::empty({0}, dtype);
+  }
+  return state;
+}
+
 // Python's keys are numbers, or under its FSDP names.
 std::string key_of(const Datum& key) {
   return key.kind() == Kind::Text ? key.text() : std::to_string(key.integer());
@@ -196,34 +220,22 @@ bool has_known_state(const Optimizer& optimizer) { return make_state(optimizer) 
 ForeignStates outline_foreign_states(Optimizer& optimizer, const DataParallel& engine) {
   ForeignStates foreign;
   if (engine.model_parallel() == nullptr || !has_known_state(optimizer)) return foreign;
-  // By the weight's place in the optimizer: its step, and the names of its tensors.
-  using Outlines = std::map<int64_t, std::tuple<int64_t, std::vector<std::string>>>;
-  Outlines own;
+  // By the weight's place in the optimizer.
+  std::map<int64_t, StateOutline> own;
   std::vector<at::Tensor> weights;
   for (const auto& group : optimizer.param_groups()) {
     for (const at::Tensor& weight : group.params()) {
       const auto state = optimizer.state().find(identity(weights.emplace_back(weight)));
-      if (state == optimizer.state().end()) continue;
-      const StateFields fields = fields_of(*state->second);
-      auto& [step, names] = own[std::ssize(weights) - 1];
-      step = fields.step != nullptr ? *fields.step : 0;
-      for (const auto& [name, tensor] : fields.tensors) {
-        if (tensor->defined()) names.emplace_back(name);
-      }
+      if (state != optimizer.state().end())
+        own[std::ssize(weights) - 1] = outline_of(*state->second);
     }
   }
   const auto all = engine.model_parallel()->pipeline_ranks().all_gather_bytes(encode(own));
   for (int rank = 0; rank < std::ssize(all); ++rank) {
-    for (const auto& [place, outline] : decode<Outlines>(all[rank])) {
+    for (const auto& [place, outline] : decode<decltype(own)>(all[rank])) {
       const auto placement = engine.placement_of(weights.at(place));
       if (!placement || placement->is_here() || !placement->is_on(rank)) continue;
-      const auto& state = foreign[identity(weights[place])] = make_state(optimizer);
-      const StateFields fields = fields_of(*state);
-      if (fields.step != nullptr) *fields.step = std::get<0>(outline);
-      for (const auto& [name, tensor] : fields.tensors) {
-        if (std::ranges::count(std::get<1>(outline), name) > 0)
-          *tensor = at::empty({0}, placement->dtype);
-      }
+      foreign[identity(weights[place])] = state_like(optimizer, outline, placement->dtype);
     }
   }
   return foreign;
@@ -243,9 +255,10 @@ Datum describe_optimizer(Optimizer& optimizer, const OptimizerWeights& weights,
       own_keys.add(key->second);
       names.add(weight.names[0]);
       OptimizerParamState* state = nullptr;
-      void* const own = identity(weight.tensor);
-      if (foreign.contains(own)) state = foreign.at(own).get();
-      if (optimizer.state().count(own) > 0) state = optimizer.state().at(own).get();
+      if (const auto found = foreign.find(key->first); found != foreign.end())
+        state = found->second.get();
+      if (const auto found = optimizer.state().find(key->first); found != optimizer.state().end())
+        state = found->second.get();
       if (state != nullptr)
         states.add(key->second, describe_state(*state, weight, snapshot, apart));
     }

@@ -64,7 +64,7 @@ OwnIndices own_indices(const at::Tensor& indices, int64_t share, int rank) {
 
 ColumnParallelLinearImpl::ColumnParallelLinearImpl(const torch::nn::LinearOptions& linear,
                                                    ColumnParallelOptions parallel)
-    : LinearImpl(linear), parallel_options(std::move(parallel)) {
+    : Divisible(linear), parallel_options(std::move(parallel)) {
   auto& parts = parallel_options.parts;
   if (parts.empty()) parts = {options.out_features()};
   if (std::reduce(parts.begin(), parts.end()) != options.out_features() ||

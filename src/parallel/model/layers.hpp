@@ -20,7 +20,8 @@ struct Cut {
 struct TensorPlan {
   /// By the weight's identity.
   std::unordered_map<void*, Cut> cuts{};
-  std::vector<ParallelLayer*> layers{};
+  /// Where each layer keeps its group.
+  std::vector<std::shared_ptr<const TensorGroup>*> groups{};
   std::optional<int64_t> sequence_dim{};
 };
 

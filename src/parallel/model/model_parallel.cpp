@@ -125,7 +125,7 @@ std::shared_ptr<Division> ModelParallel::divide(const ModelTensors& model) {
                                                 .rank = mesh.coordinate(Axis::Tensor),
                                                 .size = mesh.size(Axis::Tensor),
                                                 .sequence_dim = plan.sequence_dim});
-  for (ParallelLayer* layer : plan.layers) group_of(*layer) = group;
+  for (auto* place : plan.groups) *place = group;
   if (group->size > 1) share_generators(*job_.tensor_ranks, job_.state.device);
   std::erase_if(divisions_, [](const auto& known) { return known.expired(); });
   divisions_.push_back(division);

@@ -5,23 +5,32 @@
 namespace accel::detail {
 namespace {
 
+// Null if it is none of these.
+template <typename Layer, typename... Others>
+std::shared_ptr<const TensorGroup>* find_group(torch::nn::Module& module) {
+  if (auto* layer = module.as<Layer>()) return &group_of(*layer);
+  if constexpr (sizeof...(Others) > 0) return find_group<Others...>(module);
+  return nullptr;
+}
+
 class TensorPlanner {
  public:
   explicit TensorPlanner(const ModelParallelSettings& settings) : settings_(settings) {}
 
   void visit(const std::string& path, torch::nn::Module& module) {
     path_ = path.empty() ? "the model" : path;
-    auto* layer = dynamic_cast<ParallelLayer*>(&module);
-    if (layer == nullptr) {
+    auto* group = find_group<ColumnParallelLinear, RowParallelLinear, VocabParallelEmbedding,
+                             SplitSequence, GatherSequence>(module);
+    if (group == nullptr) {
       for (const auto& weight : module.parameters(/*recurse=*/false))
         plain_.emplace_back(identity(weight), path_);
       return;
     }
-    if (group_of(*layer)) {
+    if (*group) {
       fail("{} was divided by an earlier prepare(). Keep that handle, or build the model anew.",
            path_);
     }
-    plan_.layers.push_back(layer);
+    plan_.groups.push_back(group);
     if (const auto* column = module.as<ColumnParallelLinear>()) {
       for (const at::Tensor& weight : {column->weight, column->bias})
         cut(weight, {0, column->parallel_options.parts}, "out_features");

@@ -92,6 +92,7 @@ TEST_F(Pipelines, ListedStagesPassSeveralTensorsAndShareATensorOfNoModel) {
   auto [plain, expected, plain_sgd] = build();
   const auto [net, weights, sgd] = build();
   const auto [model, optimizer] = accelerator->prepare(net, *sgd);
+  const at::Tensor scale = weights.back();
   const Batch rows = batch_at({}, 7);
   const torch::data::Example<Weights, at::Tensor> batch({rows.data, rows.data > -1}, rows.target);
   for (int update = 0; update < 2; ++update) {
@@ -101,7 +102,7 @@ TEST_F(Pipelines, ListedStagesPassSeveralTensorsAndShareATensorOfNoModel) {
     optimizer.zero_grad();
     accelerator->pipeline_step(model, batch,
                                [&](const at::Tensor& output, const at::Tensor& target) {
-                                 return at::mse_loss(output * weights.back(), target);
+                                 return at::mse_loss(output * scale, target);
                                });
     optimizer.step();
   }

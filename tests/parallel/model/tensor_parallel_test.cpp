@@ -44,6 +44,17 @@ TEST_F(TensorParallel, CheckpointsMoveToAndFromOneProcess) {
   EXPECT_TRUE(exchanges_checkpoints(divided({.sequence_parallel = true})));
 }
 
+TEST_F(TensorParallel, AStoredCheckpointOfVersion1WithFusedSlicesStillLoads) {
+  restart({.tp_size = ranks == 2 ? 2 : 1});
+  const torch::nn::Sequential net(
+      ColumnParallelLinear(2, 6, ColumnParallelOptions{.parts = {4, 2}}), RowParallelLinear(6, 2));
+  const auto model = accelerator->prepare(net);
+  load_checkpoint_in_model(model, PROJECT_FOLDER "/tests/checkpoint/fixtures/v1_divided");
+  for (const auto& item : accelerator->get_state_dict(model))
+    EXPECT_EQ(numbers_of(item.value().flatten().to(at::kLong)), count_to(item.value().numel()))
+        << item.key();
+}
+
 TEST_F(TensorParallel, EachRankKeepsItsShareAndAdagradsEarlyStateFollows) {
   restart({.tp_size = ranks});
   const auto adagrad = [](const Weights& weights) {
