@@ -177,7 +177,8 @@ class Bench:
                 for _ in range(self.rounds)
             ]
             # In runs of their own, since looking takes a third of a core.
-            peaks = [peak_mebibytes(self.finetune(one, data, 2, data)) for one in contenders]
+            with tempfile.TemporaryDirectory(dir=self.build) as project:
+                peaks = [peak_mebibytes(self.finetune(one, data, 2, project)) for one in contenders]
         print_header("GPT-2", "Tokens/s", "Speed-up", "Peak MiB", "Share of the memory")
         for one, peak in zip(contenders, peaks, strict=True):
             speed = median_of(rounds, one), ratio_of(rounds, one, "Accelerate")

@@ -6,6 +6,7 @@ add_library(accel_core OBJECT
   base/phases.cpp
   base/process.cpp
   base/report.cpp
+  base/roll_call.cpp
   base/sockets.cpp
   base/stop_signals.cpp
   base/text.cpp

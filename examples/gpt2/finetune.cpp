@@ -44,6 +44,11 @@ void finetune(const example::Flags& flags) {
   const int64_t context = flags.count("--context");
   const int64_t eval_every = flags.count("--eval_every");
   const int64_t save_every = flags.count("--save_every");
+  const auto output = accelerator.project_dir() / "model";
+  if (weakly_canonical(output) == weakly_canonical(data / "model")) {
+    throw std::invalid_argument(
+        "the result would replace the published weights. Choose another --project_dir.");
+  }
   const auto config = gpt2::read_config(data / "model/config.json", flags.number("--dropout"));
   const auto rows = gpt2::read_rows(data / "tokens.bin", context, config);
   const int64_t held_out = std::clamp<int64_t>(rows.size(0) / 20, 1, 64);
@@ -107,7 +112,6 @@ void finetune(const example::Flags& flags) {
   bar.reset();
   accelerator.print(accelerator.step_summary());
 
-  const auto output = accelerator.project_dir() / "model";
   accelerator.save_model(model, output);
   if (accelerator.is_main_process()) gpt2::copy_all_but_weights(data / "model", output);
   logger.info("wrote", output.string());

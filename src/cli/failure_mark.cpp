@@ -19,8 +19,12 @@ std::string make_failure_token() {
   return fmt::format("{:08x}{:08x}", random(), random());
 }
 
+std::string note_mark(std::string_view token, std::string_view note) {
+  return fmt::format("{}{}{}\n", record_separator, token, note);
+}
+
 std::string failure_mark(std::string_view token, int exit_code) {
-  return fmt::format("{}{}{}\n", record_separator, token, exit_code);
+  return note_mark(token, std::to_string(exit_code));
 }
 
 FailureMarkReader::FailureMarkReader(std::string_view token)
@@ -40,7 +44,10 @@ std::string FailureMarkReader::pass(std::string_view text) {
       return shown.erase(at);
     }
     const size_t code = at + start_.size();
-    if (!exit_code_) exit_code_ = parse_integer(shown.substr(code, end - code)).value_or(1);
+    const std::string content = shown.substr(code, end - code);
+    const auto number = parse_integer(content);
+    if (!number) notes_.push_back(content);
+    if (number && !exit_code_) exit_code_ = static_cast<int>(*number);
     shown.erase(at, end + 1 - at);
   }
   return shown;

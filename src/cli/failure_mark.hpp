@@ -1,10 +1,12 @@
 // mpirun never ends a failed job while one of its hosts cannot be reached. So a rank's wrapper
-// tells the launcher of a failure itself, by a line in standard error that only they can know.
+// tells the launcher of a failure itself, by a line in standard error that only they can know. Such
+// lines also pass on the roll call.
 #pragma once
 
 #include <optional>
 #include <string>
 #include <string_view>
+#include <vector>
 
 namespace accel::detail {
 
@@ -13,6 +15,9 @@ inline constexpr const char* failure_token_variable = "ACCEL_FAILURE_TOKEN";
 
 std::string make_failure_token();
 std::string failure_mark(std::string_view token, int exit_code);
+
+/// `note` does not begin with a digit.
+std::string note_mark(std::string_view token, std::string_view note);
 
 class FailureMarkReader {
  public:
@@ -24,10 +29,13 @@ class FailureMarkReader {
   /// Of the first mark.
   [[nodiscard]] std::optional<int> exit_code() const { return exit_code_; }
 
+  [[nodiscard]] const std::vector<std::string>& notes() const { return notes_; }
+
  private:
   std::string start_;
   std::string held_;
   std::optional<int> exit_code_;
+  std::vector<std::string> notes_;
 };
 
 }  // namespace accel::detail

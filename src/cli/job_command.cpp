@@ -103,9 +103,10 @@ Command job_command(const Config& config, const Placement& placement, Words prog
   // A progress bar would fill log files with its redrawing, and cannot stand behind a prefix.
   const bool is_relayed = config.find("log_dir") != nullptr || config.text("tee") != "0";
   command.environment[terminal_variable] = is_relayed ? "0" : describe_terminal();
+  if (placement.starter != Starter::None)
+    command.environment[failure_token_variable] = make_failure_token();
   const char* wrapper = "run-rank";
   if (placement.starter == Starter::Mpirun) {
-    if (placement.machines > 1) command.environment[failure_token_variable] = make_failure_token();
     add_mpirun(command, placement);
     wrapper = "stand-in";
   } else if (placement.starter == Starter::Own) {

@@ -85,8 +85,7 @@ int run_job(const Config& config, const Placement& placement, Command command) {
   const int64_t most = config.integer("max_restarts");
   for (int64_t restarts = 0;; ++restarts) {
     command.environment["ACCEL_RESTART_COUNT"] = std::to_string(restarts);
-    const Ending ending = supervise(command, placement.starter == Starter::None,
-                                    Seconds(config.number("shutdown_timeout")));
+    const Ending ending = supervise(command, placement, Seconds(config.number("shutdown_timeout")));
     if (ending.exit_code == 0 || ending.was_asked_for || restarts == most) return ending.exit_code;
     fmt::print(stderr, "accel: the job failed, so restart {} of {} begins\n", restarts + 1, most);
   }

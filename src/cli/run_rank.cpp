@@ -6,6 +6,7 @@
 
 #include "base/machine.hpp"
 #include "base/report.hpp"
+#include "base/roll_call.hpp"
 #include "base/sockets.hpp"
 #include "base/text.hpp"
 #include "cli/failure_mark.hpp"
@@ -124,12 +125,25 @@ int run_rank_command(Words words) {
   std::array relays{make_relay(config, STDOUT_FILENO, seat.rank, seat.local_rank),
                     make_relay(config, STDERR_FILENO, seat.rank, seat.local_rank)};
   command.streams = {-1, relays[0].writer.get(), relays[1].writer.get()};
+  Pipe roll_call;
+  command.environment[roll_call_variable] = roll_call_address(roll_call);
   Parent parent({command});
+  bool has_met_others = false;
+  parent.read_from(std::move(roll_call.reader), [&](std::string_view answers) {
+    has_met_others = has_met_others || answers.ends_with(has_connected);
+    if (!token.empty() && !answers.empty())
+      write_all(STDERR_FILENO, note_mark(token, answers.substr(answers.size() - 1)));
+  });
   for (Relay& relay : relays) {
     relay.writer = File();
     if (relay.reader) parent.read_from(std::move(relay.source), relay.reader);
   }
-  return watch(parent, seat, launcher, token);
+  const int code = watch(parent, seat, launcher, token);
+  if (code == 0 && !has_met_others && !token.empty()) {
+    write_all(STDERR_FILENO,
+              note_mark(token, fmt::format("rank {} on {}", seat.rank, host_name())));
+  }
+  return code;
 }
 
 }  // namespace accel::detail

@@ -6,6 +6,7 @@
 #include <climits>
 
 #include "base/report.hpp"
+#include "base/roll_call.hpp"
 #include "cli/failure_mark.hpp"
 #include "cli/noise_filter.hpp"
 #include "cli/parent.hpp"
@@ -40,6 +41,7 @@ class JobErrors {
     if (text.empty()) write_all(STDERR_FILENO, filter_.pass({}));
     last_output_ = Clock::now();
     if (!failed_at_ && marks_ && marks_->exit_code()) failed_at_ = last_output_;
+    if (!deserted_at_ && find_deserter()) deserted_at_ = last_output_;
   }
   void flush_if_quiet() {
     if (Clock::now() - last_output_ > Seconds(1)) show({});
@@ -50,8 +52,25 @@ class JobErrors {
     return marks_->exit_code();
   }
 
+  /// A rank that has ended without connecting, while others have been trying to for a while.
+  [[nodiscard]] std::optional<std::string> deserter() const {
+    return deserted_at_ && Clock::now() - *deserted_at_ > Seconds(3) ? find_deserter()
+                                                                     : std::nullopt;
+  }
+
  private:
+  [[nodiscard]] std::optional<std::string> find_deserter() const {
+    if (!marks_) return std::nullopt;
+    const auto& notes = marks_->notes();
+    const auto ended =
+        std::ranges::find_if(notes, [](const auto& note) { return note.starts_with("rank"); });
+    const bool others_wait = std::ranges::count(notes, is_connecting) > 0 &&
+                             std::ranges::count(notes, has_connected) == 0;
+    return others_wait && ended != notes.end() ? std::optional(*ended) : std::nullopt;
+  }
+
   std::optional<FailureMarkReader> marks_;
+  std::optional<Clock::time_point> deserted_at_;
   NoiseFilter filter_;
   Clock::time_point last_output_ = Clock::now();
   std::optional<Clock::time_point> failed_at_;
@@ -84,7 +103,9 @@ class Shutdown {
 
 }  // namespace
 
-Ending supervise(Command command, bool shares_terminal, Seconds grace) {
+Ending supervise(Command command, const Placement& placement, Seconds grace) {
+  const bool shares_terminal = placement.starter == Starter::None;
+  const bool spans_hosts = placement.starter == Starter::Mpirun && placement.machines > 1;
   Pipe input;
   Pipe errors;
   if (!shares_terminal) {
@@ -110,7 +131,13 @@ Ending supervise(Command command, bool shares_terminal, Seconds grace) {
               .was_asked_for = was_warned};
     }
     shown.flush_if_quiet();
-    if (const auto code = shown.overdue_failure()) {
+    if (const auto rank = shown.deserter()) {
+      write_all(STDERR_FILENO, fmt::format("accel: {} ended before it created an Accelerator, and "
+                                           "the other ranks wait for it. Create it on all ranks.\n",
+                                           *rank));
+      return {.exit_code = 1, .was_asked_for = was_warned};
+    }
+    if (const auto code = shown.overdue_failure(); code && spans_hosts) {
       warn(
           "mpirun has not ended the failed job, perhaps since a host is cut off, and is being "
           "killed");

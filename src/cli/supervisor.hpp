@@ -1,6 +1,7 @@
 #pragma once
 
 #include "base/process.hpp"
+#include "cli/placement.hpp"
 
 namespace accel::detail {
 
@@ -11,7 +12,7 @@ struct Ending {
 };
 
 /// Runs a command from `job_command` to its end. When this process is told to stop, the ranks get
-/// SIGTERM, and are killed after `grace`. A job that `shares_terminal` is one process.
-Ending supervise(Command command, bool shares_terminal, Seconds grace);
+/// SIGTERM, and are killed after `grace`.
+Ending supervise(Command command, const Placement& placement, Seconds grace);
 
 }  // namespace accel::detail

@@ -4,6 +4,7 @@
 #include <accel/detail/codec.hpp>
 
 #include "base/report.hpp"
+#include "base/roll_call.hpp"
 #include "base/sockets.hpp"
 #include "base/text.hpp"
 #include "comm/device_communicator.hpp"
@@ -103,10 +104,13 @@ StoreConnection connect_hosts(const Settings& settings, const Environment& envir
   const LaunchedAs launch = discover_launch(environment);
   if (launch.ranks == 1 && !mpi_is_running()) return {};
   if (launch.ranks > 1) set_reporting_rank(launch.rank);
-  if (meets_in_store(settings, environment, launch, on_gpus)) {
-    return connect_store(find_rendezvous(settings, environment, launch), make_watch());
-  }
-  return {.store = {}, .transport = connect_launched(launch, make_watch())};
+  if (!mpi_is_running()) answer_roll_call(environment, is_connecting);
+  auto connection =
+      meets_in_store(settings, environment, launch, on_gpus)
+          ? connect_store(find_rendezvous(settings, environment, launch), make_watch())
+          : StoreConnection{.store = {}, .transport = connect_launched(launch, make_watch())};
+  answer_roll_call(environment, has_connected);
+  return connection;
 }
 
 std::shared_ptr<Communicator> connect_gpus(std::shared_ptr<Communicator> ranks, Store store,

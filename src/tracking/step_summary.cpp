@@ -1,5 +1,6 @@
 #include "tracking/step_summary.hpp"
 
+#include <ATen/ops/from_blob.h>
 #include <fmt/format.h>
 
 #include <numeric>
@@ -30,13 +31,15 @@ StepSummary detail::StepClock::summarize(Communicator& ranks, int64_t steps) {
                          [&](double now, double then) { return (now - then) / count; });
   const double total = Seconds(std::chrono::steady_clock::now() - since_).count() / count;
   const auto [data, communication, optimizer, checkpoints] = spent;
-  const StepTimes own{.data = data,
-                      .compute = std::max(0.0, total - std::reduce(spent.begin(), spent.end())),
-                      .communication = communication,
-                      .optimizer = optimizer,
-                      .checkpoints = checkpoints};
-  for (const std::string& bytes : ranks.all_gather_bytes(encode(own)))
-    summary.ranks.push_back(decode<StepTimes>(bytes));
+  StepTimes own{.data = data,
+                .compute = std::max(0.0, total - std::reduce(spent.begin(), spent.end())),
+                .communication = communication,
+                .optimizer = optimizer,
+                .checkpoints = checkpoints};
+  summary.ranks.resize(ranks.size());
+  constexpr int64_t bytes = sizeof own;
+  ranks.all_gather(at::from_blob(summary.ranks.data(), {bytes * ranks.size()}, at::kByte),
+                   at::from_blob(&own, {bytes}, at::kByte));
   summary.straggler = find_straggler(summary.ranks);
   steps_ = steps;
   skip_setup(steps);

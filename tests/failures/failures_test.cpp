@@ -101,6 +101,12 @@ TEST_F(Failures, OfRanksThatDisagreeShowEachCallAndLine) {
   }
 }
 
+TEST_F(Failures, OfARankThatNeverCreatesAnAcceleratorAreNamedByTheLauncher) {
+  for (const Outcome& outcome : in_every_way("job 9 absent", 3)) {
+    EXPECT_TRUE(failed_in_time(outcome, 10, {"rank 1", "before it created an Accelerator"}));
+  }
+}
+
 TEST_F(Failures, ByAnExceptionPutItsMessageFirst) {
   for (const Outcome& outcome : in_every_way("job 9 throw")) {
     EXPECT_TRUE(failed_in_time(outcome, 10, {"the planted cause"}));

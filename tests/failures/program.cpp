@@ -96,6 +96,8 @@ void train(int64_t updates, std::string_view fault) {
 
 int main(int argc, char** argv) {  // NOLINT(*-exception-escape): one fault is just that.
   if (argc != 3) return 2;
+  if (argv[2] == std::string_view("absent") && accel::detail::launched_rank() == 1) return 0;
+  if (argv[2] == std::string_view("absent")) note_the_time();
   try {
     train(std::stoll(argv[1]), argv[2]);
   } catch (const std::exception& error) {
