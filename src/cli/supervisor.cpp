@@ -76,6 +76,23 @@ class JobErrors {
   std::optional<Clock::time_point> failed_at_;
 };
 
+// Returns the exit code of a job that will not end by itself.
+std::optional<int> announce_stuck_job(const JobErrors& errors, const Placement& placement) {
+  if (const auto rank = errors.deserter()) {
+    write_all(STDERR_FILENO, fmt::format("accel: {} ended before it created an Accelerator, and "
+                                         "the other ranks wait for it. Create it on all ranks.\n",
+                                         *rank));
+    return 1;
+  }
+  if (placement.starter != Starter::Mpirun || placement.machines == 1) return std::nullopt;
+  const auto code = errors.overdue_failure();
+  if (code)
+    warn(
+        "mpirun has not ended the failed job, perhaps since a host is cut off, and is being "
+        "killed");
+  return code;
+}
+
 // Takes a job through ever harder ways to end it.
 class Shutdown {
  public:
@@ -105,7 +122,7 @@ class Shutdown {
 
 Ending supervise(Command command, const Placement& placement, Seconds grace) {
   const bool shares_terminal = placement.starter == Starter::None;
-  const bool spans_hosts = placement.starter == Starter::Mpirun && placement.machines > 1;
+
   Pipe input;
   Pipe errors;
   if (!shares_terminal) {
@@ -131,18 +148,8 @@ Ending supervise(Command command, const Placement& placement, Seconds grace) {
               .was_asked_for = was_warned};
     }
     shown.flush_if_quiet();
-    if (const auto rank = shown.deserter()) {
-      write_all(STDERR_FILENO, fmt::format("accel: {} ended before it created an Accelerator, and "
-                                           "the other ranks wait for it. Create it on all ranks.\n",
-                                           *rank));
-      return {.exit_code = 1, .was_asked_for = was_warned};
-    }
-    if (const auto code = shown.overdue_failure(); code && spans_hosts) {
-      warn(
-          "mpirun has not ended the failed job, perhaps since a host is cut off, and is being "
-          "killed");
+    if (const auto code = announce_stuck_job(shown, placement))
       return {.exit_code = *code, .was_asked_for = was_warned};
-    }
     relay_terminal(input.writer);
     shutdown.escalate_if_late();
     if (!signal) continue;

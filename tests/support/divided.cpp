@@ -190,7 +190,7 @@ AssertionResult DividedTest::trains_like_one_process(const Options& options, boo
   restart(options);
   for (const MakeOptimizer& make_optimizer : Recipe().optimizers) {
     Oracle oracle(make_optimizer);
-    DividedJob job(make_optimizer, make_parallel_transformer(recomputes));
+    const DividedJob job(make_optimizer, make_parallel_transformer(recomputes));
     for (int64_t index = 0; index < 3; ++index) {
       const auto expected = oracle.update(index, accelerator->gradient_accumulation_steps());
       auto same = close(job.update(index), expected, 1e-10);
@@ -217,7 +217,7 @@ AssertionResult DividedTest::exchanges_checkpoints(Options options) {
   Oracle oracle;
   for (int64_t index = 0; index < 3; ++index) oracle.update(index);
   restart_alone();
-  if (DividedJob first; rank == 0 || accelerator->use_distributed()) {
+  if (const DividedJob first; rank == 0 || accelerator->use_distributed()) {
     first.update(0);
     accelerator->save_state(folder / "start");
   }
@@ -226,7 +226,7 @@ AssertionResult DividedTest::exchanges_checkpoints(Options options) {
         is_sharded ? StateDictType::SHARDED_STATE_DICT : StateDictType::FULL_STATE_DICT;
     options.async_save = is_sharded == (ranks == 2);
     restart(options);
-    DividedJob divided;
+    const DividedJob divided;
     accelerator->load_state(folder / "start");
     divided.update(1);
     accelerator->save_state(folder / fmt::to_string(is_sharded));
@@ -238,7 +238,7 @@ AssertionResult DividedTest::exchanges_checkpoints(Options options) {
 
   restart_alone();
   for (const char* saved : {"false", "true"}) {
-    DividedJob last;
+    const DividedJob last;
     accelerator->load_state(folder / saved);
     last.update(2);
     if (auto same = last.has_weights_of(oracle.net, 1e-9); !same)

@@ -23,7 +23,7 @@ TEST_F(AllAxes, AModelThatWasNeverAllocatedStartsAndTrainsAsAnUndividedOne) {
   ACCEL_REQUIRE_RANKS(8);
   const auto train = [&](const Options& options) {
     restart(options);
-    DividedJob job(make_sgd, [] {
+    const DividedJob job(make_sgd, [] {
       const auto empty = init_empty_weights();
       auto net = make_parallel_transformer();
       net->push_back(ColumnParallelLinear(12, 8192));

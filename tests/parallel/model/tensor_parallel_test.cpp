@@ -131,7 +131,7 @@ TEST_F(TensorParallel, MixedPrecisionStaysCloseAndAnOverflowInOneSliceSkipsAll) 
     auto net = make_parallel_transformer();
     net->to(at::kFloat);
     Oracle oracle(make_sgd);
-    DividedJob job(make_sgd, net);
+    const DividedJob job(make_sgd, net);
     EXPECT_TRUE(close(job.update(0).to(at::kDouble), oracle.update(0), 0.1));
     EXPECT_TRUE(job.has_weights_of(oracle.net, 1e-3));
     net->named_parameters()["2.up.bias"].register_hook(
