@@ -37,6 +37,8 @@ class JobErrors {
 
   void show(std::string_view text) {
     const std::string unmarked = marks_ ? marks_->pass(text) : std::string(text);
+    // mpirun notices such a rank too, if the others were quicker, but offers three guesses.
+    if (unmarked.find("has exited due to process") != std::string::npos) name_deserter();
     if (!unmarked.empty()) write_all(STDERR_FILENO, filter_.pass(unmarked));
     if (text.empty()) write_all(STDERR_FILENO, filter_.pass({}));
     last_output_ = Clock::now();
@@ -52,10 +54,16 @@ class JobErrors {
     return marks_->exit_code();
   }
 
-  /// A rank that has ended without connecting, while others have been trying to for a while.
-  [[nodiscard]] std::optional<std::string> deserter() const {
-    return deserted_at_ && Clock::now() - *deserted_at_ > Seconds(3) ? find_deserter()
-                                                                     : std::nullopt;
+  /// Whether a rank has ended without connecting, while others have been trying to for a while.
+  [[nodiscard]] bool is_deserted() const {
+    return deserted_at_ && Clock::now() - *deserted_at_ > Seconds(3) && find_deserter();
+  }
+  void name_deserter() {
+    const auto rank = find_deserter();
+    if (!rank || std::exchange(has_named_deserter_, true)) return;
+    write_all(STDERR_FILENO, fmt::format("accel: {} ended before it created an Accelerator, and "
+                                         "the other ranks wait for it. Create it on all ranks.\n",
+                                         *rank));
   }
 
  private:
@@ -71,17 +79,16 @@ class JobErrors {
 
   std::optional<FailureMarkReader> marks_;
   std::optional<Clock::time_point> deserted_at_;
+  bool has_named_deserter_ = false;
   NoiseFilter filter_;
   Clock::time_point last_output_ = Clock::now();
   std::optional<Clock::time_point> failed_at_;
 };
 
 // Returns the exit code of a job that will not end by itself.
-std::optional<int> announce_stuck_job(const JobErrors& errors, const Placement& placement) {
-  if (const auto rank = errors.deserter()) {
-    write_all(STDERR_FILENO, fmt::format("accel: {} ended before it created an Accelerator, and "
-                                         "the other ranks wait for it. Create it on all ranks.\n",
-                                         *rank));
+std::optional<int> announce_stuck_job(JobErrors& errors, const Placement& placement) {
+  if (errors.is_deserted()) {
+    errors.name_deserter();
     return 1;
   }
   if (placement.starter != Starter::Mpirun || placement.machines == 1) return std::nullopt;
