@@ -140,8 +140,9 @@ TEST_F(Reading, ADamagedFileIsReadOrRefusedByName) {
 }
 
 TEST_F(Reading, WhatIsShownReadsBackTheSame) {
-  const auto first = show(std::string(clean) + "role: 'a: \"b\" \\ #c'\ngradient_clipping: 1e-7\n" +
-                          "strategy: {gradient_merge: {enable: true, k_steps: 3}}");
+  const auto first = show(fmt::format("{}{}", clean,
+                                      "role: 'a: \"b\" \\ #c'\ngradient_clipping: 1e-7\n"
+                                      "strategy: {gradient_merge: {enable: true, k_steps: 3}}"));
   ASSERT_TRUE(shows(first, {{"gradient_accumulation_steps", "3"}}));
   EXPECT_EQ(settings_in(show(first.output)), settings_in(first));
 }
