@@ -11,11 +11,22 @@ namespace accel {
 
 namespace detail {
 struct TensorGroup;
+[[noreturn]] void refuse_archive_of_slices();
 
 template <typename Base>
 class Divisible : public Base {
  public:
   using Base::Base;
+
+  /// These throw once it is divided, since its tensors are then only one rank's slices.
+  void save(torch::serialize::OutputArchive& archive) const override {
+    if (group_) refuse_archive_of_slices();
+    Base::save(archive);
+  }
+  void load(torch::serialize::InputArchive& archive) override {
+    if (group_) refuse_archive_of_slices();
+    Base::load(archive);
+  }
 
  protected:
   /// Null until it is divided.

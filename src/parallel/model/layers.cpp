@@ -62,6 +62,13 @@ OwnIndices own_indices(const at::Tensor& indices, int64_t share, int rank) {
 
 }  // namespace
 
+void detail::refuse_archive_of_slices() {
+  fail(
+      "this model is divided among tp_size ranks, so torch::save and torch::load would see only "
+      "one "
+      "rank's slices. Use save_model() and load_checkpoint_in_model(), or load before prepare().");
+}
+
 ColumnParallelLinearImpl::ColumnParallelLinearImpl(const torch::nn::LinearOptions& linear,
                                                    ColumnParallelOptions parallel)
     : Divisible(linear), parallel_options(std::move(parallel)) {

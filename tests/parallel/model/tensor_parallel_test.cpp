@@ -55,6 +55,20 @@ TEST_F(TensorParallel, AStoredCheckpointOfVersion1WithFusedSlicesStillLoads) {
         << item.key();
 }
 
+TEST_F(TensorParallel, LibTorchsArchivesHoldWholeWeightsOrAreRefused) {
+  restart({.tp_size = ranks});
+  const torch::nn::Sequential saved(RowParallelLinear(4, 2));
+  torch::nn::Sequential net(RowParallelLinear(4, 2));
+  std::stringstream archive;
+  torch::save(saved, archive);
+  torch::load(net, archive);
+  const auto model = accelerator->prepare(net);
+  EXPECT_TRUE(close(accelerator->get_state_dict(model)["0.weight"], saved->parameters()[0]));
+  if (ranks == 1) return;
+  EXPECT_TRUE(refuses([&] { torch::load(net, archive); }, {"one rank's slices"}));
+  EXPECT_TRUE(refuses([&] { torch::save(net, archive); }, {"save_model()"}));
+}
+
 TEST_F(TensorParallel, EachRankKeepsItsShareAndAdagradsEarlyStateFollows) {
   restart({.tp_size = ranks});
   const auto adagrad = [](const Weights& weights) {
