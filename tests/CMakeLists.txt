@@ -115,7 +115,7 @@ list(TRANSFORM sources APPEND _test.cpp)
 accel_add_program(accel_tests accel_tests main.cpp
   support/command.cpp support/divided.cpp support/hosts.cpp
   support/gpu/kernels.cpp support/gpu/late_backend.cpp support/gpu/simulated_gpu.cpp
-  support/gpu/timeline.cpp ${sources})
+  support/gpu/separate_hosts.cpp support/gpu/timeline.cpp ${sources})
 target_link_libraries(accel_tests PRIVATE accel_test_support nlohmann_json::nlohmann_json
   $<TARGET_NAME_IF_EXISTS:MPI::MPI_CXX>)
 add_dependencies(accel_tests accel_cli accel_self_test checkpoint_program failing_program)
@@ -173,6 +173,7 @@ foreach(name IN LISTS any_device)
   accel_add_test(NAME simulated_gpus/${name} ${run} --on=simulated_gpus RANKS 2 LABELS simulated_gpu)
   if(ACCEL_HAS_CUDA)
     accel_add_test(NAME one_gpu/${name} ${run} --on=one_gpu RANKS 1 2 LABELS gpu)
+    accel_add_test(NAME one_gpu_with_nccl/${name} ${run} --on=one_gpu_with_nccl RANKS 2 LABELS gpu)
     accel_add_test(NAME gpus/${name} ${run} --on=gpus RANKS 2 4 LABELS multi_gpu)
   else()
     add_skipped_test(one_gpu/${name} CUDA gpu)

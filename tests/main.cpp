@@ -1,12 +1,13 @@
 // accel_tests [SOURCE] [--on=DEVICE] [GoogleTest flags] runs the tests of one source file, such as
 // data/loader_test.cpp. ctest starts one job per file, so no test can be left unregistered.
 //
-// DEVICE is cpu, one_gpu (which the ranks share), gpus (one each), one_simulated_gpu or
-// simulated_gpus.
+// DEVICE is cpu, one_gpu (which the ranks share), one_gpu_with_nccl, gpus (one each),
+// one_simulated_gpu or simulated_gpus.
 #include <accel/testing.hpp>
 
 #include <fmt/format.h>
 
+#include "support/gpu/separate_hosts.hpp"
 #include "support/gpu/simulated_gpu.hpp"
 
 namespace {
@@ -31,7 +32,11 @@ bool choose_device(std::string_view name) {
   const int ranks = accel::detail::launched_ranks();
   setenv("ACCEL_DEVICE", name == "cpu" ? "cpu" : "cuda", 1);
   if (name.starts_with("one_")) setenv("ACCEL_GPU_IDS", "0", 1);
-  if (name == "one_gpu") return accel::is_cuda_available();
+  if (name == "one_gpu" || name == "one_gpu_with_nccl") {
+    if (!accel::is_cuda_available()) return false;
+    if (name != "one_gpu") accel::tests::pose_as_separate_hosts();
+    return true;
+  }
   if (name == "gpus") return accel::is_cuda_available() && accel::detail::gpus()->count() >= ranks;
   if (name == "one_simulated_gpu" || name == "simulated_gpus") {
     accel::tests::simulate_gpus(ranks);

@@ -28,7 +28,9 @@ class Gpu : public CheckpointTest {
 TEST_F(Gpu, IsChosenByTheLocalRankUnlessTheProgramAsksForCpus) {
   EXPECT_EQ(accelerator->distributed_type(),
             ranks > 1 ? DistributedType::MULTI_GPU : DistributedType::NO);
-  EXPECT_EQ(device().index(), shares_gpu() ? 0 : accelerator->local_process_index());
+  const bool has_one_gpu = std::getenv("ACCEL_GPU_IDS") != nullptr;
+  EXPECT_EQ(shares_gpu(), ranks > 1 && has_one_gpu && std::getenv("NCCL_HOSTID") == nullptr);
+  EXPECT_EQ(device().index(), has_one_gpu ? 0 : accelerator->local_process_index());
   EXPECT_EQ(at::empty({1}, at::device(device().type())).device(), device());
   EXPECT_EQ(contains(errors_of([&] { restart({}); }), {"share a GPU"}), shares_gpu() && rank == 0);
   restart({.cpu = true});
