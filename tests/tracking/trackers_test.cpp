@@ -201,6 +201,39 @@ TEST_F(Tracking, AServerThatIsDeadOrNeverAnswersOnlyCausesWarnings) {
   EXPECT_TRUE(contains(errors_of(train), {"MLflow tracker did not finish in 10 s"}));
   EXPECT_EQ(lines().size(), 2004U);
 }
+
+TEST_F(Tracking, MlflowSendsAPasswordOrElseAToken) {
+  if (ranks > 1) GTEST_SKIP() << "needs only one rank";
+  start({LoggerType::MLFLOW});
+  const auto first_request = [&] {
+    auto server = detail::bind_loopback(0);
+    const timeval patience{.tv_sec = 60, .tv_usec = 0};
+    setsockopt(server.socket.get(), SOL_SOCKET, SO_RCVTIMEO, &patience, sizeof patience);
+    listen(server.socket.get(), 1);
+    setenv("MLFLOW_TRACKING_URI", fmt::format("http://127.0.0.1:{}", server.port).c_str(), 1);
+    auto request = std::async(std::launch::async, [socket = std::move(server.socket)]() mutable {
+      const detail::File client(accept(socket.get(), nullptr, nullptr));
+      socket = detail::File();  // Later tries are refused at once.
+      std::string text(4096, '\0');
+      text.resize(std::max<ssize_t>(recv(client.get(), text.data(), text.size(), 0), 0));
+      return text;
+    });
+    const auto errors = errors_of([&] {
+      accelerator->init_trackers("demo");
+      accelerator->end_training();
+    });
+    EXPECT_FALSE(contains(errors, {"secret"}));
+    return request.get();
+  };
+  setenv("no_proxy", "*", 1);
+  setenv("MLFLOW_TRACKING_TOKEN", "secret", 1);
+  EXPECT_TRUE(contains(first_request(), {"Authorization: Bearer secret\r\n"}));
+  setenv("MLFLOW_TRACKING_USERNAME", "me", 1);
+  setenv("MLFLOW_TRACKING_PASSWORD", "secret", 1);
+  EXPECT_TRUE(contains(first_request(), {"Authorization: Basic bWU6c2VjcmV0\r\n"}));
+  for (const std::string name : {"TOKEN", "USERNAME", "PASSWORD"})
+    unsetenv(("MLFLOW_TRACKING_" + name).c_str());
+}
 #endif
 
 }  // namespace
