@@ -1,8 +1,17 @@
 """Python's side of gpt2_test.cpp. It works in the current folder."""
 
+import runpy
 import signal
 import subprocess
 import sys
+from pathlib import Path
+
+
+def download():
+    from huggingface_hub import snapshot_download
+
+    prepare = runpy.run_path(Path(__file__).parents[1] / "examples/gpt2/prepare.py")
+    snapshot_download(prepare["MODEL"], allow_patterns=prepare["FILES"])
 
 
 def tiny():

@@ -18,9 +18,10 @@ class Gpt2 : public FileTest {
 
   testing::RunResult python(std::vector<std::string> words) {
     words.insert(words.begin(), "python");
-    return testing::run(words, {.timeout = std::chrono::minutes(8),
-                                .environment = {{"GLOO_SOCKET_IFNAME", "lo"}},
-                                .directory = temp_dir()});
+    return testing::run(words,
+                        {.timeout = std::chrono::minutes(8),
+                         .environment = {{"GLOO_SOCKET_IFNAME", "lo"}, {"HF_HUB_OFFLINE", "1"}},
+                         .directory = temp_dir()});
   }
 
   // `words` has the launcher's flags, then the program, which is "gpt2", and its own.
@@ -62,7 +63,8 @@ class Gpt2 : public FileTest {
 TEST_F(Gpt2, ThePublishedWeightsTrainAsUnderAccelerateAndLoadInTransformersAgain) {
   ACCEL_REQUIRE_SLOW();
   ASSERT_TRUE(succeeded(
-      python({PROJECT_FOLDER "/examples/gpt2/prepare.py", PROJECT_FOLDER "/LICENSE", "data"})));
+      python({PROJECT_FOLDER "/examples/gpt2/prepare.py", PROJECT_FOLDER "/LICENSE", "data"})))
+      << "Tests stay offline. Download the weights first: python tests/gpt2.py download";
   create_directories(temp_dir() / "peer/logs/gpt2/run");
   ASSERT_TRUE(succeeded(
       python({"-m", "torch.distributed.run", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0",

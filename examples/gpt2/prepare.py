@@ -9,6 +9,7 @@ import numpy
 from huggingface_hub import snapshot_download
 from transformers import AutoTokenizer
 
+MODEL = "openai-community/gpt2"
 FILES = ["config.json", "model.safetensors", "tokenizer*.json", "vocab.json", "merges.txt"]
 
 
@@ -22,7 +23,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("text", type=Path)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--model", default="openai-community/gpt2", help="a name, or a folder")
+    parser.add_argument("--model", default=MODEL, help="a name, or a folder")
     arguments = parser.parse_args()
     try:
         text = read_text(arguments.text)
