@@ -17,10 +17,12 @@ struct Outcome : testing::RunResult {
   /// From the fault to the end of the launcher.
   double seconds = 0;
 
-  /// Without LibTorch's own warnings.
+  /// Without LibTorch's own warnings, and the one that mpirun prints at the start if its ssh is
+  /// quicker than itself.
   [[nodiscard]] std::string first_error() const {
     for (const std::string& line : detail::split(errors, '\n')) {
-      if (!line.starts_with("[W")) return line;
+      const bool is_from_mpirun = line.find("plm:ssh: Warning: setpgid") != std::string::npos;
+      if (!line.starts_with("[W") && !is_from_mpirun) return line;
     }
     return {};
   }
