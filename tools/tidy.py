@@ -1,8 +1,8 @@
 """Runs clang-tidy on source files, with the flags of a build. Started by `./dev lint`.
 
-clang-tidy spends about 10 s on LibTorch's declarations in each translation unit. So the files that
-a unity build compiles together are checked together. They are pasted into one file rather than
-included, because some checks look only at the main file.
+clang-tidy spends about 10 s on LibTorch's declarations in each translation unit. So the files of
+one target are checked together. They are pasted into one file rather than included, because some
+checks look only at the main file.
 """
 
 import argparse
@@ -39,16 +39,18 @@ def flags_of(command: str) -> list[str]:
 
 
 def read_units(build: Path, wanted: set[Path]) -> list[Unit]:
-    """Return the build's units, cut down to the wanted files, which it removes from the set."""
-    units = []
+    """Return a unit per target and set of flags, of the wanted files, which leave the set."""
+    units: dict[tuple[str, ...], Unit] = {}
     for entry in json.loads((build / "compile_commands.json").read_text()):
         file = Path(entry["file"])
         included = INCLUDED_SOURCE.findall(file.read_text()) if file.parent.name == "Unity" else []
         sources = [path for name in included or [file] if (path := Path(name).resolve()) in wanted]
         wanted.difference_update(sources)
         if sources:
-            units.append(Unit(sources, flags_of(entry["command"])))
-    return units
+            flags = flags_of(entry["command"])
+            target = entry["command"].rpartition(" -o ")[2].partition(".dir/")[0]
+            units.setdefault((target, *flags), Unit([], flags)).sources.extend(sources)
+    return list(units.values())
 
 
 def library_flags(build: Path) -> list[str]:
@@ -79,7 +81,9 @@ def check(unit: Unit) -> tuple[bool, str]:
     with tempfile.NamedTemporaryFile("w", suffix=".cpp") as file:
         file.write(text)
         file.flush()
-        passed, output = run_tidy(file.name, "--", *unit.flags, f"-iquote{unit.sources[0].parent}")
+        folders = dict.fromkeys(f"-iquote{source.parent}" for source in unit.sources)
+        # The build checks shadowing. Here, files would shadow each other's names.
+        passed, output = run_tidy(file.name, "--", *unit.flags, *folders, "-Wno-shadow")
     return passed, re.sub(rf"{re.escape(file.name)}:(\d+)", lambda m: places[int(m[1]) - 1], output)
 
 

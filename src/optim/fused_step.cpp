@@ -17,7 +17,7 @@ namespace {
 using namespace torch::optim;
 
 template <typename State>
-State& state_of(Optimizer& optimizer, const at::Tensor& weight) {
+State& state_for(Optimizer& optimizer, const at::Tensor& weight) {
   auto& state = optimizer.state()[identity(weight)];
   if (!state) state = std::make_unique<State>();
   return static_cast<State&>(*state);
@@ -26,7 +26,7 @@ State& state_of(Optimizer& optimizer, const at::Tensor& weight) {
 void count_step(Optimizer& optimizer, const SGDOptions& options, WeightUpdate& update,
                 bool is_repeat) {
   if (options.momentum() == 0) return;
-  at::Tensor& momentum = state_of<SGDParamState>(optimizer, update.weight).momentum_buffer();
+  at::Tensor& momentum = state_for<SGDParamState>(optimizer, update.weight).momentum_buffer();
   update.step = momentum.defined() || is_repeat ? 2 : 1;
   update.state = {&momentum};
 }
@@ -36,7 +36,7 @@ void count_step(Optimizer& optimizer, const Options& options, WeightUpdate& upda
                 bool /*is_repeat*/) {
   using State =
       std::conditional_t<std::is_same_v<Options, AdamOptions>, AdamParamState, AdamWParamState>;
-  auto& state = state_of<State>(optimizer, update.weight);
+  auto& state = state_for<State>(optimizer, update.weight);
   update.step = ++state.step();
   update.state = {&state.exp_avg(), &state.exp_avg_sq()};
   if (options.amsgrad()) update.state.push_back(&state.max_exp_avg_sq());

@@ -13,7 +13,7 @@ namespace {
 
 constexpr size_t least_bytes = size_t{64} << 10;
 
-thread_local int open_scopes = 0;
+thread_local int reusing_scopes = 0;
 
 // Takes plain blocks from malloc and aligns within them.
 class AligningAllocator final : public c10::Allocator {
@@ -26,7 +26,7 @@ class AligningAllocator final : public c10::Allocator {
 
   c10::DataPtr allocate(size_t bytes) override {
     size_t space = bytes + c10::gAlignment;
-    const bool applies = open_scopes > 0 && bytes >= least_bytes && space > bytes;
+    const bool applies = reusing_scopes > 0 && bytes >= least_bytes && space > bytes;
     void* const block = applies ? std::malloc(space) : nullptr;
     // LibTorch's allocator also has the error that callers know as "out of memory".
     if (block == nullptr) return c10::GetDefaultCPUAllocator()->allocate(bytes);
@@ -62,9 +62,9 @@ ReuseFreedMemory::ReuseFreedMemory() {
   if (c10::GetCPUAllocator() == c10::GetDefaultCPUAllocator()) {
     c10::SetCPUAllocator(&AligningAllocator::instance());
   }
-  ++open_scopes;
+  ++reusing_scopes;
 }
 
-ReuseFreedMemory::~ReuseFreedMemory() { --open_scopes; }
+ReuseFreedMemory::~ReuseFreedMemory() { --reusing_scopes; }
 
 }  // namespace accel::detail

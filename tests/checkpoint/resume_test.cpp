@@ -41,11 +41,6 @@ class Resume : public CheckpointTest {
   }
 };
 
-template <typename Kind, typename Settings>
-MakeOptimizer maker(const Settings& settings) {
-  return [settings](const Weights& weights) { return std::make_unique<Kind>(weights, settings); };
-}
-
 TEST_F(Resume, IsExactAfterAnyUpdateUnderEveryStrategyAndLayout) {
   for (const auto strategy : {NO_SHARD, SHARD_OPTIMIZER, SHARD_GRAD_OP, FULL_SHARD, HYBRID_SHARD}) {
     for (const auto layout : {FULL_STATE_DICT, SHARDED_STATE_DICT}) {

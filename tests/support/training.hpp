@@ -9,6 +9,11 @@ using Batch = torch::data::Example<>;
 using Weights = std::vector<at::Tensor>;
 using MakeOptimizer = std::function<std::unique_ptr<torch::optim::Optimizer>(const Weights&)>;
 
+template <typename Kind, typename Settings>
+MakeOptimizer maker(const Settings& settings) {
+  return [settings](const Weights& weights) { return std::make_unique<Kind>(weights, settings); };
+}
+
 /// One micro-batch of one rank.
 struct Place {
   int64_t update = 0;

@@ -31,11 +31,6 @@ class Optimizers : public RankTest {
   Sequential net = make_mlp();
 };
 
-template <typename Kind, typename Settings>
-MakeOptimizer maker(const Settings& settings) {
-  return [settings](const Weights& weights) { return std::make_unique<Kind>(weights, settings); };
-}
-
 double rate_of(Optimizer& optimizer) { return optimizer.param_groups()[0].options().get_lr(); }
 
 TEST_F(Optimizers, OfEveryKindAndSettingMatchOneProcess) {

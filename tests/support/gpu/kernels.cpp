@@ -34,7 +34,7 @@ at::Tensor make_empty_strided(at::IntArrayRef sizes, at::IntArrayRef strides,
                                            device_keys, c10::dtype_or_default(dtype));
 }
 
-at::Tensor on_device(const at::Tensor& values, c10::Device device, std::string_view by) {
+at::Tensor copied_to(const at::Tensor& values, c10::Device device, std::string_view by) {
   if (!values.defined()) return values;
   auto result = at::empty_like(values, values.options().device(device));
   reach(result, /*writes=*/true, by).copy_(values);
@@ -124,7 +124,7 @@ class HostCall {
     for (const auto& [own, reached] : pairs_) {
       if (reached.is_same(tensor)) return own;
     }
-    return on_device(tensor, device_, operation_.name());
+    return copied_to(tensor, device_, operation_.name());
   }
 
   void swap_generators() const {
