@@ -14,12 +14,12 @@
 namespace accel::detail {
 namespace {
 
-constexpr size_t most_bytes = size_t{1} << 20;
+constexpr size_t most_file_bytes = size_t{1} << 20;
 
 std::string read_bytes(const std::filesystem::path& path, const std::string& name) {
   const File file(open(path.c_str(), O_RDONLY | O_CLOEXEC));
   if (file.get() < 0) fail("cannot read {}: {}", name, std::strerror(errno));
-  std::string bytes(most_bytes + 1, '\0');
+  std::string bytes(most_file_bytes + 1, '\0');
   for (size_t size = 0; size < bytes.size();) {
     const ssize_t count = TEMP_FAILURE_RETRY(read(file.get(), &bytes[size], bytes.size() - size));
     if (count < 0) fail("cannot read {}: {}", name, std::strerror(errno));
