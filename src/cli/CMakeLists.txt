@@ -1,29 +1,7 @@
 # The accel command. It does not link LibTorch, so it starts at once.
-add_executable(accel_cli
-  ../base/text_file.cpp
-  ../config/document.cpp
-  ../config/files.cpp
-  ../config/flags.cpp
-  ../config/render.cpp
-  ../config/resolve.cpp
-  checkpoint_commands.cpp
-  config_command.cpp
-  env_command.cpp
-  estimate_command.cpp
-  gpu_list.cpp
-  hostfile.cpp
-  failure_mark.cpp
-  job_command.cpp
-  launch.cpp
-  main.cpp
-  noise_filter.cpp
-  parent.cpp
-  placement.cpp
-  rank_output.cpp
-  run_rank.cpp
-  run_ranks.cpp
-  supervisor.cpp
-)
+find_sources(sources . ../config/reading)
+list(REMOVE_ITEM sources self_test.cpp)
+add_executable(accel_cli ${sources})
 add_executable(accel::cli ALIAS accel_cli)
 accel_set_warnings(accel_cli)
 accel_group_by_folder(accel_cli)

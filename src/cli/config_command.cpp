@@ -8,13 +8,13 @@
 #include "base/machine.hpp"
 #include "base/report.hpp"
 #include "base/text.hpp"
-#include "base/text_file.hpp"
 #include "cli/commands.hpp"
 #include "cli/gpu_list.hpp"
 #include "cli/hostfile.hpp"
-#include "config/files.hpp"
-#include "config/render.hpp"
-#include "config/resolve.hpp"
+#include "config/reading/files.hpp"
+#include "config/reading/render.hpp"
+#include "config/reading/resolve.hpp"
+#include "config/reading/text_file.hpp"
 #include "config/values.hpp"
 
 namespace accel::detail {

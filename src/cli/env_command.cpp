@@ -14,9 +14,9 @@
 #include "base/text.hpp"
 #include "cli/commands.hpp"
 #include "cli/gpu_list.hpp"
-#include "config/files.hpp"
-#include "config/render.hpp"
-#include "config/resolve.hpp"
+#include "config/reading/files.hpp"
+#include "config/reading/render.hpp"
+#include "config/reading/resolve.hpp"
 
 namespace accel::detail {
 namespace {

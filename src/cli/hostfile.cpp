@@ -7,7 +7,7 @@
 
 #include "base/report.hpp"
 #include "base/text.hpp"
-#include "base/text_file.hpp"
+#include "config/reading/text_file.hpp"
 
 namespace accel::detail {
 namespace {

@@ -5,8 +5,8 @@
 #include "cli/job_command.hpp"
 #include "cli/rank_output.hpp"
 #include "cli/supervisor.hpp"
-#include "config/render.hpp"
-#include "config/resolve.hpp"
+#include "config/reading/render.hpp"
+#include "config/reading/resolve.hpp"
 
 namespace accel::detail {
 namespace {

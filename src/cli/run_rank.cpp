@@ -12,7 +12,7 @@
 #include "cli/failure_mark.hpp"
 #include "cli/job_command.hpp"
 #include "cli/rank_output.hpp"
-#include "config/flags.hpp"
+#include "config/reading/flags.hpp"
 
 namespace accel::detail {
 namespace {

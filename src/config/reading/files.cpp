@@ -1,4 +1,4 @@
-#include "config/files.hpp"
+#include "config/reading/files.hpp"
 
 #include <fmt/format.h>
 #include <fmt/ranges.h>
@@ -6,7 +6,7 @@
 #include <algorithm>
 
 #include "base/text.hpp"
-#include "config/document.hpp"
+#include "config/reading/document.hpp"
 #include "config/values.hpp"
 
 namespace accel::detail {

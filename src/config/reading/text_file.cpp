@@ -1,4 +1,4 @@
-#include "base/text_file.hpp"
+#include "config/reading/text_file.hpp"
 
 #include <fcntl.h>
 #include <iconv.h>

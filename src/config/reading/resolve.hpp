@@ -1,6 +1,6 @@
 #pragma once
 
-#include "config/flags.hpp"
+#include "config/reading/flags.hpp"
 
 namespace accel::detail {
 

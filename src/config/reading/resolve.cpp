@@ -1,4 +1,4 @@
-#include "config/resolve.hpp"
+#include "config/reading/resolve.hpp"
 
 #include <cmath>
 #include <set>
@@ -6,7 +6,7 @@
 #include "base/build.hpp"
 #include "base/report.hpp"
 #include "base/text.hpp"
-#include "config/files.hpp"
+#include "config/reading/files.hpp"
 #include "config/settings.hpp"
 #include "config/values.hpp"
 

@@ -1,4 +1,4 @@
-#include "config/render.hpp"
+#include "config/reading/render.hpp"
 
 #include <fmt/format.h>
 #include <fmt/ranges.h>

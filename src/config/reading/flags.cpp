@@ -1,4 +1,4 @@
-#include "config/flags.hpp"
+#include "config/reading/flags.hpp"
 
 #include <algorithm>
 #include <optional>

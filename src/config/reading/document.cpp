@@ -1,4 +1,4 @@
-#include "config/document.hpp"
+#include "config/reading/document.hpp"
 
 #include <yaml-cpp/eventhandler.h>
 #include <yaml-cpp/yaml.h>
@@ -10,7 +10,7 @@
 
 #include "base/report.hpp"
 #include "base/text.hpp"
-#include "base/text_file.hpp"
+#include "config/reading/text_file.hpp"
 
 namespace accel::detail {
 namespace {

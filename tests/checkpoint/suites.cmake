@@ -1,0 +1,6 @@
+add_suite(checkpoint/commit RANKS 2 SLOW_RANKS 1 3 4)
+add_suite(checkpoint/faults)
+add_suite(checkpoint/jobs LAUNCHES USES checkpoint_program)
+add_suite(checkpoint/python LAUNCHES)
+add_suite(checkpoint/reshard RANKS 4 NEEDS_MPI)
+add_suite(checkpoint/resume RANKS 1 3 SLOW_RANKS 2 4 ON_GPUS)

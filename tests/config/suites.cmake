@@ -1,0 +1,2 @@
+add_suite(config/reading)
+add_suite(config/resolve)

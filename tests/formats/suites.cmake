@@ -1,0 +1,2 @@
+add_suite(formats/formats)
+add_suite(formats/model_files RANKS 1 3 SLOW_RANKS 2 4)

@@ -1,0 +1,7 @@
+add_suite(processes RANKS 1 3 SLOW_RANKS 2 4)
+add_suite(examples LAUNCHES USES gpt_example fashion_mnist_example parallel_gpt_example)
+if(TARGET surrogate_example AND "examples" MATCHES "${ACCEL_SUITES}")
+  add_dependencies(accel_tests surrogate_example)
+  target_compile_definitions(accel_tests PRIVATE SURROGATE_EXAMPLE="$<TARGET_FILE:surrogate_example>")
+endif()
+add_suite(gpt2 LAUNCHES USES gpt2_example LABELS gpt2)
