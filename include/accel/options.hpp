@@ -106,7 +106,9 @@ struct Options {
   std::optional<double> gradient_clipping{};
   /// Whether a loader's last batch closes the accumulation window. Default true.
   std::optional<bool> sync_with_dataloader{};
-  /// Whether rank 0's buffers replace the others' whenever a window closes. Default true.
+  /// Whether floating-point buffers are averaged over the ranks after each update, and other
+  /// buffers are taken from rank 0. If false, each rank keeps its own, at `prepare` too. Default
+  /// true.
   std::optional<bool> broadcast_buffers{};
   /// The most gradient data in one reduction, in MiB. Default 25.
   std::optional<double> bucket_cap_mb{};
@@ -125,7 +127,8 @@ struct Options {
   std::optional<bool> activation_checkpointing{};
   /// Outermost regions that are not, numbered from 0 in each call of a prepared model.
   std::optional<std::vector<int64_t>> no_recompute_segments{};
-  /// Whether every BatchNorm in a prepared model acts as a `SyncBatchNorm`. Default false.
+  /// Whether every BatchNorm in a prepared model acts as a `SyncBatchNorm`, which uses the
+  /// statistics of the global batch. Default true.
   std::optional<bool> sync_batch_norm{};
   /// Default `DDPCommunicationHookType::NO`.
   std::optional<DDPCommunicationHookType> comm_hook{};

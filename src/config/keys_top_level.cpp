@@ -13,7 +13,8 @@ Section training() {
              "Each step first clips its gradients to this norm; 0 is off"),
       effect(Boolean, "sync_with_dataloader=true", "A loader's last batch closes the window"),
       effect(Boolean, "broadcast_buffers=true",
-             "Rank 0's buffers are broadcast when a window closes"),
+             "After each update, floating-point buffers are averaged over the ranks and others are "
+             "taken from rank 0. If false, each rank keeps its own, at `prepare` too"),
       effect(Positive, "bucket_cap_mb=25", "The most gradient data in one reduction, in MiB"),
       effect(Boolean, "overlap_communication",
              "Traffic runs beside computation; by default over NCCL and between hosts")
@@ -45,7 +46,8 @@ Section training() {
       effect(Boolean, "activation_checkpointing",
              "Recomputes regions marked with `accel::checkpoint`; by default true"),
       effect(List, "no_recompute_segments", "Outermost regions, from 0, that are not recomputed"),
-      effect(Boolean, "sync_batch_norm=false", "BatchNorm takes its statistics over all ranks"),
+      effect(Boolean, "sync_batch_norm=true",
+             "BatchNorm uses the statistics of the global batch. If false, each rank's own"),
       effect(Choice, "comm_hook=no", "Compresses gradients on their way between ranks")
           .among("no=false=off=none fp16=float16 bf16=bfloat16 power_sgd=powersgd"),
       effect(Count, "power_sgd_rank=4", "The width of PowerSGD's factors"),
