@@ -8,7 +8,8 @@ namespace accel {
 /// the batches of all ranks. In training mode forward and backward are collective; the batches may
 /// differ in size. Without an `Accelerator` it is a plain BatchNorm.
 ///
-/// To leave a model as it is, set the option `sync_batch_norm` instead.
+/// LibTorch's own layers in a prepared model do the same by default. This one also accepts a single
+/// sample on a rank, and is not switched off by the option `sync_batch_norm`.
 class SyncBatchNormImpl : public torch::nn::BatchNormImplBase<1, SyncBatchNormImpl> {
  public:
   using BatchNormImplBase::BatchNormImplBase;

@@ -26,6 +26,7 @@ struct WeightUpdate {
 bool has_fused_kernel(const torch::optim::Optimizer& optimizer);
 
 /// Whether there is a kernel, and all weights and gradients are dense and real, as it needs.
+/// SGD has none for 16-bit weights on a CPU.
 bool can_fuse(torch::optim::Optimizer& optimizer);
 
 /// Counts a step in the optimizer's state and lists its work, in rounds. There is one round unless

@@ -5,7 +5,8 @@
 #include <algorithm>
 #include <unordered_map>
 
-#include "base/report.hpp"
+#include "parallel/deferred_init.hpp"
+#include "torch_internals/storage_guard.hpp"
 #include "torch_internals/tensors.hpp"
 
 namespace accel::detail {
@@ -20,6 +21,19 @@ Range extent(const at::Tensor& tensor) {
           .end = (last + 1) * tensor.element_size()};
 }
 
+std::unordered_set<std::string_view> paths_of_norms(const ModelTensors& model) {
+  std::unordered_set<std::string_view> norms;
+  for (const ModuleName& module : model.modules) {
+    if (module.type.find("Norm") != std::string::npos) norms.insert(module.path);
+  }
+  return norms;
+}
+
+bool is_16_bit_leaf(const at::Tensor& tensor) {
+  return tensor.is_floating_point() && tensor.element_size() == 2 && tensor.is_leaf() &&
+         tensor.layout() == at::kStrided;
+}
+
 }  // namespace
 
 std::optional<at::ScalarType> dtype_of(PrecisionType precision) {
@@ -27,48 +41,44 @@ std::optional<at::ScalarType> dtype_of(PrecisionType precision) {
   return precision == PrecisionType::FP16 ? at::kHalf : at::kBFloat16;
 }
 
-MasterWeight::MasterWeight(at::Tensor weight, at::ScalarType dtype)
-    : weight_(std::move(weight)), master_(untracked(weight_)) {
-  replace_data(weight_, master_.to(dtype), at::kFloat);
-  master_.requires_grad_(weight_.requires_grad());
-}
-
-MasterWeight::~MasterWeight() {
-  try {
-    replace_data(weight_, untracked(current()), at::kFloat);
-  } catch (const std::exception& error) {
-    warn(fmt::format("a weight stays in low precision: {}", error.what()));
+void give_float32_masters(const ModelTensors& model) {
+  const auto needs_master = [](const auto& entry) {
+    return entry.second.requires_grad() && is_16_bit_leaf(entry.second);
+  };
+  if (std::ranges::none_of(model.parameters, needs_master)) return;
+  const auto norms = paths_of_norms(model);
+  const auto aliased = find_aliased(model);
+  // Tensors over the same memory are converted as one, so that they stay tied.
+  std::unordered_map<const void*, std::pair<at::Tensor, at::Tensor>> storages;
+  const auto convert = [&](const at::Tensor& tensor) {
+    if (aliased.contains(identity(tensor))) {
+      auto& [former, wide] = storages[storage_identity(tensor)];
+      if (!wide.defined()) {
+        const auto elements = static_cast<int64_t>(tensor.storage().nbytes() / 2);
+        former = untracked(tensor).as_strided({elements}, {1}, 0);
+        wide = former.to(at::kFloat);
+      }
+      return wide.as_strided(tensor.sizes(), tensor.strides(), tensor.storage_offset());
+    }
+    std::optional<DeferredInitScope> stays_unallocated;
+    if (guard_of(tensor)) stays_unallocated.emplace();
+    return untracked(tensor).to(at::kFloat);
+  };
+  for (const auto& list : {model.parameters, model.buffers()}) {
+    for (const auto& [name, tensor] : list) {
+      if (!is_16_bit_leaf(tensor)) continue;
+      if (!tensor.requires_grad() && !norms.contains(parent_path(name)) &&
+          !aliased.contains(identity(tensor))) {
+        continue;
+      }
+      replace_data(tensor, convert(tensor), at::kFloat);
+      if (tensor.grad().defined()) tensor.mutable_grad() = tensor.grad().to(at::kFloat);
+    }
   }
-}
-
-const at::Tensor& MasterWeight::current() {
-  if (weight_.sizes() != master_.sizes()) {
-    fail("a weight was {} when it was prepared and is now {}. Resize a model before prepare().",
-         describe(master_), describe(weight_));
-  }
-  take_changes(untracked(master_), untracked(weight_));
-  return master_;
-}
-
-void MasterWeight::publish() {
-  untracked(weight_).copy_(untracked(master_));
-  bump_version(weight_);
-}
-
-void MasterWeight::overwrite(const at::Tensor& values) const { untracked(master_).copy_(values); }
-
-void take_changes(const at::Tensor& master, const at::Tensor& rounded) {
-  const auto expected = master.to(rounded.dtype());
-  const auto actual = rounded.to(master.device());
-  if (master.is_cpu() && expected.equal(actual)) return;
-  master.copy_(at::where(expected == actual, master, actual));
 }
 
 std::unordered_set<void*> find_lowerable(const ModelTensors& model) {
-  std::unordered_set<std::string_view> norms;
-  for (const ModuleName& module : model.modules) {
-    if (module.type.find("Norm") != std::string::npos) norms.insert(module.path);
-  }
+  const auto norms = paths_of_norms(model);
   auto kept = find_aliased(model);
   for (const auto& [name, weight] : model.parameters) {
     if (norms.contains(parent_path(name))) kept.insert(identity(weight));

@@ -1,3 +1,4 @@
+// Which weights are used in low precision. The program's tensor is always the float32 master.
 #pragma once
 
 #include <accel/detail/model_tensors.hpp>
@@ -7,38 +8,18 @@
 
 #include <unordered_set>
 
+#include "torch_internals/low_precision.hpp"
+
 namespace accel::detail {
 
 /// Nothing for `PrecisionType::NO`.
 std::optional<at::ScalarType> dtype_of(PrecisionType precision);
 
-/// While alive, keeps a float32 weight in low precision. Its gradient stays float32, and its exact
-/// values live on in a master copy for the optimizer.
-class MasterWeight {
- public:
-  MasterWeight(at::Tensor weight, at::ScalarType dtype);
-  MasterWeight(const MasterWeight&) = delete;
-  MasterWeight& operator=(const MasterWeight&) = delete;
-  /// Gives the weight its float32 values back.
-  ~MasterWeight();
+/// Converts a model's trainable 16-bit weights to float32, in which small updates do not round
+/// away. If there are any, its normalisation layers follow, whose tensors must agree in dtype.
+void give_float32_masters(const ModelTensors& model);
 
-  /// The master, with whatever the program has written to the weight since `publish`.
-  const at::Tensor& current();
-  /// Rounds the master into the weight.
-  void publish();
-  /// The caller must round the same values into the weight.
-  void overwrite(const at::Tensor& values) const;
-
- private:
-  at::Tensor weight_;
-  at::Tensor master_;
-};
-
-/// Where `master` does not round to `rounded`, takes the value of `rounded`. Comparing also finds
-/// writes through `data()`, which no version counter sees.
-void take_changes(const at::Tensor& master, const at::Tensor& rounded);
-
-/// The identities of the weights that can be kept in low precision: float32 ones with two dims or
+/// The identities of the weights that can have a `LowPrecisionForm`: float32 ones with two dims or
 /// more, outside normalisation layers, whose kernels need float32.
 std::unordered_set<void*> find_lowerable(const ModelTensors& model);
 

@@ -41,7 +41,7 @@ class Region : public std::enable_shared_from_this<Region> {
       : device_(device),
         replay_(std::move(replay)),
         autocast_(AutocastState::current(device.type())),
-        batch_group_(SyncBatchNormScope::current()) {}
+        syncs_batch_norm_(SyncBatchNormScope::is_open()) {}
 
   void record(const std::vector<at::Tensor>& inputs, const std::function<void()>& run) {
     std::vector<Input> described = describe_inputs(inputs);
@@ -145,7 +145,7 @@ class Region : public std::enable_shared_from_this<Region> {
       const auto inside = enter_region(/*recomputes=*/true);
       const AutocastScope autocast(autocast_);
       std::optional<SyncBatchNormScope> batch_norm;
-      if (batch_group_) batch_norm.emplace(batch_group_);
+      if (syncs_batch_norm_) batch_norm.emplace();
       const SavedTensorScope saving([&](const at::Tensor& tensor) -> SavedTensorScope::Unpack {
         saved.push_back(tensor);
         return [tensor] { return tensor; };
@@ -181,7 +181,7 @@ class Region : public std::enable_shared_from_this<Region> {
   c10::Device device_;
   Replay replay_;
   AutocastState autocast_;
-  std::shared_ptr<BatchGroup> batch_group_;
+  bool syncs_batch_norm_;
   Footprint footprint_;
   std::vector<Input> inputs_;
   std::vector<std::weak_ptr<Slot>> slots_;

@@ -25,14 +25,11 @@ std::vector<Parameter*> parameters_of(DataParallel& engine, const ModelTensors& 
 
 // Whether the program's tensor is something other than all the exact values.
 bool is_disguised(const Parameter& parameter) {
-  if (!parameter.sharded) return parameter.master != nullptr;
-  return !parameter.sharded->stays_whole() ||
-         parameter.original.scalar_type() != parameter.sharded->layout().dtype;
+  return parameter.sharded && !parameter.sharded->stays_whole();
 }
 
-// Collective if it is sharded. In new memory.
+// Collective. A sharded weight in new memory.
 at::Tensor exact_copy(DataParallel& engine, const Parameter& parameter) {
-  if (!parameter.sharded) return parameter.exact_values().clone();
   return engine.sharding()->group().gather_whole(parameter.sharded->layout(),
                                                  parameter.sharded->current());
 }
@@ -73,7 +70,7 @@ class Summoned {
     parameter_.is_summoned = false;
     if (gradient_.defined() && original.grad().defined()) original.mutable_grad() = usual_gradient_;
     if (!usual_data_.defined()) return;
-    replace_data(original, usual_data_, parameter_.gradient_dtype());
+    replace_data(original, usual_data_, usual_data_.scalar_type());
     revoke(whole_.storage().getWeakStorageImpl(),
            fmt::format("this view of {} was valid only inside summon_full_params(). "
                        "Clone it there.",
@@ -84,13 +81,7 @@ class Summoned {
   [[nodiscard]] bool has_gradient() const { return gradient_.defined(); }
 
   void keep_weight() const {
-    const at::Tensor whole = untracked(parameter_.original);
-    if (parameter_.sharded && usual_data_.defined()) {
-      untracked(parameter_.weight).copy_(parameter_.sharded->layout().part_of(whole));
-    } else if (parameter_.master) {
-      parameter_.master->overwrite(whole);
-    }
-    if (usual_data_.defined() && !guard_of(usual_data_)) usual_data_.copy_(whole);
+    if (usual_data_.defined()) parameter_.sharded->overwrite(untracked(parameter_.original));
     bump_version(parameter_.original);
   }
 
@@ -162,7 +153,7 @@ torch::OrderedDict<std::string, at::Tensor> copy_state(DataParallel& engine,
                                                        const ModelTensors& model) {
   auto parameters = parameters_of(engine, model);
   std::erase_if(parameters, [](const Parameter* parameter) { return !is_disguised(*parameter); });
-  if (std::ranges::any_of(parameters, [](const auto* parameter) { return !!parameter->sharded; })) {
+  if (!parameters.empty()) {
     engine.ranks().require_same(fmt::format("get_state_dict(), {} weights", parameters.size()),
                                 "Pass the same model on all ranks.");
   }

@@ -3,6 +3,7 @@
 #include <ATen/autocast_mode.h>
 
 #include <algorithm>
+#include <atomic>
 #include <vector>
 
 namespace accel::detail {
@@ -10,6 +11,7 @@ namespace {
 
 thread_local std::vector<AutocastScope*> scopes;
 thread_local bool is_forbidden = false;
+std::atomic<int64_t> opt_outs = 0;
 
 void apply(const AutocastState& state) {
   at::autocast::set_autocast_enabled(state.device, state.enabled);
@@ -31,6 +33,7 @@ AutocastState AutocastState::current(c10::DeviceType device) {
 AutocastScope::AutocastScope(const AutocastState& state)
     : outer_(AutocastState::current(state.device)), caches_(state.enabled && state.caches) {
   scopes.push_back(this);
+  if (state.forbidden && !outer_.forbidden) ++opt_outs;
   if (caches_) forget_cast_weights();
   apply(state);
 }
@@ -51,6 +54,8 @@ AutocastScope suspend_autocast(c10::DeviceType device) {
   state.enabled = false;
   return AutocastScope(state);
 }
+
+int64_t count_autocast_opt_outs() { return opt_outs; }
 
 void forget_cast_weights() { at::autocast::clear_cache(); }
 

@@ -36,6 +36,9 @@ class AutocastScope {
 /// For accel's own arithmetic, which may run inside a scope of the program's.
 [[nodiscard]] AutocastScope suspend_autocast(c10::DeviceType device);
 
+/// How many scopes have forbidden autocast so far, in all threads.
+int64_t count_autocast_opt_outs();
+
 /// For after an update, in case the program has opened a caching scope through LibTorch itself.
 void forget_cast_weights();
 

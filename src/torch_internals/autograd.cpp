@@ -1,8 +1,10 @@
 #include "torch_internals/autograd.hpp"
 
 #include <torch/csrc/autograd/engine.h>
+#include <torch/csrc/autograd/functions/accumulate_grad.h>
 #include <torch/csrc/autograd/saved_variable_hooks.h>
 
+#include <algorithm>
 #include <unordered_set>
 
 #include "base/report.hpp"
@@ -56,6 +58,40 @@ void install_engine() {
   }
 }
 
+// Visits the first edge that leads to each node.
+void walk_graph(const at::Tensor& loss,
+                c10::function_ref<void(const torch::autograd::Edge&)> visit) {
+  if (!loss.grad_fn()) return;
+  torch::autograd::edge_list pending{torch::autograd::impl::gradient_edge(loss)};
+  std::unordered_set<const void*> seen;
+  while (!pending.empty()) {
+    const torch::autograd::Edge edge = std::move(pending.back());
+    pending.pop_back();
+    if (!edge.is_valid() || !seen.insert(edge.function.get()).second) continue;
+    visit(edge);
+    const auto& next = edge.function->next_edges();
+    pending.insert(pending.end(), next.begin(), next.end());
+  }
+}
+
+bool is_backward_of(const torch::autograd::Node& node,
+                    std::initializer_list<std::string_view> operators) {
+  const std::string name = node.name();
+  return std::ranges::count(operators, std::string_view(name).substr(0, name.find("Backward"))) > 0;
+}
+
+// Undefined if more than views and casts lie between.
+at::Tensor leaf_behind(const torch::autograd::Node* node) {
+  while (node != nullptr &&
+         (is_backward_of(*node, {"T", "Transpose", "Permute", "View", "UnsafeView", "Expand",
+                                 "Slice", "Split", "Unsqueeze", "ReshapeAlias", "ToCopy"}) ||
+          node->name().find("RoundedWeight") != std::string::npos)) {
+    node = node->next_edge(0).function.get();
+  }
+  const auto* accumulator = dynamic_cast<const torch::autograd::AccumulateGrad*>(node);
+  return accumulator != nullptr ? accumulator->variable : at::Tensor();
+}
+
 }  // namespace
 
 SavedTensorScope::SavedTensorScope(Pack pack) : pack_(std::move(pack)), outer_(newest) {
@@ -78,25 +114,31 @@ SavedTensorScope::Unpack SavedTensorScope::save(const at::Tensor& tensor) {
 }
 
 void backward_from_nodes(const at::Tensor& loss, std::string_view name, bool retain_graph) {
-  if (!loss.grad_fn()) return;
   torch::autograd::edge_list roots;
   torch::autograd::variable_list gradients;
-  torch::autograd::edge_list pending{torch::autograd::impl::gradient_edge(loss)};
-  std::unordered_set<const void*> seen;
-  while (!pending.empty()) {
-    const torch::autograd::Edge edge = std::move(pending.back());
-    pending.pop_back();
-    if (!edge.is_valid() || !seen.insert(edge.function.get()).second) continue;
-    if (edge.function->name().find(name) != std::string::npos) {
-      roots.push_back(edge);
-      gradients.push_back(edge.function->input_metadata(edge.input_nr).zeros_like());
-    }
-    const auto& next = edge.function->next_edges();
-    pending.insert(pending.end(), next.begin(), next.end());
-  }
+  walk_graph(loss, [&](const torch::autograd::Edge& edge) {
+    if (edge.function->name().find(name) == std::string::npos) return;
+    roots.push_back(edge);
+    gradients.push_back(edge.function->input_metadata(edge.input_nr).zeros_like());
+  });
   if (roots.empty()) return;
   Engine::get_default_engine().execute(roots, gradients, retain_graph, /*create_graph=*/false,
                                        /*accumulate_grad=*/true);
+}
+
+void for_each_product_of_leaf(const at::Tensor& loss,
+                              c10::function_ref<void(const at::Tensor&, at::ScalarType)> visit) {
+  walk_graph(loss, [&](const torch::autograd::Edge& edge) {
+    const torch::autograd::Node& node = *edge.function;
+    if (!is_backward_of(node, {"Addmm", "Mm", "Bmm", "Convolution", "MkldnnRnnLayer", "CudnnRnn"}))
+      return;
+    std::vector<at::Tensor> leaves;
+    for (const auto& next : node.next_edges()) leaves.push_back(leaf_behind(next.function.get()));
+    if (leaves.size() == 2 && leaves[0].is_same(leaves[1])) return;
+    for (const at::Tensor& leaf : leaves) {
+      if (leaf.defined()) visit(leaf, node.input_metadata(0).dtype().toScalarType());
+    }
+  });
 }
 
 }  // namespace accel::detail

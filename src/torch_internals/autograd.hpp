@@ -36,4 +36,9 @@ class SavedTensorScope {
 /// Runs backward with zero gradients from each node behind `loss` that has `name` in its own.
 void backward_from_nodes(const at::Tensor& loss, std::string_view name, bool retain_graph);
 
+/// Visits each leaf behind `loss` that is an operand of a matrix product, convolution or LSTM,
+/// itself or as a view or cast, with the dtype of that result. A leaf times itself does not count.
+void for_each_product_of_leaf(const at::Tensor& loss,
+                              c10::function_ref<void(const at::Tensor&, at::ScalarType)> visit);
+
 }  // namespace accel::detail

@@ -5,18 +5,19 @@
 
 #include <algorithm>
 
+#include "torch_internals/low_precision.hpp"
 #include "torch_internals/storage_guard.hpp"
 
 namespace accel::detail {
 namespace {
 
-constexpr auto key = c10::DispatchKey::DeferredInit;
-constexpr c10::DispatchKeySet later_keys(c10::DispatchKeySet::FULL_AFTER, key);
+constexpr auto interception_key = c10::DispatchKey::DeferredInit;
+constexpr c10::DispatchKeySet later_keys(c10::DispatchKeySet::FULL_AFTER, interception_key);
 
 thread_local std::vector<Interceptor*> chain;
 
 // The key is part of the thread's state only while there is someone to tell.
-void update_key() { c10::impl::tls_set_dispatch_key_included(key, !chain.empty()); }
+void update_key() { c10::impl::tls_set_dispatch_key_included(interception_key, !chain.empty()); }
 
 void fallback(const c10::OperatorHandle& handle, c10::DispatchKeySet keys,
               torch::jit::Stack* stack) {
@@ -26,7 +27,8 @@ void fallback(const c10::OperatorHandle& handle, c10::DispatchKeySet keys,
 // A key takes one fallback per process, so a program that never needs it leaves it to others.
 void register_fallback() {
   [[maybe_unused]] static const auto* const library = [] {
-    auto* made = new torch::Library(torch::Library::IMPL, "_", key, __FILE__, __LINE__);
+    auto* made =
+        new torch::Library(torch::Library::IMPL, "_", interception_key, __FILE__, __LINE__);
     made->fallback(torch::CppFunction::makeFromBoxedFunction<&fallback>());
     return made;
   }();
@@ -46,23 +48,21 @@ class OpenGuards {
     bool writes = false;
   };
 
-  explicit OpenGuards(std::span<const Use> uses) : uses_(uses) {}
+  explicit OpenGuards(std::span<const Use> uses)
+      : uses_(uses), writes_(std::ranges::any_of(uses, &Use::writes)) {}
   OpenGuards(const OpenGuards&) = delete;
   OpenGuards& operator=(const OpenGuards&) = delete;
   ~OpenGuards() {
-    while (opened_ > 0) {
-      const Use& use = uses_[--opened_];
-      use.guard->close(use.writes);
-    }
+    while (opened_ > 0) uses_[--opened_].guard->close(writes_);
   }
 
   void open() {
-    const bool writes = std::ranges::any_of(uses_, &Use::writes);
-    for (; opened_ < uses_.size(); ++opened_) uses_[opened_].guard->open(writes);
+    for (; opened_ < uses_.size(); ++opened_) uses_[opened_].guard->open(writes_);
   }
 
  private:
   std::span<const Use> uses_;
+  bool writes_;
   size_t opened_ = 0;
 };
 
@@ -71,7 +71,7 @@ class OpenGuards {
 void set_intercepted(const at::Tensor& tensor, bool intercepted) {
   if (intercepted) register_fallback();
   c10::DispatchKeySet& keys = KeySetOf::get(tensor);
-  keys = intercepted ? keys.add(key) : keys.remove(key);
+  keys = intercepted ? keys.add(interception_key) : keys.remove(interception_key);
 }
 
 std::span<c10::IValue> Operation::arguments() const {
@@ -105,11 +105,17 @@ bool Operation::needs_no_data() const {
            !result.type()->containedTypes().empty();
   };
   if (name() == "aten::requires_grad_" || name() == "aten::data") return true;
-  return std::ranges::none_of(schema.returns(), is_tensor) &&
-         handle_.hasKernelForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd);
+  return std::ranges::none_of(schema.returns(), is_tensor) && is_composite();
 }
 
+bool Operation::is_composite() const {
+  return handle_.hasKernelForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd);
+}
+
+void Operation::pass_on() { handle_.redispatchBoxed(keys_ & later_keys, &stack_); }
+
 void Operation::run() {
+  if (LowPrecisionForm::offer(*this)) return;
   c10::SmallVector<OpenGuards::Use, 4> uses;
   const auto values = arguments();
   for (size_t index = 0; index < values.size(); ++index) {
@@ -117,15 +123,15 @@ void Operation::run() {
       if (auto guard = guard_of(tensor)) uses.push_back({std::move(guard), writes(index)});
     });
   }
-  if (uses.empty() || needs_no_data()) return handle_.redispatchBoxed(keys_ & later_keys, &stack_);
+  if (uses.empty() || needs_no_data()) return pass_on();
   for (const auto& use : uses) {
     if (use.guard->intercept(*this)) return;
   }
   OpenGuards guards({uses.data(), uses.size()});
   guards.open();
   {
-    const c10::impl::ExcludeDispatchKeyGuard inner_operations_pass(key);
-    handle_.redispatchBoxed(keys_ & later_keys, &stack_);
+    const c10::impl::ExcludeDispatchKeyGuard inner_operations_pass(interception_key);
+    pass_on();
   }
   for (const auto& use : uses) {
     if (use.writes) use.guard->keep_writes();
@@ -167,8 +173,6 @@ Interceptor::~Interceptor() {
   std::erase(chain, this);
   update_key();
 }
-
-std::span<Interceptor* const> Interceptor::active() { return chain; }
 
 WithoutInterceptors::WithoutInterceptors() : hidden_(std::exchange(chain, {})) { update_key(); }
 

@@ -26,17 +26,23 @@ class Operation {
   [[nodiscard]] std::span<c10::IValue> results() const;
   /// Whether the operation writes to this argument.
   [[nodiscard]] bool writes(size_t argument) const;
+  /// Whether it only makes views or reads metadata itself, whatever the operations that it calls
+  /// do.
+  [[nodiscard]] bool needs_no_data() const;
+  /// Whether autocast is on, and has a rule for this operator.
+  [[nodiscard]] bool is_autocast() const { return keys_.has_any(c10::autocast_dispatch_keyset); }
+  /// Whether its kernel only calls other operators.
+  [[nodiscard]] bool is_composite() const;
 
   /// Hands it to the next interceptor, or else to its arguments' `StorageGuard`s, and runs it.
   void proceed();
   /// In place of `proceed`, for an operator with one result.
   void answer(c10::IValue result);
+  /// Runs it without opening any `StorageGuard`. The operations that it calls open their own.
+  void pass_on();
 
  private:
   void run();
-  /// Whether it only makes views or reads metadata itself, whatever the operations that it calls
-  /// do.
-  [[nodiscard]] bool needs_no_data() const;
 
   const c10::OperatorHandle& handle_;
   c10::DispatchKeySet keys_;
@@ -59,9 +65,6 @@ class Interceptor {
   virtual ~Interceptor();
 
   virtual void handle(Operation& operation) = 0;
-
-  /// This thread's, oldest first.
-  static std::span<Interceptor* const> active();
 };
 
 /// Hides a scope's operations from the interceptors that began before it.

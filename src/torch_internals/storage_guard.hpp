@@ -28,7 +28,7 @@ class StorageGuard : public std::enable_shared_from_this<StorageGuard> {
   /// `open` and `close`, with `keep_writes` after it if it wrote to the storage.
   virtual bool intercept(Operation& /*operation*/) { return false; }
   /// By default throws the message. `writes` tells whether the operation writes to any guarded
-  /// storage.
+  /// storage, and so does the argument of `close`.
   virtual void open(bool writes);
   virtual void keep_writes() {}
   virtual void close(bool /*may_have_written*/) noexcept {}

@@ -41,14 +41,13 @@ struct ForwardScope::Active {
 
 ForwardScope::ForwardScope(const ForwardMode& mode) {
   restart_segments();
-  auto batch_group = mode.batch_group.lock();
-  if (!mode.autocast && !batch_group) return;
+  if (!mode.autocast && !mode.syncs_batch_norm) return;
   active_ = std::make_unique<Active>();
   if (mode.autocast && !AutocastState::current(mode.device).forbidden) {
     active_->autocast.emplace(AutocastState{
         .device = mode.device, .enabled = true, .dtype = *mode.autocast, .caches = true});
   }
-  if (batch_group) active_->batch_norm.emplace(std::move(batch_group));
+  if (mode.syncs_batch_norm) active_->batch_norm.emplace();
 }
 
 ForwardScope::~ForwardScope() = default;

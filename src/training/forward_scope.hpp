@@ -12,8 +12,11 @@ namespace accel::detail {
 struct ForwardMode {
   c10::DeviceType device = c10::kCPU;
   std::optional<at::ScalarType> autocast{};
-  /// Empty unless all BatchNorm layers are to be synchronised.
-  std::weak_ptr<BatchGroup> batch_group{};
+  bool syncs_batch_norm = false;
+
+  /// For `require_mixed_precision`.
+  int64_t earlier_opt_outs = 0;
+  mutable uint64_t losses = 0;
 };
 
 }  // namespace accel::detail

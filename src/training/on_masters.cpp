@@ -44,7 +44,7 @@ void fit_state(Optimizer& optimizer, const Parameter& parameter, const at::Tenso
   const auto state = optimizer.state().find(identity(parameter.original));
   if (state == optimizer.state().end()) return;
   for (at::Tensor* tensor : tensors_in(*state->second)) {
-    if (parameter.sharded && tensor->sizes() != replacement.sizes()) {
+    if (tensor->sizes() != replacement.sizes()) {
       *tensor = parameter.sharded->layout().part_of(*tensor).clone();
     }
     *tensor = tensor->to(replacement.device(), replacement.scalar_type());
@@ -85,7 +85,10 @@ void move_state_to_weights(Optimizer& optimizer, DataParallel& engine) {
     for (const at::Tensor& weight : group.params()) {
       const auto state = optimizer.state().find(identity(weight));
       if (state == optimizer.state().end()) continue;
-      for (at::Tensor* tensor : tensors_in(*state->second)) *tensor = tensor->to(weight.device());
+      for (at::Tensor* tensor : tensors_in(*state->second)) {
+        const bool is_narrow = tensor->is_floating_point() && tensor->element_size() == 2;
+        *tensor = tensor->to(weight.device(), (is_narrow ? weight : *tensor).scalar_type());
+      }
     }
   }
 }
@@ -95,8 +98,7 @@ OnMasters::OnMasters(Optimizer& optimizer, DataParallel& engine)
   if (is_divided_) fit_to_placements(optimizer, engine);
   std::unordered_map<void*, Parameter*> replaced;
   for (Parameter* parameter : engine.parameters()) {
-    if (parameter->master || parameter->sharded)
-      replaced[identity(parameter->original)] = parameter;
+    if (parameter->sharded) replaced[identity(parameter->original)] = parameter;
   }
   if (replaced.empty() && !is_divided_) return;
   // All that can throw comes before the first swap.
@@ -105,17 +107,14 @@ OnMasters::OnMasters(Optimizer& optimizer, DataParallel& engine)
       const auto found = replaced.find(identity(weight));
       if (found == replaced.end()) continue;
       Parameter& parameter = *found->second;
-      if (parameter.sharded && !std::exchange(has_shards_, true)) require_element_wise(optimizer);
-      swaps_.push_back(
-          {&weight, &parameter,
-           parameter.sharded ? parameter.sharded->current() : parameter.master->current()});
+      if (!std::exchange(has_shards_, true)) require_element_wise(optimizer);
+      swaps_.push_back({&weight, &parameter, parameter.sharded->current()});
       fit_state(optimizer, parameter, swaps_.back().replacement);
     }
   }
   optimizer.state().erase(PartialState::key());
   for (const auto& [place, parameter, replacement] : swaps_) {
     *place = replacement;
-    if (parameter->master) replacement.mutable_grad() = parameter->original.grad();
     move_state(optimizer, parameter->original, replacement);
   }
 }
@@ -123,7 +122,6 @@ OnMasters::OnMasters(Optimizer& optimizer, DataParallel& engine)
 OnMasters::~OnMasters() {
   for (const auto& [place, parameter, replacement] : swaps_) {
     move_state(optimizer_, replacement, parameter->original);
-    if (parameter->master) replacement.mutable_grad().reset();
     *place = parameter->original;
   }
   if (is_partial() && !optimizer_.state().empty()) {

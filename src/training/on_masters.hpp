@@ -8,8 +8,8 @@
 
 namespace accel::detail {
 
-/// While alive, the optimizer holds each weight's master or shard in its place, with the weight's
-/// gradient and state. At all other times it holds the program's own tensors, so that its groups
+/// While alive, the optimizer holds each sharded weight's shard in its place, with the weight's
+/// state. At all other times it holds the program's own tensors, so that its groups
 /// can be read and extended as usual.
 class OnMasters {
  public:
@@ -36,7 +36,8 @@ class OnMasters {
   bool is_divided_ = false;
 };
 
-/// For state that was made before `prepare` moved or sharded the weights. Throws as `OnMasters`.
+/// For state that was made before `prepare` moved, converted or sharded the weights. Throws as
+/// `OnMasters`.
 void move_state_to_weights(torch::optim::Optimizer& optimizer, DataParallel& engine);
 
 }  // namespace accel::detail

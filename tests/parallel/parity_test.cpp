@@ -1,5 +1,6 @@
 // Models of many kinds, under every way of reducing and sharding, against plain LibTorch in one
 // process.
+#include "support/pairs.hpp"
 #include "support/training.hpp"
 
 namespace accel::tests {
@@ -18,11 +19,14 @@ constexpr double tiny_buckets = 1e-4;
 
 class Parity : public RankTest, public ::testing::WithParamInterface<Way> {
  protected:
-  Parity() { restart(GetParam().options); }
   void SetUp() override {
+    if (!is_parameters_turn(3)) {
+      ACCEL_REQUIRE_SLOW();
+    }
     const Options& options = GetParam().options;
     if (device().is_cpu() && (options.offload_params || options.offload_optimizer))
       GTEST_SKIP() << "needs a GPU";
+    restart(options);
   }
 };
 
@@ -60,6 +64,9 @@ TEST_P(Parity, HoldsInFloat32) {
 }
 
 TEST_P(Parity, HoldsForConvolutionsWithBatchNormAndChannelsLastWeights) {
+  Options options = GetParam().options;
+  options.sync_batch_norm = false;  // The oracle takes one rank's batch at a time.
+  restart(options);
   EXPECT_TRUE(trains_like_one_process({.make_problem = convolutions}));
 }
 

@@ -1,6 +1,8 @@
 // Touching sharded weights: it works or throws, and no write is lost.
 #include <torch/script.h>
 
+#include <thread>
+
 #include "support/training.hpp"
 #include "torch_internals/tensors.hpp"
 
@@ -158,7 +160,10 @@ TEST_P(ShardedAccess, SummoningSpreadsOneRanksEditsUnderEveryStrategy) {
       expected[0][0] = 0.1F;
       oracle->parameters()[1].data().fill_(1);
       EXPECT_TRUE(holds_expected());
-      EXPECT_TRUE(weight.equal(expected.to(lowers ? at::kBFloat16 : at::kFloat)));
+      EXPECT_TRUE(weight.equal(expected));
+      const auto output = (*model)(inputs);
+      const auto scope = accelerator->autocast();
+      EXPECT_TRUE(close(output, oracle->forward(inputs), 0));
     }
   }
 }
@@ -173,6 +178,66 @@ TEST_P(ShardedAccess, SummoningRefusesConflictsTrainingAndLateViews) {
   const auto train = [&] { accelerator->backward(weight.sum()); };
   EXPECT_TRUE(refuses([&] { accelerator->summon_full_params(*model, train); }, {"Train outside"}));
   EXPECT_TRUE(holds_expected());
+}
+
+TEST_P(ShardedAccess, TwoModelsCanBeWholeAtOnceAndKeepTheirGradients) {
+  const auto other = make_float_mlp();
+  const auto handle = accelerator->prepare(other);
+  accelerator->backward((*model)(inputs).sum());
+  oracle->forward(inputs).sum().backward();
+  const auto blend = [&] {
+    weight.data().add_(other->parameters()[0].data());
+    EXPECT_TRUE(close(weight.grad(), oracle->parameters()[0].grad(), 1e-5));
+  };
+  accelerator->summon_full_params(*model, [&] { accelerator->summon_full_params(handle, blend); },
+                                  {.with_grads = true});
+  expected.mul_(2);
+  EXPECT_TRUE(holds_expected());
+  EXPECT_NEAR(accelerator->clip_grad_norm_(net->parameters(), 1e9).item<double>(),
+              torch::nn::utils::clip_grad_norm_(oracle->parameters(), 1e9), 1e-3);
+}
+
+TEST_P(ShardedAccess, OneRankCanEvaluateWhileTheOthersWaitOutsideAccelOnOneHost) {
+  if (GetParam() != Transport::Auto || !device().is_cpu()) GTEST_SKIP() << "needs shared memory";
+  use(sharded(FULL_SHARD,
+              {.timeout = std::chrono::seconds(30), .mixed_precision = PrecisionType::BF16}));
+  const detail::TemporaryFolder own;
+  const auto signal =
+      std::filesystem::path(accelerator->gather_object(std::vector{own.path().string()})[0]) /
+      "done";
+  if (rank == 0) {
+    EXPECT_TRUE(close((*model)(inputs), oracle->forward(inputs), 0.05));
+    EXPECT_TRUE(weight.equal(expected));
+    std::filesystem::create_directory(signal);
+  }
+  while (!std::filesystem::exists(signal))
+    std::this_thread::sleep_for(std::chrono::milliseconds(5));
+  accelerator->wait_for_everyone();
+}
+
+TEST_P(ShardedAccess, AWriteBesideAnotherWeightReachesTheNextForward) {
+  use(sharded(FULL_SHARD, {.mixed_precision = PrecisionType::BF16}));
+  const torch::NoGradGuard no_gradients;
+  weight.add_(net->parameters()[1].unsqueeze(1));
+  expected.add_(oracle->parameters()[1].unsqueeze(1));
+  const auto scope = accelerator->autocast();
+  EXPECT_TRUE(close(net->forward(inputs), oracle->forward(inputs), 0));
+}
+
+TEST_P(ShardedAccess, TorchScriptClassesCanBeUnits) {
+  using Names = std::vector<std::string>;
+  const auto make_script = [] {
+    torch::jit::Module block("__torch__.layers.___torch_mangle_2.Block");
+    block.register_parameter("weight", torch::ones({4}, at::requires_grad()), false);
+    torch::jit::Module script("__torch__.Net");
+    script.register_module("block", block);
+    return script;
+  };
+  restart({.sharding_strategy = FULL_SHARD, .transformer_layer_cls_to_wrap = Names{"Blok"}});
+  EXPECT_TRUE(refuses([&] { return accelerator->prepare(make_script()); }, {"are: Block, Net"}));
+  restart({.sharding_strategy = FULL_SHARD, .transformer_layer_cls_to_wrap = Names{"Block"}});
+  const auto handle = accelerator->prepare(make_script());
+  EXPECT_TRUE(close(accelerator->get_state_dict(handle)["block.weight"], at::ones({4}), 0));
 }
 
 TEST_P(ShardedAccess, WeightsOutliveTheirHandleButNotTheAccelerator) {

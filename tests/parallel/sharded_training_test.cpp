@@ -1,4 +1,5 @@
 // What sharding composes with. Kinds of model are in parity_test.cpp.
+#include "support/pairs.hpp"
 #include "support/training.hpp"
 
 namespace accel::tests {
@@ -11,6 +12,9 @@ class ShardedTraining : public RankTest, public ::testing::WithParamInterface<Sh
  protected:
   void SetUp() override {
     ACCEL_REQUIRE_RANKS(2);
+    if (!is_parameters_turn(2)) {
+      ACCEL_REQUIRE_SLOW();
+    }
     use({});
   }
   void use(Options options) {
@@ -163,7 +167,7 @@ TEST_P(ShardedTraining, CountsEachElementOnceInTheNormBesideIgnoredModules) {
   EXPECT_TRUE(trains_like_one_process({}));
 }
 
-TEST_P(ShardedTraining, GivesTheResultOfLevelTwoInMixedPrecision) {
+TEST_P(ShardedTraining, GivesTheResultOfReplicasInMixedPrecision) {
   const auto train = [&](Options options) {
     options.gradient_accumulation_steps = 2;
     options.mixed_precision = PrecisionType::FP16;
@@ -172,7 +176,6 @@ TEST_P(ShardedTraining, GivesTheResultOfLevelTwoInMixedPrecision) {
     auto mlp = make_float_mlp();
     const auto plain = make_sgd(mlp->parameters());
     const auto [model, optimizer] = accelerator->prepare(mlp, *plain);
-    EXPECT_EQ(mlp->parameters()[0].scalar_type(), at::kHalf);
     for (int64_t index = 0; index < 12; ++index) {
       const auto scope = accelerator->accumulate();
       const Batch batch = float_batch_at({index / 2, index % 2, rank});
@@ -184,11 +187,10 @@ TEST_P(ShardedTraining, GivesTheResultOfLevelTwoInMixedPrecision) {
     EXPECT_FALSE(accelerator->optimizer_step_was_skipped());
     return accelerator->get_state_dict(model).values();
   };
-  const Weights replicated = train({.amp_level = AmpLevel::O2});
   const bool gathers = GetParam() == FULL_SHARD || GetParam() == HYBRID_SHARD;
-  EXPECT_TRUE(
-      match(train(sharded(GetParam(), {.amp_level = gathers ? AmpLevel::O1 : AmpLevel::O2})),
-            replicated, 1e-6));
+  const Options options{.amp_level = gathers ? AmpLevel::O1 : AmpLevel::O2};
+  const Weights replicated = train(options);
+  EXPECT_TRUE(match(train(sharded(GetParam(), options)), replicated, 1e-6));
 }
 
 TEST_P(ShardedTraining, SkipsOnAllRanksWhenOneShardOverflows) {

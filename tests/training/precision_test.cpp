@@ -1,8 +1,9 @@
-// Autocast, and low-precision weights with float32 masters.
+// Autocast, and what the weights are inside and outside a forward.
 #include <ATen/autocast_mode.h>
 #include <torch/script.h>
 
 #include "optim/half_speed.hpp"
+#include "parallel/master_weight.hpp"
 #include "support/training.hpp"
 
 namespace accel::tests {
@@ -157,47 +158,176 @@ TEST_F(Precision, AccumulatesInFloat32) {
   }
 }
 
-TEST_F(Precision, LevelTwoLowersMatricesUntilTheHandleDies) {
-  use({.amp_level = AmpLevel::O2});
-  Sequential net(Linear(6, 6), LayerNorm(std::vector<int64_t>{4, 6}), Linear(6, 6), Linear(6, 6));
-  const auto weights = net->parameters();
-  weights[6].set_data(weights[4]);
-  const auto first = weights[0].detach().clone();
-  {
-    const auto model = accelerator->prepare(net);
-    std::vector<int64_t> sizes;
-    sizes.reserve(weights.size());
-    for (const auto& weight : weights) sizes.push_back(weight.element_size());
-    EXPECT_EQ(sizes, (Numbers{2, 4, 4, 4, 4, 4, 4, 4})) << "not biases, norms or shared memory";
-    accelerator->backward(model(inputs).sum());
-    EXPECT_EQ(weights[0].grad().scalar_type(), at::kFloat);
-  }
-  EXPECT_TRUE(close(weights[0], first, 0));
-  net->zero_grad();
-  net->to(at::kDouble);
-  net->forward(inputs.to(at::kDouble)).sum().backward();
-  EXPECT_EQ(weights[0].grad().scalar_type(), at::kDouble);
+// Every way in which a forward gets its weights in low precision without casting each one.
+std::vector<Options> ways_with_masters() {
+  using enum ShardingStrategy;
+  return {{.amp_level = AmpLevel::O2},
+          sharded(FULL_SHARD),
+          sharded(FULL_SHARD, {.transport = Transport::Mpi, .amp_level = AmpLevel::O2}),
+          sharded(SHARD_GRAD_OP, {.amp_level = AmpLevel::O2})};
 }
 
-TEST_F(Precision, LevelTwoKeepsSmallUpdatesAndTheProgramsWrites) {
-  use({.amp_level = AmpLevel::O2});
-  Linear net(LinearOptions(2, 1).bias(false));
-  net->weight.data().fill_(1);
-  const auto model = accelerator->prepare(net);
-  torch::optim::Adagrad adagrad(net->parameters(), 1e-4);
-  const auto optimizer = accelerator->prepare(adagrad);
-  double expected = 1;
-  for (int step = 1; step <= 4; ++step) {
-    accelerator->backward(model(on_device(at::ones({1, 2}))).sum());
-    optimizer.step();
-    optimizer.zero_grad();
-    expected -= 1e-4 / std::sqrt(step);
-    net->weight.data()[0][1] = step + 1;
+struct LookupImpl : Module {
+  at::Tensor embed(const at::Tensor& tokens) { return table(tokens) + position; }
+  at::Tensor forward(const at::Tensor& tokens) {
+    const auto rows = mix(embed(tokens));
+    return at::mv(mix->weight, rows[0]) + at::mv(mix->weight * 2, rows[1].to(at::kFloat));
   }
-  EXPECT_EQ(net->weight[0][0].item<double>(), 1) << "too small a change for bf16";
-  EXPECT_TRUE(
-      close(accelerator->get_state_dict(model)["weight"], torch::tensor({{expected, 5.0}}), 1e-6));
-  EXPECT_TRUE(optimizer.param_groups()[0].params()[0].is_same(net->weight));
+
+  Embedding table = register_module("table", Embedding(5, 4));
+  at::Tensor position = register_parameter("position", torch::randn({2, 4}));
+  Linear mix = register_module("mix", Linear(4, 4));
+};
+TORCH_MODULE(Lookup);
+
+TEST_F(Precision, OnlyLevelTwoRoundsWeightsThatAutocastWouldNot) {
+  for (const Options& options : ways_with_masters()) {
+    use(options);
+    Lookup net;
+    const auto exact = net->embed(at::arange(2));
+    const auto plain = net(at::arange(2));
+    const auto model = accelerator->prepare(net);
+    const auto tokens = on_device(at::arange(2));
+    const auto embedded = model->embed(tokens);
+    if (options.amp_level == AmpLevel::O2) {
+      EXPECT_EQ(embedded.scalar_type(), at::kBFloat16);
+    } else {
+      EXPECT_TRUE(close(embedded, exact, 0));
+    }
+    const auto output = model(tokens);
+    EXPECT_TRUE(close(output, plain, 0.05));
+    accelerator->backward(output.sum());
+    EXPECT_TRUE(close(net->embed(tokens), exact, 0));
+  }
+}
+
+TEST_F(Precision, AWeightIsItsFloat32MasterOutsideAForward) {
+  for (const Options& options : ways_with_masters()) {
+    use(options);
+    const auto constant = [](double value) {
+      Linear layer(LinearOptions(6, 3).bias(false));
+      init::constant_(layer->weight, value);
+      return layer;
+    };
+    const Linear online = constant(2.001);
+    const Linear target = constant(1);
+    const auto [online_model, target_model] = accelerator->prepare(online, target);
+    auto expected = at::ones({3, 6});
+    const torch::NoGradGuard no_gradients;
+    for (int step = 0; step < 5; ++step) {
+      target->weight.lerp_(online->weight, 0.001);
+      target_model->weight.data().mul_(0.999).add_(online_model->weight, 0.001);
+      const auto source = at::full({3, 6}, 2.001);
+      expected.lerp_(source, 0.001).mul_(0.999).add_(source, 0.001);
+    }
+    EXPECT_TRUE(close(accelerator->get_state_dict(target_model)["weight"], expected, 1e-6));
+    const auto ones = on_device(at::ones({6}));
+    EXPECT_TRUE(close(at::mv(target->weight, ones), expected.sum(1), 1e-5));
+    EXPECT_TRUE(close(target_model->weight.clone(), expected, 1e-6));
+    EXPECT_TRUE(close(target_model(at::diag(ones)), expected.t().to(at::kBFloat16), 0));
+  }
+}
+
+TEST_F(Precision, WeightsThatArriveIn16BitsGetMasters) {
+  for (const Options& options : ways_with_masters()) {
+    use(options);
+    Sequential net(BatchNorm1d(4), Linear(4, 4), Linear(4, 4));
+    for (const auto& weight : net->parameters()) init::constant_(weight, 1);
+    for (const auto& weight : net[2]->parameters()) weight.requires_grad_(false);
+    net->to(at::kBFloat16);
+    torch::optim::Adagrad adagrad(net[1]->parameters(), 1e-3);
+    const auto [model, optimizer] = accelerator->prepare(net, adagrad);
+    double expected = 1;
+    for (int step = 1; step <= 4; ++step) {
+      accelerator->backward(model(on_device(at::ones({2, 4}, at::kBFloat16))).sum());
+      optimizer.step();
+      optimizer.zero_grad();
+      expected -= 1e-3 / std::sqrt(step);
+    }
+    const auto state = accelerator->get_state_dict(model);
+    EXPECT_TRUE(close(state["1.weight"], at::full({4, 4}, expected), 1e-6));
+    EXPECT_TRUE(close(state["1.bias"], at::full({4}, expected), 1e-6));
+    EXPECT_EQ(state["2.weight"].scalar_type(), at::kBFloat16) << "it is frozen";
+  }
+}
+
+TEST_F(Precision, MastersKeepTiesAndStayUnallocated) {
+  use({.amp_level = AmpLevel::O2});
+  Sequential tied(Linear(3, 3), Linear(3, 3));
+  tied->to(device(), at::kBFloat16);
+  const auto weights = tied->parameters();
+  weights[2].set_data(weights[0].t());
+  const auto model = accelerator->prepare(tied);
+  weights[0].data()[0][1] = 1.001;
+  EXPECT_EQ(weights[2][1][0].item<float>(), 1.001F);
+
+  Linear huge = nullptr;
+  {
+    const auto scope = init_empty_weights();
+    huge = Linear(1 << 23, 1 << 23);
+    huge->to(at::kBFloat16);
+  }
+  detail::give_float32_masters(detail::tensors_of(*huge));
+  EXPECT_EQ(huge->weight.scalar_type(), at::kFloat);
+}
+
+TEST_F(Precision, SgdOn16BitWeightsIsLibTorchsPlainOne) {
+  if (!device().is_cpu()) GTEST_SKIP() << "concerns the CPU's kernel";
+  for (const auto dtype : {at::kBFloat16, at::kHalf}) {
+    torch::manual_seed(0);
+    const auto expected = at::randn({67}, dtype).requires_grad_();
+    const auto weight = expected.detach().clone().requires_grad_();
+    const auto oracle_optimizer = make_sgd({expected});
+    const auto plain = make_sgd({weight});
+    const auto optimizer = accelerator->prepare(*plain);
+    for (int step = 0; step < 3; ++step) {
+      expected.square().sum().backward();
+      oracle_optimizer->step();
+      oracle_optimizer->zero_grad();
+      accelerator->backward(weight.square().sum());
+      optimizer.step();
+      optimizer.zero_grad();
+    }
+    EXPECT_TRUE(close(weight, expected, 0));
+  }
+}
+
+TEST_F(Precision, LossesAndProductsTakeA16BitResultWithFloat32Operands) {
+  use({});
+  const auto model = accelerator->prepare(Heads());
+  const auto output = model->encode(inputs).sigmoid();
+  ASSERT_EQ(output.scalar_type(), at::kBFloat16);
+  const auto other = on_device(at::rand({4, 3}));
+  const auto labels = other.argmax(1);
+  const auto loss = [&](const at::Tensor& x) {
+    return at::binary_cross_entropy(x, other) + at::huber_loss(x, other) +
+           at::nll_loss(x, labels, other[0]) + at::mv(x, other[0]).sum() +
+           at::matmul(other.t(), x).sum() + at::dot(x[0], other[0]);
+  };
+  EXPECT_TRUE(close(loss(output), loss(output.to(at::kFloat)), 0));
+  accelerator->backward(loss(output));
+  EXPECT_TRUE(model->linear->weight.grad().defined());
+}
+
+TEST_F(Precision, RefusesToTrainTheOriginalModuleInFloat32) {
+  for (const Options& options : {Options{}, sharded(ShardingStrategy::FULL_SHARD)}) {
+    use(options);
+    auto first = make_float_mlp();
+    Linear second(3, 1);
+    const auto [generator, critic] = accelerator->prepare(first, second);
+    const auto is_refused = [&](const at::Tensor& output, std::string_view weight) {
+      return refuses([&] { accelerator->backward(output.sum()); },
+                     {"computed in float32", weight, "model(x)"});
+    };
+    EXPECT_TRUE(is_refused(first->forward(inputs), "holds 0.weight"));
+    EXPECT_TRUE(is_refused(first[0]->as<Linear>()->forward(inputs), "holds 0.weight"));
+    EXPECT_TRUE(is_refused(second(generator(inputs)), "holds weight"));
+
+    accelerator->backward(critic(generator(inputs)).sum() + second(inputs.narrow(1, 0, 3)).sum());
+    accelerator->backward(second->weight.mm(second->weight.t()).sum());
+    const auto in_float32 = accelerator->autocast({.enabled = false});
+    accelerator->backward(first->forward(inputs).sum());
+  }
 }
 
 TEST_F(Precision, WarnsOnceWhereItIsSlow) {

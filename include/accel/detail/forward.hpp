@@ -11,6 +11,10 @@ namespace accel::detail {
 
 struct ForwardMode;
 
+/// Turns off TorchScript's optimiser for all of a model's methods. After a few calls it would
+/// replace operators, which changes the rounding of a resumed run and hides BatchNorm from accel.
+void run_as_written(const torch::jit::Module& model);
+
 class ForwardScope {
  public:
   explicit ForwardScope(const ForwardMode& mode);

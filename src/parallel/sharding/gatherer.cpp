@@ -77,7 +77,7 @@ int64_t Gatherer::reserve(const std::shared_ptr<Unit>& unit, bool for_writing) {
       unit->map();
     } else {
       unit->buffer = take_buffer(unit->bytes);
-      unit->awaits_gather = true;
+      unit->awaits_gather = !unit->copy_from_home();
     }
     resident_.push_back(unit);
   }

@@ -19,7 +19,11 @@ ShardExchange::ShardExchange(std::shared_ptr<Communicator> ranks, c10::Device de
 }
 
 void ShardExchange::request_units(int64_t now, int64_t next) {
-  if (ranks_->size() > 1) ranks_->watch().note("the gathering of sharded weights");
+  if (ranks_->size() > 1) {
+    ranks_->watch().note(
+        "the gathering of sharded weights (a rank sends its shards only while it is inside a call "
+        "of accel's, so wait with wait_for_everyone() and not with MPI_Barrier or the like)");
+  }
   join_round({.now = static_cast<int32_t>(now), .next = static_cast<int32_t>(next)});
 }
 

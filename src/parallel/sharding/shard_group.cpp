@@ -2,7 +2,6 @@
 
 #include "base/report.hpp"
 #include "device/gpus.hpp"
-#include "parallel/master_weight.hpp"
 #include "torch_internals/interception.hpp"
 #include "torch_internals/storage_guard.hpp"
 #include "torch_internals/tensors.hpp"
@@ -15,16 +14,17 @@ namespace {
 class WeightGuard final : public StorageGuard {
  public:
   WeightGuard(const std::shared_ptr<ShardGroup>& group, std::shared_ptr<Unit> unit, size_t member,
-              ShardLayout layout)
+              ShardLayout layout, at::Tensor rounded)
       : StorageGuard(fmt::format("the weight {} is sharded, so its memory cannot be reached "
                                  "directly. Use get_state_dict() or summon_full_params().",
                                  layout.name)),
         group_(group),
         unit_(std::move(unit)),
         member_(member),
-        layout_(std::move(layout)) {}
+        layout_(std::move(layout)),
+        rounded_(std::move(rounded)) {}
 
-  // Overwriting the whole weight needs no gather, and keeps all the precision of the source.
+  // Overwriting the whole weight needs no gather.
   bool intercept(Operation& operation) override {
     const bool rebinds = operation.name() == "aten::set_";
     if (!rebinds && operation.name() != "aten::copy_") return false;
@@ -45,9 +45,7 @@ class WeightGuard final : public StorageGuard {
     const auto whole = layout_.make_whole(shard().device()).copy_(untracked(source));
     const auto group = lock_group();
     const std::scoped_lock lock(group->exchange.mutex());
-    require_same_write(*group, whole);
-    shard().copy_(layout_.part_of(whole));
-    group->finish_writing("a write to a sharded weight");
+    keep(*group, layout_.flatten(whole));
     bump_version(target);
     operation.answer(target);
     return true;
@@ -65,23 +63,13 @@ class WeightGuard final : public StorageGuard {
     lock.release();
   }
 
-  void keep_writes() override {
-    const auto whole = unit_->whole(member_);
-    require_same_write(*open_group_, whole);
-    const auto part = whole.narrow(0, layout_.part.begin, layout_.part.size());
-    if (part.dtype() == shard().dtype()) {
-      shard().copy_(part);
-    } else {
-      take_changes(shard(), part);
-    }
-    open_group_->finish_writing("a write to a sharded weight");
-  }
+  void keep_writes() override { keep(*open_group_, unit_->whole(member_)); }
 
   void close(bool may_have_written) noexcept override {
     const auto group = --depth_ == 0 ? std::move(open_group_) : open_group_;
     const std::scoped_lock lock(std::adopt_lock, group->exchange.mutex());
     if (depth_ == 0) point_at(nullptr);
-    // A write may have failed, or been refused.
+    // A write may have failed, been refused, or gone to another unit's copy of one of the members.
     unit_->is_spoiled = unit_->is_spoiled || may_have_written;
     if (--unit_->pins == 0 && std::exchange(unit_->is_spoiled, false)) {
       group->gatherer.evict(*unit_);
@@ -109,17 +97,21 @@ class WeightGuard final : public StorageGuard {
   }
 
   // Each rank keeps only its part of what it wrote, so writes that differ would be mixed.
-  void require_same_write(ShardGroup& group, const at::Tensor& whole) const {
+  void keep(ShardGroup& group, const at::Tensor& whole) const {
     group.data_ranks->require_same(
         fmt::format("a write to the sharded weight {}, with the digest {:016x}", layout_.name,
                     digest(whole)),
         "Write the same values on all ranks, or edit it inside summon_full_params().");
+    shard().copy_(whole.narrow(0, layout_.part.begin, layout_.part.size()));
+    if (rounded_.defined()) layout_.flatten(rounded_).copy_(whole);
+    group.finish_writing("a write to a sharded weight");
   }
 
   std::weak_ptr<ShardGroup> group_;
   std::shared_ptr<Unit> unit_;
   size_t member_;
   ShardLayout layout_;
+  at::Tensor rounded_;
   std::shared_ptr<ShardGroup> open_group_;
   int depth_ = 0;
 };
@@ -147,9 +139,10 @@ void ShardGroup::finish_writing(std::string_view call) {
 }
 
 at::Tensor gather_on_use(const std::shared_ptr<ShardGroup>& group,
-                         const std::shared_ptr<Unit>& unit, const ShardLayout& layout) {
+                         const std::shared_ptr<Unit>& unit, const ShardLayout& layout,
+                         const at::Tensor& rounded) {
   const PartedTensor& tensor = unit->members.back().tensor;
-  return std::make_shared<WeightGuard>(group, unit, unit->members.size() - 1, layout)
+  return std::make_shared<WeightGuard>(group, unit, unit->members.size() - 1, layout, rounded)
       ->make_tensor(layout.sizes, layout.strides, at::dtype(tensor.dtype).device(group->device));
 }
 

@@ -40,8 +40,9 @@ struct ShardGroup {
 
 /// Returns the tensor that stands for the unit's last member: each operation on that, or on a view
 /// of it, first gathers the unit. An operation that writes to it is collective, and throws unless
-/// all ranks write the same.
+/// all ranks write the same. It also writes to `rounded`, if that is defined.
 at::Tensor gather_on_use(const std::shared_ptr<ShardGroup>& group,
-                         const std::shared_ptr<Unit>& unit, const ShardLayout& layout);
+                         const std::shared_ptr<Unit>& unit, const ShardLayout& layout,
+                         const at::Tensor& rounded = {});
 
 }  // namespace accel::detail

@@ -1,6 +1,7 @@
 #include "parallel/sharding/sharded_weight.hpp"
 
 #include <ATen/ops/empty_like.h>
+#include <ATen/ops/empty_strided.h>
 
 #include "base/report.hpp"
 #include "torch_internals/interception.hpp"
@@ -42,23 +43,20 @@ class GradientGuard final : public StorageGuard {
 }  // namespace
 
 ShardedWeight::ShardedWeight(Parameter& parameter, int64_t id,
-                             const std::shared_ptr<ShardGroup>& group,
-                             const std::shared_ptr<Unit>& unit, at::ScalarType dtype)
+                             const std::shared_ptr<ShardGroup>& group, const Keeping& keeping)
     : parameter_(parameter),
       id_(id),
       layout_(parameter.name, parameter.original, group->exchange.ranks().rank(),
               group->exchange.ranks().size()),
-      dtype_(dtype),
-      is_apart_(is_lowered() || group->shard_device != group->device) {
+      is_apart_(group->shard_device != group->device) {
   const at::Tensor& original = parameter.original;
-  if (unit) {
-    unit->add(layout_, group->make_shard(layout_.part_of(original)), dtype);
-    parameter.weight = untracked(unit->members.back().tensor.part);
-    stand_in_ = gather_on_use(group, unit, layout_);
+  if (keeping.home) {
+    keeping.home->add(layout_, group->make_shard(layout_.part_of(original)));
+    parameter.weight = untracked(keeping.home->members.back().tensor.part);
+    stand_in_ = make_stand_in(group, keeping);
     replace_data(original, stand_in_, layout_.dtype);
   } else if (is_apart_) {
     parameter.weight = group->make_shard(layout_.part_of(original));
-    replace_data(original, untracked(original).to(dtype), layout_.dtype);
   } else {
     parameter.weight = untracked(layout_.part_of(original));
   }
@@ -68,22 +66,39 @@ ShardedWeight::ShardedWeight(Parameter& parameter, int64_t id,
                                    at::dtype(layout_.dtype).device(original.device()));
 }
 
+at::Tensor ShardedWeight::make_stand_in(const std::shared_ptr<ShardGroup>& group,
+                                        const Keeping& keeping) {
+  if (keeping.mixed)
+    keeping.mixed->borrow(keeping.home, keeping.low_precision.value_or(layout_.dtype));
+  const auto& usual = keeping.mixed ? keeping.mixed : keeping.home;
+  if (!keeping.low_precision) return gather_on_use(group, usual, layout_);
+
+  const auto exact = group->gatherer.make_unit();
+  exact->borrow(keeping.home, layout_.dtype);
+  if (keeping.mixed) {
+    exact->enclosing = keeping.mixed->enclosing;
+    exact->enclosing.push_back(keeping.mixed->id);
+  } else {
+    rounded_ = at::empty_strided(layout_.sizes, layout_.strides,
+                                 at::dtype(*keeping.low_precision).device(group->device))
+                   .copy_(untracked(parameter_.original));
+  }
+  auto stand_in = gather_on_use(group, exact, layout_, rounded_);
+  low_precision_.emplace(stand_in, *keeping.low_precision, keeping.readers,
+                         keeping.mixed ? gather_on_use(group, usual, layout_) : rounded_);
+  return stand_in;
+}
+
 ShardedWeight::~ShardedWeight() {
   const at::Tensor& original = parameter_.original;
   if (guard_of(original.grad())) original.mutable_grad().reset();
-  if (!stays_whole() || !is_lowered()) return;
-  try {
-    replace_data(original, untracked(original).to(layout_.dtype), layout_.dtype);
-  } catch (const std::exception& error) {
-    warn(fmt::format("{} stays in low precision: {}", layout_.name, error.what()));
-  }
 }
 
 void ShardedWeight::require_unchanged() const {
   const at::Tensor& original = parameter_.original;
   const bool same_memory =
       stays_whole() || storage_identity(original) == storage_identity(stand_in_);
-  if (same_memory && original.scalar_type() == dtype_ && original.sizes() == layout_.sizes &&
+  if (same_memory && original.scalar_type() == layout_.dtype && original.sizes() == layout_.sizes &&
       original.strides() == layout_.strides) {
     return;
   }
@@ -97,21 +112,30 @@ const at::Tensor& ShardedWeight::current() {
   require_unchanged();
   const at::Tensor& shard = parameter_.weight;
   if (stays_whole() && is_apart_) {
-    take_changes(untracked(shard), layout_.part_of(parameter_.original));
+    untracked(shard).copy_(layout_.part_of(parameter_.original));
   } else if (stays_whole() && !shard.is_alias_of(parameter_.original)) {
     replace_data(shard, layout_.part_of(parameter_.original), layout_.dtype);
   }
   return shard;
 }
 
-PartedTensor ShardedWeight::for_publishing() const {
-  return {.elements = layout_.elements,
-          .dtype = dtype_,
-          .part = untracked(parameter_.weight),
-          .whole = layout_.flatten(parameter_.original)};
+std::optional<PartedTensor> ShardedWeight::for_publishing() const {
+  const at::Tensor& whole = stays_whole() ? parameter_.original : rounded_;
+  if (!whole.defined()) return std::nullopt;
+  return PartedTensor{.elements = layout_.elements,
+                      .dtype = whole.scalar_type(),
+                      .part = untracked(parameter_.weight),
+                      .whole = layout_.flatten(whole)};
 }
 
+void ShardedWeight::overwrite(const at::Tensor& whole) const {
+  untracked(parameter_.weight).copy_(layout_.part_of(whole));
+  if (rounded_.defined()) rounded_.copy_(whole);
+}
+
+// While the program has a weight whole, its data and perhaps its gradient are other tensors.
 void ShardedWeight::hide_placeholder() {
+  if (parameter_.is_summoned) return;
   require_unchanged();
   at::Tensor& gradient = parameter_.original.mutable_grad();
   const at::Tensor shown = std::exchange(shown_, {});
@@ -123,7 +147,7 @@ void ShardedWeight::hide_placeholder() {
 }
 
 void ShardedWeight::show_placeholder() {
-  if (!parameter_.weight.grad().defined()) return;
+  if (parameter_.is_summoned || !parameter_.weight.grad().defined()) return;
   at::Tensor& gradient = parameter_.original.mutable_grad();
   if (!gradient.defined()) gradient = placeholder_;
   shown_ = gradient;

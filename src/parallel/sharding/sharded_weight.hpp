@@ -16,10 +16,21 @@ namespace accel::detail {
 /// can clear the shard's but not read it.
 class ShardedWeight : public std::enable_shared_from_this<ShardedWeight> {
  public:
-  /// Takes the shard out of the original. With a `unit`, the original is gathered on use; without,
-  /// it stays whole. Either way it is then of `dtype`.
+  /// How the whole weight comes about.
+  struct Keeping {
+    /// Holds the shard. Null for a weight that stays whole.
+    std::shared_ptr<Unit> home{};
+    /// The unit that a forward gathers, if it differs from `home` by having low-precision members.
+    std::shared_ptr<Unit> mixed{};
+    /// Gives the weight a `LowPrecisionForm`. That is part of `mixed`, or else stays whole. The
+    /// exact values are then gathered only for an operation that needs them.
+    std::optional<at::ScalarType> low_precision{};
+    LowPrecisionForm::Readers readers{};
+  };
+
+  /// Takes the shard out of the original.
   ShardedWeight(Parameter& parameter, int64_t id, const std::shared_ptr<ShardGroup>& group,
-                const std::shared_ptr<Unit>& unit, at::ScalarType dtype);
+                const Keeping& keeping);
   ShardedWeight(const ShardedWeight&) = delete;
   ShardedWeight& operator=(const ShardedWeight&) = delete;
   ~ShardedWeight();
@@ -30,8 +41,10 @@ class ShardedWeight : public std::enable_shared_from_this<ShardedWeight> {
 
   /// The shard, with whatever the program has written to a weight that stays whole.
   const at::Tensor& current();
-  /// For a weight that stays whole: what renews it from the shards.
-  [[nodiscard]] PartedTensor for_publishing() const;
+  /// What renews a whole copy from the shards, if this rank keeps one.
+  [[nodiscard]] std::optional<PartedTensor> for_publishing() const;
+  /// Gives a weight that does not stay whole new values. All ranks must pass the same.
+  void overwrite(const at::Tensor& whole) const;
 
   /// Applies what the program has done to the placeholder, and takes that away.
   void hide_placeholder();
@@ -46,16 +59,19 @@ class ShardedWeight : public std::enable_shared_from_this<ShardedWeight> {
   at::Tensor set_aside;
 
  private:
-  [[nodiscard]] bool is_lowered() const { return dtype_ != layout_.dtype; }
+  /// Returns the tensor that the original becomes.
+  at::Tensor make_stand_in(const std::shared_ptr<ShardGroup>& group, const Keeping& keeping);
   void require_unchanged() const;
 
   Parameter& parameter_;
   int64_t id_;
   ShardLayout layout_;
-  at::ScalarType dtype_;
   /// Of a weight that stays whole: the shard is not a view of it.
   bool is_apart_;
   at::Tensor stand_in_;
+  /// Whole and in low precision. Undefined if it is gathered on use, or there is none.
+  at::Tensor rounded_;
+  std::optional<LowPrecisionForm> low_precision_;
   at::Tensor placeholder_;
   /// What `show_placeholder` left as the original's gradient, if the shard has one.
   at::Tensor shown_;

@@ -92,26 +92,45 @@ void Sharding::shard(Replica& replica, const ModelTensors& model, const ShardPla
   const auto is_lowered = [&](const at::Tensor& weight) {
     return lowerable.contains(identity(weight));
   };
-  std::vector<std::shared_ptr<Unit>> units;
+  const auto readers = settings_.amp_level == AmpLevel::O2 ? LowPrecisionForm::Readers::Most
+                                                           : LowPrecisionForm::Readers::Autocast;
+  const auto is_gathered = [&](const at::Tensor& weight) {
+    return stage() == 3 || is_lowered(weight);
+  };
+  std::vector<ShardedWeight::Keeping> units;
+  for (const auto& planned : plan.units) {
+    std::vector<at::Tensor> gathered;
+    std::ranges::copy_if(planned.weights, std::back_inserter(gathered), is_gathered);
+    const bool is_mixed = stage() == 3 && std::ranges::any_of(gathered, is_lowered);
+    units.push_back({.home = make_home(gathered),
+                     .mixed = is_mixed ? group_->gatherer.make_unit() : nullptr,
+                     .readers = readers});
+  }
+  const auto usual = [&](size_t index) -> Unit& {
+    return units[index].mixed ? *units[index].mixed : *units[index].home;
+  };
+  for (size_t index = 0; stage() == 3 && index < units.size(); ++index) {
+    for (const size_t outer : plan.units[index].enclosing)
+      usual(index).enclosing.push_back(usual(outer).id);
+  }
 
   replica.shards = std::make_shared<Replica>();
   FormerMemory former;
   DeviceMove to_device(group_->device);
   const ReuseFreedMemory reuse;
   const auto tidy = c10::make_scope_exit([&] { std::erase(replica.parameters, nullptr); });
-  for (const auto& [weights, enclosing] : plan.units) {
-    const auto& unit =
-        units.emplace_back(make_unit(weights, std::ranges::any_of(weights, is_lowered)));
-    for (const at::Tensor& weight : weights) {
+  for (size_t index = 0; index < units.size(); ++index) {
+    for (const at::Tensor& weight : plan.units[index].weights) {
       make_plain(weight);
       auto& place = *places.at(identity(weight));
       Parameter& parameter = *place;
       former.add(parameter);
       to_device(weight);
       copy_from_rank(*group_->data_ranks, 0, {weight});
-      const auto dtype = is_lowered(weight) ? settings_.low_precision : std::nullopt;
-      const auto sharded = std::make_shared<ShardedWeight>(parameter, weights_made_++, group_, unit,
-                                                           dtype.value_or(weight.scalar_type()));
+      auto keeping = is_gathered(weight) ? units[index] : ShardedWeight::Keeping();
+      if (is_lowered(weight)) keeping.low_precision = settings_.low_precision;
+      const auto sharded =
+          std::make_shared<ShardedWeight>(parameter, weights_made_++, group_, keeping);
       weights_[sharded->id()] = parameter.sharded = sharded;
       parameter.hook.reset();
       parameter.hook =
@@ -121,21 +140,16 @@ void Sharding::shard(Replica& replica, const ModelTensors& model, const ShardPla
       replica.shards->parameters.push_back(std::move(place));
     }
   }
-  for (size_t index = 0; stage() == 3 && index < units.size(); ++index) {
-    for (const size_t outer : plan.units[index].enclosing) {
-      units[index]->enclosing.push_back(units[outer]->id);
-    }
-  }
   former.revoke_unless_in(model);
   return_free_memory();
   group_->finish_writing("prepare(model)");
 }
 
-std::shared_ptr<Unit> Sharding::make_unit(std::span<const at::Tensor> weights, bool lowers_any) {
-  if (stage() < 3) return nullptr;
+std::shared_ptr<Unit> Sharding::make_home(std::span<const at::Tensor> weights) {
+  if (weights.empty()) return nullptr;
   auto unit = group_->gatherer.make_unit();
   Communicator& ranks = group_->exchange.ranks();
-  if (ranks.host_group() != nullptr && !ranks.spans_hosts() && !lowers_any) {
+  if (ranks.host_group() != nullptr && !ranks.spans_hosts()) {
     unit->share_memory(*ranks.host_group(), weights);
   }
   return unit;
@@ -223,7 +237,7 @@ void Sharding::publish(std::span<Parameter* const> parameters, std::string_view 
   for (const Parameter* parameter : parameters) {
     if (!parameter->sharded) continue;
     bump_version(parameter->original);
-    if (parameter->sharded->stays_whole()) tensors.push_back(parameter->sharded->for_publishing());
+    if (auto copy = parameter->sharded->for_publishing()) tensors.push_back(*std::move(copy));
   }
   group_->finish_writing(call);
   gather_parts(group_->exchange.ranks(), tensors, group_->device);

@@ -34,8 +34,9 @@ class Sharding {
   struct Settings {
     int stage = 0;
     c10::Device shard_device = c10::kCPU;
-    /// What float32 matrices are gathered or kept in.
+    /// What float32 matrices are gathered or kept in for autocast.
     std::optional<at::ScalarType> low_precision{};
+    AmpLevel amp_level = AmpLevel::O1;
     bool overlap = false;
     /// Whole gradients are reduced once there are this many bytes of them.
     int64_t bucket_bytes = 0;
@@ -66,8 +67,8 @@ class Sharding {
   void publish(std::span<Parameter* const> parameters, std::string_view call);
 
  private:
-  /// Null below stage 3.
-  std::shared_ptr<Unit> make_unit(std::span<const at::Tensor> weights, bool lowers_any);
+  /// Collective. The unit that holds the shards of these weights, or null for none.
+  std::shared_ptr<Unit> make_home(std::span<const at::Tensor> weights);
   void for_each_weight(c10::function_ref<void(ShardedWeight&)> visit);
   void on_gradient(const ShardedWeight& weight);
   void reduce_pending();

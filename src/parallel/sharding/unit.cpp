@@ -32,7 +32,8 @@ void Unit::share_memory(HostGroup& host, std::span<const at::Tensor> weights) {
   if (shared) shared->close_file();  // A model can have thousands of units.
 }
 
-void Unit::add(const ShardLayout& layout, const at::Tensor& shard, at::ScalarType dtype) {
+void Unit::add(const ShardLayout& layout, const at::Tensor& shard) {
+  const at::ScalarType dtype = layout.dtype;
   const auto width = static_cast<int64_t>(c10::elementSize(dtype));
   const int64_t begin = round_up(bytes, alignment);
   bytes = begin + (layout.elements * width);
@@ -46,6 +47,31 @@ void Unit::add(const ShardLayout& layout, const at::Tensor& shard, at::ScalarTyp
       {.tensor = {.elements = layout.elements, .dtype = dtype, .part = part, .whole = {}},
        .bytes = {.begin = begin, .end = bytes},
        .own_bytes = own});
+}
+
+void Unit::borrow(const std::shared_ptr<Unit>& from, at::ScalarType dtype) {
+  home = from;
+  const Member& lent = home->members.back();
+  const int64_t begin = round_up(bytes, alignment);
+  bytes = begin + (lent.tensor.elements * static_cast<int64_t>(c10::elementSize(dtype)));
+  members.push_back({.tensor = lent.tensor,
+                     .bytes = {.begin = begin, .end = bytes},
+                     .own_bytes = {},
+                     .home_bytes = lent.bytes});
+  members.back().tensor.dtype = dtype;
+}
+
+bool Unit::copy_from_home() const {
+  if (!home || !home->shared) return false;
+  for (size_t index = 0; index < members.size(); ++index) {
+    const Range place = members[index].home_bytes;
+    home->shared->map_pages(place);
+    whole(index).copy_(home->shared->bytes()
+                           .narrow(0, place.begin, place.size())
+                           .view(members[index].tensor.part.scalar_type()));
+  }
+  for_each_foreign_range(*home, [&](Range range) { home->shared->unmap_pages(range); });
+  return true;
 }
 
 at::Tensor Unit::whole(size_t member) const {

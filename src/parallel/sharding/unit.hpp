@@ -16,25 +16,33 @@ namespace accel::detail {
 ///
 /// On one host the ranks' shards can lie side by side in shared memory, where they already form the
 /// whole weights. Gathering for reading then copies nothing: it maps the other ranks' pages.
+///
+/// A unit can also be another way to gather weights whose shards belong to its `home`: in low
+/// precision, or one of them alone.
 struct Unit {
   struct Member {
     /// Without `whole`.
     PartedTensor tensor;
-    Range bytes;      ///< In `buffer`.
-    Range own_bytes;  ///< This rank's part of those.
+    Range bytes;         ///< In `buffer`.
+    Range own_bytes;     ///< This rank's part of those.
+    Range home_bytes{};  ///< In the shared memory of `home`.
   };
 
-  /// Collective. Before any `add`, which must then get these weights in their own dtypes. Without
-  /// enough shared memory it changes nothing.
+  /// Collective. Before any `add`, which must then get these weights. Without enough shared memory
+  /// it changes nothing.
   void share_memory(HostGroup& host, std::span<const at::Tensor> weights);
-  /// Adds a member, which is gathered in `dtype`. `shard` is kept, unless memory is shared.
-  void add(const ShardLayout& layout, const at::Tensor& shard, at::ScalarType dtype);
+  /// Adds a member. `shard` is kept, unless memory is shared.
+  void add(const ShardLayout& layout, const at::Tensor& shard);
+  /// Adds the last member of `from`, which becomes `home`, to be gathered in `dtype`.
+  void borrow(const std::shared_ptr<Unit>& from, at::ScalarType dtype);
 
   /// A member's elements in `buffer`.
   [[nodiscard]] at::Tensor whole(size_t member) const;
 
   /// Makes `buffer` the shared memory, which must not be written to.
   void map();
+  /// Fills `buffer` out of the shared memory of `home`. Returns false if there is none.
+  [[nodiscard]] bool copy_from_home() const;
   /// Undefines `buffer`, and returns it unless it was mapped.
   at::Tensor release();
 
@@ -43,6 +51,7 @@ struct Unit {
   std::vector<Member> members;
   int64_t bytes = 0;
   std::shared_ptr<SharedSegment> shared;
+  std::shared_ptr<Unit> home;
 
   /// Defined from the moment that this rank asks for the weights until they are evicted.
   at::Tensor buffer;

@@ -1,0 +1,147 @@
+#include "torch_internals/low_precision.hpp"
+
+#include <ATen/autocast_mode.h>
+#include <c10/util/ScopeExit.h>
+#include <torch/csrc/autograd/custom_function.h>
+
+#include <algorithm>
+#include <atomic>
+#include <mutex>
+#include <unordered_map>
+
+#include "torch_internals/interception.hpp"
+#include "torch_internals/tensors.hpp"
+
+namespace accel::detail {
+namespace {
+
+struct FormTable {
+  std::mutex mutex;
+  std::unordered_multimap<const void*, const LowPrecisionForm*> by_storage;
+  std::atomic<size_t> size = 0;
+};
+
+FormTable& form_table() {
+  static auto* const table = new FormTable;  // A static model may be destroyed after it.
+  return *table;
+}
+
+// A cast that the program makes itself must give a tensor that it can keep and write to.
+thread_local bool autocast_is_casting = false;
+
+// Stands in the graph where a cast would. The engine converts the gradient to float32.
+struct RoundedWeight : torch::autograd::Function<RoundedWeight> {
+  static at::Tensor forward(torch::autograd::AutogradContext* context, const at::Tensor& /*weight*/,
+                            const at::Tensor* rounded) {
+    context->set_materialize_grads(false);
+    return *rounded;
+  }
+
+  static torch::autograd::variable_list backward(torch::autograd::AutogradContext* /*context*/,
+                                                 torch::autograd::variable_list gradients) {
+    return {gradients[0], {}};
+  }
+};
+
+}  // namespace
+
+LowPrecisionForm::LowPrecisionForm(const at::Tensor& weight, at::ScalarType dtype, Readers readers,
+                                   at::Tensor rounded)
+    : storage_(weight.storage().getWeakStorageImpl()),
+      dtype_(dtype),
+      readers_(readers),
+      rounded_(std::move(rounded)) {
+  set_intercepted(weight, true);
+  FormTable& table = form_table();
+  const std::scoped_lock lock(table.mutex);
+  table.by_storage.emplace(storage_identity(weight), this);
+  ++table.size;
+}
+
+LowPrecisionForm::~LowPrecisionForm() {
+  FormTable& table = form_table();
+  const std::scoped_lock lock(table.mutex);
+  const auto [first, last] = table.by_storage.equal_range(storage_._unsafe_get_target());
+  table.by_storage.erase(
+      std::ranges::find_if(first, last, [&](const auto& entry) { return entry.second == this; }));
+  --table.size;
+}
+
+const LowPrecisionForm* LowPrecisionForm::of(const at::Tensor& tensor) {
+  if (tensor.scalar_type() != at::kFloat) return nullptr;
+  FormTable& table = form_table();
+  const std::scoped_lock lock(table.mutex);
+  const auto found = table.by_storage.find(storage_identity(tensor));
+  return found != table.by_storage.end() ? found->second : nullptr;
+}
+
+at::Tensor LowPrecisionForm::values_of(const at::Tensor& view) const {
+  if (!rounded_.defined()) return view.to(dtype_);
+  at::Tensor values = at::detail::make_tensor<c10::TensorImpl>(
+      c10::Storage(rounded_.storage()), rounded_.key_set(), rounded_.dtype());
+  c10::TensorImpl& inside = *values.unsafeGetTensorImpl();
+  inside.set_sizes_and_strides(view.sizes(), view.strides(), view.storage_offset());
+  if (!at::GradMode::is_enabled() || values.is_inference()) return values;
+  // An update changes these values too, which a graph that saved them must notice.
+  inside.set_version_counter(view.unsafeGetTensorImpl()->version_counter());
+  return view.requires_grad() ? RoundedWeight::apply(view, &values) : values;
+}
+
+bool LowPrecisionForm::answer_cast(Operation& operation) {
+  const at::Tensor& source = operation.arguments()[0].toTensor();
+  const c10::IValue& dtype = operation.arguments()[1];
+  const LowPrecisionForm* form = of(source);
+  if (form == nullptr || !form->rounded_.defined()) return false;
+  if (dtype.isNone() || dtype.toScalarType() != form->dtype_) return false;
+  operation.answer(form->values_of(source));
+  return true;
+}
+
+bool LowPrecisionForm::offer(Operation& operation) {
+  if (form_table().size == 0) return false;
+  const std::string_view name = operation.name();
+  if (name == "aten::_to_copy") return autocast_is_casting && answer_cast(operation);
+
+  const auto arguments = operation.arguments();
+  std::optional<c10::DeviceType> device;
+  bool writes_weight = false;
+  bool has_rounded = false;
+  bool has_narrow = false;
+  bool has_wide = false;
+  for (size_t index = 0; index < arguments.size(); ++index) {
+    for_each_tensor(arguments[index], [&](const at::Tensor& tensor) {
+      if (const LowPrecisionForm* form = of(tensor)) {
+        device = tensor.device().type();
+        writes_weight = writes_weight || operation.writes(index);
+        has_rounded = has_rounded || form->rounded_.defined();
+      } else if (tensor.is_floating_point() && tensor.dim() > 0) {
+        (tensor.element_size() == 2 ? has_narrow : has_wide) = true;
+      }
+    });
+  }
+  if (!device || writes_weight || !at::autocast::is_autocast_enabled(*device)) return false;
+
+  // TorchScript writes autocast's casts into its graph.
+  if (operation.is_autocast() || name == "aten::_autocast_to_reduced_precision") {
+    if (!has_rounded || name == "aten::_cudnn_rnn") return false;  // cuDNN reads raw pointers.
+    const auto restore = c10::make_scope_exit(
+        [outer = std::exchange(autocast_is_casting, true)] { autocast_is_casting = outer; });
+    operation.pass_on();
+    return true;
+  }
+  if (operation.needs_no_data() || operation.writes(0)) return false;
+  if (name == "aten::embedding" || (has_narrow && !has_wide)) {
+    for (c10::IValue& value : arguments) {
+      if (!value.isTensor() || !value.toTensor().defined()) continue;
+      const LowPrecisionForm* form = of(value.toTensor());
+      if (form != nullptr && form->readers_ == Readers::Most)
+        value = form->values_of(value.toTensor());
+    }
+  }
+  // An operation such as lstm or einsum calls others that autocast acts on.
+  if (!has_rounded || !operation.is_composite() || *device != at::kCPU) return false;
+  operation.pass_on();
+  return true;
+}
+
+}  // namespace accel::detail
