@@ -136,7 +136,7 @@ void set_seed(uint64_t seed, SeedOptions options) {
 
 Scope Accelerator::accumulate(detail::CallSite site) {
   const detail::AtCallSite here(site);
-  runtime().step->enter_micro_batch(end_of_dataloader());
+  runtime().step->enter_micro_batch(runtime().batch_in_hand());
   return Scope(leave_by(runtime().step, &detail::TrainingStep::leave_micro_batch));
 }
 
@@ -145,27 +145,38 @@ Scope Accelerator::no_sync() {
   return Scope(leave_by(runtime().step, &detail::TrainingStep::leave_no_sync));
 }
 
-bool Accelerator::sync_gradients() const { return runtime().step->window().closes(); }
+bool Accelerator::sync_gradients() const {
+  runtime().step->accumulation().note_question();
+  return runtime().step->window().closes();
+}
 
 int64_t Accelerator::gradient_accumulation_steps() const {
   return runtime().settings.gradient_accumulation_steps;
 }
 
-bool Accelerator::end_of_dataloader() const {
-  const auto pass = runtime().passes->innermost();
-  return pass && pass->at_last_batch();
-}
+bool Accelerator::end_of_dataloader() const { return runtime().batch_in_hand().is_last; }
 
 void Accelerator::backward(const at::Tensor& loss, const BackwardOptions& options,
                            detail::CallSite site) {
   const detail::AtCallSite here(site);
   const auto pass = runtime().passes->innermost();
   if (pass && !runtime().step->is_joining()) pass->require_even("backward()");
-  runtime().step->backward(loss, options.weight, options.retain_graph);
+  runtime().follow_changes(detail::Arrival::AfterForward);
+  runtime().step->backward(loss, options.weight, options.retain_graph, runtime().batch_in_hand());
 }
 
-void Accelerator::backward(const at::Tensor& loss, double weight, detail::CallSite site) {
-  backward(loss, {.weight = weight}, site);
+void Accelerator::backward_from(const at::Tensor& output, const at::Tensor& gradient,
+                                detail::CallSite site) {
+  if (!output.defined() || !gradient.defined() || gradient.dim() == 0 ||
+      gradient.sizes() != output.sizes()) {
+    fail(
+        "backward(output, gradient) needs a gradient of the output's shape, with one dim or more, "
+        "but was given {} and {}. To weigh a loss by a count, pass count.item<double>().",
+        detail::describe(output), detail::describe(gradient));
+  }
+  const auto plain = detail::suspend_autocast(device().type());
+  const at::Tensor product = (output * gradient.detach().to(output.device()).conj()).sum();
+  backward(product.is_complex() ? at::real(product) : product, {}, site);
 }
 
 at::Tensor Accelerator::run_pipeline(const detail::Replica& model,
@@ -174,7 +185,9 @@ at::Tensor Accelerator::run_pipeline(const detail::Replica& model,
   if (pass && at::GradMode::is_enabled()) pass->require_even("pipeline_step()");
   if (runtime().step->is_joining())
     fail("pipeline_step() cannot be used inside join_uneven_inputs()");
-  return runtime().pipeline.run(*runtime().step, *runtime().forward_mode, model, call);
+  detail::follow_changes_before_training();
+  return runtime().pipeline.run(*runtime().step, *runtime().forward_mode, model, call,
+                                runtime().batch_in_hand());
 }
 
 at::Tensor Accelerator::clip_grad_norm_(const std::vector<at::Tensor>& parameters, double max_norm,
@@ -186,10 +199,11 @@ at::Tensor Accelerator::clip_grad_norm_(const std::vector<at::Tensor>& parameter
   announce_clipping(*runtime().step, detail::TrainingCall::Kind::ClipNorm, parameters,
                     {max_norm, norm_type});
   const auto plain = detail::suspend_autocast(device().type());
-  if (sync_gradients()) runtime().step->finish_gradients();
+  const bool closes = runtime().step->window().closes();
+  runtime().follow_changes(detail::Arrival::AfterForward);
+  if (closes) runtime().step->finish_gradients();
   const detail::GradientSet gradients(runtime().step->engine(), parameters);
-  if (!sync_gradients())
-    return gradients.local_norm(norm_type) / runtime().step->scaling().factor();
+  if (!closes) return gradients.local_norm(norm_type) / runtime().step->scaling().factor();
   auto norm = gradients.norm(norm_type);
   gradients.clip_to_norm(norm, max_norm);
   return norm;
@@ -202,7 +216,8 @@ void Accelerator::clip_grad_value_(const std::vector<at::Tensor>& parameters, do
   require_limit("clip_grad_value_()", clip_value);
   announce_clipping(*runtime().step, detail::TrainingCall::Kind::ClipValue, parameters,
                     {clip_value});
-  if (!sync_gradients()) return;
+  if (!runtime().step->window().closes()) return;
+  runtime().follow_changes(detail::Arrival::AfterForward);
   runtime().step->finish_gradients();
   detail::GradientSet(runtime().step->engine(), parameters).clip_to_value(clip_value);
 }
@@ -254,7 +269,7 @@ void Accelerator::local_sgd(int64_t local_sgd_steps, const std::function<void()>
     loop();
   }
   step.engine().average_weights(step.engine().parameters());
-  if (step.settings().broadcast_buffers) step.engine().broadcast_buffers();
+  step.engine().average_buffers();
   step.engine().distrust_gradients();
   runtime().optimizers.for_each([](auto& optimizer) { optimizer.copy_state_from_first_rank(); });
 }

@@ -43,6 +43,8 @@ std::filesystem::path detail::Saving::save_state(const std::filesystem::path& ou
                                                  SaveStateOptions options, detail::CallSite site) {
   const detail::AtCallSite here(site);
   const detail::Span span(detail::Phase::Checkpoints, "save_state");
+  runtime().follow_changes(Arrival::BeforeForward);
+  runtime().step->check_before_save();
   return runtime().checkpointer->save(runtime().training_state(), output_dir, options);
 }
 
@@ -55,6 +57,7 @@ void detail::Saving::load_state(const std::filesystem::path& input_dir, detail::
   const detail::AtCallSite here(site);
   const auto setup = as_setup(&runtime());
   const detail::Span span(detail::Phase::Checkpoints, "load_state");
+  runtime().follow_changes(Arrival::BeforeForward);
   runtime().checkpointer->load(runtime().training_state(), input_dir);
 }
 
@@ -62,6 +65,7 @@ bool detail::Saving::resume(detail::CallSite site) {
   const detail::AtCallSite here(site);
   const auto setup = as_setup(&runtime());
   const detail::Span span(detail::Phase::Checkpoints, "resume");
+  runtime().follow_changes(Arrival::BeforeForward);
   return runtime().checkpointer->resume(runtime().training_state());
 }
 
@@ -86,6 +90,7 @@ void detail::Saving::save_weights(const detail::ModelTensors& model,
                                   const SaveModelOptions& options) {
   const detail::Span span(detail::Phase::Checkpoints, "save_model");
   wait_for_save();
+  runtime().step->check_before_save();
   detail::save_model_files(runtime().job, runtime().step->engine(), model, folder, options,
                            runtime().settings.checkpoints.save_on_each_node);
 }

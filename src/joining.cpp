@@ -106,11 +106,13 @@ bool Accelerator::should_stop(detail::CallSite site) {
   const detail::AtCallSite here(site);
   detail::Runtime& own = runtime();
   if (!own.stop_signals) own.stop_signals.emplace();
-  if (!own.step->is_between_updates()) return false;
+  if (!own.step->window().is_at_boundary()) return false;
   own.step->announce({.kind = TrainingCall::Kind::ShouldStop});
   own.job.world->require_same("should_stop()");
-  return std::ranges::max(
-             own.job.world->all_gather_number(detail::StopSignals::has_come() ? 1 : 0)) > 0;
+  enum Answer : std::uint8_t { GoesOn, Stops, AwaitsUpdate };
+  Answer answer = detail::StopSignals::has_come() ? Stops : GoesOn;
+  if (own.step->awaits_update()) answer = AwaitsUpdate;
+  return std::ranges::max(own.job.world->all_gather_number(answer)) == Stops;
 }
 
 }  // namespace accel

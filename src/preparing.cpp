@@ -6,7 +6,16 @@
 
 namespace accel::detail {
 
+// Another thread's forward, or one without gradients, may run on this rank alone.
+void follow_changes_before_training() {
+  const Runtime* runtime = live_runtime();
+  if (runtime != nullptr && at::GradMode::is_enabled() &&
+      runtime->thread == std::this_thread::get_id())
+    runtime->follow_changes(Arrival::BeforeForward);
+}
+
 std::shared_ptr<Replica> Preparing::register_model(const ModelTensors& tensors) {
+  runtime().step->engine().follow_models(Arrival::BeforeForward);
   return runtime().enrol(runtime().models, tensors.identity,
                          [&] { return runtime().step->engine().add_model(tensors); });
 }
@@ -24,6 +33,7 @@ void Preparing::prepare_loader(const LoaderHandle& loader) {
 }
 
 PreparedOptimizer Preparing::prepare_object(torch::optim::Optimizer& optimizer) {
+  runtime().follow_changes(Arrival::BeforeForward);
   auto managed = runtime().enrol(runtime().optimizers, &optimizer, [&] {
     return std::make_shared<ManagedOptimizer>(optimizer, runtime().step);
   });

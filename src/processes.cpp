@@ -6,9 +6,11 @@
 
 #include "base/console.hpp"
 #include "base/integers.hpp"
+#include "comm/comparison.hpp"
 #include "comm/operations.hpp"
 #include "data/metrics.hpp"
 #include "runtime.hpp"
+#include "torch_internals/tensors.hpp"
 
 namespace accel::detail {
 
@@ -114,7 +116,22 @@ void Processes::gather_leaves_for_metrics(const Leaves& leaves) const {
 }
 
 void Processes::reduce_leaves(const Leaves& leaves, Reduction reduction) const {
-  detail::reduce(*runtime_->job.world, leaves, reduce_op(reduction));
+  const Job& job = runtime_->job;
+  if (reduction != Reduction::Sum || job.model_ranks->size() == 1)
+    return detail::reduce(*job.world, leaves, reduce_op(reduction));
+  detail::reduce(*job.data_ranks, leaves, ReduceOp::Sum);
+  std::string signature = "reduce()";
+  for (const at::Tensor* sum : leaves.tensors) signature += ", " + describe(*sum);
+  job.model_ranks->require_same(signature);
+  for (const at::Tensor* sum : leaves.tensors) {
+    constexpr int roundings = 1024;
+    if (find_rank_apart(*job.model_ranks, *sum, roundings)) {
+      fail(
+          "reduce() counts the ranks that divide one model once, since they share a batch, but "
+          "they passed different values. To add up a value of each rank's own, use gather().");
+    }
+    job.model_ranks->broadcast(*sum, 0);
+  }
 }
 
 void Processes::broadcast_leaves(const Leaves& leaves, int root) const {

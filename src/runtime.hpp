@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <memory>
+#include <thread>
 #include <vector>
 
 #include "base/report.hpp"
@@ -75,8 +76,20 @@ struct Runtime {
   PipelineRunner pipeline;
   bool trigger = false;
   OneTimeWarning about_padded_scalars;
+  std::thread::id thread = std::this_thread::get_id();
 
   [[nodiscard]] TrainingState training_state() const;
+
+  /// Takes the models and optimizers as they now are. Collective if one has changed.
+  void follow_changes(Arrival arrival) const {
+    step->engine().follow_models(arrival);
+    optimizers.for_each([&](auto& optimizer) { optimizer.register_weights(*step, arrival); });
+  }
+
+  [[nodiscard]] BatchInHand batch_in_hand() const {
+    const auto pass = passes->innermost();
+    return pass ? pass->batch_in_hand() : BatchInHand();
+  }
 
   void skip_setup() { step_clock.skip_setup(step->own_windows()); }
 

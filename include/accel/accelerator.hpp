@@ -35,6 +35,12 @@ struct LentCommunicator {
   explicit LentCommunicator(int fortran_handle) : handle(fortran_handle) {}
   int handle;
 };
+
+inline std::vector<at::Tensor> as_vector(const torch::jit::parameter_list& list) {
+  std::vector<at::Tensor> weights;
+  for (const at::Tensor& weight : list) weights.push_back(weight);
+  return weights;
+}
 }  // namespace detail
 
 struct BackwardOptions {
@@ -62,8 +68,9 @@ class Accelerator : public detail::Preparing {
   /// The one that is alive. Throws if none is.
   static Accelerator& instance();
 
-  /// Opens a micro-batch. Every `gradient_accumulation_steps`-th one, and the one for a loader's
-  /// last batch, closes the window. One window over all ranks equals one batch in one process.
+  /// Opens a micro-batch; without it, a micro-batch ends when the optimizers have stepped. Every
+  /// `gradient_accumulation_steps`-th one, and the one for a loader's last batch, closes the
+  /// window. One window over all ranks equals one batch in one process.
   Scope accumulate(detail::CallSite site = detail::CallSite::current());
   /// Whether the current or last micro-batch closes its window, and so makes an update.
   [[nodiscard]] bool sync_gradients() const;
@@ -76,14 +83,24 @@ class Accelerator : public detail::Preparing {
   Scope no_sync();
 
   /// In place of `loss.backward()`. Collective when it closes a window, and always if gradients are
-  /// sharded. The gradient is then the average over the window's micro-batches and ranks. Calls
-  /// within one micro-batch add up.
+  /// sharded. The gradient is then the average over the window's micro-batches and ranks, or for
+  /// the result of `cross_entropy` or `nll_loss`, over all their counted targets. Calls within one
+  /// micro-batch add up. If it throws, the window's gradients are dropped.
   void backward(const at::Tensor& loss, const BackwardOptions& options = {},
                 detail::CallSite site = detail::CallSite::current());
   /// For a loss that is a mean over `weight` items, such as tokens: the result is the mean over all
   /// items of the window on all ranks. With weight 0 the loss is not used, and may be NaN.
-  void backward(const at::Tensor& loss, double weight,
-                detail::CallSite site = detail::CallSite::current());
+  template <std::convertible_to<double> Number>
+  void backward(const at::Tensor& loss, Number weight,
+                detail::CallSite site = detail::CallSite::current()) {
+    backward(loss, {.weight = static_cast<double>(weight)}, site);
+  }
+  /// In place of `output.backward(gradient)`, for a loss that is computed outside LibTorch.
+  template <std::same_as<at::Tensor> Gradient>
+  void backward(const at::Tensor& output, const Gradient& gradient,
+                detail::CallSite site = detail::CallSite::current()) {
+    backward_from(output, gradient, site);
+  }
 
   /// Collective. In place of forward, the loss and `backward`, for any `pp_size`. It divides the
   /// rows of `batch.data`, a tensor or a vector of them, and of `batch.target` into micro-batches,
@@ -108,14 +125,25 @@ class Accelerator : public detail::Preparing {
 
   /// Scales the gradients down to a total norm of at most `max_norm`, and returns the norm that
   /// they had. All ranks must call it. Before the window closes it clips nothing, and returns the
-  /// norm of what this rank has accumulated.
+  /// norm of this rank's part of the micro-batch's gradient.
   at::Tensor clip_grad_norm_(const std::vector<at::Tensor>& parameters, double max_norm,
                              double norm_type = 2,
                              detail::CallSite site = detail::CallSite::current());
+  /// The same for the `parameters()` of a TorchScript module.
+  template <std::same_as<torch::jit::parameter_list> List>
+  at::Tensor clip_grad_norm_(const List& parameters, double max_norm, double norm_type = 2,
+                             detail::CallSite site = detail::CallSite::current()) {
+    return clip_grad_norm_(detail::as_vector(parameters), max_norm, norm_type, site);
+  }
   /// Clamps each element to ±`clip_value`. All ranks must call it; it waits for the window to
   /// close.
   void clip_grad_value_(const std::vector<at::Tensor>& parameters, double clip_value,
                         detail::CallSite site = detail::CallSite::current());
+  template <std::same_as<torch::jit::parameter_list> List>
+  void clip_grad_value_(const List& parameters, double clip_value,
+                        detail::CallSite site = detail::CallSite::current()) {
+    clip_grad_value_(detail::as_vector(parameters), clip_value, site);
+  }
 
   [[nodiscard]] PrecisionType mixed_precision() const { return state().mixed_precision; }
   /// Runs this thread's code outside prepared models in mixed precision too, if that is on.
@@ -188,6 +216,7 @@ class Accelerator : public detail::Preparing {
   }
 
  private:
+  void backward_from(const at::Tensor& output, const at::Tensor& gradient, detail::CallSite site);
   void summon(const detail::ModelTensors& tensors, const std::function<void()>& work,
               SummonOptions options) const;
   at::Tensor run_pipeline(const detail::Replica& model, const detail::PipelineCall& call);

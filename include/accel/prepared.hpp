@@ -63,6 +63,7 @@ class PreparedModel {
   /// and returns an `IValue`.
   template <typename... Inputs>
   decltype(auto) operator()(Inputs&&... inputs) const {
+    detail::follow_changes_before_training();
     const detail::ForwardScope scope(*mode_);
     using Result = std::remove_cvref_t<decltype(forward(std::forward<Inputs>(inputs)...))>;
     if constexpr (std::same_as<Result, c10::IValue> || detail::holds_tensors<Result>()) {
@@ -123,7 +124,7 @@ class PreparedOptimizer {
   /// Whether the last step that was due made no update, because a gradient had overflowed.
   [[nodiscard]] bool step_was_skipped() const;
 
-  /// Clears the gradients, except for what an unfinished window has accumulated.
+  /// Clears the gradients. Inside an accumulation window, what `step` has already seen stays.
   void zero_grad(bool set_to_none = true,
                  detail::CallSite site = detail::CallSite::current()) const;
 

@@ -14,8 +14,8 @@ class Preparing : public Saving {
  public:
   /// Collective. Takes modules (a holder, a `shared_ptr` or TorchScript), optimizers, schedulers
   /// and `DataLoader`s, and returns a handle for one argument or a tuple of handles for several.
-  /// All ranks get rank 0's weights and buffers, on `device()`. Preparing an object or a handle
-  /// again changes nothing.
+  /// All ranks get rank 0's weights and buffers, on `device()`. An object that is prepared
+  /// again is taken as it now is.
   template <typename A>
   [[nodiscard]] auto prepare(A&& a, CallSite site = CallSite::current()) {
     return std::get<0>(prepare_all(site, std::forward<A>(a)));

@@ -121,7 +121,8 @@ class Processes {
     }
   }
 
-  /// Collective. Sums of integers are int64, and their means float64.
+  /// Collective. Sums of integers are int64, and their means float64. In a sum, the ranks that
+  /// divide one model count once, and must pass the same values.
   template <typename T>
   [[nodiscard]] T reduce(T value, Reduction reduction = Reduction::Sum,
                          CallSite site = CallSite::current()) const {

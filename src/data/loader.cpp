@@ -81,6 +81,7 @@ void Loader::prepare(LoaderContext context) {
   context.readers_alike->require_same("prepare(DataLoader)");
   seed_ = decode<uint64_t>(context.readers_alike->broadcast_bytes(encode(seed_), 0));
   context_ = std::move(context);
+  number_ = context_.passes->make_number();
   agree_on_size();
 }
 
@@ -268,7 +269,8 @@ Rounds Loader::with_uploads(Rounds rounds) const {
   };
 }
 
-void Loader::place(const Erased& batch) const {
+void Loader::hand_out(const Erased& batch) {
+  ++batches_handed_out_;
   if (context_.upload) context_.upload->finish(source_.leaves(batch));
 }
 

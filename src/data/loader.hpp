@@ -60,7 +60,10 @@ class Loader : public std::enable_shared_from_this<Loader> {
   // For the pass.
   Pass::Course open_course();
   void complete_epoch() { ++epoch_; }
-  void place(const Erased& batch) const;
+  /// Moves the batch to the device, and counts it.
+  void hand_out(const Erased& batch);
+  [[nodiscard]] int64_t number() const { return number_; }
+  [[nodiscard]] int64_t batches_handed_out() const { return batches_handed_out_; }
 
  private:
   [[nodiscard]] bool is_stream() const { return !source_.fetch; }
@@ -79,6 +82,8 @@ class Loader : public std::enable_shared_from_this<Loader> {
   DataLoaderOptions options_;
   LoaderContext context_;
   uint64_t seed_;
+  int64_t number_ = 0;
+  int64_t batches_handed_out_ = 0;
   int64_t epoch_ = 0;
   // Where the next pass starts. At most one is set.
   int64_t batches_to_skip_ = 0;

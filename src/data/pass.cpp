@@ -39,12 +39,21 @@ Erased Pass::next() {
   try {
     Erased batch = feed_->take();
     current_ = std::exchange(upcoming_, feed_->peek());
-    loader_->place(batch);
+    loader_->hand_out(batch);
     return batch;
   } catch (...) {
     close();
     throw;
   }
+}
+
+BatchInHand Pass::batch_in_hand() const {
+  const bool has_one_position = !current_.empty() && !may_be_uneven_ && !loader_->is_pre_sharded();
+  return {.loader = loader_->number(),
+          .serial = loader_->batches_handed_out(),
+          .epoch = loader_->epoch(),
+          .first_sample = has_one_position ? current_.front().first : -1,
+          .is_last = at_last_batch()};
 }
 
 void Pass::require_even(std::string_view operation) const {

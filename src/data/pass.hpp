@@ -4,6 +4,7 @@
 #include <string>
 #include <vector>
 
+#include "data/batch_in_hand.hpp"
 #include "data/feeds.hpp"
 
 namespace accel::detail {
@@ -34,6 +35,8 @@ class Pass {
   /// Every rank's share of the current round.
   [[nodiscard]] const std::vector<Share>& shares() const { return current_; }
 
+  [[nodiscard]] BatchInHand batch_in_hand() const;
+
   /// Throws if some ranks may leave the loop before others, so that a collective in it could hang.
   void require_even(std::string_view operation) const;
 
@@ -58,8 +61,11 @@ class ActivePasses {
   void add(const std::shared_ptr<Pass>& pass);
   /// The pass started last among those still open, or null.
   [[nodiscard]] std::shared_ptr<const Pass> innermost() const;
+  /// For a loader that is being prepared.
+  int64_t make_number() { return ++loaders_; }
 
  private:
+  int64_t loaders_ = 0;
   std::vector<std::weak_ptr<Pass>> passes_;
 };
 

@@ -12,10 +12,10 @@ namespace accel::detail {
 namespace {
 
 // A sharded weight may have a whole gradient that awaits its reduction, besides its shard's.
-template <typename Function>
-void for_each_gradient(Parameter& parameter, Function function) {
-  function(parameter.weight.mutable_grad(), parameter.set_aside);
-  if (parameter.sharded) function(parameter.original.mutable_grad(), parameter.sharded->set_aside);
+void multiply_gradient(const Parameter& parameter, double factor) {
+  if (parameter.weight.grad().defined()) parameter.weight.grad().mul_(factor);
+  if (parameter.sharded && parameter.original.grad().defined())
+    parameter.original.grad().mul_(factor);
 }
 
 }  // namespace
@@ -63,18 +63,33 @@ void DataParallel::average_weights(const std::vector<Parameter*>& parameters) {
 void DataParallel::drop_gradients() {
   reducer_->settle();
   if (sharding_) sharding_->group().gatherer.evict_all();
-  for (Parameter* parameter : parameters()) {
-    for_each_gradient(*parameter, [](at::Tensor& gradient, at::Tensor& set_aside) {
-      gradient.reset();
-      set_aside.reset();
-    });
-    parameter->touched = false;
-    parameter->spoiled_at = 0;
-  }
+  for (Parameter* parameter : parameters()) parameter->drop_gradient();
+}
+
+void DataParallel::inspect(Parameter& parameter) {
+  static std::atomic<int64_t> clock = 0;
+  if (inspects_gradients_ && parameter.spoiled_at == 0 && !is_all_finite(parameter.original.grad()))
+    parameter.spoiled_at = ++clock;
+  if (is_in_own_backward_ || !parameter.original.grad().defined()) return;
+  parameter.touched = true;
+  if (gradient_ranks().size() == 1) return;
+  has_plain_gradients_ = true;
+  parameter.plain_backward.note(parameter);
+}
+
+void DataParallel::settle_plain_gradients() {
+  if (!has_plain_gradients_.exchange(false)) return;
+  for (Parameter* parameter : parameters()) parameter->plain_backward.settle(*parameter);
+}
+
+void DataParallel::run_own(const std::function<void()>& backward, bool reduces) {
+  is_in_own_backward_ = true;
+  const auto leave = c10::make_scope_exit([&] { is_in_own_backward_ = false; });
+  sharding_ ? sharding_->run_backward(backward, reduces) : backward();
 }
 
 void DataParallel::accumulate_gradients(const std::function<void()>& backward, bool may_send) {
-  sharding_ ? sharding_->run_backward(backward, may_send && mixes_early()) : backward();
+  run_own(backward, may_send && mixes_early());
 }
 
 void DataParallel::add_stage_gradients(const std::function<void()>& work) {
@@ -82,9 +97,7 @@ void DataParallel::add_stage_gradients(const std::function<void()>& work) {
   const auto scale_tied = [&](double power) {
     for (Parameter* parameter : model_parallel_ ? parameters() : std::vector<Parameter*>()) {
       const auto ties = static_cast<double>(model_parallel_->ties_of(parameter->original));
-      for_each_gradient(*parameter, [&](const at::Tensor& gradient, const at::Tensor& /*aside*/) {
-        if (ties > 1 && gradient.defined()) gradient.mul_(std::pow(ties, power));
-      });
+      if (ties > 1) multiply_gradient(*parameter, std::pow(ties, power));
     }
   };
   scale_tied(-1);
@@ -104,14 +117,14 @@ void DataParallel::reduce_gradients(const std::function<void()>& backward, doubl
 
 void DataParallel::average_over_data(const std::function<void()>& backward, double loss_scale) {
   if (gradient_ranks().size() == 1 && !sharding_) {
-    backward();
+    run_own(backward, /*reduces=*/true);
     for (Parameter* parameter : parameters()) parameter->touched = false;
     return;
   }
   const Replicas all = replicas();
   reducer_->begin(all, loss_scale);
   try {
-    sharding_ ? sharding_->run_backward(backward, /*reduces=*/true) : backward();
+    run_own(backward, /*reduces=*/true);
   } catch (...) {
     reducer_->abandon();
     throw;
@@ -142,19 +155,16 @@ void DataParallel::publish(std::span<const at::Tensor> weights) {
   if (sharding_) sharding_->publish(updated, "optimizer.step()");
 }
 
-void DataParallel::broadcast_buffers() {
-  if (ranks_->size() == 1) return;
+void DataParallel::average_buffers() {
+  if (!shares_buffers_ || ranks_->size() == 1) return;
   std::vector<at::Tensor> buffers;
-  size_t bytes = 0;
+  std::unordered_set<void*> listed;
   for (const auto& replica : replicas()) {
-    if (replica->is_optimizers) continue;
-    for (const auto& [name, buffer] : replica->model.buffers())
-      bytes += buffers.emplace_back(buffer).nbytes();
+    for (const auto& [name, buffer] : replica->model.buffers()) {
+      if (listed.insert(identity(buffer)).second) buffers.push_back(buffer);
+    }
   }
-  if (buffers.empty()) return;
-  ranks_->require_same(fmt::format("the broadcast of buffers, {} bytes", bytes),
-                       "Keep buffers the same size on all ranks, or set broadcast_buffers=false.");
-  copy_from_rank(*ranks_, buffer_source_, buffers);
+  detail::average_buffers(*ranks_, buffers, buffer_sources_);
 }
 
 bool DataParallel::has_local_gradients() {
@@ -171,52 +181,13 @@ void DataParallel::distrust_gradients() {
   for (Parameter* parameter : parameters()) parameter->touched = true;
 }
 
-void DataParallel::set_gradients_aside() {
-  for (Parameter* parameter : parameters()) {
-    for_each_gradient(*parameter, [](at::Tensor& gradient, at::Tensor& set_aside) {
-      set_aside = std::exchange(gradient, {});
-    });
-    parameter->touched = false;
-  }
-}
-
 void DataParallel::scale_gradients(double factor) {
-  for (Parameter* parameter : parameters()) {
-    for_each_gradient(*parameter, [&](const at::Tensor& gradient, const at::Tensor& /*set_aside*/) {
-      if (gradient.defined()) gradient.mul_(factor);
-    });
-  }
-}
-
-void DataParallel::restore_gradients() {
-  for (Parameter* parameter : parameters()) {
-    for_each_gradient(*parameter, [&](at::Tensor& gradient, at::Tensor& set_aside) {
-      auto earlier = std::exchange(set_aside, {});
-      if (!earlier.defined()) return;
-      gradient = gradient.defined() ? gradient.add_(earlier) : earlier;
-      parameter->touched = true;
-    });
-  }
-}
-
-void DataParallel::drop_set_aside(std::span<const at::Tensor> weights) {
-  for (Parameter* parameter : parameters_of(weights)) {
-    for_each_gradient(*parameter,
-                      [](auto& /*gradient*/, at::Tensor& set_aside) { set_aside.reset(); });
-  }
+  for (const Parameter* parameter : parameters()) multiply_gradient(*parameter, factor);
 }
 
 void DataParallel::require_none_summoned(std::string_view call) {
   if (std::ranges::none_of(parameters(), &Parameter::is_summoned)) return;
   fail("{} cannot run inside summon_full_params(). Train outside it.", call);
-}
-
-std::optional<std::string> DataParallel::find_cleared_gradient() {
-  for (const Parameter* parameter : parameters()) {
-    const bool has_any = parameter->weight.grad().defined() || parameter->original.grad().defined();
-    if (parameter->touched && !has_any) return parameter->name;
-  }
-  return std::nullopt;
 }
 
 }  // namespace accel::detail

@@ -4,12 +4,14 @@
 
 #include <c10/util/ScopeExit.h>
 
+#include <atomic>
 #include <memory>
 #include <span>
 #include <vector>
 
 #include "comm/communicator.hpp"
 #include "config/settings.hpp"
+#include "parallel/buffers.hpp"
 #include "parallel/gradient_reducer.hpp"
 #include "parallel/model/model_parallel.hpp"
 #include "parallel/replica.hpp"
@@ -18,17 +20,31 @@
 
 namespace accel::detail {
 
+/// When accel learns of a tensor.
+enum class Arrival : std::uint8_t {
+  /// It gets rank 0's values, and is sharded or kept in low precision as the settings say.
+  BeforeForward,
+  /// A graph may have used it, so it stays as it is, and must already be equal on all ranks.
+  AfterForward,
+};
+
 /// The data-parallel engine: the tensors that ranks hold whole or in shards, and what happens to
 /// their gradients. A replica is registered for as long as someone holds it.
 class DataParallel {
  public:
   /// Collective.
   DataParallel(const Job& job, const Settings& settings);
+  DataParallel(const DataParallel&) = delete;
+  DataParallel& operator=(const DataParallel&) = delete;
+  /// Lets go of all weights, so that a handle that lives on cannot touch them later.
+  ~DataParallel();
 
   /// Collective. Check that all ranks hold the same tensors, and give those that are not registered
   /// yet rank 0's values, on the device. A model's are then sharded or lowered as the settings say.
   std::shared_ptr<Replica> add_model(const ModelTensors& model);
-  std::shared_ptr<Replica> add_optimizer(const NamedTensors& weights);
+  std::shared_ptr<Replica> add_optimizer(const NamedTensors& weights, Arrival arrival);
+  /// Takes each model as it now is. Collective if one has gained tensors.
+  void follow_models(Arrival arrival);
 
   [[nodiscard]] std::vector<Parameter*> parameters();
   /// The registered ones among the program's tensors, each once.
@@ -53,9 +69,9 @@ class DataParallel {
 
   /// Collective. Makes the program's tensors follow the masters or shards that a step has updated.
   void publish(std::span<const at::Tensor> weights);
-  /// Collective.
-  void broadcast_buffers();
-  void set_buffer_source(int rank) { buffer_source_ = rank; }
+  /// Collective. Does nothing with `broadcast_buffers` off.
+  void average_buffers();
+  void set_buffer_sources(const BufferSources& sources) { buffer_sources_ = sources; }
 
   /// While this is set each rank keeps its own gradients, so the replicas drift apart.
   void set_local(bool local) { is_local_ = local; }
@@ -68,21 +84,17 @@ class DataParallel {
   /// Makes the next reduction take every gradient, since the program may have written to them.
   void distrust_gradients();
 
-  /// Takes all gradients away until `restore_gradients` adds them back, so that `scale_gradients`
-  /// affects only those made in between.
-  void set_gradients_aside();
   void scale_gradients(double factor);
-  void restore_gradients();
-  void drop_set_aside(std::span<const at::Tensor> weights);
-  /// The name of a weight whose accumulated gradient has been cleared behind accel's back, if any.
-  [[nodiscard]] std::optional<std::string> find_cleared_gradient();
+  /// Throws if the program has changed a gradient that a plain `loss.backward()` made.
+  void settle_plain_gradients();
   /// Throws if the program is looking at whole weights.
   void require_none_summoned(std::string_view call);
 
   /// Collective. Runs `work`, in which each stage adds its own part to a tied weight's gradient.
   void add_stage_gradients(const std::function<void()>& work);
 
-  [[nodiscard]] Communicator& world() const { return *world_; }
+  [[nodiscard]] const Job& job() const { return job_; }
+  [[nodiscard]] Communicator& world() const { return *job_.world; }
   /// Null if no model is divided along the pipeline or tensor axis.
   [[nodiscard]] ModelParallel* model_parallel() const { return model_parallel_.get(); }
   /// Null without that, or for a tensor of no model.
@@ -105,21 +117,27 @@ class DataParallel {
   Replicas replicas();
   void average_over_data(const std::function<void()>& backward, double loss_scale);
   std::shared_ptr<Replica> add(std::string_view call, const NamedTensors& weights,
-                               const ModelTensors* model);
+                               const ModelTensors* model, Arrival arrival);
+  void extend(const std::shared_ptr<Replica>& replica, ModelTensors model, Arrival arrival);
+  void inspect(Parameter& parameter);
+  void run_own(const std::function<void()>& backward, bool reduces);
   /// Takes a model's weights away from optimizers that were prepared before it.
   Replicas release_from_optimizers(const ModelTensors& model);
 
-  std::shared_ptr<Communicator> world_;
+  Job job_;
   std::shared_ptr<Communicator> ranks_;
   std::unique_ptr<ModelParallel> model_parallel_;
   std::shared_ptr<Communicator> alone_ = make_single_communicator();
   bool is_local_ = false;
-  int buffer_source_ = 0;
+  bool shares_buffers_;
+  BufferSources buffer_sources_;
+  bool is_in_own_backward_ = false;
+  std::atomic<bool> has_plain_gradients_ = false;
   c10::Device device_;
   bool inspects_gradients_;
   /// What weights that are not sharded are kept in.
   std::optional<at::ScalarType> low_precision_;
-  std::shared_ptr<GradientReducer> reducer_;
+  std::unique_ptr<GradientReducer> reducer_;
   /// Set under every sharding strategy, so that one process finds the same mistakes as many.
   std::optional<UnitPlanner> planner_;
   std::unique_ptr<Sharding> sharding_;

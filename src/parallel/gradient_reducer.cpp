@@ -80,7 +80,7 @@ void GradientReducer::begin(Replicas replicas, double loss_scale) {
 void GradientReducer::on_gradient(Parameter& parameter) {
   const std::scoped_lock lock(mutex_);
   if (parameter.weight.grad().defined()) parameter.touched = true;
-  if (parameter.bucket == nullptr || parameter.bucket->in_flight) return;
+  if (is_idle_ || parameter.bucket == nullptr || parameter.bucket->in_flight) return;
   // Copying at once reads the gradient from the cache, and lets the next one reuse its memory.
   parameter.move_gradient_to_slot();
   if (!reducing_) return;

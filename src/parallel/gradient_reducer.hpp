@@ -48,6 +48,9 @@ class GradientReducer {
   /// Averages buckets in place of a plain reduction. Not while a reduction is under way.
   void set_hook(CommHook hook);
 
+  /// While an accumulation window is open, new gradients stay out of the buckets.
+  void set_idle(bool idle) { is_idle_ = idle; }
+
   /// Not while a reduction is under way, and on all ranks alike.
   void stop_overlapping() { settings_.overlap = false; }
 
@@ -80,6 +83,7 @@ class GradientReducer {
 
   std::mutex mutex_;
   bool reducing_ = false;
+  bool is_idle_ = false;
   Replicas replicas_;
   std::deque<Bucket*> queued_;  // To be started during backward, in this order.
   std::vector<Flight> flights_;

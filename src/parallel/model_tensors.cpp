@@ -4,6 +4,9 @@
 #include <torch/nn/module.h>
 #include <torch/nn/modules/rnn.h>
 
+#include "torch_internals/module_tensors.hpp"
+#include "torch_internals/tensors.hpp"
+
 namespace accel::detail {
 namespace {
 
@@ -24,6 +27,12 @@ void flatten_recurrent_weights(torch::nn::Module& module) {
   for (const auto& child : module.children()) flatten_recurrent_weights(*child);
 }
 
+std::vector<void*> weight_identities(const torch::jit::Module& module) {
+  std::vector<void*> found;
+  for (const at::Tensor& weight : module.parameters()) found.push_back(identity(weight));
+  return found;
+}
+
 }  // namespace
 
 std::string_view parent_path(std::string_view path) {
@@ -42,7 +51,12 @@ ModelTensors tensors_of(const torch::nn::Module& module) {
           .modules = std::move(modules),
           .after_move =
               [&module] { flatten_recurrent_weights(const_cast<torch::nn::Module&>(module)); },
-          .module = &module};
+          .module = &module,
+          .rescan =
+              [owner = module.weak_from_this().lock(), known = tensor_identities(module)] {
+                const bool has_changed = owner && tensor_identities(*owner) != known;
+                return has_changed ? std::make_unique<ModelTensors>(tensors_of(*owner)) : nullptr;
+              }};
 }
 
 ModelTensors tensors_of(const torch::jit::Module& module) {
@@ -53,7 +67,12 @@ ModelTensors tensors_of(const torch::jit::Module& module) {
   return {.identity = module._ivalue().get(),
           .parameters = from_script(module.named_parameters()),
           .buffers = [module] { return from_script(module.named_buffers()); },
-          .modules = std::move(modules)};
+          .modules = std::move(modules),
+          .rescan =
+              [module, known = weight_identities(module)] {
+                const bool has_changed = weight_identities(module) != known;
+                return has_changed ? std::make_unique<ModelTensors>(tensors_of(module)) : nullptr;
+              }};
 }
 
 }  // namespace accel::detail

@@ -4,6 +4,7 @@
 #include <unordered_set>
 
 #include "base/report.hpp"
+#include "comm/comparison.hpp"
 #include "comm/operations.hpp"
 #include "parallel/data_parallel.hpp"
 #include "parallel/device_move.hpp"
@@ -75,6 +76,12 @@ std::unordered_map<void*, std::shared_ptr<Replica>> find_owners(const Replicas& 
   return owners;
 }
 
+std::unordered_set<void*> identities_of(const NamedTensors& tensors) {
+  std::unordered_set<void*> found;
+  for (const auto& [name, tensor] : tensors) found.insert(identity(tensor));
+  return found;
+}
+
 // Checks tensors as they come, and describes them for the ranks to compare.
 struct Intake {
   void take(const std::string& name, const at::Tensor& tensor) {
@@ -109,11 +116,24 @@ struct Intake {
   std::vector<at::Tensor> replicated{};
 };
 
+void require_equal_values(Communicator& ranks, const Replica& replica) {
+  std::vector<at::Tensor> weights;
+  weights.reserve(replica.parameters.size());
+  for (const auto& parameter : replica.parameters) weights.push_back(parameter->original);
+  const auto unequal = find_unequal(ranks, weights);
+  if (unequal.empty()) return;
+  fail(
+      "{} was added after prepare() and has been used with different values on different ranks. "
+      "Call prepare() again after the change, which gives all ranks rank 0's values.",
+      replica.parameters[unequal.front()]->name);
+}
+
 }  // namespace
 
 DataParallel::DataParallel(const Job& job, const Settings& settings)
-    : world_(job.world),
+    : job_(job),
       ranks_(job.data_ranks),
+      shares_buffers_(settings.broadcast_buffers),
       device_(job.state.device),
       inspects_gradients_(settings.debug && !settings.scaler.enabled) {
   const auto traffic = reducer_settings(*ranks_, settings, device_);
@@ -121,8 +141,8 @@ DataParallel::DataParallel(const Job& job, const Settings& settings)
   // Ranks would not launch buckets and gathers in one order, without which NCCL can deadlock.
   const bool divides = settings.model_parallel.divides();
   if ((job.shard_ranks || divides) && !device_.is_cpu()) of_replicas.overlap = false;
-  if (divides) model_parallel_ = std::make_unique<ModelParallel>(job, settings.model_parallel);
-  reducer_ = std::make_shared<GradientReducer>(ranks_, of_replicas);
+  if (divides) model_parallel_ = std::make_unique<ModelParallel>(job, settings);
+  reducer_ = std::make_unique<GradientReducer>(ranks_, of_replicas);
   if (settings.amp_level == AmpLevel::O2) low_precision_ = dtype_of(settings.mixed_precision);
   if (settings.sharding.strategy != ShardingStrategy::NO_SHARD) {
     planner_.emplace(settings.sharding.units);
@@ -135,9 +155,17 @@ DataParallel::DataParallel(const Job& job, const Settings& settings)
       GradientReducer::Settings{.bucket_bytes = traffic.bucket_bytes, .device = job.shard_device});
 }
 
+DataParallel::~DataParallel() {
+  for (Parameter* parameter : parameters()) {
+    parameter->hook.reset();
+    parameter->inspector.reset();
+    parameter->master.reset();
+    parameter->sharded.reset();
+  }
+}
+
 Replicas DataParallel::release_from_optimizers(const ModelTensors& model) {
-  std::unordered_set<void*> own;
-  for (const auto& [name, weight] : model.parameters) own.insert(identity(weight));
+  const auto own = identities_of(model.parameters);
   Replicas optimizers;
   for (const auto& replica : replicas()) {
     if (!replica->is_optimizers) continue;
@@ -157,7 +185,7 @@ std::shared_ptr<Replica> DataParallel::add_model(const ModelTensors& model) {
   const Replicas optimizers =
       sharding_ || model_parallel_ ? release_from_optimizers(model) : Replicas();
   const auto division = model_parallel_ ? model_parallel_->divide(model) : nullptr;
-  auto replica = add("prepare(model)", model.parameters, &model);
+  auto replica = add("prepare(model)", model.parameters, &model, Arrival::BeforeForward);
   replica->division = division;
   for (const auto& optimizer : optimizers) optimizer->owners.push_back(replica);
   if (!low_precision_ && !sharding_ && !model_parallel_ && !device_.is_cpu()) model.after_move();
@@ -165,13 +193,59 @@ std::shared_ptr<Replica> DataParallel::add_model(const ModelTensors& model) {
   const at::ScalarType dtype = *low_precision_;
   const auto lowerable = find_lowerable(model);
   for (Parameter* parameter : parameters()) {
-    if (parameter->sharded || !lowerable.contains(identity(parameter->original))) continue;
+    if (parameter->sharded || parameter->master ||
+        !lowerable.contains(identity(parameter->original)))
+      continue;
     parameter->master = std::make_unique<MasterWeight>(parameter->original, dtype);
   }
   return replica;
 }
 
-std::shared_ptr<Replica> DataParallel::add_optimizer(const NamedTensors& weights) {
+void DataParallel::follow_models(Arrival arrival) {
+  for (const auto& replica : replicas()) {
+    if (auto model = replica->model.rescan()) extend(replica, std::move(*model), arrival);
+  }
+}
+
+void DataParallel::extend(const std::shared_ptr<Replica>& replica, ModelTensors model,
+                          Arrival arrival) {
+  const auto new_among = [](NamedTensors tensors, const NamedTensors& known) {
+    const auto old = identities_of(known);
+    std::erase_if(tensors, [&](const auto& entry) { return old.contains(identity(entry.second)); });
+    return tensors;
+  };
+  const NamedTensors weights = new_among(model.parameters, replica->model.parameters);
+  NamedTensors buffers = new_among(model.buffers(), replica->model.buffers());
+  if (model_parallel_ && !weights.empty()) {
+    fail(
+        "the weight {} was added to a model after prepare() had divided it by tp_size or pp_size. "
+        "Change the model before prepare().",
+        weights.front().first);
+  }
+  if (!model_parallel_ && (!weights.empty() || !buffers.empty())) {
+    ModelTensors gained = model;
+    gained.buffers = [buffers = std::move(buffers)] { return buffers; };
+    auto addition = arrival == Arrival::BeforeForward
+                        ? add_model(gained)
+                        : add("the use of a changed model", weights, nullptr, arrival);
+    addition->is_optimizers = false;
+    addition->model = {};
+    std::erase_if(addition->owners, [&](const auto& owner) {
+      return owner == replica || std::ranges::count(replica->additions, owner) > 0;
+    });
+    replica->additions.push_back(std::move(addition));
+  }
+  const auto in_use = identities_of(model.parameters);
+  std::erase_if(replica->additions, [&](const auto& addition) {
+    return addition->owners.empty() &&
+           std::ranges::none_of(addition->all_parameters(), [&](const Parameter* parameter) {
+             return in_use.contains(identity(parameter->original));
+           });
+  });
+  replica->model = std::move(model);
+}
+
+std::shared_ptr<Replica> DataParallel::add_optimizer(const NamedTensors& weights, Arrival arrival) {
   if (model_parallel_) {
     std::vector<at::Tensor> loose;
     std::string signature = "prepare(optimizer)";
@@ -179,14 +253,14 @@ std::shared_ptr<Replica> DataParallel::add_optimizer(const NamedTensors& weights
       signature +=
           ", " + (placement_of(weight) ? "a model's" : describe(loose.emplace_back(weight)));
     }
-    world_->require_same(signature, "Give the optimizer the same weights on all ranks.");
-    model_parallel_->adopt(loose);
+    job_.world->require_same(signature, "Give the optimizer the same weights on all ranks.");
+    model_parallel_->adopt(loose, *job_.world);
   }
-  return add("prepare(optimizer)", weights, nullptr);
+  return add("prepare(optimizer)", weights, nullptr, arrival);
 }
 
 std::shared_ptr<Replica> DataParallel::add(std::string_view call, const NamedTensors& weights,
-                                           const ModelTensors* model) {
+                                           const ModelTensors* model, Arrival arrival) {
   auto replica = std::make_shared<Replica>();
   replica->is_optimizers = model == nullptr;
   auto owners = find_owners(replicas());
@@ -209,23 +283,24 @@ std::shared_ptr<Replica> DataParallel::add(std::string_view call, const NamedTen
     const auto [entry, is_new] = owners.try_emplace(identity(weight), replica);
     if (is_new) {
       intake.take_weight(name, weight);
-      replica->add(name, weight, inspects_gradients_,
-                   [reducer = std::weak_ptr(reducer_)](Parameter& parameter) {
-                     if (const auto alive = reducer.lock()) alive->on_gradient(parameter);
-                   });
+      replica->add(
+          name, weight, [this](Parameter& parameter) { inspect(parameter); },
+          [this](Parameter& parameter) { reducer_->on_gradient(parameter); });
     } else if (entry->second != replica &&
                std::ranges::count(replica->owners, entry->second) == 0) {
       replica->owners.push_back(entry->second);
     }
   }
-  if (model != nullptr) {
-    for (const auto& [name, buffer] : model->buffers()) intake.take(name, buffer);
-    replica->model = *model;
-  }
+  const NamedTensors buffers = model != nullptr ? model->buffers() : NamedTensors();
+  for (const auto& [name, buffer] : shares_buffers_ ? buffers : NamedTensors())
+    intake.take(name, buffer);
+  if (model != nullptr) replica->model = *model;
 
   ranks_->require_same(intake.signature, "Build the same model on all ranks.");
+  if (arrival == Arrival::AfterForward) require_equal_values(*ranks_, *replica);
   DeviceMove to_device(device_, model);
   for (const at::Tensor& tensor : intake.replicated) to_device(tensor);
+  for (const auto& [name, buffer] : shares_buffers_ ? NamedTensors() : buffers) to_device(buffer);
   copy_from_rank(*ranks_, 0, intake.replicated);
   if (model != nullptr && !intake.unit_of.empty()) sharding_->shard(*replica, *model, plan);
   replicas_.push_back(replica);

@@ -1,7 +1,5 @@
 #include "parallel/replica.hpp"
 
-#include <atomic>
-
 #include "base/report.hpp"
 #include "torch_internals/cpu_loops.hpp"
 #include "torch_internals/tensors.hpp"
@@ -18,6 +16,14 @@ at::Tensor Parameter::exact_values() const {
 
 bool Parameter::has_local_gradient() const {
   return weight.grad().defined() && (touched || !weight.grad().is_same(slot));
+}
+
+void Parameter::drop_gradient() {
+  window.hide();
+  window.release();
+  plain_backward = {};
+  touched = false;
+  spoiled_at = 0;
 }
 
 void Parameter::make_slot_writable() {
@@ -66,18 +72,13 @@ void Parameter::take_back_slot() {
   late = slot;
 }
 
-void Replica::add(std::string name, const at::Tensor& weight, bool inspects,
-                  std::function<void(Parameter&)> on_gradient) {
+void Replica::add(std::string name, const at::Tensor& weight, Listener inspect,
+                  Listener on_gradient) {
   Parameter& parameter = *parameters.emplace_back(std::make_unique<Parameter>());
   parameter.name = std::move(name);
   parameter.original = parameter.weight = weight;
-  if (inspects) {
-    parameter.inspector = std::make_unique<GradientHook>(weight, [&parameter] {
-      static std::atomic<int64_t> clock = 0;
-      if (parameter.spoiled_at == 0 && !is_all_finite(parameter.original.grad()))
-        parameter.spoiled_at = ++clock;
-    });
-  }
+  parameter.inspector = std::make_unique<GradientHook>(
+      weight, [&parameter, inspect = std::move(inspect)] { inspect(parameter); });
   parameter.hook = std::make_unique<GradientHook>(
       weight, [&parameter, on_gradient = std::move(on_gradient)] { on_gradient(parameter); });
 }

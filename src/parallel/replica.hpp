@@ -8,6 +8,8 @@
 #include <vector>
 
 #include "parallel/master_weight.hpp"
+#include "parallel/plain_backward.hpp"
+#include "parallel/window_gradient.hpp"
 #include "torch_internals/gradient_hook.hpp"
 
 namespace accel::detail {
@@ -22,7 +24,7 @@ struct Parameter {
   at::Tensor original;
   /// The tensor whose gradient is averaged: the original, or this rank's shard of it.
   at::Tensor weight;
-  /// Under the option `debug`. It runs before `hook` can send the gradient away.
+  /// For checks. It runs before `hook` can send the gradient away.
   std::unique_ptr<GradientHook> inspector;
   std::unique_ptr<GradientHook> hook;
   /// At most one of these is set.
@@ -43,11 +45,11 @@ struct Parameter {
   bool expected = false;
   /// What `slot` holds in the reduction under way includes a gradient of this rank's.
   bool sent = false;
-  /// A gradient that an earlier window left, kept out of the open window's arithmetic.
-  at::Tensor set_aside;
+  WindowGradient window{*this};
+  PlainBackward plain_backward;
   /// Under loss scaling: the last reduction left an infinity or NaN in it on some rank.
   bool overflowed = false;
-  /// When the inspector first saw one, on a clock for all weights; or else 0.
+  /// Under `debug`: when the inspector first saw one, on a clock for all weights; or else 0.
   int64_t spoiled_at = 0;
 
   [[nodiscard]] at::ScalarType gradient_dtype() const;
@@ -55,6 +57,7 @@ struct Parameter {
   [[nodiscard]] at::Tensor exact_values() const;
   /// Whether the gradient is something other than the result of the last reduction.
   [[nodiscard]] bool has_local_gradient() const;
+  void drop_gradient();
   /// Makes `slot` the gradient, if there is one.
   void move_gradient_to_slot();
   /// Makes `slot` hold this rank's contribution: the gradient, or zeros.
@@ -81,9 +84,9 @@ struct Bucket {
 
 /// The tensors of one model, or those that an optimizer has outside any model.
 struct Replica {
-  /// `on_gradient` is called each time that backward has added to the weight's gradient.
-  void add(std::string name, const at::Tensor& weight, bool inspects,
-           std::function<void(Parameter&)> on_gradient);
+  /// `inspect`, then `on_gradient`, is called each time that backward has added to the gradient.
+  using Listener = std::function<void(Parameter&)>;
+  void add(std::string name, const at::Tensor& weight, Listener inspect, Listener on_gradient);
   /// With those in `shards`.
   [[nodiscard]] std::vector<Parameter*> all_parameters() const;
 
@@ -92,6 +95,8 @@ struct Replica {
   std::vector<std::unique_ptr<Bucket>> buckets;
   /// Empty for an optimizer's.
   ModelTensors model;
+  /// The weights that the model has gained since it was prepared.
+  std::vector<std::shared_ptr<Replica>> additions;
   /// The sharded parameters, of which the ranks along the replicate axis hold the same part.
   std::shared_ptr<Replica> shards;
   /// Null unless the model is divided along the pipeline or tensor axis. Weights on other stages

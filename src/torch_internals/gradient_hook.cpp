@@ -19,6 +19,7 @@ struct ChainedHook final : PostAccumulateGradHook {
 
   std::unique_ptr<PostAccumulateGradHook> earlier;
   std::function<void()> callback;
+  const GradientHook* owner = nullptr;
 };
 
 }  // namespace
@@ -27,6 +28,7 @@ GradientHook::GradientHook(at::Tensor leaf, std::function<void()> callback)
     : leaf_(std::move(leaf)) {
   auto hook = std::make_unique<ChainedHook>();
   hook->callback = std::move(callback);
+  hook->owner = this;
   // A frozen tensor may have no autograd record, and so no slot to read.
   torch::autograd::impl::materialize_autograd_meta(leaf_);
   hook->earlier = std::move(post_acc_grad_hooks(leaf_));
@@ -34,9 +36,13 @@ GradientHook::GradientHook(at::Tensor leaf, std::function<void()> callback)
 }
 
 GradientHook::~GradientHook() {
-  if (auto* hook = dynamic_cast<ChainedHook*>(post_acc_grad_hooks(leaf_).get())) {
-    auto earlier = std::move(hook->earlier);
-    torch::autograd::impl::set_post_acc_grad_hooks(leaf_, std::move(earlier));
+  std::unique_ptr<PostAccumulateGradHook>* place = &post_acc_grad_hooks(leaf_);
+  while (auto* hook = dynamic_cast<ChainedHook*>(place->get())) {
+    if (hook->owner == this) {
+      *place = std::exchange(hook->earlier, nullptr);
+      return;
+    }
+    place = &hook->earlier;
   }
 }
 

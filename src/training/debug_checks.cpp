@@ -1,7 +1,5 @@
 #include "training/debug_checks.hpp"
 
-#include <ATen/Functions.h>
-
 #include "base/report.hpp"
 #include "comm/diagnosis.hpp"
 #include "torch_internals/tensors.hpp"
@@ -45,40 +43,6 @@ void require_finite_gradients(DataParallel& engine) {
         "the gradient of {} is not finite, although backward's were. It overflowed when it was "
         "added up or compressed, or the program wrote it.",
         names.begin()->second);
-  }
-}
-
-void require_identical_replicas(DataParallel& engine) {
-  Communicator& ranks = engine.ranks();
-  if (ranks.size() == 1) return;
-  const auto parameters = engine.parameters();
-  const auto is_shard = [](const Parameter* parameter) {
-    return parameter->sharded && !parameter->sharded->stays_whole();
-  };
-  std::vector<int64_t> own;
-  own.reserve(parameters.size());
-  for (const Parameter* parameter : parameters) {
-    own.push_back(static_cast<int64_t>(
-        digest(is_shard(parameter) ? parameter->weight : parameter->original)));
-  }
-  ranks.require_same(fmt::format("the comparison of replicas, {} weights", own.size()));
-  const auto all = at::empty({ranks.size(), std::ssize(own)}, at::kLong);
-  ranks.all_gather(all, at::tensor(own));
-
-  const auto digests = all.accessor<int64_t, 2>();
-  for (int64_t index = 0; index < std::ssize(own); ++index) {
-    // The shard axis is the inner one.
-    const int shards =
-        is_shard(parameters[index]) ? engine.sharding()->group().exchange.ranks().size() : 1;
-    for (int rank = shards; rank < ranks.size(); ++rank) {
-      if (digests[rank][index] == digests[rank % shards][index]) continue;
-      fail(
-          "the weight {} differs between rank {} and rank {}. The program has written to it on "
-          "some "
-          "ranks only, or has changed their optimizers or gradients in different ways.",
-          parameters[index]->name, ranks.membership().job_ranks[rank % shards],
-          ranks.membership().job_ranks[rank]);
-    }
   }
 }
 

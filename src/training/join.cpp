@@ -50,7 +50,7 @@ bool Join::exchange(const TrainingCall* own) {
     names[rank] = call_name(call);
     differ = differ || names[rank] != names[leader_];
     // An epoch's end closes the window only when it has come for every rank.
-    if (call.kind == TrainingCall::Kind::Accumulate) agreed_.flag = agreed_.flag && call.flag;
+    if (call.kind != TrainingCall::Kind::ZeroGrad) agreed_.flag = agreed_.flag && call.flag;
   }
   if (!differ) return !names.empty();
   const auto places = ranks_.all_gather_bytes(Whereabouts::now().text());

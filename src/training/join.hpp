@@ -23,9 +23,10 @@ struct TrainingCall {
   Kind kind{};
   /// The serial number of the optimizer or scheduler.
   int64_t object = 0;
-  /// For `Accumulate`, whether the loader is at its end; for `ZeroGrad`, `set_to_none`.
+  /// For `Accumulate` and `Backward`, whether the loader is at its end; for `ZeroGrad`,
+  /// `set_to_none`.
   bool flag = false;
-  /// Clipping's limit and order, or a step's rates.
+  /// Clipping's limit and order, a step's rates, or a backward's `Accumulation::Start`.
   std::vector<double> numbers{};
   /// Places among the engine's parameters: those to clip, or those without a gradient.
   std::vector<int64_t> parameters{};

@@ -72,13 +72,22 @@ bool LossScaling::judge(DataParallel& engine, std::span<const at::Tensor> weight
   was_refused_ = was_refused_ || overflowed;
   scaler_ = at_reduction_;
   if (settings_.dynamic) update(was_refused_);
-  if (overflowed && at_reduction_.get_scale() <= std::max(1.0, settings_.min_scale)) {
-    about_collapse_(fmt::format(
-        "gradients are not finite even at a loss scale of {:g}, so updates are being skipped. If "
-        "that goes on, the model has diverged or its forward overflows: try bf16.",
-        at_reduction_.get_scale()));
+  skips_in_a_row_ = overflowed ? skips_in_a_row_ + 1 : 0;
+  if (overflowed && is_hopeless()) {
+    fail(
+        "gradients are not finite even at a loss scale of {:g}, which can fall no further, so "
+        "updates are being skipped. The model has diverged, a batch holds NaN, or the forward "
+        "overflows fp16: check the data, or use bf16.",
+        at_reduction_.get_scale());
   }
   return !overflowed;
+}
+
+bool LossScaling::is_hopeless() const {
+  constexpr double least_half = 0x1p-24;  // Below it, the gradient of an fp16 loss is 0.
+  constexpr int64_t most_skips = 100;
+  return settings_.dynamic ? at_reduction_.get_scale() <= std::max(least_half, settings_.min_scale)
+                           : skips_in_a_row_ >= most_skips;
 }
 
 // The scale is a float32 and moves by float64 factors, as in PyTorch.

@@ -39,18 +39,19 @@ class LossScaling {
   void restore(const State& state);
 
   /// Whether an optimizer of these weights may step. The scale moves once per reduction, however
-  /// many optimizers ask, and backs off if any of them may not.
+  /// many optimizers ask, and backs off if any of them may not. Throws if that no longer helps.
   bool judge(DataParallel& engine, std::span<const at::Tensor> weights);
 
  private:
   void update(bool overflowed);
+  [[nodiscard]] bool is_hopeless() const;
 
   ScalerSettings settings_;
   GradScaler scaler_;
   GradScaler at_reduction_;
   bool was_refused_ = false;  // Since that reduction.
   std::optional<double> factor_;
-  OneTimeWarning about_collapse_;
+  int64_t skips_in_a_row_ = 0;
 };
 
 }  // namespace accel::detail

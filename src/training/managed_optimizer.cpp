@@ -14,7 +14,6 @@
 #include "torch_internals/autocast.hpp"
 #include "torch_internals/profiler.hpp"
 #include "training/clipping.hpp"
-#include "training/debug_checks.hpp"
 #include "training/on_masters.hpp"
 
 namespace accel::detail {
@@ -34,6 +33,27 @@ std::string summarize(torch::optim::Optimizer& optimizer) {
   return text;
 }
 
+at::Tensor weighted_like_gradients(const at::Tensor& returned,
+                                   const std::vector<TrainingStep::WeightedLoss>& losses) {
+  // A mean over no items is NaN, and stays NaN when multiplied by 0.
+  const auto times = [](const at::Tensor& loss, double factor) {
+    return factor == 0 ? at::zeros_like(loss) : loss * factor;
+  };
+  const double first = losses.empty() ? 1 : losses.front().factor;
+  if (std::ranges::all_of(losses, [&](const auto& part) { return part.factor == first; }))
+    return times(returned, first);
+  at::Tensor sum = at::zeros_like(returned);
+  at::Tensor weighted = at::zeros_like(returned);
+  for (const auto& [loss, factor] : losses) {
+    sum += loss.sum();
+    weighted += times(loss.sum(), factor);
+  }
+  if (at::allclose(sum, returned, /*rtol=*/1e-5, /*atol=*/0, /*equal_nan=*/true)) return weighted;
+  fail(
+      "the closure gave backward() losses with different weights, and returned something other "
+      "than their sum, which cannot be weighted across ranks. Return their sum.");
+}
+
 }  // namespace
 
 std::shared_ptr<TrainingStep> lock_step(const std::weak_ptr<TrainingStep>& step) {
@@ -45,15 +65,19 @@ std::shared_ptr<TrainingStep> lock_step(const std::weak_ptr<TrainingStep>& step)
 ManagedOptimizer::ManagedOptimizer(torch::optim::Optimizer& optimizer,
                                    const std::shared_ptr<TrainingStep>& step)
     : optimizer_(optimizer), step_(step), serial_(step->make_serial()) {
-  register_weights(*step);
+  register_weights(*step, Arrival::BeforeForward);
   step->engine().world().require_same("prepare(optimizer), " + summarize(optimizer),
                                       "Give the optimizer the same options on all ranks.");
   step->engine().require_none_summoned("prepare(optimizer)");
   move_state_to_weights(optimizer_, step->engine());
+  step->accumulation().add_optimizer(optimizer_);
 }
 
 ManagedOptimizer::~ManagedOptimizer() {
-  if (const auto step = step_.lock()) step->histories().erase(&optimizer_);
+  const auto step = step_.lock();
+  if (!step) return;
+  step->histories().erase(&optimizer_);
+  step->accumulation().remove_optimizer(optimizer_);
 }
 
 bool ManagedOptimizer::step_was_skipped() const {
@@ -68,8 +92,7 @@ std::vector<at::Tensor> ManagedOptimizer::weights() const {
   return all;
 }
 
-// Runs again before each step, because a program may add a parameter group at any time.
-void ManagedOptimizer::register_weights(TrainingStep& step) {
+void ManagedOptimizer::register_weights(TrainingStep& step, Arrival arrival) {
   auto current = weights();
   const auto same = [](const at::Tensor& left, const at::Tensor& right) {
     return left.is_same(right);
@@ -79,7 +102,8 @@ void ManagedOptimizer::register_weights(TrainingStep& step) {
   for (const at::Tensor& weight : current) {
     named.emplace_back(fmt::format("the optimizer's tensor #{}", named.size()), weight);
   }
-  replica_ = step.engine().add_optimizer(named);
+  step.engine().follow_models(arrival);
+  replica_ = step.engine().add_optimizer(named, arrival);
   registered_ = std::move(current);
 }
 
@@ -108,15 +132,22 @@ void ManagedOptimizer::clip(TrainingStep& step) const {
 
 void ManagedOptimizer::step() {
   const auto step = lock_step(step_);
-  if (!step->window().closes()) return;
   if (step->is_joining())
     step->announce({.kind = TrainingCall::Kind::Step, .object = serial_, .numbers = rates()});
   if (dynamic_cast<torch::optim::LBFGS*>(&optimizer_) != nullptr) {
     fail("LBFGS evaluates the loss several times per step. Call optimizer.step(closure).");
   }
-  register_weights(*step);
+  register_weights(*step, Arrival::AfterForward);
+  if (!step->window().closes()) return note_step(*step);
   step->finish_gradients(last_reduction_);
+  note_step(*step);
   update(*step);
+}
+
+void ManagedOptimizer::note_step(TrainingStep& step) {
+  if (step.settings().gradient_accumulation_steps == 1) return;
+  const auto hidden = step.engine().hide_placeholders();
+  step.accumulation().note_step(optimizer_, registered_);
 }
 
 void ManagedOptimizer::update(TrainingStep& step) {
@@ -127,17 +158,15 @@ void ManagedOptimizer::update(TrainingStep& step) {
   const bool applies = step.scaling().judge(engine, registered_);
   step.record_update(optimizer_, applies);
   if (!applies) return;
-  // Before as well as after, since an update that a host's ranks divide hides a difference.
-  const bool compares_replicas = step.settings().debug && !engine.is_local();
-  if (compares_replicas) require_identical_replicas(engine);
+  step.check_before_update();
   clip(step);
   run_optimizer(step);
   engine.publish(registered_);
   forget_cast_weights();
-  if (compares_replicas) require_identical_replicas(engine);
+  step.check_after_update();
   if (step.local_steps() > 0 && ++local_updates_ % step.local_steps() == 0) {
     engine.average_weights(engine.parameters_of(registered_));
-    if (step.settings().broadcast_buffers) engine.broadcast_buffers();
+    engine.average_buffers();
   }
 }
 
@@ -155,6 +184,19 @@ void ManagedOptimizer::run_optimizer(TrainingStep& step) {
   }
 }
 
+at::Tensor ManagedOptimizer::evaluate(TrainingStep& step,
+                                      const torch::optim::Optimizer::LossClosure& closure) {
+  at::Tensor returned;
+  const auto losses = step.run_closure([&] { returned = closure().detach(); });
+  step.finish_gradients(last_reduction_);
+  // A line search branches on the loss, so all ranks must see the same one.
+  const at::Tensor mean = weighted_like_gradients(returned, losses);
+  Communicator& ranks = step.engine().gradient_ranks();
+  ranks.require_same("optimizer.step(closure)");
+  ranks.all_reduce(mean, ReduceOp::Mean);
+  return mean;
+}
+
 at::Tensor ManagedOptimizer::step(const torch::optim::Optimizer::LossClosure& closure) {
   if (!closure) {
     step();
@@ -163,28 +205,15 @@ at::Tensor ManagedOptimizer::step(const torch::optim::Optimizer::LossClosure& cl
   const auto step = lock_step(step_);
   if (step->is_joining())
     fail("optimizer.step(closure) cannot be used inside join_uneven_inputs()");
-  if (step->in_micro_batch() && step->window().accumulates()) {
-    fail(
-        "optimizer.step(closure) cannot accumulate gradients, since the closure sees one "
-        "micro-batch. Set gradient_accumulation_steps to 1.");
-  }
-  register_weights(*step);
+  register_weights(*step, Arrival::BeforeForward);
   const auto autocast = AutocastState::current(step->engine().device().type());
-  const auto evaluate = [&] {
+  const auto evaluate_as_outside = [&] {
     const at::AutoGradMode with_gradients(true);
     const AutocastScope as_outside(autocast);
-    const at::Tensor loss = closure();
-    step->finish_gradients(last_reduction_);
-    // A line search branches on the loss, so all ranks must see the same one.
-    const double factor = step->last_loss_factor();
-    const auto mean = factor == 0 ? at::zeros_like(loss.detach()) : loss.detach() * factor;
-    Communicator& ranks = step->engine().gradient_ranks();
-    ranks.require_same("optimizer.step(closure)");
-    ranks.all_reduce(mean, ReduceOp::Mean);
-    return mean;
+    return evaluate(*step, closure);
   };
   if (is_element_wise(optimizer_)) {
-    auto loss = evaluate();
+    auto loss = evaluate_as_outside();
     update(*step);
     return loss;
   }
@@ -197,15 +226,16 @@ at::Tensor ManagedOptimizer::step(const torch::optim::Optimizer::LossClosure& cl
         "with loss scaling, amp_level o2 or local SGD. Use bf16 at level o1.");
   }
   require_same_rates(*step);
+  step->check_before_update();
 
   const auto plain = suspend_autocast(autocast.device);
   auto first_loss = optimizer_.step([&] {
-    auto loss = evaluate();
+    auto loss = evaluate_as_outside();
     clip(*step);
     return loss;
   });
   step->record_update(optimizer_, /*was_applied=*/true);
-  if (settings.debug) require_identical_replicas(step->engine());
+  step->check_after_update();
   return first_loss;
 }
 
@@ -233,7 +263,14 @@ void ManagedOptimizer::copy_state_from_first_rank() {
 void ManagedOptimizer::zero_grad(bool set_to_none) {
   const auto step = lock_step(step_);
   step->announce({.kind = TrainingCall::Kind::ZeroGrad, .object = serial_, .flag = set_to_none});
-  step->clear_gradients(weights(), set_to_none, last_reduction_);
+  // Inside a window this clears copies, which the window notices at accel's next call.
+  for (const at::Tensor& weight : weights()) {
+    at::Tensor& gradient = weight.mutable_grad();
+    if (set_to_none) gradient.reset();
+    if (!gradient.defined()) continue;
+    if (gradient.requires_grad()) gradient = gradient.detach();
+    gradient.zero_();
+  }
 }
 
 }  // namespace accel::detail

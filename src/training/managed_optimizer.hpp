@@ -24,6 +24,9 @@ class ManagedOptimizer {
 
   [[nodiscard]] int64_t serial() const { return serial_; }
 
+  /// Takes the parameter groups as they now are. Collective if they have changed.
+  void register_weights(TrainingStep& step, Arrival arrival);
+
   void step();
   at::Tensor step(const torch::optim::Optimizer::LossClosure& closure);
   void zero_grad(bool set_to_none);
@@ -38,7 +41,9 @@ class ManagedOptimizer {
  private:
   [[nodiscard]] std::vector<at::Tensor> weights() const;
   [[nodiscard]] std::vector<double> rates() const;
-  void register_weights(TrainingStep& step);
+  /// Returns the ranks' mean of the closure's loss, weighted as its gradients are.
+  at::Tensor evaluate(TrainingStep& step, const torch::optim::Optimizer::LossClosure& closure);
+  void note_step(TrainingStep& step);
   void require_same_rates(TrainingStep& step) const;
   void clip(TrainingStep& step) const;
   void update(TrainingStep& step);

@@ -8,6 +8,7 @@
 #include <cmath>
 
 #include "parallel/model/model_parallel.hpp"
+#include "torch_internals/loss_graph.hpp"
 #include "torch_internals/tensors.hpp"
 
 namespace accel::detail {
@@ -147,11 +148,23 @@ class Interpreter {
     if (!loss.defined() || loss.numel() != 1)
       fail("pipeline_step() needs a loss with one element, but got {}. Take its mean.",
            describe(loss));
+    require_weight_if_counted(loss);
     slot.output = loss;
     // A mean over no items is NaN.
     const auto part = share_of(action) > 0 ? loss.detach().squeeze() * share_of(action)
                                            : at::zeros({}, loss.options());
     loss_ = loss_.defined() ? loss_ + part : part;
+  }
+
+  // A micro-batch's weight is needed before its loss is known, so it cannot come from the loss.
+  void require_weight_if_counted(const at::Tensor& loss) const {
+    if (call_.options.weight || (batches_.size() == 1 && !step_.averages_losses())) return;
+    const auto targets = count_targets(loss);
+    if (!targets || !targets->is_partial) return;
+    fail(
+        "pipeline_step() weighs micro-batches by their rows, but this cross_entropy ignores some "
+        "targets or weighs them by class. Pass {{.weight = f}}, where f(target) is what the loss "
+        "divides by.");
   }
 
   // Autograd forbids writing to a leaf, as an in-place ReLU at a stage's start would.
@@ -241,7 +254,7 @@ class Interpreter {
 }  // namespace
 
 at::Tensor PipelineRunner::run(TrainingStep& step, const ForwardMode& mode, const Replica& model,
-                               const PipelineCall& call) {
+                               const PipelineCall& call, const BatchInHand& batch) {
   if (!call.loss) fail("pipeline_step() needs a loss function");
   const ModelParallelSettings& settings = step.settings().model_parallel;
   const bool has_stages = model.division && !model.division->stages.empty();
@@ -269,7 +282,7 @@ at::Tensor PipelineRunner::run(TrainingStep& step, const ForwardMode& mode, cons
 
   if (shape.trains) {
     step.backward_in_parts(
-        call.options.weight ? std::optional(interpreter.total_weight()) : std::nullopt,
+        call.options.weight ? std::optional(interpreter.total_weight()) : std::nullopt, batch,
         [&](double factor) { interpreter.run(actions_, factor); });
   } else {
     interpreter.run(actions_, 0);

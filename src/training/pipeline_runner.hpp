@@ -13,7 +13,7 @@ class PipelineRunner {
  public:
   /// Collective. See `Accelerator::pipeline_step`.
   at::Tensor run(TrainingStep& step, const ForwardMode& mode, const Replica& model,
-                 const PipelineCall& call);
+                 const PipelineCall& call, const BatchInHand& batch);
 
  private:
   std::optional<PipelineShape> shape_;

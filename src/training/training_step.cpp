@@ -1,18 +1,44 @@
 #include "training/training_step.hpp"
 
+#include <ATen/ops/from_blob.h>
 #include <ATen/ops/full.h>
+
+#include <algorithm>
+#include <numeric>
 
 #include "parallel/recomputation.hpp"
 #include "torch_internals/autocast.hpp"
+#include "torch_internals/loss_graph.hpp"
 #include "torch_internals/tensors.hpp"
 #include "training/debug_checks.hpp"
 
 namespace accel::detail {
+namespace {
+
+double mean_weight(Communicator& ranks, LossWeight total) {
+  if (ranks.size() == 1) return total.value;
+  ranks.require_same(
+      "backward(), with a weight, a cross_entropy or at the end of an accumulation window",
+      "Give all ranks the same kind of loss, or pass backward() a weight on all.");
+  // The sign tells counts of micro-batches from counts of items.
+  double own = total.kind == LossWeight::Kind::Equal ? -total.value : total.value;
+  std::vector<double> all(ranks.size());
+  ranks.all_gather(at::from_blob(all.data(), {ranks.size()}, at::kDouble),
+                   at::from_blob(&own, {1}, at::kDouble));
+  if (const auto [least, most] = std::ranges::minmax(all); least < 0 && most > 0) {
+    fail(
+        "backward() was given a weight or a cross_entropy on some ranks, and another kind of loss "
+        "on others, so it cannot tell how much each counts. Pass it a weight on all ranks.");
+  }
+  return std::abs(std::accumulate(all.begin(), all.end(), 0.0)) / ranks.size();
+}
+
+}  // namespace
 
 TrainingStep::TrainingStep(const Job& job, const Settings& settings)
     : settings_(settings),
       engine_(job, settings),
-      window_(settings.gradient_accumulation_steps),
+      accumulation_(engine_, settings.gradient_accumulation_steps),
       scaling_(settings.scaler),
       batch_group_(std::make_shared<BatchGroup>(BatchGroup{.ranks = job.data_ranks})) {
   engine_.reducer().set_hook(make_comm_hook(settings, compression_));
@@ -31,15 +57,16 @@ void TrainingStep::set_local_steps(int64_t steps) {
 
 void TrainingStep::set_join(Join* join) {
   join_ = join;
-  engine_.set_buffer_source(0);
+  engine_.set_buffer_sources({});
 }
 
-bool TrainingStep::announce(TrainingCall call) {
-  if (join_ == nullptr) return call.flag;
+TrainingCall TrainingStep::announce(TrainingCall call) {
+  if (join_ == nullptr) return call;
   call.in_micro_batch = in_micro_batch_;
-  const bool flag = join_->announce(call).flag;
-  engine_.set_buffer_source(join_->leader());
-  return flag;
+  call = join_->announce(call);
+  engine_.set_buffer_sources(
+      {.leader = join_->leader(), .has_data = !join_->is_following(), .are_uneven = true});
+  return call;
 }
 
 std::vector<int64_t> TrainingStep::places_where(c10::function_ref<bool(const Parameter&)> holds) {
@@ -60,8 +87,8 @@ void TrainingStep::start_afresh() {
   const auto hidden = engine_.hide_placeholders();
   engine_.drop_gradients();
   scaling_.reset();
-  window_ = Window(settings_.gradient_accumulation_steps);
-  owes_reduction_ = false;
+  accumulation_.start_afresh();
+  owes_reduction_ = awaits_update_ = false;
 }
 
 void TrainingStep::resume_after(int64_t closed_windows) {
@@ -70,18 +97,20 @@ void TrainingStep::resume_after(int64_t closed_windows) {
   histories_.clear();
 }
 
+bool TrainingStep::awaits_update() {
+  if (!awaits_update_) return false;
+  const auto hidden = engine_.hide_placeholders();
+  return accumulation_.has_gradients();
+}
+
 void TrainingStep::require_between_updates(std::string_view call) {
-  if (!window_.is_at_boundary()) {
+  if (!window().is_at_boundary()) {
     fail(
         "{} was called inside an accumulation window, whose gradients would be lost. Call it after "
         "optimizer.step(), when sync_gradients() is true.",
         call);
   }
-  const auto hidden = engine_.hide_placeholders();
-  const auto has_gradient = [](const Parameter* parameter) {
-    return parameter->weight.grad().defined() || parameter->original.grad().defined();
-  };
-  if (awaits_update_ && std::ranges::any_of(engine_.parameters(), has_gradient)) {
+  if (awaits_update()) {
     fail(
         "{} was called between backward() and optimizer.step(), so the gradients would be lost. "
         "Call it after the step, or after zero_grad().",
@@ -89,39 +118,50 @@ void TrainingStep::require_between_updates(std::string_view call) {
   }
 }
 
-void TrainingStep::enter_micro_batch(bool ends_epoch) {
+void TrainingStep::enter_micro_batch(const BatchInHand& batch) {
   if (in_micro_batch_) fail("accumulate() is already open. Open one scope per micro-batch.");
-  ends_epoch = announce({.kind = TrainingCall::Kind::Accumulate, .flag = ends_epoch});
+  const bool ends_epoch =
+      announce({.kind = TrainingCall::Kind::Accumulate, .flag = batch.is_last}).flag;
+  const auto hidden = engine_.hide_placeholders();
+  accumulation_.begin_micro_batch(Accumulation::Start::Scope, batch,
+                                  ends_epoch && settings_.sync_with_dataloader);
   in_micro_batch_ = true;
-  ever_accumulated_ = true;
-  reductions_before_micro_batch_ = reductions_;
-  window_.begin_micro_batch(ends_epoch && settings_.sync_with_dataloader);
 }
 
-void TrainingStep::backward(const at::Tensor& loss, std::optional<double> weight,
-                            bool retain_graph) {
+void TrainingStep::backward(const at::Tensor& loss, std::optional<double> weight, bool retain_graph,
+                            const BatchInHand& batch) {
   if (!loss.defined() || loss.numel() != 1) {
     fail("backward() needs a loss with one element, but was given {}. Take its mean.",
          describe(loss));
   }
-  weight = admit_backward(weight);
+  engine_.require_none_summoned("backward()");
   const auto hidden = engine_.hide_placeholders();
   warn_if_no_region_is_marked();
   const auto plain = suspend_autocast(engine_.device().type());
-  const double factor = open_backward(weight);
-  const auto run = [&] { run_backward(loss, factor, retain_graph); };
-  if (window_.closes() && no_sync_depth_ == 0) return reduce(run);
-  run_part(run);
+  const double factor = open_backward(loss, weight, batch);
+  const auto run = [&] { guard([&] { run_backward(loss, factor, retain_graph); }); };
+  window().closes() && no_sync_depth_ == 0 ? reduce(run) : run_part(run);
+  accumulation_.after_backward();
 }
 
-void TrainingStep::backward_in_parts(std::optional<double> weight,
+void TrainingStep::backward_in_parts(std::optional<double> weight, const BatchInHand& batch,
                                      const std::function<void(double)>& work) {
-  weight = admit_backward(weight);
+  engine_.require_none_summoned("backward()");
   const auto hidden = engine_.hide_placeholders();
-  const double factor = open_backward(weight);
-  engine_.add_stage_gradients([&] { work(factor); });
+  const double factor = open_backward({}, weight, batch);
+  guard([&] { engine_.add_stage_gradients([&] { work(factor); }); });
   warn_if_no_region_is_marked();
-  if (window_.closes() && no_sync_depth_ == 0) reduce([] {});
+  if (window().closes() && no_sync_depth_ == 0) reduce([] {});
+  accumulation_.after_backward();
+}
+
+void TrainingStep::guard(const std::function<void()>& backward) {
+  try {
+    backward();
+  } catch (...) {
+    accumulation_.drop_window();
+    throw;
+  }
 }
 
 void TrainingStep::run_part(const std::function<void()>& backward) {
@@ -130,20 +170,40 @@ void TrainingStep::run_part(const std::function<void()>& backward) {
   engine_.accumulate_gradients(backward, /*may_send=*/no_sync_depth_ == 0);
 }
 
-std::optional<double> TrainingStep::admit_backward(std::optional<double> weight) {
-  if (weight && no_sync_depth_ > 0 && (!in_micro_batch_ || window_.closes())) {
+std::vector<TrainingStep::WeightedLoss> TrainingStep::run_closure(
+    const std::function<void()>& closure) {
+  const bool accumulates = in_micro_batch_
+                               ? window().accumulates()
+                               : settings_.gradient_accumulation_steps > 1 &&
+                                     (!accumulation_.has_used_scopes() || window().is_open());
+  if (accumulates) {
+    fail(
+        "optimizer.step(closure) cannot accumulate gradients, since the closure sees one "
+        "micro-batch. Set gradient_accumulation_steps to 1.");
+  }
+  std::vector<WeightedLoss> losses;
+  closure_losses_ = &losses;
+  const auto leave = c10::make_scope_exit([&] { closure_losses_ = nullptr; });
+  closure();
+  return losses;
+}
+
+bool TrainingStep::averages_losses() const {
+  return engine_.gradient_ranks().size() > 1 || settings_.gradient_accumulation_steps > 1;
+}
+
+LossWeight TrainingStep::weight_of(const at::Tensor& loss, std::optional<double> given) const {
+  const bool may_exchange = no_sync_depth_ == 0 || !window().closes();
+  if (given && !may_exchange) {
     fail("backward() cannot weigh a loss across ranks under no_sync(). Use accumulate() instead.");
   }
-  engine_.require_none_summoned("backward()");
-  if (is_joining()) {
-    // Ranks that have finished give the weight 0. Inside a window, each has its own gradients.
-    weight = weight.value_or(1);
-    announce({.kind = TrainingCall::Kind::Backward,
-              .parameters = places_where([&](const Parameter& parameter) {
-                return !window_.is_open() && !parameter.original.grad().defined();
-              })});
-  }
-  return weight;
+  if (given) return {.kind = LossWeight::Kind::Given, .value = *given};
+  const auto targets =
+      loss.defined() && may_exchange && averages_losses() ? count_targets(loss) : std::nullopt;
+  if (!targets) return {};
+  return {.kind = LossWeight::Kind::Counted,
+          .value = targets->count,
+          .is_partial = targets->is_partial};
 }
 
 void TrainingStep::warn_if_no_region_is_marked() {
@@ -154,36 +214,48 @@ void TrainingStep::warn_if_no_region_is_marked() {
   }
 }
 
-double TrainingStep::open_backward(std::optional<double> weight) {
-  if (!in_micro_batch_) begin_lone_micro_batch();
+double TrainingStep::open_backward(const at::Tensor& loss, std::optional<double> weight,
+                                   const BatchInHand& batch) {
+  engine_.settle_plain_gradients();
+  begin_micro_batch_if_due(loss, batch);
+  const LossWeight counted = weight_of(loss, weight);
   // A rank that is still in forward joins exchanges, but has not got its window ready for the
   // gradients that they would bring.
-  const bool sends = no_sync_depth_ == 0 && (window_.closes() || engine_.mixes_early());
+  const bool sends = no_sync_depth_ == 0 && (window().closes() || engine_.mixes_early());
   if (sends && engine_.sharding() != nullptr) engine_.ranks().require_same("backward()");
   restart_segments();
   awaits_update_ = true;
+  last_batch_ = batch;
 
-  const bool was_open = window_.is_open();
-  const bool was_closed = window_.is_closed();
-  const auto factors = window_.add_loss(weight, exchanges());
+  const bool was_closed = window().is_closed();
   scaling_.scale(engine_);
-  apply(factors, was_open, was_closed);
-  last_loss_factor_ = factors.loss;
-  return factors.loss * scaling_.factor();
+  const double factor = accumulation_.before_backward(counted, exchanges(), scaling_.factor());
+  if (!was_closed) count_window();
+  if (closure_losses_ != nullptr && loss.defined())
+    closure_losses_->push_back({loss.detach(), factor});
+  return factor * scaling_.factor();
 }
 
-void TrainingStep::begin_lone_micro_batch() {
-  if (settings_.gradient_accumulation_steps > 1 && !ever_accumulated_) {
-    about_scope_(fmt::format(
-        "gradient_accumulation_steps is {}, but backward() was called outside accumulate(), so "
-        "every batch makes an update. Open `const auto scope = accelerator.accumulate();` at the "
-        "top of the loop.",
-        settings_.gradient_accumulation_steps));
-  } else if (window_.is_open()) {
-    about_early_close_("backward() was called outside accumulate(), which closes the open window");
+void TrainingStep::begin_micro_batch_if_due(const at::Tensor& loss, const BatchInHand& batch) {
+  using Start = Accumulation::Start;
+  Start start = Start::None;
+  if (!in_micro_batch_ && (join_ == nullptr || !join_->is_following()))
+    start = closure_losses_ != nullptr ? Start::Closing : accumulation_.find_start(loss, batch);
+  bool ends_epoch = batch.is_last;
+  if (is_joining()) {
+    // Inside a window, each rank has its own gradients.
+    const TrainingCall agreed =
+        announce({.kind = TrainingCall::Kind::Backward,
+                  .flag = ends_epoch,
+                  .numbers = {static_cast<double>(start)},
+                  .parameters = places_where([&](const Parameter& parameter) {
+                    return !window().is_open() && !parameter.weight.grad().defined() &&
+                           !parameter.original.grad().defined();
+                  })});
+    start = static_cast<Start>(agreed.numbers.at(0));
+    ends_epoch = agreed.flag;
   }
-  reductions_before_micro_batch_ = reductions_;
-  window_.begin_micro_batch(/*force_close=*/true);
+  accumulation_.begin_micro_batch(start, batch, ends_epoch && settings_.sync_with_dataloader);
 }
 
 void TrainingStep::run_backward(const at::Tensor& loss, double factor, bool retain_graph) {
@@ -199,33 +271,19 @@ void TrainingStep::run_backward(const at::Tensor& loss, double factor, bool reta
 }
 
 Window::Ranks TrainingStep::exchanges() {
-  const auto by = [this](ReduceOp op, const char* call) {
-    return [this, op, call](double weight) {
-      engine_.gradient_ranks().require_same(call);
-      return engine_.gradient_ranks().all_reduce_number(weight, op);
-    };
+  Communicator& among = engine_.gradient_ranks();
+  Window::Ranks ranks{.mean = [&among](LossWeight total) { return mean_weight(among, total); },
+                      .are_uneven = is_joining()};
+  if (!batch_group_->has_mixed && !engine_.mixes_early()) return ranks;
+  ranks.max = [&among](double weight) {
+    among.require_same("backward(), with a weight or a cross_entropy");
+    return among.all_reduce_number(weight, ReduceOp::Max);
   };
-  Window::Ranks ranks{
-      .mean =
-          by(ReduceOp::Mean, "backward(), with a weight or at the end of an accumulation window")};
-  if (batch_group_->has_mixed || engine_.mixes_early())
-    ranks.max = by(ReduceOp::Max, "backward(), with a weight");
   return ranks;
 }
 
-void TrainingStep::apply(const Window::Factors& factors, bool was_open, bool was_closed) {
-  if (was_open) {
-    if (const auto name = engine_.find_cleared_gradient()) {
-      about_clearing_(fmt::format(
-          "the gradient of {} was cleared inside an accumulation window, so earlier micro-batches "
-          "are lost. Call zero_grad() on the prepared optimizer, which waits for the window.",
-          *name));
-    }
-  }
-  if (factors.accumulated != 1) engine_.scale_gradients(factors.accumulated);
-  if (window_.is_open() && !was_open) engine_.set_gradients_aside();
-  if (was_open && !window_.is_open()) engine_.restore_gradients();
-  if (!window_.is_closed() || was_closed) return;
+void TrainingStep::count_window() {
+  if (!window().is_closed()) return;
   ++closed_windows_;
   ++own_windows_;
 }
@@ -239,7 +297,7 @@ void TrainingStep::reduce(const std::function<void()>& backward) {
   // The scaler expects overflows, and skips their updates.
   if (settings_.debug && !settings_.scaler.enabled) require_finite_gradients(engine_);
   scaling_.unscale(engine_);
-  if (settings_.broadcast_buffers && !engine_.is_local()) engine_.broadcast_buffers();
+  if (!engine_.is_local()) engine_.average_buffers();
   owes_reduction_ = false;
   ++reductions_;
 }
@@ -247,17 +305,19 @@ void TrainingStep::reduce(const std::function<void()>& backward) {
 void TrainingStep::finish_gradients() {
   engine_.require_none_summoned("a step or clipping");
   const auto hidden = engine_.hide_placeholders();
+  engine_.settle_plain_gradients();
   if (is_joining() && !owes_reduction_ && engine_.has_local_gradients()) {
     fail("inside join_uneven_inputs(), gradients must come from accelerator.backward(loss)");
   }
-  if (!window_.is_closed()) {
-    const bool was_open = window_.is_open();
-    if (!was_open && settings_.gradient_accumulation_steps > 1 && engine_.has_local_gradients()) {
-      fail(
-          "these gradients did not come from accelerator.backward(), so they cannot be averaged "
-          "over the accumulation window. Replace loss.backward() by accelerator.backward(loss).");
-    }
-    apply(window_.close(exchanges()), was_open, false);
+  if (!window().is_open() && !window().is_closed() && settings_.gradient_accumulation_steps > 1 &&
+      engine_.has_local_gradients()) {
+    fail(
+        "these gradients did not come from accelerator.backward(), so they cannot be averaged "
+        "over the accumulation window. Replace loss.backward() by accelerator.backward(loss).");
+  }
+  if (!window().is_closed()) {
+    accumulation_.close(exchanges(), scaling_.factor());
+    count_window();
     owes_reduction_ = true;
   }
   if (owes_reduction_ || engine_.has_local_gradients()) reduce([] {});
@@ -273,23 +333,15 @@ void TrainingStep::finish_gradients(int64_t& last_seen) {
   last_seen = reductions_;
 }
 
-void TrainingStep::clear_gradients(std::span<const at::Tensor> weights, bool set_to_none,
-                                   int64_t last_seen) {
-  if (window_.is_open()) return engine_.drop_set_aside(weights);
-  // In a GAN's closing micro-batch the discriminator's backward has closed the window, while the
-  // generator's is yet to come and must find what earlier micro-batches accumulated.
-  const bool has_stepped = last_seen > reductions_before_micro_batch_;
-  if (in_micro_batch_ && window_.closes() && window_.expects_backward() && !has_stepped) return;
-  awaits_update_ = awaits_update_ && set_to_none;
-  for (const at::Tensor& weight : weights) {
-    at::Tensor& gradient = weight.mutable_grad();
-    if (set_to_none) {
-      gradient.reset();
-    } else if (gradient.defined()) {
-      if (gradient.requires_grad()) gradient = gradient.detach();
-      gradient.zero_();
-    }
-  }
+void TrainingStep::check_before_update() {
+  replica_check_.before_update(engine_, is_joining() ? BatchInHand() : last_batch_,
+                               settings_.debug);
+}
+
+void TrainingStep::check_before_save() {
+  if (engine_.is_local()) return;
+  require_identical_replicas(engine_, settings_.debug);
+  engine_.average_buffers();
 }
 
 }  // namespace accel::detail

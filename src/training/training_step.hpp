@@ -15,9 +15,10 @@
 #include "parallel/compression.hpp"
 #include "parallel/data_parallel.hpp"
 #include "parallel/sync_batch_norm.hpp"
+#include "training/accumulation.hpp"
 #include "training/join.hpp"
 #include "training/loss_scaling.hpp"
-#include "training/window.hpp"
+#include "training/replica_check.hpp"
 
 namespace accel::detail {
 
@@ -38,7 +39,8 @@ class TrainingStep {
 
   [[nodiscard]] DataParallel& engine() { return engine_; }
   [[nodiscard]] const Settings& settings() const { return settings_; }
-  [[nodiscard]] const Window& window() const { return window_; }
+  [[nodiscard]] const Window& window() const { return accumulation_.window(); }
+  [[nodiscard]] Accumulation& accumulation() { return accumulation_; }
 
   [[nodiscard]] LossScaling& scaling() { return scaling_; }
   [[nodiscard]] PowerSgdStates& compression() { return *compression_; }
@@ -58,8 +60,8 @@ class TrainingStep {
   /// Null outside `join_uneven_inputs`.
   void set_join(Join* join);
   [[nodiscard]] bool is_joining() const { return join_ != nullptr; }
-  /// Collective while joining, and otherwise does nothing. Returns the call's flag as agreed.
-  bool announce(TrainingCall call);
+  /// Collective while joining, and otherwise does nothing. Returns the call as agreed.
+  TrainingCall announce(TrainingCall call);
   /// Among the engine's parameters.
   std::vector<int64_t> places_where(c10::function_ref<bool(const Parameter&)> holds);
   /// For an optimizer or scheduler. It is the same on all ranks, and never 0.
@@ -71,23 +73,24 @@ class TrainingStep {
   void start_afresh();
   /// The same, after a load.
   void resume_after(int64_t closed_windows);
-  [[nodiscard]] bool is_between_updates() const {
-    return window_.is_at_boundary() && !awaits_update_;
-  }
+  /// Whether this rank has gradients that no update has used yet.
+  [[nodiscard]] bool awaits_update();
   /// Throws if there are gradients that an update has yet to use.
   void require_between_updates(std::string_view call);
 
-  void enter_micro_batch(bool ends_epoch);
+  void enter_micro_batch(const BatchInHand& batch);
   void leave_micro_batch() { in_micro_batch_ = false; }
   [[nodiscard]] bool in_micro_batch() const { return in_micro_batch_; }
   void enter_no_sync();
   void leave_no_sync() { --no_sync_depth_; }
 
-  void backward(const at::Tensor& loss, std::optional<double> weight, bool retain_graph);
+  void backward(const at::Tensor& loss, std::optional<double> weight, bool retain_graph,
+                const BatchInHand& batch);
 
   /// As `backward`, for a loss whose backward comes in parts. `work` gets the loss's factor, and
   /// runs each part through `run_part`.
-  void backward_in_parts(std::optional<double> weight, const std::function<void(double)>& work);
+  void backward_in_parts(std::optional<double> weight, const BatchInHand& batch,
+                         const std::function<void(double)>& work);
   void run_part(const std::function<void()>& backward);
   void run_backward(const at::Tensor& loss, double factor, bool retain_graph);
 
@@ -98,30 +101,44 @@ class TrainingStep {
   /// If nothing was reduced since then, the program has written the gradients itself.
   void finish_gradients(int64_t& last_seen);
 
-  /// Clears the weights' gradients, except for what the window under way has accumulated.
-  void clear_gradients(std::span<const at::Tensor> weights, bool set_to_none, int64_t last_seen);
+  /// Collective. Throws if the ranks have stopped training one model.
+  void check_before_update();
+  void check_after_update() { replica_check_.after_update(engine_, settings_.debug); }
+  /// Collective. The same before a save, for which it also brings the buffers together.
+  void check_before_save();
+
+  /// A loss that `backward` was given, and what it was multiplied by before the ranks' average.
+  struct WeightedLoss {
+    at::Tensor loss;
+    double factor = 1;
+  };
+  /// Runs an optimizer's closure, each of whose `backward` calls is averaged at once.
+  std::vector<WeightedLoss> run_closure(const std::function<void()>& closure);
+  /// Whether a loss is averaged with others, so that its weight matters.
+  [[nodiscard]] bool averages_losses() const;
 
   /// Counts windows that have closed.
   [[nodiscard]] int64_t closed_windows() const { return closed_windows_; }
   /// The same, without those that a checkpoint brought.
   [[nodiscard]] int64_t own_windows() const { return own_windows_; }
-  /// What the last loss was multiplied by before the ranks' gradients were averaged.
-  [[nodiscard]] double last_loss_factor() const { return last_loss_factor_; }
 
  private:
   [[nodiscard]] Window::Ranks exchanges();
-  void begin_lone_micro_batch();
-  /// Returns the weight to go on with.
-  std::optional<double> admit_backward(std::optional<double> weight);
-  /// Returns what the loss is multiplied by.
-  double open_backward(std::optional<double> weight);
+  [[nodiscard]] LossWeight weight_of(const at::Tensor& loss, std::optional<double> given) const;
+  /// Gets the window ready, and returns what the loss is multiplied by.
+  double open_backward(const at::Tensor& loss, std::optional<double> weight,
+                       const BatchInHand& batch);
+  void begin_micro_batch_if_due(const at::Tensor& loss, const BatchInHand& batch);
+  /// If `backward` throws, drops the window.
+  void guard(const std::function<void()>& backward);
   void warn_if_no_region_is_marked();
-  void apply(const Window::Factors& factors, bool was_open, bool was_closed);
+  void count_window();
   void reduce(const std::function<void()>& backward);
 
   Settings settings_;
   DataParallel engine_;
-  Window window_;
+  Accumulation accumulation_;
+  ReplicaCheck replica_check_;
   LossScaling scaling_;
   std::shared_ptr<PowerSgdStates> compression_ = std::make_shared<PowerSgdStates>();
   std::shared_ptr<BatchGroup> batch_group_;
@@ -132,18 +149,14 @@ class TrainingStep {
   int64_t local_steps_ = 0;
   std::atomic<bool> has_marked_region_ = false;
   bool in_micro_batch_ = false;
-  bool ever_accumulated_ = false;
+  BatchInHand last_batch_;
+  std::vector<WeightedLoss>* closure_losses_ = nullptr;
   int no_sync_depth_ = 0;
   bool owes_reduction_ = false;
   bool awaits_update_ = false;
   int64_t reductions_ = 0;
-  int64_t reductions_before_micro_batch_ = 0;
   int64_t closed_windows_ = 0;
   int64_t own_windows_ = 0;
-  double last_loss_factor_ = 1;
-  OneTimeWarning about_scope_;
-  OneTimeWarning about_early_close_;
-  OneTimeWarning about_clearing_;
   OneTimeWarning about_regions_;
 };
 

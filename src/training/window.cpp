@@ -1,63 +1,91 @@
 #include "training/window.hpp"
 
 #include <cmath>
+#include <utility>
 
 #include "base/report.hpp"
 
 namespace accel::detail {
 
 void Window::begin_micro_batch(bool force_close) {
-  if (closed_) {
-    closed_ = false;
+  if (std::exchange(closed_, false)) {
     micro_batches_ = 0;
-    earlier_calls_ = 0;
-    earlier_weight_ = 0;
-    weighted_.reset();
-  } else if (calls_ > 0) {
-    earlier_calls_ = calls_;
-    earlier_weight_ += weight_;
+    drop_all();
   }
+  if (weight_) earlier_weight_ += weight_->value;
+  if (std::exchange(weight_is_seen_, false)) seen_weight_ = earlier_weight_;
+  weight_.reset();
   ++micro_batches_;
-  calls_ = 0;
-  weight_ = 0;
   closes_ = ++position_ >= length_ || force_close;
   if (closes_) position_ = 0;
 }
 
-Window::Factors Window::add_loss(std::optional<double> weight, const Ranks& ranks) {
-  const double value = weight.value_or(1);
-  if (!std::isfinite(value) || value < 0) {
-    fail("backward() was given the weight {}, but needs a finite count of 0 or more", value);
-  }
-  if (accumulates() && weighted_ && *weighted_ != weight.has_value()) {
+void Window::mark_seen() {
+  seen_weight_ = earlier_weight_;
+  weight_is_seen_ = true;
+}
+
+void Window::drop_unseen() {
+  earlier_weight_ = seen_weight_;
+  if (!weight_is_seen_) weight_.reset();
+  if (!weight_ && earlier_weight_ == 0) kind_.reset();
+}
+
+void Window::drop_all() {
+  seen_weight_ = 0;
+  weight_is_seen_ = false;
+  drop_unseen();
+}
+
+// The gradients of a window share one scale, so its first loss decides what weights mean.
+LossWeight Window::fit_to_window(LossWeight weight) const {
+  using enum LossWeight::Kind;
+  if (!kind_) return weight;
+  if ((*kind_ == Given) != (weight.kind == Given)) {
     fail(
         "backward() was called both with and without a weight in one accumulation window. Give "
         "every micro-batch a weight, or none.");
   }
-  if (accumulates() && calls_ > 0 && value != weight_) {
+  if (weight_) {
+    const bool must_match = weight.kind == Given || weight.is_partial || weight_->is_partial;
+    if (!must_match || weight.value == weight_->value) return *weight_;
     fail(
-        "backward() was given the weights {} and {} in one micro-batch, whose gradients share one "
-        "scale while they accumulate. Add the losses up and call backward() once.",
-        weight_, value);
+        "backward() was given losses that are means over {} and over {} items in one micro-batch, "
+        "whose gradients share one scale while they accumulate. Add the losses up and call "
+        "backward(loss, weight) once.",
+        weight_->value, weight.value);
   }
-  weighted_ = weight.has_value();
-  weight_ = value;
-  ++calls_;
+  if (weight.kind == *kind_) return weight;
+  return {.kind = *kind_, .value = weight.value == 0 ? 0 : usual_weight_};
+}
+
+Window::Factors Window::add_loss(LossWeight weight, const Ranks& ranks) {
+  if (!std::isfinite(weight.value) || weight.value < 0) {
+    fail("backward() was given the weight {}, but needs a finite count of 0 or more", weight.value);
+  }
+  if (ranks.are_uneven && weight.value == 0) weight.kind = kind_.value_or(weight.kind);
+  if (accumulates()) weight = fit_to_window(weight);
+  kind_ = weight.kind;
+  weight_ = weight;
+  const double value = weight.value;
+  if (value > 0) usual_weight_ = value;
+  const bool ranks_differ = weight.kind != LossWeight::Kind::Equal || ranks.are_uneven;
 
   if (closes_) {
-    const double total = earlier_weight_ + value;
-    return close_with(weight || accumulates() ? ranks.mean(total) : total, value);
+    const LossWeight total{.kind = weight.kind, .value = earlier_weight_ + value};
+    return close_with(ranks_differ || accumulates() ? ranks.mean(total) : total.value, value);
   }
   // The scale assumes that all micro-batches weigh as much as this one. It shrinks when a much
   // heavier one comes, so that no loss is multiplied by more than 2 and fp16 cannot overflow.
   const double scale = scale_.value_or(0);
-  const double heaviest = weight && ranks.max ? ranks.max(value) : value;
+  const double heaviest = ranks_differ && ranks.max ? ranks.max(value) : value;
   const bool fits = heaviest == 0 || (scale > 0 && heaviest * scale <= 2);
   return rescale(fits ? scale : 1 / (heaviest * static_cast<double>(length_)), value);
 }
 
 Window::Factors Window::close(const Ranks& ranks) {
-  return close_with(accumulates() ? ranks.mean(earlier_weight_) : 0, 0);
+  const LossWeight total{.kind = kind_.value_or(LossWeight::Kind::Equal), .value = earlier_weight_};
+  return close_with(accumulates() ? ranks.mean(total) : 0, 0);
 }
 
 Window::Factors Window::rescale(double scale, double weight) {

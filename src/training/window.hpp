@@ -7,6 +7,19 @@
 
 namespace accel::detail {
 
+/// How much a loss counts among the micro-batches and ranks of a window.
+struct LossWeight {
+  enum class Kind : std::uint8_t {
+    Equal,    ///< As much as any other.
+    Counted,  ///< By the targets of its `cross_entropy`.
+    Given,    ///< By what the program passed to `backward`.
+  };
+  Kind kind = Kind::Equal;
+  double value = 1;
+  /// Of a counted one: it ignores some targets, or weighs them by class.
+  bool is_partial = false;
+};
+
 /// Counts micro-batches into windows and weighs their losses.
 ///
 /// A window's gradient must come out as sum(weight x gradient) / sum(weight) over its micro-batches
@@ -30,8 +43,6 @@ class Window {
   [[nodiscard]] bool is_closed() const { return closed_; }
   /// Whether the window has more micro-batches than the current one.
   [[nodiscard]] bool accumulates() const { return !closes_ || micro_batches_ > 1; }
-  /// Whether the closing micro-batch has made fewer backward calls so far than the one before it.
-  [[nodiscard]] bool expects_backward() const { return calls_ < earlier_calls_; }
 
   struct Factors {
     double accumulated = 1;  ///< To multiply this window's gradients by, before backward.
@@ -40,20 +51,30 @@ class Window {
 
   /// The exchanges that a window may need.
   struct Ranks {
-    std::function<double(double)> mean;
+    std::function<double(LossWeight)> mean;
     /// Set if ranks mix their gradients before the window closes, and so need one scale.
     std::function<double(double)> max{};
+    /// Some ranks have run out of data, and give the weight 0 whatever the others give.
+    bool are_uneven = false;
   };
 
   /// Accounts for a backward call. Only in a closing micro-batch, and only if the ranks' totals can
-  /// differ, it calls `ranks.mean`; only in the others, and for a weighted loss, `ranks.max`.
-  /// Throws if the weight is invalid or at odds with the window.
-  Factors add_loss(std::optional<double> weight, const Ranks& ranks);
+  /// differ, it calls `ranks.mean`; only in the others, and if the ranks' weights can differ,
+  /// `ranks.max`. Throws if the weight is invalid or at odds with the window.
+  Factors add_loss(LossWeight weight, const Ranks& ranks);
 
   /// Closes a window whose closing micro-batch made no backward call.
   Factors close(const Ranks& ranks);
 
+  /// The losses so far stay in the average, whatever `drop_unseen` does later.
+  void mark_seen();
+  /// Takes the losses since then out of the average. Their micro-batches keep their places.
+  void drop_unseen();
+  /// The same for all of the window's losses.
+  void drop_all();
+
  private:
+  [[nodiscard]] LossWeight fit_to_window(LossWeight weight) const;
   Factors rescale(double scale, double weight);
   Factors close_with(double total, double weight);
 
@@ -62,11 +83,12 @@ class Window {
   bool closes_ = true;
   bool closed_ = false;
   int64_t micro_batches_ = 0;  // Since a window last closed.
-  int64_t calls_ = 0;
-  int64_t earlier_calls_ = 0;
-  std::optional<bool> weighted_;
-  double weight_ = 0;  // Of the current micro-batch.
+  std::optional<LossWeight::Kind> kind_;
+  std::optional<LossWeight> weight_;  // Of the current micro-batch.
+  bool weight_is_seen_ = false;
   double earlier_weight_ = 0;
+  double seen_weight_ = 0;  // Among the earlier.
+  double usual_weight_ = 1;
   std::optional<double> scale_;
 };
 

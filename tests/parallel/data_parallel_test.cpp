@@ -24,35 +24,41 @@ Sequential normalised(uint64_t seed) {
   return net;
 }
 
-TEST_F(DataParallel, GivesAllRanksRankZerosBuffersAtTheStartAndWhenAWindowCloses) {
+TEST_F(DataParallel, StartsFromRankZerosBuffersAndAveragesThemWhenAWindowCloses) {
   restart({.gradient_accumulation_steps = 2});
-  const auto oracle = normalised(0);
-  const auto net = normalised(rank);
-  net->buffers()[0].fill_(rank);
+  const auto net = make_mlp();
+  const auto lowest = at::tensor({std::numeric_limits<float>::lowest(), -INFINITY, 0.1F, 0.F});
+  const auto mixed = net.ptr()->register_buffer("mixed", lowest.clone());
+  const auto codebook = net.ptr()->register_buffer("codebook", at::full({1}, rank + 1.0).expand(3));
+  const auto count = net.ptr()->register_buffer("count", at::tensor(int64_t{rank}));
   const auto model = accelerator->prepare(net);
-  EXPECT_TRUE(match(net->buffers(), oracle->buffers()));
+  EXPECT_TRUE(match({codebook, count}, {at::ones(3), at::tensor(int64_t{0})}));
   for (int64_t micro_batch = 0; micro_batch < 2; ++micro_batch) {
+    codebook[0].add_(rank);
+    mixed[3].fill_(2 * rank);
+    count.add_(rank + 1);
     const auto scope = accelerator->accumulate();
     accelerator->backward(loss_of(net, batch_at({0, micro_batch, rank})));
-    loss_of(oracle, batch_at({0, micro_batch, 0}));
   }
-  EXPECT_TRUE(match(net->buffers(), oracle->buffers()));
+  EXPECT_TRUE(match({codebook, count, mixed[3]},
+                    {at::full(3, ranks), at::tensor(int64_t{2}), at::full({}, ranks - 1)}, 1e-6));
+  EXPECT_TRUE(mixed.slice(0, 0, 3).equal(lowest.slice(0, 0, 3)));
 }
 
 TEST_F(DataParallel, LeavesBuffersAloneOnRequest) {
-  ACCEL_REQUIRE_RANKS(2);
   restart({.broadcast_buffers = false});
-  const auto net = normalised(0);
+  const auto net = make_mlp();
+  const auto own = net.ptr()->register_buffer("own", at::full({rank + 1}, rank + 0.5));
   const auto model = accelerator->prepare(net);
   accelerator->backward(loss_of(net, batch_at({.rank = rank})));
-  EXPECT_FALSE(same_on_all_ranks(net->buffers()[0]));
+  EXPECT_TRUE(close(own, at::full({rank + 1}, rank + 0.5)));
 }
 
 TEST_F(DataParallel, CommunicatesNothingInForward) {
-  const auto model = accelerator->prepare(normalised(rank));
+  const auto model = accelerator->prepare(make_mlp(rank));
   if (rank == 0) {
     const auto inputs = batch_at({}).data;
-    EXPECT_TRUE(close(model(inputs), normalised(0)->forward(inputs)));
+    EXPECT_TRUE(close(model(inputs), make_mlp()->forward(inputs)));
   }
   accelerator->wait_for_everyone();
 }

@@ -151,12 +151,6 @@ TEST_F(Accumulation, DoesNotLetAPlainBackwardMakeRanksDrift) {
   EXPECT_TRUE(follows_oracle());
 }
 
-TEST_F(Accumulation, ThatIsConfiguredButNeverOpenedIsPointedOutOnce) {
-  const std::string first = errors_of([&] { accelerator->backward(own_loss(0)); });
-  EXPECT_EQ(static_cast<bool>(contains(first, {"steps is 4", "outside accumulate()"})), rank == 0);
-  EXPECT_EQ(errors_of([&] { accelerator->backward(own_loss(1)); }), "");
-}
-
 TEST_F(Accumulation, RefusesWhatItCannotAverage) {
   const auto scope = accelerator->accumulate();
   EXPECT_TRUE(refuses([&] { (void)accelerator->accumulate(); }, {"already open"}));

@@ -1,5 +1,7 @@
 // Errors that all ranks throw together, and the request to stop. Failures that end a job are in
 // failures/.
+#include <unistd.h>
+
 #include <csignal>
 
 #include "support/training.hpp"
@@ -69,6 +71,26 @@ TEST_P(Checks, UnderDebugNameAReplicaThatDrifts) {
   accelerator->backward(loss_of(net, batch_at({})));
   if (rank == 1) net->parameters()[3].data()[0] += 1e-9;
   EXPECT_TRUE(refuses([&] { optimizer.step(); }, {"2.bias differs between rank 0 and rank 1"}));
+}
+
+TEST_P(Checks, ASignalStopsAJobThatHasGivenUpItsGradients) {
+  std::signal(SIGUSR1, SIG_IGN);
+  const auto [model, optimizer] = accelerator->prepare(net, *sgd);
+  const auto folder = accelerator->broadcast_object(
+      (std::filesystem::temp_directory_path() / fmt::format("accel-checks-{}", getpid())).string());
+  accelerator->save_state(folder);
+  EXPECT_FALSE(accelerator->should_stop());
+  std::raise(SIGUSR1);
+  const std::vector<std::function<void()>> ways{
+      [&] { accelerator->load_state(folder); }, [&] { net.ptr()->zero_grad(); },
+      [&] { net.ptr()->zero_grad(false); }, [&, own = optimizer] { own.zero_grad(false); }};
+  for (const auto& give_up : ways) {
+    accelerator->backward(loss_of(net, batch_at({})));
+    EXPECT_FALSE(accelerator->should_stop());
+    give_up();
+    EXPECT_TRUE(accelerator->should_stop());
+  }
+  if (rank == 0) std::filesystem::remove_all(folder);
 }
 
 auto* handler_of(int signal) {

@@ -168,6 +168,27 @@ TEST_F(Optimizers, WithAClosureSearchTheSameLineOnAllRanks) {
   EXPECT_TRUE(refuses([&] { optimizer.step(); }, {"step(closure)"}));
 }
 
+TEST_F(Optimizers, WithAClosureWeighEachOfItsLosses) {
+  const auto weight = at::ones({1}, at::kDouble).requires_grad_();
+  LBFGS lbfgs({weight}, LBFGSOptions().max_iter(1));
+  const auto optimizer = accelerator->prepare(lbfgs);
+  const auto closure_returning = [&](double multiple) {
+    return [&, multiple] {
+      optimizer.zero_grad();
+      const auto everywhere = weight.sum() * (rank + 1);
+      const auto on_first = weight.sum() * (rank == 0 ? 2 : NAN);
+      accelerator->backward(everywhere, rank + 1);
+      accelerator->backward(on_first, rank == 0 ? 4 : 0);
+      return multiple == 1 ? everywhere + on_first : everywhere * multiple + 100;
+    };
+  };
+  const double expected = ((2.0 * ranks + 1) / 3) + 2;
+  EXPECT_NEAR(optimizer.step(closure_returning(1)).item<double>(), expected, 1e-12);
+  EXPECT_NEAR(weight.grad().item<double>(), expected, 1e-12);
+  if (ranks == 1) return;
+  EXPECT_TRUE(refuses([&] { optimizer.step(closure_returning(3)); }, {"Return their sum"}));
+}
+
 TEST_F(Optimizers, SaveTheirWholeStateOnAnyRankAndLoadItAgain) {
   const auto expected = make_adamw(oracle->parameters());
   const auto adamw = make_adamw(net->parameters());

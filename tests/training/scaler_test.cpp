@@ -158,11 +158,14 @@ TEST_F(Scaler, HasPaddlesKnobs) {
   EXPECT_TRUE(close(first, at::full({5}, -4)));
 }
 
-TEST_F(Scaler, SaysSoWhenBackingOffNoLongerHelps) {
+TEST_F(Scaler, StopsTheJobWhenBackingOffNoLongerHelps) {
   use({.init_scale = 16, .min_scale = 6});
-  const auto warnings =
-      errors_of([&] { EXPECT_EQ(scales_for("xxxx"), (std::vector<double>{8, 6, 6, 6})); });
-  EXPECT_EQ(contains(warnings, {"not finite even at a loss scale of 6"}), rank == 0);
+  EXPECT_EQ(scales_for("xx"), (std::vector<double>{8, 6}));
+  EXPECT_TRUE(refuses([&] { scales_for("x"); }, {"not finite even at a loss scale of 6"}));
+  use({});
+  EXPECT_TRUE(refuses([&] { scales_for(std::string(41, 'x')); }, {"can fall no further"}));
+  use({.dynamic = false});
+  EXPECT_TRUE(refuses([&] { scales_for(std::string(100, 'x')); }, {"can fall no further"}));
 }
 
 TEST_F(Scaler, ReadsOneFlagPerStepHoweverManyWeightsThereAre) {

@@ -11,6 +11,9 @@ namespace accel::detail {
 
 struct ForwardMode;
 
+/// Takes in what the program has added to its models and optimizers. Collective if there is any.
+void follow_changes_before_training();
+
 class ForwardScope {
  public:
   explicit ForwardScope(const ForwardMode& mode);

@@ -33,13 +33,15 @@ struct ModelTensors {
   const void* identity = nullptr;
   NamedTensors parameters;
   /// A function, because TorchScript code can assign new tensors to its buffers.
-  std::function<NamedTensors()> buffers;
+  std::function<NamedTensors()> buffers = [] { return NamedTensors(); };
   /// Each comes before those inside it.
   std::vector<ModuleName> modules;
   /// What `Module::to` does besides moving tensors.
   std::function<void()> after_move = [] {};
   /// Null for TorchScript.
   const torch::nn::Module* module = nullptr;
+  /// The model as it now is, if it has gained or lost tensors. It keeps the module alive.
+  std::function<std::unique_ptr<ModelTensors>()> rescan = [] { return nullptr; };
 };
 
 ModelTensors tensors_of(const torch::nn::Module& module);

@@ -4,6 +4,7 @@
 #include <torch/csrc/autograd/custom_function.h>
 
 #include "base/report.hpp"
+#include "comm/comparison.hpp"
 #include "torch_internals/interception.hpp"
 #include "torch_internals/tensors.hpp"
 
@@ -100,8 +101,28 @@ struct Exchange : torch::autograd::Function<Exchange> {
 
 }  // namespace
 
+void require_same_input(const TensorGroup& group, std::string_view layer, const at::Tensor& input) {
+  constexpr int64_t first_inputs = 16;
+  constexpr int64_t interval = 101;  // A prime, so that each layer has its turn.
+  constexpr int roundings = 1024;
+  const auto ranks = group.ranks.lock();
+  const int64_t number = group.inputs++;
+  if (!ranks || (number >= first_inputs && number % interval != 0)) return;
+  const WithoutInterceptors unseen;
+  constexpr std::string_view remedy = "Ranks that divide a layer must give it the same batch.";
+  ranks->require_same(fmt::format("{}'s input, {}", layer, describe(input)), remedy);
+  if (const auto rank = find_rank_apart(*ranks, input, roundings)) {
+    fail(
+        "{} was given different values on rank {} and rank {}. {} Use a prepared DataLoader, or "
+        "choose data and seeds by state().mesh.data_rank().",
+        layer, ranks->membership().job_ranks[0], *rank, remedy);
+  }
+}
+
 at::Tensor exchange(const std::shared_ptr<const TensorGroup>& group, std::string_view layer,
                     const at::Tensor& input, Move forward, Move backward) {
+  if (forward.kind == Move::Kind::Keep || forward.kind == Move::Kind::TakeShare)
+    require_same_input(*group, layer, input);
   auto passage = c10::make_intrusive<Passage>();
   passage->group = group;
   passage->layer = layer;

@@ -14,6 +14,8 @@ struct TensorGroup {
   int size = 1;
   /// Set under sequence parallelism.
   std::optional<int64_t> sequence_dim{};
+  /// Calls of `require_same_input` so far.
+  mutable int64_t inputs = 0;
 };
 
 /// One direction of an exchange.
@@ -29,6 +31,10 @@ struct Move {
   int64_t dim = 0;
   double factor = 1;
 };
+
+/// Collective. Throws if the ranks give a layer different values. To stay cheap, it compares a
+/// model's first inputs and then only a few.
+void require_same_input(const TensorGroup& group, std::string_view layer, const at::Tensor& input);
 
 /// Collective, and so is its backward. `layer` names it in messages, and must be a literal.
 at::Tensor exchange(const std::shared_ptr<const TensorGroup>& group, std::string_view layer,

@@ -111,6 +111,7 @@ at::Tensor RowParallelLinearImpl::forward(const at::Tensor& input) {
 at::Tensor VocabParallelEmbeddingImpl::forward(const at::Tensor& tokens) {
   const int64_t share = weight.size(0);
   if (!group() || share == options.num_embeddings()) return EmbeddingImpl::forward(tokens);
+  require_same_input(*group(), "VocabParallelEmbedding", tokens);
   require_below(tokens, options.num_embeddings(), "a token is outside the VocabParallelEmbedding");
   const auto [local, is_foreign] = own_indices(tokens, share, group()->rank);
   const int64_t padding = options.padding_idx().value_or(-1) - (share * group()->rank);
@@ -167,6 +168,7 @@ at::Tensor detail::divided_cross_entropy(
         "but was given the logits {} and the targets {}",
         call, vocab_size, describe(logits), describe(target));
   }
+  if (!is_whole) require_same_input(*group, call, target);
   const bool reduces = !std::holds_alternative<torch::enumtype::kNone>(options.reduction());
   const auto wide = logits.to(c10::promoteTypes(logits.scalar_type(), at::kFloat));
   if (is_whole || gathers) {
@@ -188,8 +190,10 @@ at::Tensor detail::divided_cross_entropy(
   const auto all = stack_ranks(group, call, at::stack({wide.logsumexp(-1), chosen})).unbind(1);
   auto losses = (all[0].logsumexp(0) - all[1].sum(0)).masked_fill(is_ignored, 0);
   if (!reduces) return losses;
-  const bool sums = std::holds_alternative<torch::enumtype::kSum>(options.reduction());
-  return sums ? losses.sum() : losses.sum() / is_ignored.logical_not().sum();
+  if (std::holds_alternative<torch::enumtype::kSum>(options.reduction())) return losses.sum();
+  // This is the mean, taken by the operator from which backward() learns the count of targets.
+  return at::nll_loss(-losses.reshape({-1, 1}), -is_ignored.flatten().to(at::kLong), {},
+                      at::Reduction::Mean, /*ignore_index=*/-1);
 }
 
 }  // namespace accel

@@ -65,8 +65,11 @@ void average_gradients(Communicator& ranks, std::string_view what,
 
 }  // namespace
 
-ModelParallel::ModelParallel(const Job& job, const ModelParallelSettings& settings)
-    : job_(job), settings_(settings), all_stages_(settings.pipeline_size) {
+ModelParallel::ModelParallel(const Job& job, const Settings& settings)
+    : job_(job),
+      settings_(settings.model_parallel),
+      shares_buffers_(settings.broadcast_buffers),
+      all_stages_(settings_.pipeline_size) {
   std::iota(all_stages_.begin(), all_stages_.end(), 0);  // NOLINT(*-use-ranges): C++23.
   if (all_stages_.size() > 1) ties_[all_stages_] = job.pipeline_ranks;
 }
@@ -116,7 +119,7 @@ std::shared_ptr<Division> ModelParallel::divide(const ModelTensors& model) {
   }
   job_.world->require_same(signature, "Build the same model on all ranks.");
 
-  adopt(buffers);
+  adopt(buffers, shares_buffers_ ? *job_.world : ranks());
   for (const auto& [name, weight] : weights)
     place(name, weight, *division->placements.at(identity(weight)));
   return_free_memory();
@@ -132,15 +135,15 @@ std::shared_ptr<Division> ModelParallel::divide(const ModelTensors& model) {
   return division;
 }
 
-void ModelParallel::adopt(const std::vector<at::Tensor>& tensors) const {
+void ModelParallel::adopt(const std::vector<at::Tensor>& tensors, Communicator& among) const {
   DeviceMove to_device(job_.state.device);
   for (const at::Tensor& tensor : tensors) to_device(tensor);
-  copy_from_rank(*job_.world, 0, tensors);
+  copy_from_rank(among, 0, tensors);
 }
 
 void ModelParallel::place(const std::string& name, const at::Tensor& weight,
                           const Placement& placement) {
-  adopt({weight});
+  adopt({weight}, *job_.world);
   const auto& holders = placement.holders;
   if (holders.size() > 1 && !ties_.contains(holders)) {
     auto ranks = job_.pipeline_ranks->split(placement.is_here() ? 1 : 0);

@@ -29,13 +29,13 @@ struct Division {
 /// changes nothing.
 class ModelParallel {
  public:
-  ModelParallel(const Job& job, const ModelParallelSettings& settings);
+  ModelParallel(const Job& job, const Settings& settings);
 
   /// Collective. Gives all ranks rank 0's values, one weight at a time, and keeps only this rank's
   /// slices. A model is divided for as long as someone holds the result.
   std::shared_ptr<Division> divide(const ModelTensors& model);
-  /// Collective. For tensors of no model, which all ranks hold.
-  void adopt(const std::vector<at::Tensor>& tensors) const;
+  /// Collective. Puts tensors on the device, with the values of the first rank `among` these.
+  void adopt(const std::vector<at::Tensor>& tensors, Communicator& among) const;
 
   /// Null for a tensor of no model.
   [[nodiscard]] std::shared_ptr<const Placement> placement_of(const at::Tensor& weight) const;
@@ -65,6 +65,7 @@ class ModelParallel {
 
   Job job_;
   ModelParallelSettings settings_;
+  bool shares_buffers_;
   std::vector<int> all_stages_;
   /// By their pipeline ranks. Null where this rank is not among them.
   std::map<std::vector<int>, std::shared_ptr<Communicator>> ties_;

@@ -42,9 +42,6 @@ class ShardedWeight : public std::enable_shared_from_this<ShardedWeight> {
   /// Moves it, or else zeros, into a reduction whose result becomes part of the shard's gradient.
   [[nodiscard]] PartedTensor take_whole_gradient();
 
-  /// `Parameter::set_aside` for the whole gradient.
-  at::Tensor set_aside;
-
  private:
   [[nodiscard]] bool is_lowered() const { return dtype_ != layout_.dtype; }
   void require_unchanged() const;

@@ -127,6 +127,16 @@ TEST_F(Pipelines, MixedPrecisionStaysCloseAndAnOverflowOnOneStageSkipsAll) {
   EXPECT_TRUE(job.optimizer.step_was_skipped());
 }
 
+TEST_F(Pipelines, ACrossEntropyThatIgnoresTargetsNeedsTheirCount) {
+  restart({.num_micro_batches = 2});
+  const auto model = accelerator->prepare(make_mlp());
+  const Batch batch{batch_at({}).data, on_device(at::tensor(Numbers{0, 1, 2, -100}))};
+  const auto loss = [](const at::Tensor& output, const at::Tensor& target) {
+    return torch::nn::functional::cross_entropy(output, target);
+  };
+  EXPECT_TRUE(refuses([&] { accelerator->pipeline_step(model, batch, loss); }, {"{.weight = f}"}));
+}
+
 TEST_F(Pipelines, WhatCannotRunIsRefusedByName) {
   ACCEL_REQUIRE_RANKS(2);
   const auto is_refused = [&](const auto& net, Fragments fragments) {

@@ -45,7 +45,7 @@ TEST_F(TensorParallel, CheckpointsMoveToAndFromOneProcess) {
 }
 
 TEST_F(TensorParallel, AStoredCheckpointOfVersion1WithFusedSlicesStillLoads) {
-  restart({.tp_size = ranks == 2 ? 2 : 1});
+  restart({.tp_size = ranks % 2 == 0 ? 2 : 1});
   const torch::nn::Sequential net(
       ColumnParallelLinear(2, 6, ColumnParallelOptions{.parts = {4, 2}}), RowParallelLinear(6, 2));
   const auto model = accelerator->prepare(net);
@@ -136,6 +136,18 @@ TEST_F(TensorParallel, RanksOfALayerGetOneBatchAndOneMaskAndCountOnceInMetrics) 
     seen.push_back(accelerator->gather_for_metrics(batch));
   }
   EXPECT_EQ(numbers_of(std::get<0>(at::cat(seen).sort())), count_to(7));
+}
+
+TEST_F(TensorParallel, RanksOfALayerCountOnceInASumAndMustGiveItTheSameInput) {
+  ACCEL_REQUIRE_RANKS(2);
+  restart(divided());
+  EXPECT_EQ(accelerator->reduce(at::ones({})).item<double>(), ranks / 2.0);
+  const auto own = on_device(at::full({1, 2}, (rank % 2) + 0.5));
+  EXPECT_TRUE(refuses([&] { return accelerator->reduce(own); }, {"different values", "gather()"}));
+  const auto model = accelerator->prepare(
+      torch::nn::Sequential(ColumnParallelLinear(2, 4), RowParallelLinear(4, 2)));
+  EXPECT_TRUE(refuses([&] { return model(own); },
+                      {"ColumnParallelLinear was given different values", "data_rank()"}));
 }
 
 TEST_F(TensorParallel, MixedPrecisionStaysCloseAndAnOverflowInOneSliceSkipsAll) {

@@ -1,0 +1,89 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <array>
+#include <optional>
+
+#include "torch_internals/tensors.hpp"
+
+namespace accel::detail {
+
+struct Parameter;
+
+/// One weight's gradient during an accumulation window. Sharding's placeholders must be hidden
+/// around every call.
+///
+/// The sums are held here, and `grad()` shows a copy until the window closes. So whatever a loop
+/// does to `grad()` in every micro-batch, such as LibTorch's clipping, takes effect once, on the
+/// whole window. Clearing `grad()` drops only what the optimizer's `step` has not seen yet.
+class WindowGradient {
+ public:
+  explicit WindowGradient(Parameter& parameter) : parameter_(parameter) {}
+
+  /// Before a window's first backward. Sets aside what earlier windows left.
+  void open();
+  /// Applies what the program has done to `grad()` in an open window, and returns whether it was
+  /// cleared. With `spares`, that drops nothing unless `step` is also called inside windows.
+  /// Throws if the program has added to it or replaced it.
+  bool follow_clearing(bool spares);
+  /// Before a later backward of the window.
+  void hide();
+  /// Of this window's sums.
+  void scale(double factor);
+  /// After a backward that leaves the window open.
+  void collect();
+  /// For a `step` that leaves the window open.
+  void keep();
+
+  /// After `hide`. Makes the whole sum the gradient.
+  void close();
+  /// After a backward that closed the window.
+  void watch();
+  /// Before another backward of the closing micro-batch. If the gradient has been cleared, brings
+  /// back what `step` saw in earlier micro-batches, times `factor`.
+  void restore(double factor);
+  /// When the gradient is used for an update, or dropped.
+  void release();
+  /// When the next window begins. What `restore` brought back for no update is cleared again.
+  void expire();
+
+  /// Whether it holds a gradient that no `step` has seen.
+  [[nodiscard]] bool has_unseen() const { return has_unseen_; }
+  /// Whether it holds a gradient that the program cleared, and that was spared.
+  [[nodiscard]] bool has_spared() const { return has_spared_; }
+
+ private:
+  /// Recognises the tensor that the program was shown, without keeping its memory alive.
+  struct Shown {
+    explicit Shown(const at::Tensor& gradient);
+    const void* storage;
+    const void* data;
+    WriteWatch writes;
+  };
+  struct Sums {
+    at::Tensor earlier;  ///< Left by earlier windows, and so outside this one's average.
+    at::Tensor seen;
+    at::Tensor unseen;
+    std::optional<Shown> shown;
+  };
+  enum class Clearing : std::uint8_t { None, Zeroed, Reset };
+
+  /// Calls `visit(gradient, sums)`. A sharded weight has a whole gradient besides its shard's.
+  template <typename Visit>
+  void for_each(Visit visit);
+  Clearing find_clearing(bool is_open);
+
+  Parameter& parameter_;
+  std::array<Sums, 2> sums_;
+  bool has_unseen_ = false;
+  bool has_spared_ = false;
+  bool earlier_is_seen_ = false;
+  bool is_restored_ = false;
+  bool is_stepped_inside_windows_ = false;
+};
+
+/// Whether the gradient is undefined or all zeros. On a GPU this makes the host wait.
+bool is_cleared(const at::Tensor& gradient);
+
+}  // namespace accel::detail

@@ -1,0 +1,12 @@
+#pragma once
+
+#include <torch/nn/module.h>
+
+#include <vector>
+
+namespace accel::detail {
+
+/// The identities of all parameters and buffers. It builds no names, so it can run in every step.
+std::vector<void*> tensor_identities(const torch::nn::Module& module);
+
+}  // namespace accel::detail

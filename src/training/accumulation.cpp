@@ -1,0 +1,206 @@
+#include "training/accumulation.hpp"
+
+#include <algorithm>
+#include <unordered_set>
+
+#include "base/report.hpp"
+#include "torch_internals/loss_graph.hpp"
+
+namespace accel::detail {
+namespace {
+
+// A loop may skip a few windows. One that loses this many in a row has a mistake.
+constexpr int64_t most_lost_windows = 16;
+
+[[noreturn]] void refuse_unclear_loop(int64_t length, std::string_view what) {
+  fail(
+      "gradient_accumulation_steps is {}, but {}, so it is not clear where a micro-batch ends. "
+      "Open `const auto scope = accelerator.accumulate();` at the top of the loop, and keep all "
+      "backward() calls inside it.",
+      length, what);
+}
+
+}  // namespace
+
+Accumulation::Start Accumulation::find_start(const at::Tensor& loss, const BatchInHand& batch) {
+  if (length_ == 1 || current_.start == Start::None) return Start::Found;
+  if (current_.backward_calls == 0) return current_.is_stepped ? Start::Found : Start::None;
+  follow_clearing();
+  const bool has_batches = batch.loader != 0 && batch.loader == current_.batch.loader;
+  const bool has_next_batch = has_batches && batch.serial != current_.batch.serial;
+  if (current_.is_stepped && !awaits_another_optimizer(loss)) return Start::Found;
+  if (current_.start != Start::Found) {
+    if (window_.is_open())
+      refuse_unclear_loop(length_, "backward() was called both inside and outside accumulate()");
+    return Start::Closing;
+  }
+  if (current_.is_stepped) return Start::None;
+
+  // No optimizer has stepped. The loop has another loss, or skips the step, or accumulates by hand.
+  if (window_.is_closed()) {
+    const bool was_skipped =
+        !has_batches && current_.backward_calls >= earlier_backward_calls_ && !has_gradients();
+    return has_next_batch || was_skipped ? Start::Found : Start::None;
+  }
+  if (has_next_batch && (current_.is_dropped || current_.has_question)) return Start::Found;
+  if (has_next_batch || (!has_batches && current_.has_question && !current_.is_dropped))
+    refuse_unclear_loop(length_, "the loop went on without optimizer.step()");
+  return Start::None;
+}
+
+// In a GAN the generator's loss follows the critic's step, within one micro-batch.
+bool Accumulation::awaits_another_optimizer(const at::Tensor& loss) const {
+  if (optimizers_.size() == 1 || !loss.defined()) return false;
+  std::unordered_set<void*> waiting;
+  for (const bool has_stepped : {false, true}) {
+    for (const auto& [optimizer, steps] : optimizers_) {
+      if ((steps.micro_batch == micro_batches_) != has_stepped) continue;
+      for (const auto& group : optimizer->param_groups()) {
+        for (const at::Tensor& weight : group.params()) {
+          if (has_stepped) waiting.erase(identity(weight));
+          if (!has_stepped) waiting.insert(identity(weight));
+        }
+      }
+    }
+  }
+  return !waiting.empty() && reaches_any(loss, waiting);
+}
+
+void Accumulation::begin_micro_batch(Start start, const BatchInHand& batch, bool ends_window) {
+  if (start == Start::None) return;
+  follow_clearing();
+  if (window_.is_closed()) {
+    ++windows_;
+    if (window_.accumulates()) {
+      for (Parameter* parameter : engine_.parameters()) parameter->window.expire();
+    }
+  }
+  has_used_scopes_ = has_used_scopes_ || start == Start::Scope;
+  earlier_backward_calls_ = current_.backward_calls;
+  current_ = {.start = start, .batch = batch};
+  ++micro_batches_;
+  window_.begin_micro_batch(ends_window || start == Start::Closing);
+}
+
+void Accumulation::note_question() {
+  if (window_.closes()) return;
+  current_.has_question = has_asked_ = true;
+}
+
+void Accumulation::follow_clearing() {
+  if (!window_.is_open()) return;
+  bool dropped_any = false;
+  bool has_unseen = false;
+  for (Parameter* parameter : engine_.parameters()) {
+    dropped_any = parameter->window.follow_clearing(/*spares=*/has_asked_) || dropped_any;
+    has_unseen = has_unseen || parameter->window.has_unseen();
+  }
+  if (!dropped_any || has_unseen) return;
+  window_.drop_unseen();
+  current_.is_dropped = true;
+  if (std::exchange(last_dropped_window_, windows_) != windows_) ++windows_dropped_;
+}
+
+double Accumulation::before_backward(LossWeight weight, const Window::Ranks& ranks,
+                                     double loss_scale) {
+  follow_clearing();
+  const bool was_open = window_.is_open();
+  const bool was_closed = window_.is_closed();
+  const Window::Factors factors = window_.add_loss(weight, ranks);
+  ++current_.backward_calls;
+  current_.is_dropped = false;
+  apply(factors, was_open, loss_scale);
+  if (was_closed && window_.accumulates()) {
+    for (Parameter* parameter : engine_.parameters())
+      parameter->window.restore(loss_scale / closing_scale_);
+  }
+  return factors.loss;
+}
+
+void Accumulation::apply(const Window::Factors& factors, bool was_open, double loss_scale) {
+  engine_.reducer().set_idle(window_.is_open());
+  if (!was_open && !window_.is_open()) return;
+  closing_scale_ = loss_scale;
+  for (Parameter* parameter : engine_.parameters()) {
+    WindowGradient& gradient = parameter->window;
+    was_open ? gradient.hide() : gradient.open();
+    if (factors.accumulated != 1) gradient.scale(factors.accumulated);
+    if (!window_.is_open()) gradient.close();
+  }
+}
+
+void Accumulation::after_backward() {
+  if (!window_.accumulates()) return;
+  for (Parameter* parameter : engine_.parameters())
+    window_.is_open() ? parameter->window.collect() : parameter->window.watch();
+}
+
+void Accumulation::close(const Window::Ranks& ranks, double loss_scale) {
+  follow_clearing();
+  const bool was_open = window_.is_open();
+  apply(window_.close(ranks), was_open, loss_scale);
+}
+
+void Accumulation::note_step(const torch::optim::Optimizer& optimizer,
+                             std::span<const at::Tensor> weights) {
+  if (length_ == 1) return;
+  follow_clearing();
+  const auto parameters = engine_.parameters_of(weights);
+  require_plain_steps(optimizers_.at(&optimizer), parameters);
+  current_.is_stepped = true;
+  if (window_.is_open()) {
+    window_.mark_seen();
+    has_stepped_inside_ = true;
+  }
+  for (Parameter* parameter : parameters)
+    window_.is_open() ? parameter->window.keep() : parameter->window.release();
+}
+
+void Accumulation::require_plain_steps(Steps& steps, const std::vector<Parameter*>& parameters) {
+  const bool repeats =
+      steps.micro_batch == micro_batches_ && steps.backward_calls != current_.backward_calls;
+  if (repeats && current_.start == Start::Found)
+    refuse_unclear_loop(length_, "one optimizer stepped twice while another did not step");
+  steps.micro_batch = micro_batches_;
+  steps.backward_calls = current_.backward_calls;
+
+  if (!window_.closes()) {
+    if (std::exchange(steps.window, windows_) == windows_) return;
+    if (++steps.windows_without_update <= most_lost_windows) return;
+    fail(
+        "an optimizer has made no update in {} accumulation windows, since its step() was never "
+        "called in their last micro-batch. Count whole windows to decide when it trains.",
+        most_lost_windows);
+  }
+  steps.windows_without_update = 0;
+  const auto has_spared = [](const Parameter* parameter) { return parameter->window.has_spared(); };
+  const bool may_be_meant = optimizers_.size() > 1 && current_.backward_calls > 1 &&
+                            std::ranges::any_of(parameters, has_spared);
+  const bool loses_all = !has_stepped_inside_ && windows_dropped_ > std::max<int64_t>(windows_, 3);
+  if (!may_be_meant && !loses_all) return;
+  fail(
+      "zero_grad() was called inside an accumulation window but step() was not, so it is not clear "
+      "which gradients to keep. Call both in every micro-batch: they wait for the window.");
+}
+
+void Accumulation::drop_window() {
+  for (Parameter* parameter : engine_.parameters()) parameter->drop_gradient();
+  window_.drop_all();
+  current_.is_dropped = true;
+}
+
+void Accumulation::start_afresh() {
+  window_ = Window(length_);
+  current_ = {};
+  ++micro_batches_;
+  engine_.reducer().set_idle(false);
+}
+
+bool Accumulation::has_gradients() {
+  return std::ranges::any_of(engine_.parameters(), [](const Parameter* parameter) {
+    return !is_cleared(parameter->weight.grad()) ||
+           (parameter->sharded && !is_cleared(parameter->original.grad()));
+  });
+}
+
+}  // namespace accel::detail

@@ -1,0 +1,129 @@
+#include "training/replica_check.hpp"
+
+#include <ATen/Functions.h>
+
+#include <bit>
+
+#include "base/report.hpp"
+#include "comm/comparison.hpp"
+#include "comm/diagnosis.hpp"
+#include "comm/operations.hpp"
+#include "torch_internals/tensors.hpp"
+
+namespace accel::detail {
+namespace {
+
+// A comparison reads all weights once, which takes less time than any step.
+constexpr int64_t most_updates_between_checks = 256;
+
+bool is_due(int64_t count) {
+  return std::has_single_bit(static_cast<uint64_t>(count)) ||
+         count % most_updates_between_checks == 0;
+}
+
+int64_t sum_of_versions(DataParallel& engine) {
+  int64_t sum = 0;
+  for (const Parameter* parameter : engine.parameters()) sum += version(parameter->original);
+  return sum;
+}
+
+struct Copy {
+  const Parameter* parameter;
+  at::Tensor values;
+};
+
+void compare_copies(Communicator& ranks, const std::vector<Copy>& copies, bool is_exact) {
+  if (ranks.size() == 1) return;
+  ranks.require_same(fmt::format("the comparison of replicas, {} weights", copies.size()));
+  std::vector<at::Tensor> values;
+  values.reserve(copies.size());
+  for (const Copy& copy : copies) values.push_back(copy.values);
+  for (const size_t index : find_unequal(ranks, values)) {
+    const auto& [parameter, own] = copies[index];
+    if (const auto rank = find_rank_apart(ranks, own, is_exact ? 0 : 64)) {
+      fail(
+          "the weight {} differs between rank {} and rank {}. Each rank has written its own values "
+          "to it: by an initialisation after prepare(), by an Embedding with max_norm, or by "
+          "changing its gradient or optimizer on some ranks only. Make the same change on all "
+          "ranks, from the same data and random numbers.",
+          parameter->name, ranks.membership().job_ranks[0], *rank);
+    }
+    copy_from_rank(ranks, 0, {own});
+    if (parameter->master) parameter->master->publish();
+  }
+}
+
+struct UpdateFacts {
+  int64_t has_edits;
+  int64_t loader;
+  int64_t epoch;
+  int64_t first_sample;
+};
+
+void require_same_position(const Communicator& ranks, std::span<const UpdateFacts> all) {
+  const auto disagrees = [&](const UpdateFacts& facts) {
+    return facts.loader == all[0].loader && facts.first_sample >= 0 && all[0].first_sample >= 0 &&
+           (facts.epoch != all[0].epoch || facts.first_sample != all[0].first_sample);
+  };
+  if (std::ranges::none_of(all, disagrees)) return;
+  std::map<int, std::string> positions;
+  for (int rank = 0; rank < ranks.size(); ++rank) {
+    positions[ranks.membership().job_ranks[rank]] =
+        fmt::format("epoch {}, sample {}", all[rank].epoch, all[rank].first_sample);
+  }
+  fail(
+      "the ranks are at different positions in one DataLoader\n{}Some have left its loop, as after "
+      "a read error that the program caught, or have called set_epoch() alone. Handle read errors "
+      "inside the dataset, or leave the loop on all ranks.",
+      lines_by_rank(positions));
+}
+
+}  // namespace
+
+void require_identical_replicas(DataParallel& engine, bool is_exact) {
+  const Job& job = engine.job();
+  if (job.world->size() == 1 || engine.is_local()) return;
+  std::vector<Copy> whole;
+  std::vector<Copy> shards;
+  std::vector<Copy> uncut;
+  for (const Parameter* parameter : engine.parameters()) {
+    const auto& sharded = parameter->sharded;
+    const bool is_shard = sharded && !sharded->stays_whole();
+    const Copy copy{parameter, sharded && !is_shard ? untracked(parameter->original)
+                                                    : parameter->exact_values()};
+    (is_shard ? shards : whole).push_back(copy);
+    const auto placement = engine.placement_of(parameter->original);
+    if (!placement || !placement->cut_dim) uncut.push_back(copy);
+  }
+  compare_copies(engine.ranks(), whole, is_exact);
+  if (job.replicate_ranks) compare_copies(*job.replicate_ranks, shards, is_exact);
+  if (engine.model_parallel() != nullptr) compare_copies(*job.tensor_ranks, uncut, is_exact);
+}
+
+// The comparison precedes the update, since an update that ranks divide hides a difference.
+void ReplicaCheck::before_update(DataParallel& engine, const BatchInHand& batch, bool is_debug) {
+  Communicator& ranks = engine.world();
+  if (ranks.size() == 1 || engine.is_local()) return;
+  UpdateFacts own{.has_edits = sum_of_versions(engine) != versions_ ? 1 : 0,
+                  .loader = batch.loader,
+                  .epoch = batch.epoch,
+                  .first_sample = batch.first_sample};
+  std::vector<UpdateFacts> all(ranks.size());
+  constexpr auto fields = static_cast<int64_t>(sizeof(UpdateFacts) / sizeof(int64_t));
+  ranks.all_gather(at::from_blob(all.data(), {fields * ranks.size()}, at::kLong),
+                   at::from_blob(&own, {fields}, at::kLong));
+  require_same_position(ranks, all);
+
+  // A loop that edits weights in every step, as for a moving average, is checked ever more rarely.
+  const bool has_edits = std::ranges::any_of(all, std::identity(), &UpdateFacts::has_edits);
+  const bool checks_edits = has_edits && is_due(++edited_updates_);
+  if (is_due(++updates_) || checks_edits || is_debug) require_identical_replicas(engine, is_debug);
+}
+
+void ReplicaCheck::after_update(DataParallel& engine, bool is_debug) {
+  if (engine.world().size() == 1) return;
+  if (is_debug) require_identical_replicas(engine, /*is_exact=*/true);
+  versions_ = sum_of_versions(engine);
+}
+
+}  // namespace accel::detail

@@ -1,0 +1,27 @@
+// Finds ranks that no longer train one model.
+#pragma once
+
+#include "data/batch_in_hand.hpp"
+#include "parallel/data_parallel.hpp"
+
+namespace accel::detail {
+
+/// Collective. Throws if a weight differs between ranks that should hold the same values. Unless
+/// `is_exact`, a difference of rounding, as between unlike CPUs, is mended instead.
+void require_identical_replicas(DataParallel& engine, bool is_exact);
+
+/// Decides which updates compare the replicas, so that this costs little on average.
+class ReplicaCheck {
+ public:
+  /// Collective. Also throws if the ranks trained on different parts of one loader's data.
+  void before_update(DataParallel& engine, const BatchInHand& batch, bool is_debug);
+  void after_update(DataParallel& engine, bool is_debug);
+
+ private:
+  int64_t updates_ = 0;
+  /// Those before which the program had written to a weight.
+  int64_t edited_updates_ = 0;
+  int64_t versions_ = 0;
+};
+
+}  // namespace accel::detail
