@@ -1,5 +1,5 @@
 // What the checks that are always on add to a step of the MLP: the exchange that opens each
-// collective, and the watch's threads.
+// collective, the watch's threads, the comparison of replicas and the look for a changed model.
 #include <accel/accelerator.hpp>
 
 #include <fmt/format.h>
@@ -27,7 +27,8 @@ double time_of_other_threads() {
 int main() try {
   torch::set_num_threads(1);
   accel::Accelerator accelerator;
-  accel::detail::Communicator& ranks = *accel::detail::live_runtime()->job.world;
+  const accel::detail::Runtime& runtime = *accel::detail::live_runtime();
+  accel::detail::Communicator& ranks = *runtime.job.world;
   const Workload work = make_workload("mlp");
   torch::optim::AdamW adamw(work.model->parameters(), 1e-3);
   const auto model = accelerator.prepare(work.model);
@@ -48,8 +49,18 @@ int main() try {
     const accel::detail::AtCallSite here(std::source_location::current());
     ranks.require_same(fmt::format("optimizer.step(), with the learning rate {}", 1e-3));
   });
-  fmt::print("step={} checks={} check={} threads={} percent={}\n", step, checks, check, threads,
-             100 * ((checks * check) + threads) / step);
+  // Most updates compare nothing, so this takes the mean over a whole period.
+  constexpr int period = 256;
+  const double replicas = median_milliseconds(9, [&] {
+    for (int update = 0; update < period; ++update) {
+      runtime.follow_changes(accel::detail::Arrival::BeforeForward);
+      runtime.follow_changes(accel::detail::Arrival::AfterForward);
+      runtime.step->check_before_update();
+      runtime.step->check_after_update();
+    }
+  }) / period;
+  fmt::print("step={} checks={} check={} threads={} replicas={} percent={}\n", step, checks, check,
+             threads, replicas, 100 * ((checks * check) + threads + replicas) / step);
 } catch (const std::exception& error) {
   std::fputs(error.what(), stderr);
   return 1;

@@ -185,11 +185,12 @@ class Bench:
             print_row(one, *speed, f"{peak:.0f}", f"{peak / peaks[0]:.2f}")
 
     def checks(self) -> None:
-        print_header("Checks", "Step ms", "Checks per step", "One check ms", "Threads ms", "%")
+        columns = "Step ms", "Checks per step", "One check ms", "Threads ms", "Replicas ms", "%"
+        print_header("Checks", *columns)
         for strategy in ("NO_SHARD", "FULL_SHARD"):
             launch = self.launch("benchmarks/checks", flags=("--sharding_strategy", strategy))
             rounds = [measure(launch) for _ in range(self.rounds)]
-            names = "step", "checks", "check", "threads", "percent"
+            names = "step", "checks", "check", "threads", "replicas", "percent"
             print_row(strategy, *(median_of(rounds, name) for name in names))
 
     def memory(self) -> None:
