@@ -10,7 +10,7 @@ function(accel_set_warnings target)
   target_compile_features(${target} PRIVATE cxx_std_20)
 endfunction()
 
-# Parsing LibTorch's headers is most of a build, so all targets share one precompiled header. That
+# Parsing LibTorch's headers is most of a build, so targets share a precompiled header. That
 # needs equal flags everywhere, which is why programs are compiled with -fPIC too.
 function(_accel_match_precompiled_header target)
   accel_set_warnings(${target})
@@ -21,14 +21,22 @@ function(_accel_match_precompiled_header target)
 endfunction()
 
 file(CONFIGURE OUTPUT precompiled_header.cpp CONTENT "")
-add_library(accel_precompiled_header OBJECT "${PROJECT_BINARY_DIR}/precompiled_header.cpp")
-_accel_match_precompiled_header(accel_precompiled_header)
-target_link_libraries(accel_precompiled_header PRIVATE accel::libtorch)
-target_precompile_headers(accel_precompiled_header PRIVATE <torch/torch.h> <fmt/format.h>)
+add_custom_target(accel_precompiled_headers)
+
+# Makes the header that targets use from here on, in this folder and those below.
+function(accel_add_precompiled_header name)
+  add_library(${name} OBJECT "${PROJECT_BINARY_DIR}/precompiled_header.cpp")
+  _accel_match_precompiled_header(${name})
+  target_link_libraries(${name} PRIVATE accel::libtorch)
+  target_precompile_headers(${name} PRIVATE <torch/torch.h> <fmt/format.h>)
+  add_dependencies(accel_precompiled_headers ${name})
+  set(ACCEL_PRECOMPILED_HEADER ${name} PARENT_SCOPE)
+endfunction()
+accel_add_precompiled_header(accel_precompiled_header)
 
 function(accel_compile_with_libtorch target)
   _accel_match_precompiled_header(${target})
-  target_precompile_headers(${target} REUSE_FROM accel_precompiled_header)
+  target_precompile_headers(${target} REUSE_FROM ${ACCEL_PRECOMPILED_HEADER})
 endfunction()
 
 # Under CMAKE_UNITY_BUILD, each folder of a target is one translation unit. Most of a file's time

@@ -2,6 +2,12 @@ find_package(GTest REQUIRED)
 
 set(ACCEL_SUITES "" CACHE STRING "Build only the test suites whose name matches this expression")
 
+# To optimise the tests takes minutes, and gains seconds. The library under test stays optimised.
+if(CMAKE_BUILD_TYPE STREQUAL Release)
+  add_compile_options(-O0)
+  accel_add_precompiled_header(accel_tests_precompiled_header)
+endif()
+
 add_library(accel_test_support OBJECT
   support/checks.cpp support/faulty_disk.cpp support/trainer.cpp support/training.cpp)
 accel_compile_with_libtorch(accel_test_support)

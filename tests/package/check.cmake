@@ -1,7 +1,7 @@
 # Builds and tests a user's project, which gets accel by ROUTE:
-#   installed  from the build in BUILD, installed and then moved
-#   archive    from its CPack archive
-#   fetched    through FetchContent, from a git repository of the sources. This one is slow
+#   packaged  from the CPack archive of the build in BUILD, which must hold what it installs
+#   fetched   through FetchContent, from a git repository of the sources, configured with OPTIONS
+# With KEEP, the project's build stays in BUILD/tests/package/ROUTE/user.
 set(work "${BUILD}/tests/package/${ROUTE}")
 file(REMOVE_RECURSE "${work}")
 
@@ -10,12 +10,7 @@ function(run)
 endfunction()
 
 if(ROUTE STREQUAL "fetched")
-  string(TOUPPER "$ENV{RUN_SLOW}" is_wanted)
-  find_program(git git)
-  if(NOT is_wanted OR NOT git)
-    message("Skipped: it needs RUN_SLOW=1 and git.")
-    return()
-  endif()
+  find_program(git git REQUIRED)
   foreach(part CMakeLists.txt LICENSE cmake include src third_party)
     file(COPY "${CMAKE_CURRENT_LIST_DIR}/../../${part}" DESTINATION "${work}/repository")
   endforeach()
@@ -23,17 +18,19 @@ if(ROUTE STREQUAL "fetched")
   run(${git} init --quiet --initial-branch main)
   run(${git} add .)
   run(${git} commit --quiet --no-verify --no-gpg-sign --message sources)
-  set(where "-DACCEL_REPOSITORY=file://${work}/repository" "-DLibTorch_ROOT_DIR=${LIBTORCH}")
+  set(where "-DACCEL_REPOSITORY=file://${work}/repository" ${OPTIONS})
 else()
-  if(ROUTE STREQUAL "installed")
-    run("${CMAKE_COMMAND}" --install "${BUILD}" --prefix "${work}/staged/accel")
-  else()
-    run("${CMAKE_CPACK_COMMAND}" --config "${BUILD}/CPackConfig.cmake" -B "${work}/packed")
-    file(GLOB archive "${work}/packed/*.tar.gz")
-    file(ARCHIVE_EXTRACT INPUT "${archive}" DESTINATION "${work}/staged")
-  endif()
+  run("${CMAKE_CPACK_COMMAND}" --config "${BUILD}/CPackConfig.cmake" -B "${work}/packed")
+  file(GLOB archive "${work}/packed/*.tar.gz")
+  file(ARCHIVE_EXTRACT INPUT "${archive}" DESTINATION "${work}/staged")
   file(GLOB staged "${work}/staged/*")
   file(RENAME "${staged}" "${work}/prefix")
+  run("${CMAKE_COMMAND}" --install "${BUILD}" --prefix "${work}/installed")
+  file(GLOB_RECURSE installed RELATIVE "${work}/installed" "${work}/installed/*")
+  file(GLOB_RECURSE packaged RELATIVE "${work}/prefix" "${work}/prefix/*")
+  if(NOT installed STREQUAL packaged)
+    message(FATAL_ERROR "The archive holds ${packaged}, but the build installs ${installed}")
+  endif()
   # The project is told nothing but the prefix.
   unset(ENV{CMAKE_PREFIX_PATH})
   set(where "-DCMAKE_PREFIX_PATH=${work}/prefix")
@@ -44,4 +41,6 @@ run("${CMAKE_COMMAND}" -S "${CMAKE_CURRENT_LIST_DIR}" -B "${work}/user" -G "${GE
     "-DCMAKE_CXX_COMPILER=${COMPILER}" ${where})
 run("${CMAKE_COMMAND}" --build "${work}/user" --parallel ${cores})
 run("${CMAKE_CTEST_COMMAND}" --test-dir "${work}/user" --output-on-failure --no-tests=error)
-file(REMOVE_RECURSE "${work}")
+if(NOT KEEP)
+  file(REMOVE_RECURSE "${work}")
+endif()
