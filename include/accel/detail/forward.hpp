@@ -15,6 +15,9 @@ struct ForwardMode;
 /// replace operators, which changes the rounding of a resumed run and hides BatchNorm from accel.
 void run_as_written(const torch::jit::Module& model);
 
+/// Takes in what the program has added to its models and optimizers. Collective if there is any.
+void follow_changes_before_training();
+
 class ForwardScope {
  public:
   explicit ForwardScope(const ForwardMode& mode);

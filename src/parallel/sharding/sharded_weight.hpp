@@ -55,9 +55,6 @@ class ShardedWeight : public std::enable_shared_from_this<ShardedWeight> {
   /// Moves it, or else zeros, into a reduction whose result becomes part of the shard's gradient.
   [[nodiscard]] PartedTensor take_whole_gradient();
 
-  /// `Parameter::set_aside` for the whole gradient.
-  at::Tensor set_aside;
-
  private:
   /// Returns the tensor that the original becomes.
   at::Tensor make_stand_in(const std::shared_ptr<ShardGroup>& group, const Keeping& keeping);
