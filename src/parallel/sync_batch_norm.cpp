@@ -129,6 +129,30 @@ struct SumOverRanks : torch::autograd::Function<SumOverRanks> {
   }
 };
 
+std::vector<int64_t> channel_shape(const at::Tensor& input) {
+  std::vector<int64_t> shape(input.dim(), 1);
+  shape[1] = -1;
+  return shape;
+}
+
+// Each channel's mean and biased variance. BatchNorm's kernel is several times as fast as var_mean.
+struct ChannelMoments : torch::autograd::Function<ChannelMoments> {
+  static variable_list forward(AutogradContext* context, const at::Tensor& input) {
+    const auto [mean, variance] = at::batch_norm_update_stats(input, {}, {}, 0);
+    context->save_for_backward({input, mean});
+    return {mean, variance};
+  }
+
+  static variable_list backward(AutogradContext* context, variable_list gradients) {
+    const auto saved = context->get_saved_variables();
+    const at::Tensor& input = saved[0];
+    const int64_t count = input.numel() / input.size(1);
+    const auto shape = channel_shape(input);
+    return {at::addcmul((gradients[0] / count).view(shape), input - saved[1].view(shape),
+                        (gradients[1] * 2 / count).view(shape))};
+  }
+};
+
 struct Moments {
   at::Tensor mean;
   at::Tensor variance;
@@ -141,10 +165,10 @@ Moments own_moments(const at::Tensor& input) {
   for (int64_t dim = 2; dim < input.dim(); ++dim) dims.push_back(dim);
   const int64_t count = input.numel() / std::max<int64_t>(input.size(1), 1);
   // An empty batch has no mean, but must stay in the graph so that its backward takes part.
-  const auto [variance, mean] = count > 0 ? at::var_mean(input, dims, /*unbiased=*/false)
-                                          : std::tuple(input.sum(dims), input.sum(dims));
-  return {.mean = mean.to(at::kDouble),
-          .variance = variance.to(at::kDouble),
+  const auto moments =
+      count > 0 ? ChannelMoments::apply(input) : variable_list{input.sum(dims), input.sum(dims)};
+  return {.mean = moments[0].to(at::kDouble),
+          .variance = moments[1].to(at::kDouble),
           .count = at::full({1}, count, input.options().dtype(at::kDouble))};
 }
 
@@ -197,8 +221,7 @@ at::Tensor normalise(const std::shared_ptr<BatchGroup>& group, const BatchNormIn
   if (inputs.weight.defined()) scale = scale * inputs.weight;
   auto shift = -all.mean * scale;
   if (inputs.bias.defined()) shift = shift + inputs.bias;
-  std::vector<int64_t> shape(input.dim(), 1);
-  shape[1] = -1;
+  const auto shape = channel_shape(input);
   return at::addcmul(shift.to(wide.dtype()).view(shape), wide, scale.to(wide.dtype()).view(shape))
       .to(input.dtype());
 }

@@ -127,6 +127,16 @@ TEST_F(ShardingCost, EachStrategyHoldsWhatZeroSays) {
   }
 }
 
+TEST_F(ShardingCost, MixedPrecisionLeavesNoCopiesOfWeightsInTheGraph) {
+  REQUIRE_PLAIN_MALLOC();
+  errors_of([&] { restart(sharded(FULL_SHARD, {.mixed_precision = PrecisionType::BF16})); });
+  const auto model = accelerator->prepare(make_stack());
+  model(inputs);  // Allocates the two buffers into which units are gathered.
+  const double start = heap_bytes();
+  const auto output = model(inputs);
+  EXPECT_LT((heap_bytes() - start) / model_bytes, 0.02);
+}
+
 TEST_F(ShardingCost, EachStageSendsWhatZeroSays) {
   use(NO_SHARD);
   const double replicated = sent_per_step();
@@ -182,7 +192,7 @@ TEST_F(ShardingCost, PrefetchingFetchesOneUnitAheadAtTheChosenMoment) {
   EXPECT_EQ(units_fetched(with(BACKWARD_POST, false)), (Numbers{1, 1, 2}));
 }
 
-TEST_F(ShardingCost, MemoryStaysFlatOverAThousandSteps) {
+TEST_F(ShardingCost, MemoryStaysFlatOverManySteps) {
   REQUIRE_PLAIN_MALLOC();
   restart(sharded(FULL_SHARD, {.overlap_communication = ranks == 2}));
   const auto net = make_mlp();
@@ -191,14 +201,14 @@ TEST_F(ShardingCost, MemoryStaysFlatOverAThousandSteps) {
   const Batch batch = batch_at({});
   double heap = 0;
   double shared = 0;
-  for (int step = -50; step < 1000; ++step) {
+  for (int step = -50; step < 400; ++step) {
     if (step == 0) std::tie(heap, shared) = std::pair(heap_bytes(), status_bytes("RssShmem:"));
     accelerator->backward(at::mse_loss(checkpoint(model, batch.data), batch.target));
     optimizer.step();
     optimizer.zero_grad();
   }
-  EXPECT_LT(heap_bytes() - heap, 32 << 10);
-  EXPECT_LT(status_bytes("RssShmem:") - shared, 256 << 10);
+  EXPECT_LT(heap_bytes() - heap, 12 << 10);
+  EXPECT_LT(status_bytes("RssShmem:") - shared, 100 << 10);
 }
 
 }  // namespace

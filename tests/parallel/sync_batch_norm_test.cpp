@@ -232,6 +232,18 @@ TEST_F(SyncNorm, CountsARankWhoseBatchIsEmptyOrWhoseLossIsNot) {
   EXPECT_TRUE(matches_whole_batch(make_net<SyncBatchNorm>(), uneven_rows, some_unused));
 }
 
+TEST_F(SyncNorm, HasTheSecondDerivativeOfAGradientPenalty) {
+  const auto penalty_gradient = [](const at::Tensor& x, const at::Tensor& y) {
+    const auto slope = torch::autograd::grad({y.sin().sum()}, {x}, {}, true, true)[0];
+    return torch::autograd::grad({slope.square().sum()}, {x})[0];
+  };
+  const auto whole = rows_of(ranks).requires_grad_();
+  const auto own = batch_at({.rank = rank}).data.requires_grad_();
+  const auto model = accelerator->prepare(Sequential(Functional(standardised)));
+  EXPECT_TRUE(close(penalty_gradient(own, model(own)),
+                    penalty_gradient(whole, standardised(whole)).chunk(ranks)[rank]));
+}
+
 TEST_F(SyncNorm, IsExactFarFromZeroAndKeepsALowPrecision) {
   const auto whole = (at::randn({ranks * 4L, 2}) + 1000).to(at::kDouble);
   const auto expected =

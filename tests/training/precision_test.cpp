@@ -201,6 +201,47 @@ TEST_F(Precision, OnlyLevelTwoRoundsWeightsThatAutocastWouldNot) {
   }
 }
 
+struct ManyLayersImpl : Module {
+  at::Tensor forward(const at::Tensor& rows) {
+    auto x = conv(rows.view({4, 2, 3})).transpose(1, 2) + table(rows.argmax(1) % 3).unsqueeze(1);
+    x = std::get<0>(gru(encoder(x)));
+    return at::einsum("abc,dc->abd", {x, table->weight});
+  }
+
+  Conv1d conv = register_module("conv", Conv1d(2, 4, 2));
+  Embedding table = register_module("table", Embedding(3, 4));
+  TransformerEncoderLayer encoder = register_module(
+      "encoder",
+      TransformerEncoderLayer(TransformerEncoderLayerOptions(4, 2).dim_feedforward(5).dropout(0)));
+  GRU gru = register_module("gru", GRU(4, 4));
+};
+TORCH_MODULE(ManyLayers);
+
+TEST_F(Precision, ShardingChangesNoRounding) {
+  const auto train = [&](const Options& options) {
+    use(options);
+    torch::manual_seed(0);
+    ManyLayers net;
+    torch::jit::Module script("Script");
+    script.register_parameter("weight", torch::randn({3, 3}, at::requires_grad()), false);
+    script.define("def forward(self, x):\n  return x @ self.weight\n");
+    Weights weights = net->parameters();
+    weights.push_back(script.attr("weight").toTensor());
+    const auto plain = make_sgd(weights);
+    const auto [model, head, optimizer] = accelerator->prepare(net, script, *plain);
+    for (int64_t update = 0; update < 2; ++update) {
+      accelerator->backward(head(model(inputs)).toTensor().square().mean());
+      optimizer.step();
+      optimizer.zero_grad();
+    }
+    weights = accelerator->get_state_dict(model).values();
+    weights.push_back(accelerator->get_state_dict(head)["weight"]);
+    return weights;
+  };
+  const Weights replicated = train({});
+  EXPECT_TRUE(match(train(sharded(ShardingStrategy::FULL_SHARD)), replicated, 1e-6));
+}
+
 TEST_F(Precision, AWeightIsItsFloat32MasterOutsideAForward) {
   for (const Options& options : ways_with_masters()) {
     use(options);
