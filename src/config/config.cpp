@@ -20,6 +20,10 @@ void fail_on(const std::vector<std::string>& problems) {
 }
 
 void Config::set(const Key& key, std::string_view text, const Origin& origin) {
+  if (!key.row->automatic.empty() && lower_case(trim(text)) == "auto") {
+    return set(key, key.row->automatic,
+               {.level = Level::Implied, .place = origin.place + " (auto)"});
+  }
   const Reading reading = read_value(key, text);
   if (!reading.problem.empty()) return add_error(origin.place + ' ' + reading.problem);
   if (reading.text.empty()) return;
@@ -84,7 +88,7 @@ std::vector<std::string> Config::refusals() const {
 Environment Config::variables() const {
   Environment environment;
   for (const auto& [key, value] : values_) {
-    if (key->row->reaches_ranks) environment[key->variable()] = value.text;
+    if (key->row->reaches_ranks && applies(*key)) environment[key->variable()] = value.text;
   }
   return environment;
 }

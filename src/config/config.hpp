@@ -10,7 +10,7 @@ namespace accel::detail {
 /// Where a value comes from. A later level beats an earlier one.
 enum class Level : std::uint8_t {
   Variable,
-  Implied,  ///< The default of a section that is in use, such as FSDP's `FULL_SHARD`.
+  Implied,  ///< The default of a section that is in use, or what its `auto` stands for.
   File,
   FlagFile,  ///< A strategy or DeepSpeed file that a flag names.
   Flag,
@@ -41,6 +41,8 @@ class Config {
   void add_error(std::string error) { errors_.push_back(std::move(error)); }
   /// Throws if there are errors.
   void check() const;
+  void add_notice(std::string notice) { notices_.push_back(std::move(notice)); }
+  [[nodiscard]] const std::vector<std::string>& notices() const { return notices_; }
 
   /// Null if it is not set.
   [[nodiscard]] const Value* find(const Key& key) const;
@@ -64,6 +66,7 @@ class Config {
  private:
   std::map<const Key*, Value> values_;
   std::vector<std::string> errors_;
+  std::vector<std::string> notices_;
 };
 
 /// For an enum that lists its values in the order of the key's choices.

@@ -21,7 +21,9 @@ Section fsdp() {
       .prefix = "fsdp_",
       .gate = "distributed_type=FSDP",
       .rows = {
-          effect(Choice, "version=1", "Version 2 does not use `fsdp_sharding_strategy`")
+          effect(Choice, "version=1",
+                 "Version 2 does not use `fsdp_sharding_strategy`, and by default saves "
+                 "`SHARDED_STATE_DICT`")
               .among("1 2"),
           sets(Choice, "sharding_strategy=FULL_SHARD", "sharding_strategy")
               .among("FULL_SHARD=1 SHARD_GRAD_OP=2 NO_SHARD=3 HYBRID_SHARD=4 HYBRID_SHARD_ZERO2=5"),
@@ -30,7 +32,7 @@ Section fsdp() {
               .among("true=yes=on false=no=off=0 FULL_SHARD=1 SHARD_GRAD_OP=2 NO_SHARD=3 "
                      "HYBRID_SHARD=4 HYBRID_SHARD_ZERO2=5"),
           sets(Boolean, "offload_params=false", "offload_params"),
-          sets(Boolean, "activation_checkpointing", "activation_checkpointing"),
+          sets(Boolean, "activation_checkpointing=false", "activation_checkpointing", "false:"),
           sets(Choice, "auto_wrap_policy", "auto_wrap_policy")
               .among("TRANSFORMER_BASED_WRAP SIZE_BASED_WRAP NO_WRAP"),
           sets(List, "transformer_layer_cls_to_wrap", "transformer_layer_cls_to_wrap"),
@@ -70,7 +72,8 @@ Section parallelism() {
 }
 
 Section megatron() {
-  constexpr std::string_view own_model = "the program builds its own model";
+  constexpr std::string_view own_model =
+      "Megatron's models and losses. Choose that in the program, and delete the key";
   constexpr std::string_view program_marks = "the program marks what is recomputed";
   return {
       .title = "Megatron-LM",
@@ -80,10 +83,13 @@ Section megatron() {
       .rows = {
           sets(Count, "tp_degree=1", "tp_size"),
           sets(Count, "pp_degree=1", "pp_size"),
-          sets(Count, "num_micro_batches", "num_micro_batches"),
+          effect(Count, "num_micro_batches",
+                 "A prepared loader joins this many of its batches into one, and "
+                 "`num_micro_batches` is set to divide that again")
+              .for_ranks(),
           sets(Boolean, "sequence_parallelism=false", "sequence_parallel"),
           sets(Number, "gradient_clipping=1", "gradient_clipping"),
-          sets(Boolean, "recompute_activations", "activation_checkpointing"),
+          sets(Boolean, "recompute_activations=false", "activation_checkpointing", "false:"),
           sets(Boolean, "use_distributed_optimizer=false", "sharding_strategy",
                "true:SHARD_OPTIMIZER false:"),
           sets(Boolean, "optimizer_cpu_offload=false", "offload_optimizer"),
@@ -98,14 +104,15 @@ Section megatron() {
           notice(Text, "recompute_granularity recompute_method", program_marks),
           notice(Count, "recompute_num_layers", program_marks),
           notice(Boolean, "overlap_cpu_optimizer_d2h_h2d=false", "it only tunes offloading"),
-          notice(Boolean, "no_load_optim=false no_save_optim=false",
-                 "a checkpoint holds what the program has prepared"),
-          notice(Text, "attention_backend", own_model),
-          notice(Number, "attention_dropout hidden_dropout", own_model),
-          notice(Boolean,
-                 "attention_softmax_in_fp32 calculate_per_token_loss eod_mask_loss=false "
-                 "use_rotary_position_embeddings",
-                 own_model),
+          notice(Text, "attention_backend", "the program chooses its own kernels"),
+          notice(Boolean, "attention_softmax_in_fp32", "autocast chooses each operation's type"),
+          refusal(Boolean, "no_load_optim=false no_save_optim=false",
+                  "checkpoints without the optimizer. Use save_model for the weights alone"),
+          refusal(Number, "attention_dropout hidden_dropout", own_model),
+          refusal(Boolean,
+                  "calculate_per_token_loss=true eod_mask_loss=false "
+                  "use_rotary_position_embeddings",
+                  own_model),
       }};
 }
 

@@ -111,7 +111,8 @@ Section launching() {
       .title = "Launching",
       .rows = {
           effect(Choice, "distributed_type",
-                 "Chooses the sections that apply. `MULTI_CPU` and `MULTI_GPU` choose the `device`")
+                 "Chooses the sections that apply. `NO` is one rank. `MULTI_CPU` and `MULTI_GPU` "
+                 "choose the `device`")
               .among("NO=false=off MULTI_CPU MULTI_GPU FSDP DEEPSPEED MEGATRON_LM MULTI_NPU "
                      "MULTI_MLU MULTI_SDAA MULTI_MUSA MULTI_XPU MULTI_HPU MULTI_NEURON MPS XLA=TPU "
                      "DATA_PARALLEL MODEL_PARALLEL")
@@ -120,9 +121,14 @@ Section launching() {
                         "a back end for that device or service"),
           effect(Switch, "use_cpu=false", "Sets `device` to `cpu`, whatever the `distributed_type`")
               .also("cpu"),
-          effect(Count, "num_processes", "Ranks over all machines").unset_by("-1"),
-          effect(Count, "nproc_per_node", "Ranks on each machine"),
-          effect(Count, "num_machines", "By default all of the hostfile or Slurm allocation, or 1")
+          effect(Count, "num_processes",
+                 "Ranks over all machines; by default one for each GPU if `distributed_type` asks "
+                 "for several")
+              .unset_by("-1"),
+          effect(Count, "nproc_per_node",
+                 "Ranks on each machine, or one for each GPU or core; `auto` prefers GPUs")
+              .among("gpu cpu auto"),
+          effect(Span, "num_machines", "By default all of the hostfile or Slurm allocation, or 1")
               .also("nnodes"),
           effect(Whole, "machine_rank=0", "This machine's number, where each runs a launcher")
               .also("node_rank"),
@@ -130,6 +136,10 @@ Section launching() {
               .also("master_addr"),
           effect(Whole, "main_process_port=29500", "Its port. Other jobs find a free one")
               .also("master_port"),
+          effect(Text, "rdzv_endpoint", "Both of those, as `HOST:PORT`"),
+          effect(Text, "rdzv_backend=static",
+                 "With `c10d`, launchers that are given no number draw one from machine 0's"),
+          effect(Text, "rdzv_id", "The job's name, on which those launchers must agree"),
           effect(Count, "num_cpu_threads_per_process",
                  "By default `OMP_NUM_THREADS`, or else an even share of the cores"),
           effect(Switch, "enable_cpu_affinity=false", "Binds each rank to its share of the cores"),
@@ -143,9 +153,16 @@ Section launching() {
           effect(Switch, "quiet=false", "Hides notices"),
           sets(Boolean, "fp16", "mixed_precision", "true:fp16 false:"),
 
-          notice(Text, "rdzv_backend=static rdzv_conf rdzv_endpoint rdzv_id", fixed_machines),
+          notice(Text, "rdzv_conf local_addr", fixed_machines),
           notice(Switch, "same_network=false standalone=false", fixed_machines),
           notice(Positive, "monitor_interval=0.1", "a rank's end is noticed at once"),
+          notice(Text,
+                 "local_ranks_filter log_line_prefix_template logs_specs event_log_handler "
+                 "duplicate_stdout_filters duplicate_stderr_filters",
+                 "`log_dir`, `tee` and `redirects` choose where output goes"),
+          notice(Text, "numa_binding", "`enable_cpu_affinity` binds the ranks"),
+          notice(Text, "signals_to_handle", "the launcher always passes on requests to stop"),
+          notice(Switch, "virtual_local_rank=false", "each rank chooses its own GPU"),
           notice(Switch, "use_parallelism_config=false", "sizes apply whenever they are given"),
           notice(Switch, "no_python=false", "programs are always started directly"),
           notice(Text, "main_training_function=main start_method=spawn",

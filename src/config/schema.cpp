@@ -13,7 +13,12 @@ std::string join_path(std::string_view path, std::string_view name) {
 
 std::string Key::spelling() const { return std::string(section->prefix) + name; }
 std::string Key::label() const { return join_path(section->path, spelling()); }
-std::string Key::variable() const { return "ACCEL_" + upper_case(name); }
+
+std::string Key::variable() const {
+  std::string text = "ACCEL_" + upper_case(id);
+  std::ranges::replace(text, '.', '_');
+  return text;
+}
 
 std::vector<std::string> Key::spellings() const {
   std::vector<std::string> all{spelling(), name};

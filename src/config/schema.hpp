@@ -13,6 +13,7 @@ enum class Type : std::uint8_t {
   Switch,  ///< A boolean whose flag takes no value.
   Boolean,
   Count,  ///< A whole number from 1.
+  Span,   ///< A count, which may also be written as torchrun's `N:N`.
   Whole,  ///< A whole number from 0.
   Integer,
   Positive,
@@ -23,6 +24,7 @@ enum class Type : std::uint8_t {
   Secret,    ///< Never stored or shown.
   List,      ///< Of single values, as a sequence or with commas.
   Any,       ///< A block that is not looked into.
+  Feature,   ///< A block of DeepSpeed's, which is true if anything in it is enabled.
 };
 
 /// Keys that behave alike. Lists in its fields are separated by spaces.
@@ -36,22 +38,26 @@ struct Row {
   /// nothing.
   std::string_view target{};
   std::string_view mapping{};
-  /// Why these keys cannot change results.
+  /// Why these keys are ignored.
   std::string_view notice{};
   /// What accel lacks, and the values that ask for it. With no values, all but the default do.
   std::string_view lacks{};
   std::string_view refused{};
-  /// Each is `value` or `value=synonym=synonym`.
+  /// Each is `value` or `value=synonym=synonym`. Types other than `Choice` take them as well.
   std::string_view choices{};
   std::string_view aliases{};
-  /// A value that means "not set".
+  /// Values that mean "not set".
   std::string_view blank{};
+  /// What `auto` stands for, unless another file or a flag gives a value.
+  std::string_view automatic{};
   /// The ranks get it in a variable.
   bool reaches_ranks = false;
 
   [[nodiscard]] Row among(std::string_view values) const { return with(&Row::choices, values); }
   [[nodiscard]] Row also(std::string_view others) const { return with(&Row::aliases, others); }
-  [[nodiscard]] Row unset_by(std::string_view value) const { return with(&Row::blank, value); }
+  [[nodiscard]] Row unset_by(std::string_view values) const { return with(&Row::blank, values); }
+  [[nodiscard]] Row auto_is(std::string_view value) const { return with(&Row::automatic, value); }
+  [[nodiscard]] Row for_ranks() const { return with(&Row::reaches_ranks, true); }
   [[nodiscard]] Row refusing(std::string_view values, std::string_view feature) const {
     return with(&Row::refused, values).with(&Row::lacks, feature);
   }

@@ -4,11 +4,11 @@
 
 #include <algorithm>
 #include <limits>
-#include <regex>
 
 #include "base/report.hpp"
 #include "base/text.hpp"
 #include "config/config.hpp"
+#include "config/patterns.hpp"
 #include "config/values.hpp"
 
 namespace accel::detail {
@@ -147,13 +147,14 @@ void check_combinations(Config& config) {
   }
 }
 
-bool is_regular_expression(const std::string& text) {
-  try {
-    static_cast<void>(std::regex(text));
-    return true;
-  } catch (const std::regex_error&) {
-    return false;
+DeepSpeedClaims claims_of(const Config& config) {
+  DeepSpeedClaims claims;
+  for (const Key& key : all_keys()) {
+    const Value* value = config.find(key);
+    if (value == nullptr || !key.id.starts_with(deepspeed_json)) continue;
+    claims[key.id.substr(deepspeed_json.size() + 1)] = value->text;
   }
+  return claims;
 }
 
 std::string describe(const Config& config) {
@@ -270,8 +271,10 @@ void check_ranges(Config& config) {
   require("scaler_min_scale", config.number("scaler_min_scale") <= Float::max(), "a float32");
   require("scaler_growth_factor", config.number("scaler_growth_factor") > 1, "above 1");
   require("scaler_backoff_factor", config.number("scaler_backoff_factor") < 1, "below 1");
-  require("ignored_modules", is_regular_expression(config.text("ignored_modules")),
-          "a regular expression");
+  require("ignored_modules", is_usable_pattern(config.text("ignored_modules")),
+          fmt::format("a regular expression of at most {} characters, with its counted repeats "
+                      "written out",
+                      longest_pattern));
   const auto is_tracker = [](const auto& name) {
     return std::ranges::count(tracker_names, name) > 0;
   };
@@ -325,7 +328,9 @@ Settings resolve_settings(const Options& options, const Environment& environment
                     .debug = config.is_true("debug"),
                     .description = describe(config)};
   if (config.find("seed") != nullptr) settings.seed = config.integer("seed");
-
+  settings.deepspeed = claims_of(config);
+  settings.joined_batches =
+      std::max<int64_t>(config.integer("megatron_lm_config.num_micro_batches"), 1);
   return settings;
 }
 

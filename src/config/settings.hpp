@@ -79,6 +79,10 @@ struct TrackingSettings {
   LogLevel log_level{};
 };
 
+/// What a DeepSpeed file says of the program's optimizer, schedule and batches, by keys such as
+/// "optimizer.params.lr". It holds only what the file states.
+using DeepSpeedClaims = std::map<std::string, std::string, std::less<>>;
+
 /// ZeRO's number for it, from 0 to 3.
 int zero_stage(ShardingStrategy strategy);
 
@@ -113,6 +117,9 @@ struct Settings {
   TrackingSettings tracking{};
   DeviceSettings device{};
   bool debug = false;
+  DeepSpeedClaims deepspeed{};
+  /// A prepared loader joins this many of its batches into one, as under Megatron.
+  int64_t joined_batches = 1;
 
   /// Everything that ranks must agree on.
   std::string description{};

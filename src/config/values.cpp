@@ -49,13 +49,20 @@ std::string read_list(std::string_view text) {
 }
 
 Maybe read_by_type(const Row& row, std::string_view text) {
+  if (auto choice = read_choice(row, text)) return choice;
   switch (row.type) {
     case Switch:
     case Boolean:
+    case Feature:
       if (const auto truth = parse_boolean(text)) return fmt::to_string(*truth);
       return std::nullopt;
     case Count:
       return read_integer(text, 1, std::numeric_limits<int>::max());
+    case Span: {
+      const auto ends = split(text, ':');
+      if (ends.size() > 2 || ends.front() != ends.back()) return std::nullopt;
+      return read_integer(ends.front(), 1, std::numeric_limits<int>::max());
+    }
     case Whole:
       return read_integer(text, 0);
     case Integer:
@@ -64,7 +71,7 @@ Maybe read_by_type(const Row& row, std::string_view text) {
     case Number:
       return read_number(text, row.type);
     case Choice:
-      return read_choice(row, text);
+      return std::nullopt;
     case Secret:
       return "(hidden)";
     case List:
@@ -74,13 +81,46 @@ Maybe read_by_type(const Row& row, std::string_view text) {
   }
 }
 
+std::string_view describe_plain(Type type) {
+  switch (type) {
+    case Switch:
+    case Boolean:
+      return "true or false";
+    case Count:
+      return "a whole number from 1";
+    case Span:
+      return "a whole number from 1, or `N:N`";
+    case Whole:
+      return "a whole number from 0";
+    case Integer:
+      return "a whole number";
+    case Positive:
+      return "a number above 0";
+    case Number:
+      return "a number from 0";
+    case FileName:
+      return "a path";
+    case List:
+      return "a list";
+    case Any:
+      return "anything";
+    case Feature:
+      return "a block with `enabled`";
+    default:
+      return "text";
+  }
+}
+
 }  // namespace
 
 Reading read_value(const Key& key, std::string_view text) {
   const Row& row = *key.row;
   text = trim(text);
   const std::string word = lower_case(text);
-  if (text.empty() || word == row.blank) return {};
+  if (text.empty() || std::ranges::count(split(row.blank, ' '), word) > 0) return {};
+  // Settings travel in variables and arguments, which the system limits.
+  constexpr size_t most_bytes = size_t{64} << 10;
+  if (text.size() > most_bytes && row.type != Any) return {.problem = "is longer than 64 KiB"};
   if (text.find('\0') != std::string_view::npos) return {.problem = "holds a NUL character"};
   if (auto value = read_by_type(row, text)) return {.text = std::move(*value)};
   if (word == "none" || word == "null") return {};
@@ -99,31 +139,11 @@ std::vector<std::string> choices_of(const Row& row) {
 }
 
 std::string describe_type(const Row& row) {
-  switch (row.type) {
-    case Switch:
-    case Boolean:
-      return "true or false";
-    case Count:
-      return "a whole number from 1";
-    case Whole:
-      return "a whole number from 0";
-    case Integer:
-      return "a whole number";
-    case Positive:
-      return "a number above 0";
-    case Number:
-      return "a number from 0";
-    case Choice:
-      return fmt::format("one of {}", fmt::join(choices_of(row), ", "));
-    case FileName:
-      return "a path";
-    case List:
-      return "a list";
-    case Any:
-      return "anything";
-    default:
-      return "text";
-  }
+  auto choices = choices_of(row);
+  if (row.type == Choice) return fmt::format("one of {}", fmt::join(choices, ", "));
+  std::erase_if(choices, [](const auto& choice) { return parse_number(choice).has_value(); });
+  choices.emplace(choices.begin(), describe_plain(row.type));
+  return fmt::to_string(fmt::join(choices, ", or "));
 }
 
 bool is_default(const Key& key, std::string_view value) {

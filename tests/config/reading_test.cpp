@@ -67,7 +67,11 @@ TEST_F(Reading, GoesByTheKeysTypeAndNotByYamls) {
                      {"main_process_ip", "1234"},
                      {"role", "off"},
                      {"gpu_ids", "0,1"},
-                     {"num_processes", ""}}));
+                     {"num_processes", "1"}}));
+}
+
+TEST_F(Reading, TakesJsonsEscapesForAnyCharacter) {
+  EXPECT_TRUE(shows(show(R"({"role": "\u00e9\ud83d\ude00\/"})"), {{"role", "é😀/"}}));
 }
 
 TEST_F(Reading, NamesEveryMistakeWithItsLineAndTheNearestSpelling) {
@@ -102,6 +106,9 @@ TEST_F(Reading, ExplainsAFileThatIsNoConfig) {
   EXPECT_TRUE(rejected(show("fsdp_config:\n\tversion: 1"), {"config.yaml:2", "not tabs"}));
   EXPECT_TRUE(rejected(show("seed:\xc2\xa0x\ndebug: true"), {"no-break space"}));
   EXPECT_TRUE(rejected(show("{\"seed\": 1,"), {"not valid YAML or JSON"}));
+  EXPECT_TRUE(rejected(show("```yaml\nseed: 1\n```"), {"backticks"}));
+  EXPECT_TRUE(rejected(show("// one\n{\n\"seed\": 1}"), {"JSON has no comments"}));
+  EXPECT_TRUE(rejected(show("fsdp_config: {version: 2}"), {"needs a distributed_type"}));
   EXPECT_TRUE(rejected(show("seed: 1\n---\nseed: 2"), {"config.yaml:3", "second document"}));
   EXPECT_TRUE(rejected(show("seed: 1\n\x01"), {"config.yaml:2", "not a text file"}));
   EXPECT_TRUE(rejected(accel({"config", "show", "--config_file", "gone.yaml"}), {"gone.yaml"}));

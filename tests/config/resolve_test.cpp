@@ -134,7 +134,7 @@ TEST_F(Resolving, TranslatesDeepSpeedInlineAndFromJson) {
                          "  offload_optimizer_device: cpu"),
                     {{"sharding_strategy", "SHARD_GRAD_OP"},
                      {"gradient_accumulation_steps", "4"},
-                     {"gradient_clipping", "0"},
+                     {"gradient_clipping", "1"},
                      {"offload_optimizer", "true"}}));
 
   write("deep/ds.json", R"({"bf16": {"enabled": true}, "fp16": {"enabled": "auto"},
@@ -145,7 +145,10 @@ TEST_F(Resolving, TranslatesDeepSpeedInlineAndFromJson) {
   EXPECT_TRUE(shows(beside, {{"sharding_strategy", "NO_SHARD"},
                              {"mixed_precision", "bf16"},
                              {"gradient_clipping", "0.5"}}));
-  EXPECT_TRUE(contains(beside.errors, {"ds.json:2: optimizer is ignored"}));
+  EXPECT_EQ(accel({"launch", "--config_file", "deep/run.yaml", "--num_processes", "1", "printenv",
+                   "ACCEL_DEEPSPEED_JSON_OPTIMIZER_TYPE"})
+                .output,
+            "Adam\n");
 
   write("ds.json", R"({"zero_optimization": {"stage": 3, "offload_param": {"device": "cpu"}}})");
   EXPECT_TRUE(
@@ -156,10 +159,70 @@ TEST_F(Resolving, TranslatesDeepSpeedInlineAndFromJson) {
   EXPECT_TRUE(rejected(accel(words), {"ds.json:1: zero_optimization.stag", "mean stage?"}));
 }
 
+TEST_F(Resolving, AcceptsWhatDeepSpeedSkipsOrHasSwitchedOff) {
+  const auto launch = [&](std::string_view keys) {
+    write("ds.json", fmt::format("{{{}}}", keys));
+    return accel({"launch", "--deepspeed_config_file", "ds.json", "true"});
+  };
+  const auto result = launch(R"("owner": "me", "amp": {"enabled": "auto", "opt_level": "auto"},
+      "compression_training": {"head_pruning": {"shared_parameters": {"enabled": false}}},
+      "tensor_parallel": {"autotp_size": 1}, "communication_data_type": "bf16",
+      "zero_optimization": {"stage": 3, "_comment": "big", "max_reuse_distance": 1e9})");
+  EXPECT_TRUE(succeeded(result));
+  EXPECT_TRUE(contains(result.errors, {"ds.json:1: owner is ignored", "max_reuse_distance is",
+                                       "ds.json has no gradient_clipping"}));
+  const Shown refused{
+      {R"(/* less */ "gradient_clipping": 2)", "JSON has no comments"},
+      {R"("gradient_cliping": 2)", "Did you mean gradient_clipping?"},
+      {R"("compression_training": {"a": {"b": {"enabled": true}}})", "compression_training is"},
+      {R"("tensor_parallel": {"autotp_size": 2})", "tensor_parallel is"},
+      {R"("gradient_allreduce_op": "sum")", "in place of averaging"},
+      {R"("scheduler": {"type": "OneCycle"})", "accel::LambdaLR"},
+      {R"("zero_optimization": {"offload_optimizer": {"device": "cpu"}})", "nothing is sharded"}};
+  for (const auto& [keys, words] : refused)
+    EXPECT_TRUE(rejected(launch(keys), {"ds.json:1", words}));
+
+  write("ds.json", R"({"torch_autocast": {"enabled": true, "dtype": "bfloat16"}})");
+  EXPECT_TRUE(
+      shows(show("{}", {"--deepspeed_config_file", "ds.json"}), {{"mixed_precision", "bf16"}}));
+  EXPECT_TRUE(shows(show("distributed_type: DEEPSPEED\ndeepspeed_config: {gradient_clipping: none,"
+                         " deepspeed_moe_layer_cls_names: Gate}"),
+                    {{"gradient_clipping", "0"}}));
+}
+
+TEST_F(Resolving, UsesDeepSpeedsHostfileOnlyToReachOtherMachines) {
+  const auto with = [&](const std::string& machines, const std::string& launcher) {
+    return settings_in(
+        show(fmt::format("distributed_type: DEEPSPEED\nnum_machines: {}\ndeepspeed_config:\n"
+                         "  {{deepspeed_hostfile: hosts, deepspeed_multinode_launcher: {}}}",
+                         machines, launcher)))["mpirun_config.mpirun_hostfile"];
+  };
+  EXPECT_EQ(with("2", "pdsh"), "hosts");
+  EXPECT_EQ(with("2", "standard"), "");
+  EXPECT_EQ(with("1", "pdsh"), "");
+}
+
+TEST(Settings, RefuseAPatternThatCouldOverflowTheStack) {
+  const auto resolves = [](const std::string& pattern) {
+    return detail::resolve_settings({.ignored_modules = pattern}, {})
+        .sharding.units.ignored_modules;
+  };
+  const auto nested = [](size_t depth) {
+    return std::string(depth, '(') + 'a' + std::string(depth, ')');
+  };
+  for (const std::string& pattern : {nested(2000), std::string(R"(blocks\.\d{1,3}|[{(]x{2})")}) {
+    EXPECT_EQ(resolves(pattern), pattern);
+  }
+  for (const std::string& pattern : {nested(2048), std::string("((a?){200}){200}")}) {
+    EXPECT_TRUE(refuses([&] { resolves(pattern); }, {"at most 4096 characters"}));
+  }
+  EXPECT_TRUE(refuses([&] { resolves(nested(200000)); }, {"longer than 64 KiB"}));
+}
+
 TEST_F(Resolving, TranslatesMegatronAndParallelismSizes) {
   EXPECT_TRUE(shows(show("distributed_type: MEGATRON_LM\nmegatron_lm_config:\n"
-                         "  megatron_lm_tp_degree: 2\n  megatron_lm_pp_degree: 3"),
-                    {{"tp_size", "2"}, {"pp_size", "3"}, {"gradient_clipping", "1"}}));
+                         "  megatron_lm_tp_degree: 2\n  megatron_lm_num_micro_batches: 3"),
+                    {{"tp_size", "2"}, {"num_micro_batches", "3"}, {"gradient_clipping", "1"}}));
   EXPECT_TRUE(shows(show("parallelism_config: {parallelism_config_dp_shard_size: 4}"),
                     {{"dp_shard_size", "4"}}));
 }
@@ -216,7 +279,7 @@ TEST_F(Resolving, TranslatesPrecisionAndRecomputation) {
   const std::string fsdp = "distributed_type: FSDP\nfsdp_config: ";
   EXPECT_TRUE(shows(show(fsdp + "{}"), {{"activation_checkpointing", "null"}}));
   EXPECT_TRUE(shows(show(fsdp + "{fsdp_activation_checkpointing: false}"),
-                    {{"activation_checkpointing", "false"}}));
+                    {{"activation_checkpointing", "null"}}));
   EXPECT_TRUE(rejected(show("strategy: {amp: {enable: true, decr_ratio: 2}}"),
                        {"strategy.amp.decr_ratio", "below 1"}));
   EXPECT_TRUE(rejected(show("no_recompute_segments: [1, -2]"), {"1,-2", "whole numbers"}));
@@ -231,8 +294,9 @@ TEST_F(Resolving, OnlyChecksTheSpellingOfASectionThatIsNotInUse) {
 }
 
 TEST_F(Resolving, NamesBothSidesOfAContradiction) {
-  EXPECT_TRUE(rejected(show("distributed_type: NO\nnum_processes: 2"),
-                       {"config.yaml:2: num_processes contradicts config.yaml:1"}));
+  write("ds.json", R"({"bf16": {"enabled": false}})");
+  EXPECT_TRUE(rejected(show("mixed_precision: bf16", {"--deepspeed_config_file", "ds.json"}),
+                       {"ds.json:1: bf16.enabled is false", "config.yaml:1"}));
   EXPECT_TRUE(rejected(show("num_machines: 2\nmachine_rank: 2"), {"numbered from 0"}));
   EXPECT_TRUE(rejected(show("num_machines: 2\nnum_processes: 1"), {"each machine needs a rank"}));
   EXPECT_TRUE(rejected(show("{}", {"--use_fsdp", "--use_deepspeed"}), {"--use_fsdp", "DEEPSPEED"}));
@@ -241,7 +305,10 @@ TEST_F(Resolving, NamesBothSidesOfAContradiction) {
 
 TEST_F(Resolving, ShowsWhatItRefusesToLaunch) {
   const Shown lacks{{"distributed_type: XLA", "distributed_type is XLA"},
-
+                    {"{distributed_type: MEGATRON_LM, megatron_lm_config: {hidden_dropout: 0.1}}",
+                     "Choose that in the program"},
+                    {"{distributed_type: MEGATRON_LM, megatron_lm_config: {no_save_optim: true}}",
+                     "without the optimizer"},
                     {"mixed_precision: fp8", "mixed_precision is fp8"},
                     {"compute_environment: AMAZON_SAGEMAKER\nec2_instance_type: x", "SageMaker"},
                     {"strategy: {qat: {enable: true}}", "strategy.qat.enable is true"},
@@ -271,12 +338,12 @@ TEST_F(Resolving, ChoosesTheDevice) {
 }
 
 TEST_F(Resolving, GivesOneLineForAKeyWithoutEffectAndNeverShowsASecret) {
-  const auto result = accel({"launch", "--rdzv_id", "1", "--rdzv_backend", "static", "true"});
+  const auto result = accel({"launch", "--rdzv_conf", "1", "--rdzv_backend", "static", "true"});
   EXPECT_TRUE(succeeded(result));
   EXPECT_EQ(result.errors,
-            "accel: notice: --rdzv_id is ignored: a job has a fixed set of machines, which meet at "
-            "`main_process_ip`\n");
-  EXPECT_EQ(accel({"launch", "-q", "--rdzv_id", "1", "true"}).errors, "");
+            "accel: notice: --rdzv_conf is ignored: a job has a fixed set of machines, which meet "
+            "at `main_process_ip`\n");
+  EXPECT_EQ(accel({"launch", "-q", "--rdzv_conf", "1", "true"}).errors, "");
   EXPECT_TRUE(shows(show("aws_secret_access_key: abc"), {{"aws_secret_access_key", "(hidden)"}}));
 }
 

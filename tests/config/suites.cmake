@@ -1,2 +1,3 @@
+add_suite(config/accelerate)
 add_suite(config/reading)
 add_suite(config/resolve)

@@ -4,6 +4,7 @@
 #include <yaml-cpp/yaml.h>
 
 #include <algorithm>
+#include <charconv>
 #include <map>
 #include <set>
 #include <sstream>
@@ -152,9 +153,32 @@ class TreeBuilder final : public YAML::EventHandler {
   Node root_;
 };
 
-// JSON is read as YAML, of which it is a subset.
+// JSON writes a character above U+FFFF as two escapes, which YAML has as one.
+std::string join_surrogates(std::string_view text) {
+  const auto escaped = [&](size_t at) {
+    uint32_t code = 0;
+    if (at + 6 > text.size() || text.substr(at, 2) != "\\u") return code;
+    std::from_chars(text.data() + at + 2, text.data() + at + 6, code, 16);
+    return code;
+  };
+  std::string result;
+  for (size_t at = 0; at < text.size();) {
+    if (escaped(at) >> 10U == 0x36 && escaped(at + 6) >> 10U == 0x37) {
+      const uint32_t code = 0x10000 + ((escaped(at) & 0x3ffU) << 10U) + (escaped(at + 6) & 0x3ffU);
+      result += fmt::format("\\U{:08x}", code);
+      at += 12;
+    } else {
+      const size_t length = text[at] == '\\' ? 2 : 1;
+      result += text.substr(at, length);
+      at += length;
+    }
+  }
+  return result;
+}
+
+// JSON is read as YAML, of which it is otherwise a subset.
 Node parse(const std::string& text, const std::string& file) {
-  std::istringstream stream(text);
+  std::istringstream stream(trim(text).starts_with('{') ? join_surrogates(text) : text);
   YAML::Parser parser(stream);
   TreeBuilder builder(file);
   Node root;
@@ -176,18 +200,20 @@ std::string explain(const YAML::Exception& error, const std::string& text) {
   std::istringstream lines(text);
   std::string previous;
   std::string line;
+  bool has_comment = false;
   for (int index = 0; index <= error.mark.line; ++index) {
     previous = line;
     std::getline(lines, line);
+    const std::string spaced = ' ' + std::string(trim(line));
+    has_comment = has_comment || spaced.find(" //") != std::string::npos ||
+                  spaced.find(" /*") != std::string::npos;
   }
-  const auto either = [&](auto holds) { return holds(trim(previous)) || holds(trim(line)); };
   if (line.starts_with('\t')) return "indent with spaces, not tabs";
+  if (line.starts_with("```")) return "delete the lines of backticks that came with the text";
   if ((previous + line).find("\xc2\xa0") != std::string::npos) {
     return "replace the no-break space here, or on the line before, by a plain one";
   }
-  if (either([](auto part) { return part.starts_with("//") || part.starts_with("/*"); })) {
-    return "JSON has no comments";
-  }
+  if (has_comment) return "JSON has no comments";
   return fmt::format("{}, at '{}'", printable(error.msg), printable(trim(line)));
 }
 

@@ -4,6 +4,7 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
+#include <array>
 
 #include "base/text.hpp"
 #include "config/reading/document.hpp"
@@ -41,8 +42,51 @@ std::string one_line(const Node& node) {
   return node.kind == Kind::Map ? '{' + joined + '}' : '[' + joined + ']';
 }
 
+// DeepSpeed's features are off until their block enables them, or divides the model.
+bool is_enabled(const Node& block) {
+  const auto own = std::ranges::find(block.children, "enabled", &Node::key);
+  if (own != block.children.end()) return parse_boolean(own->text).value_or(false);
+  return std::ranges::any_of(block.children, [](const Node& child) {
+    const bool is_degree = child.key == "autotp_size" || child.key == "autoep_size";
+    return is_degree ? parse_integer(child.text).value_or(0) > 1 : is_enabled(child);
+  });
+}
+
+// Whether the words differ only in a run of one character, or of two if they are long.
+bool is_slip_for(std::string_view word, std::string_view name) {
+  const int most = name.size() > 4 ? 2 : 1;
+  const auto front = std::ranges::mismatch(word, name).in1 - word.begin();
+  word.remove_prefix(front);
+  name.remove_prefix(front);
+  while (!word.empty() && name.ends_with(word.back())) {
+    word.remove_suffix(1);
+    name.remove_suffix(1);
+  }
+  return std::ssize(word) <= most && std::ssize(name) <= most;
+}
+
+// JSON has no comments, so people write them as keys. DeepSpeed skips any unknown key at the top,
+// but a slip in a key that changes the training is better refused.
+bool may_be_skipped(const std::string& name, std::string_view path) {
+  // A real comment before a key is read as a part of that key, quotes and all.
+  if (!path.starts_with(deepspeed_json) || name.find('"') != std::string::npos) return false;
+  if (name.find_first_of("_#/") == 0 || lower_case(name).starts_with("comment")) return true;
+  if (path != deepspeed_json) return false;
+  constexpr std::array decisive{"gradient_accumulation_steps",
+                                "gradient_clipping",
+                                "train_batch_size",
+                                "train_micro_batch_size_per_gpu",
+                                "zero_optimization",
+                                "optimizer",
+                                "scheduler",
+                                "fp16",
+                                "bf16"};
+  return std::ranges::none_of(
+      decisive, [&](std::string_view known) { return is_slip_for(lower_case(name), known); });
+}
+
 bool fits(const Node& node, Type type) {
-  if (node.children.empty() || type == Type::Any) return true;
+  if (node.children.empty() || type == Type::Any || type == Type::Feature) return true;
   return type == Type::List && node.kind == Kind::List &&
          std::ranges::all_of(node.children, [](const Node& item) { return item.children.empty(); });
 }
@@ -60,11 +104,15 @@ struct Reader {
   void read_map(const Node& map, const std::string& path, const std::string& written) const {
     const auto names = names_in(path);
     int unknown = 0;
+    int skipped = 0;
     for (const Node& entry : map.children) {
       const std::string label = join_path(written, entry.key);
       const auto found = names.find(entry.key);
-      if (found == names.end()) {
-        constexpr int most_advice = 20;  // Each is a search, and no more are shown.
+      constexpr int most_advice = 20;  // Each is a search, and no more are shown.
+      if (found == names.end() && may_be_skipped(entry.key, path)) {
+        if (++skipped > most_advice) continue;
+        config->add_notice(place_of(entry, label) + " is ignored: DeepSpeed has no such key here");
+      } else if (found == names.end()) {
         config->add_error(fmt::format("{} is not a known key. {}", place_of(entry, label),
                                       ++unknown > most_advice ? "" : advice(entry.key, names)));
       } else if (found->second != nullptr) {
@@ -80,6 +128,7 @@ struct Reader {
 
   static std::string advice(const std::string& word,
                             const std::map<std::string, const Key*>& names) {
+    if (word.starts_with("//") || word.starts_with("/*")) return "JSON has no comments.";
     std::vector<std::string> candidates;
     candidates.reserve(names.size());
     for (const auto& [name, key] : names) candidates.push_back(name);
@@ -98,6 +147,9 @@ struct Reader {
     if (!fits(entry, key.row->type)) {
       return config->add_error(fmt::format("{} is '{}', but must be {}", origin.place,
                                            printable(text), describe_type(*key.row)));
+    }
+    if (key.row->type == Type::Feature && entry.kind == Kind::Map) {
+      text = fmt::to_string(is_enabled(entry));
     }
     if (key.row->type == Type::FileName) {
       const std::filesystem::path path = read_value(key, text).text;

@@ -43,6 +43,7 @@ std::string fate_of(const Row& row) {
     pairs.push_back(fmt::format("{} to {}", sides[0], sides[1].empty() ? "nothing" : sides[1]));
   }
   if (!pairs.empty()) text += fmt::format(" ({})", fmt::join(pairs, ", "));
+  if (!row.automatic.empty()) text += fmt::format(". `auto` is {}", row.automatic);
   if (row.refused.empty()) return text;
   return fmt::format("{}. Refused: {}", text, in_code(split(row.refused, ' ')));
 }
@@ -91,8 +92,8 @@ std::string render_settings(const Config& config) {
   std::vector<std::string> open;
   for (const Key& key : all_keys()) {
     const Value* value = config.find(key);
-    if (value == nullptr && !key.row->reaches_ranks) continue;
-    // These show in the settings that they translate to.
+    if (value == nullptr && !(key.row->reaches_ranks && key.section->path.empty())) continue;
+    // These have no place in a config file. Most show in the settings that they translate to.
     if (key.section->path.starts_with(deepspeed_json)) continue;
     const auto path = split(key.section->path, '.');
     for (size_t depth = std::ranges::mismatch(open, path).in2 - path.begin(); depth < path.size();
@@ -112,11 +113,15 @@ std::string render_reference() {
 
 `accel config keys` prints this page. [Launching](launching.md) says how files and flags combine.
 
-Each key takes effect, gets a *notice*, or is *refused*. A notice says that the key cannot change
-results here. A refusal stops the launch. Neither applies to a key at its default. A key is also a
-flag, such as `--num_processes 4`, and a switch is a flag without a value. The training keys are also
-variables, such as `ACCEL_TIMEOUT`. In DeepSpeed's keys, `auto` means not set. A Paddle category
-whose `enable` takes effect is used only if that is true.
+Each key takes effect, gets a *notice*, or is *refused*. A key with a notice is ignored. In its own
+tool it changes speed, memory, reports or rounding, but not what is trained. A refusal stops the
+launch. Neither applies to a key at its default.
+
+A key is also a flag, such as `--num_processes 4`, and a switch is a flag without a value. The training
+keys are also variables, such as `ACCEL_TIMEOUT`, and so are torchrun's, such as `PET_NNODES`. In
+DeepSpeed's keys, `auto` leaves the value to the flags and the program, unless the key's row says
+more. [Coming from Accelerate](from-accelerate.md#deepspeed-files) says how a DeepSpeed file and the
+program must agree. A Paddle category whose `enable` takes effect is used only if that is true.
 )";
   std::string_view title;
   for (const Section& section : all_sections()) {

@@ -7,6 +7,7 @@
 #include "base/report.hpp"
 #include "base/text.hpp"
 #include "config/reading/files.hpp"
+#include "config/reading/torchrun.hpp"
 #include "config/settings.hpp"
 #include "config/values.hpp"
 
@@ -14,6 +15,20 @@ namespace accel::detail {
 namespace {
 
 constexpr std::string_view json_file = "deepspeed_config.deepspeed_config_file";
+
+// Sets a key from the value of another, which is what messages then name.
+void derive(Config& config, std::string_view id, std::string_view text, const Value& source) {
+  Origin origin = source.origin;
+  origin.is_translated = true;
+  config.set(key_named(id), text, origin);
+}
+
+void ignore(Config& config, std::string_view id, std::string_view reason) {
+  const Value* value = config.find(id);
+  if (value == nullptr) return;
+  config.add_notice(fmt::format("{} is ignored: {}", value->origin.place, reason));
+  config.unset(key_named(id));
+}
 
 void read_files(Config& config, const Arguments& arguments, const Environment& environment) {
   std::filesystem::path path = arguments.config_file;
@@ -28,7 +43,12 @@ void read_files(Config& config, const Arguments& arguments, const Environment& e
     read_file_into(config, arguments.strategy_file, "strategy", Level::FlagFile);
   }
   const Value* json = config.find(json_file);
-  if (json == nullptr || !config.applies(key_named(json_file))) return;
+  if (json == nullptr) return;
+  if (json->origin.level == Level::Flag) {
+    config.set(key_named("distributed_type"), "DEEPSPEED",
+               {.level = Level::Implied, .place = json->origin.place, .is_translated = true});
+  }
+  if (!config.applies(key_named(json_file))) return;
   if (std::error_code ignored; !std::filesystem::exists(json->text, ignored)) {
     return config.add_error(fmt::format("{} names {}, which does not exist", json->origin.place,
                                         printable(json->text)));
@@ -46,11 +66,11 @@ std::string_view superseded_by(const Config& config, const Key& key) {
   }
   if (key.id == "fsdp_config.sharding_strategy" && version_2) return "fsdp_reshard_after_forward";
   if (key.id == "fsdp_config.reshard_after_forward" && !version_2 &&
-      is_set("fsdp_config.sharding_strategy") && parse_boolean(config.text(key.id)).has_value()) {
+      (is_set("fsdp_config.sharding_strategy") || parse_boolean(config.text(key.id)).has_value())) {
     return "fsdp_sharding_strategy";
   }
-  // A JSON file has its own default stage.
-  if (key.id == "deepspeed_config.zero_stage" && !is_set(key.id) && is_set(json_file)) {
+  // A JSON file has its own defaults.
+  if (key.section->path == "deepspeed_config" && !is_set(key.id) && is_set(json_file)) {
     return "deepspeed_config_file";
   }
   return {};
@@ -80,21 +100,92 @@ void translate_deepspeed_scale(Config& config) {
   const bool is_fixed = config.number(fixed.id) > 0;
   const Value* value = config.find(is_fixed ? fixed : power);
   if (value == nullptr) return;
-  Origin origin = value->origin;
-  origin.is_translated = true;
-  config.set(key_named("scaler_init_scale"),
-             is_fixed ? value->text : fmt::to_string(std::exp2(config.number(power.id))), origin);
-  if (is_fixed) config.set(key_named("scaler_dynamic"), "false", origin);
+  derive(config, "scaler_init_scale",
+         is_fixed ? value->text : fmt::to_string(std::exp2(config.number(power.id))), *value);
+  if (is_fixed) derive(config, "scaler_dynamic", "false", *value);
 }
 
-// Before `reconcile`, whose MULTI_CPU only stands for several ranks.
+void translate_the_rest(Config& config) {
+  const Key& version = key_named("fsdp_config.version");
+  if (config.applies(version) && config.text(version.id) == "2") {
+    config.set(key_named("state_dict_type"), "SHARDED_STATE_DICT",
+               {.level = Level::Implied, .place = "the default of fsdp_version 2"});
+  }
+  const Key& batches = key_named("megatron_lm_config.num_micro_batches");
+  if (const Value* value = config.find(batches); value != nullptr && config.applies(batches)) {
+    derive(config, "num_micro_batches", value->text, *value);
+  }
+  const Value* json = config.find(json_file);
+  if (json != nullptr && config.applies(key_named(json_file)) &&
+      config.find("gradient_clipping") == nullptr) {
+    config.add_notice(fmt::format(
+        "{} has no gradient_clipping, so nothing is clipped. DeepSpeed clips at 1 from version "
+        "0.19.3 on. Set the key to choose.",
+        printable(json->text)));
+  }
+}
+
+// Accelerate reads DeepSpeed's hostfile only to start the ranks of several machines from one.
+void drop_unused_hostfile(Config& config) {
+  const Key& key = key_named("deepspeed_config.deepspeed_hostfile");
+  if (!config.applies(key)) return;
+  const Value* hostfile = config.find(key);
+  const bool has_several = config.find("num_machines") != nullptr
+                               ? config.integer("num_machines") > 1
+                               : hostfile != nullptr && hostfile->origin.level == Level::Flag;
+  const auto launcher = lower_case(config.text("deepspeed_config.deepspeed_multinode_launcher"));
+  if (has_several && launcher != "standard" && launcher != "nossh") return;
+  for (const char* name : {"hostfile", "exclusion_filter", "inclusion_filter"}) {
+    ignore(config, fmt::format("deepspeed_config.deepspeed_{}", name),
+           has_several ? "each machine runs its own launcher" : "num_machines is 1");
+  }
+}
+
+// Before `keep_to_one_process`, whose MULTI_CPU only stands for several ranks.
 void translate_device(Config& config) {
   const std::string type = config.text("distributed_type");
   const bool use_cpu = config.is_true("use_cpu");
   if (!use_cpu && type != "MULTI_CPU" && type != "MULTI_GPU") return;
-  Origin origin = config.find(use_cpu ? "use_cpu" : "distributed_type")->origin;
-  origin.is_translated = true;
-  config.set(key_named("device"), use_cpu || type == "MULTI_CPU" ? "cpu" : "cuda", origin);
+  derive(config, "device", use_cpu || type == "MULTI_CPU" ? "cpu" : "cuda",
+         *config.find(use_cpu ? "use_cpu" : "distributed_type"));
+}
+
+// Under NO, Accelerate starts one process whatever the file's counts, unless mpirun has a hostfile.
+// A flag that asks for more beats the file.
+void keep_to_one_process(Config& config) {
+  const Value* type = config.find("distributed_type");
+  if (type == nullptr || type->text != "NO") return;
+  const auto asks_for_more = [&](std::string_view id) {
+    const Value* value = config.find(id);
+    return value != nullptr && value->text != "1" && value->origin.level == Level::Flag;
+  };
+  if (asks_for_more("num_processes")) {
+    config.set(key_named("distributed_type"), "MULTI_CPU", config.find("num_processes")->origin);
+    return;
+  }
+  const Value* each = config.find("nproc_per_node");
+  if ((each != nullptr && each->origin.level >= Level::File) || asks_for_more("num_machines") ||
+      config.find("mpirun_config.hostfile") != nullptr) {
+    return;
+  }
+  for (const char* id : {"num_processes", "nproc_per_node", "num_machines"}) {
+    if (config.text(id) != "1") ignore(config, id, "distributed_type NO means one process");
+  }
+  derive(config, "num_processes", "1", *type);
+}
+
+// Accelerate refuses such a file too. Without the type, its section would be left out.
+void require_type_for_sections(Config& config) {
+  if (config.find("distributed_type") != nullptr) return;
+  for (const Key& key : all_keys()) {
+    const Value* value = config.find(key);
+    if (value == nullptr || value->origin.level != Level::File ||
+        !key.section->gate.starts_with("distributed_type=")) {
+      continue;
+    }
+    return config.add_error(fmt::format("{} needs a distributed_type, such as {}",
+                                        value->origin.place, split(key.section->gate, '=')[1]));
+  }
 }
 
 void reconcile(Config& config) {
@@ -109,14 +200,6 @@ void reconcile(Config& config) {
   const std::string type = config.text("distributed_type");
   const int64_t ranks = config.integer("num_processes");
   const int64_t machines = config.integer("num_machines");
-  if (type == "NO" && ranks > 1) {
-    forbid("num_processes", "distributed_type",
-           "NO means one process. Use MULTI_CPU or MULTI_GPU.");
-    const Origin asked = config.find("num_processes")->origin;
-    if (asked.level > config.find("distributed_type")->origin.level) {
-      config.set(key_named("distributed_type"), "MULTI_CPU", asked);
-    }
-  }
   if (ranks < machines) forbid("num_processes", "num_machines", "each machine needs a rank");
   if (config.integer("machine_rank") >= machines) {
     forbid("machine_rank", "num_machines", "machines are numbered from 0");
@@ -125,10 +208,20 @@ void reconcile(Config& config) {
       config.find("use_cpu")->origin.level == Level::Flag) {
     forbid("use_cpu", "distributed_type", "choose CPUs or GPUs");
   }
+  const Value* precision = config.find("mixed_precision");
+  if (precision == nullptr || type != "DEEPSPEED" || precision->origin.level < Level::File ||
+      (precision->text != "fp16" && precision->text != "bf16") || precision->origin.is_translated) {
+    return;
+  }
+  const Value* enabled = config.find(fmt::format("deepspeed_json.{}.enabled", precision->text));
+  if (enabled != nullptr && enabled->text == "false" && precision->origin.level != Level::Flag) {
+    config.add_error(fmt::format("{} is false, but {} is {}. Set the first to \"auto\".",
+                                 enabled->origin.place, precision->origin.place, precision->text));
+  }
 }
 
 std::vector<std::string> find_notices(const Config& config) {
-  std::vector<std::string> notices;
+  std::vector<std::string> notices = config.notices();
   std::set<const Section*> unused;
   for (const Key& key : all_keys()) {
     const Value* value = config.find(key);
@@ -155,14 +248,30 @@ Resolved resolve(const Arguments& arguments, const Environment& environment) {
   Config config = arguments.config;
   config.read_variables(environment);
   read_files(config, arguments, environment);
+  read_torchrun_settings(config, environment);
+  drop_unused_hostfile(config);
   translate_keys(config);
   translate_deepspeed_scale(config);
+  translate_the_rest(config);
   translate_device(config);
+  keep_to_one_process(config);
+  require_type_for_sections(config);
   reconcile(config);
   check_ranges(config);
   config.check();
 
   auto refusals = config.refusals();
+  // accel's own keys are left to the ranks, since the program may still choose a strategy.
+  for (const char* id : {"offload_params", "offload_optimizer"}) {
+    if (!config.is_true(id) || !config.find(id)->origin.is_translated ||
+        config.text("sharding_strategy") != "NO_SHARD") {
+      continue;
+    }
+    refusals.push_back(fmt::format(
+        "{} moves shards to host memory, but nothing is sharded. Choose a ZeRO stage above 0 or a "
+        "sharding strategy, or delete the key.",
+        config.find(id)->origin.place));
+  }
   if (config.text("device") == "cuda" && !built_with_cuda()) {
     refusals.push_back(fmt::format(
         "{} asks for GPUs, but this accel was built without CUDA. Add --cpu to run on CPU ranks.",

@@ -6,7 +6,7 @@ namespace accel::detail {
 
 struct Resolved {
   Config config;
-  /// A line for each value that cannot change results.
+  /// A line for each value that is ignored.
   std::vector<std::string> notices;
   /// A line for each value that keeps a job from being launched.
   std::vector<std::string> refusals;
