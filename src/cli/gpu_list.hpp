@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <string>
 #include <vector>
 
@@ -13,5 +14,8 @@ std::vector<std::string> lines_from(const std::vector<std::string>& words,
 
 /// The name and memory of each of this machine's GPUs, by nvidia-smi.
 std::vector<std::string> list_gpus(const Environment& environment);
+
+/// How many of them `CUDA_VISIBLE_DEVICES` leaves to a rank.
+int64_t count_visible_gpus(const Environment& environment);
 
 }  // namespace accel::detail

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cctype>
 #include <sstream>
+#include <unordered_map>
 #include <utility>
 
 #include "base/report.hpp"
@@ -47,6 +48,7 @@ std::optional<Host> read_line(std::string line) {
 
 std::vector<Host> read_hostfile(const std::filesystem::path& path) {
   std::vector<Host> hosts;
+  std::unordered_map<std::string, size_t> places;
   int number = 0;
   for (const std::string& line : split(read_text_file(path), '\n')) {
     ++number;
@@ -56,11 +58,11 @@ std::vector<Host> read_hostfile(const std::filesystem::path& path) {
       fail("{}:{}: '{}' is not of the form `HOST slots=N`", printable(path.string()), number,
            printable(line));
     }
-    if (const auto known = std::ranges::find(hosts, host->name, &Host::name);
-        known != hosts.end()) {
-      known->slots += host->slots;
-    } else {
+    const auto [place, is_new] = places.emplace(host->name, hosts.size());
+    if (is_new) {
       hosts.push_back(*host);
+    } else {
+      hosts[place->second].slots += host->slots;
     }
   }
   if (hosts.empty()) fail("the hostfile {} lists no host", printable(path.string()));

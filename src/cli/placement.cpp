@@ -1,21 +1,31 @@
 #include "cli/placement.hpp"
 
+#include "base/build.hpp"
 #include "base/integers.hpp"
+#include "base/machine.hpp"
 #include "base/report.hpp"
 #include "base/text.hpp"
+#include "cli/gpu_list.hpp"
 #include "state/discovery.hpp"
 
 namespace accel::detail {
 namespace {
 
+std::optional<int64_t> number_in(const Environment& environment, std::string_view name) {
+  const auto found = environment.find(name);
+  return found == environment.end() ? std::nullopt : parse_integer(found->second);
+}
+
 // 0 outside an allocation.
 int64_t slurm_machines(const Environment& environment) {
-  for (const char* name : {"SLURM_STEP_NUM_NODES", "SLURM_JOB_NUM_NODES"}) {
-    if (const auto found = environment.find(name); found != environment.end()) {
-      return parse_integer(found->second).value_or(0);
-    }
-  }
-  return 0;
+  return number_in(environment, "SLURM_STEP_NUM_NODES")
+      .value_or(number_in(environment, "SLURM_JOB_NUM_NODES").value_or(0));
+}
+
+// The copies of this launcher that srun started, or 0. A batch script has SLURM_PROCID as well.
+int64_t slurm_tasks(const Environment& environment) {
+  if (!environment.contains("SLURM_PROCID")) return 0;
+  return number_in(environment, "SLURM_STEP_NUM_TASKS").value_or(0);
 }
 
 int64_t count_machines(const Config& config, const std::vector<Host>& hosts, int64_t allocated) {
@@ -24,10 +34,12 @@ int64_t count_machines(const Config& config, const std::vector<Host>& hosts, int
   if (asked == nullptr) return available;
   const int64_t machines = config.integer("num_machines");
   if (machines <= available) return machines;
-  if (hosts.empty() && allocated == 0) {
-    if (config.find("main_process_ip") != nullptr) return machines;
+  // A script may start each machine's launcher with its own `srun -N1`.
+  if (hosts.empty() && allocated <= 1 && config.find("main_process_ip") != nullptr) return machines;
+  if (hosts.empty() && allocated <= 1) {
     fail(
-        "{} asks for {} machines. Name them with --mpirun_hostfile, run inside a Slurm allocation, "
+        "{} asks for {} machines. Name them with --mpirun_hostfile, run inside a Slurm allocation "
+        "that large, "
         "or run accel launch on each with --main_process_ip and --machine_rank.",
         asked->origin.place, machines);
   }
@@ -35,8 +47,35 @@ int64_t count_machines(const Config& config, const std::vector<Host>& hosts, int
        hosts.empty() ? "Slurm allocation" : "hostfile", available);
 }
 
+// All machines are taken to be like this one.
+int64_t ranks_per_machine(const Config& config, const Environment& environment) {
+  const Value& asked = *config.find("nproc_per_node");
+  if (const auto count = parse_integer(asked.text)) return *count;
+  const bool may_use_gpus = built_with_cuda() && config.text("device") != "cpu";
+  if (asked.text == "cpu" || (asked.text == "auto" && !may_use_gpus)) return usable_cores();
+  const int64_t chosen = std::ssize(split(config.text("gpu_ids"), ','));
+  if (const int64_t gpus = chosen > 0 ? chosen : count_visible_gpus(environment); gpus > 0) {
+    return gpus;
+  }
+  if (asked.text == "auto") return usable_cores();
+  fail("{} asks for a rank per GPU, but none is visible. See nvidia-smi and CUDA_VISIBLE_DEVICES.",
+       asked.origin.place);
+}
+
+// Where nothing gives a count.
+int64_t default_ranks_per_machine(const Config& config, const Environment& environment) {
+  const Value* type = config.find("distributed_type");
+  if (type == nullptr || type->text == "NO") return 1;
+  const int64_t gpus = config.text("device") == "cpu" ? 0 : count_visible_gpus(environment);
+  if (gpus > 0 || type->origin.level == Level::Implied) return std::max<int64_t>(gpus, 1);
+  fail(
+      "{} is {}, but nothing says on how many ranks, and there are no GPUs to count. Add "
+      "--num_processes N.",
+      type->origin.place, type->text);
+}
+
 // 0 if the config does not say.
-int64_t ranks_asked_for(const Config& config, int64_t machines) {
+int64_t ranks_asked_for(const Config& config, const Environment& environment, int64_t machines) {
   const Value* total = config.find("num_processes");
   const Value* each = config.find("nproc_per_node");
   const int64_t ranks = config.integer("num_processes");
@@ -45,7 +84,7 @@ int64_t ranks_asked_for(const Config& config, int64_t machines) {
   if (each == nullptr || (total != nullptr && total->origin.level > each->origin.level)) {
     return ranks;
   }
-  const int64_t product = config.integer("nproc_per_node") * machines;
+  const int64_t product = ranks_per_machine(config, environment) * machines;
   if (total != nullptr && total->origin.level == each->origin.level && ranks != product) {
     fail("{} asks for {} ranks, but {} for {}. Keep one of them.", total->origin.place, ranks,
          each->origin.place, product);
@@ -77,38 +116,78 @@ Starter choose_starter(const Config& config, const Placement& placement, bool is
   return Starter::Own;
 }
 
-// Under srun, a task's number stands in.
-int64_t own_machine(const Config& config, const Environment& environment, int64_t machines) {
-  const bool is_set = config.integer("machine_rank") > 0;
-  const int64_t machine =
-      is_set ? config.integer("machine_rank") : discover_launch(environment).rank;
-  if (machine >= machines)
-    fail("this is machine {} of {}, but they are numbered from 0", machine, machines);
-  return machine;
-}
-
-// Under srun, Accelerate's scripts run one launcher per machine.
-bool leads_the_job(const Config& config, const Environment& environment,
-                   const Placement& placement) {
-  const int64_t machines = placement.machines;
-  const bool each_leads = placement.starter == Starter::Own;
-  const LaunchedAs outer = discover_launch(environment);
-  if (outer.ranks > 1 && outer.launcher == "Slurm") {
-    if (outer.ranks == machines) return each_leads || outer.rank == 0;
-    fail(
-        "srun started {} copies of accel launch for a job on {} machine(s). Start one per machine, "
-        "with --ntasks-per-node=1, or start the program itself with srun --mpi=pmix.",
-        outer.ranks, machines);
+// srun and Kubeflow start one launcher per machine. Their variables look like those of a rank.
+void require_no_other_launcher(Environment environment) {
+  if (!environment.contains("TORCHELASTIC_RUN_ID")) {
+    environment.erase("RANK");
+    environment.erase("WORLD_SIZE");
   }
+  if (const int64_t tasks = slurm_tasks(environment); tasks > 0) {
+    const bool is_slurms_pmi = number_in(environment, "PMI_SIZE").value_or(tasks) == tasks;
+    std::erase_if(environment, [&](const auto& variable) {
+      return variable.first.starts_with("SLURM_") ||
+             (is_slurms_pmi && variable.first.starts_with("PMI"));
+    });
+  }
+  const LaunchedAs outer = discover_launch(environment);
   if (outer.rank > 0 || (outer.ranks > 1 && outer.serves_mpi)) {
     fail(
         "{} started accel launch as rank {} of {}, so the job would run {} times. Use one "
         "launcher.",
         outer.launcher, outer.rank, outer.ranks, outer.ranks);
   }
-  if (!each_leads && config.integer("machine_rank") > 0) {
+}
+
+struct MachineNumber {
+  int64_t number = 0;
+  std::string place{};
+  /// It comes from no file, which all machines may share.
+  bool is_own = false;
+};
+
+// A shared file says 0 on every machine, and so does a flag that a batch script has expanded.
+MachineNumber own_machine(const Config& config, const Environment& environment, int64_t machines) {
+  const Value* given = config.find("machine_rank");
+  MachineNumber stated;
+  if (given != nullptr) {
+    stated = {.number = config.integer("machine_rank"),
+              .place = given->origin.place,
+              .is_own = given->origin.level != Level::File};
+  }
+  const auto from = [&](const char* name) {
+    return MachineNumber{.number = number_in(environment, name).value_or(0),
+                         .place = fmt::format("the variable {}", name),
+                         .is_own = true};
+  };
+  if (slurm_tasks(environment) > 1) {
+    stated.is_own = true;
+    const bool is_chosen = stated.number > 0 && given->origin.level != Level::Variable;
+    return is_chosen ? stated : from("SLURM_PROCID");
+  }
+  const bool has_rank = number_in(environment, "RANK").value_or(-1) >= 0 &&
+                        (machines > 1 || environment.contains("WORLD_SIZE"));
+  return has_rank && !stated.is_own && stated.number == 0 ? from("RANK") : stated;
+}
+
+// Under srun, Accelerate's scripts run one launcher per machine.
+bool leads_the_job(const Environment& environment, const Placement& placement,
+                   const MachineNumber& machine) {
+  const int64_t tasks = slurm_tasks(environment);
+  if (tasks > 1 && tasks != placement.machines) {
+    fail(
+        "srun started {} copies of accel launch for a job on {} machine(s). Start one per machine, "
+        "with --ntasks-per-node=1, or start the program itself with srun --mpi=pmix.",
+        tasks, placement.machines);
+  }
+  if (machine.number >= placement.machines) {
+    fail("{} makes this machine {}, but the job has {}, numbered from 0. Give --num_machines.",
+         machine.place, machine.number, placement.machines);
+  }
+  if (placement.starter == Starter::Own) return true;
+  if (tasks > 1) return number_in(environment, "SLURM_PROCID") == 0;
+  if (machine.number > 0) {
     fail("{} is not 0. Run accel launch only on machine 0, which starts the ranks of all machines.",
-         config.find("machine_rank")->origin.place);
+         machine.place);
   }
   return true;
 }
@@ -121,9 +200,12 @@ Placement place_ranks(const Config& config, const Environment& environment) {
     placement.hosts = read_hostfile(file->text);
   }
   placement.machines = count_machines(config, placement.hosts, slurm_machines(environment));
-  placement.starter = choose_starter(config, placement, slurm_machines(environment) > 0);
-  placement.leads = leads_the_job(config, environment, placement);
-  const int64_t asked = ranks_asked_for(config, placement.machines);
+  placement.starter =
+      choose_starter(config, placement, slurm_machines(environment) >= placement.machines);
+  require_no_other_launcher(environment);
+  const auto machine = own_machine(config, environment, placement.machines);
+  placement.leads = leads_the_job(environment, placement, machine);
+  const int64_t asked = ranks_asked_for(config, environment, placement.machines);
   if (asked > 0 && config.find("num_machines") == nullptr) {
     placement.machines = std::min(placement.machines, asked);
   }
@@ -131,11 +213,9 @@ Placement place_ranks(const Config& config, const Environment& environment) {
   int64_t slots = 0;
   for (const Host& host : placement.hosts) slots += host.slots;
 
-  placement.ranks = asked > 0 ? asked : std::max(slots, placement.machines);
-  const std::string type = config.text("distributed_type");
-  if (asked == 0 && slots == 0 && !type.empty() && type != "NO") {
-    fail("{} is {}, but nothing says on how many ranks. Add --num_processes N.",
-         config.find("distributed_type")->origin.place, type);
+  placement.ranks = asked > 0 ? asked : slots;
+  if (placement.ranks == 0) {
+    placement.ranks = default_ranks_per_machine(config, environment) * placement.machines;
   }
   if (placement.ranks < placement.machines) {
     fail("{} rank(s) cannot fill {} machines. Add --num_machines {}.", placement.ranks,
@@ -146,10 +226,14 @@ Placement place_ranks(const Config& config, const Environment& environment) {
     fail("{} asks for {} replicas, but the job has {} rank(s)",
          config.find("dp_replicate_size")->origin.place, replicas, placement.ranks);
   }
+  // With fewer ranks than srun has tasks, the last tasks have none to start.
+  if (machine.number >= placement.machines) placement.leads = false;
   if (placement.ranks == 1 && placement.hosts.empty()) placement.starter = Starter::None;
   if (placement.starter == Starter::Own) {
+    placement.needs_rendezvous =
+        placement.machines > 1 && !machine.is_own && config.text("rdzv_backend") != "static";
     placement.own_ranks = even_part(placement.ranks, placement.machines,
-                                    own_machine(config, environment, placement.machines));
+                                    placement.needs_rendezvous ? 0 : machine.number);
   }
   if (placement.ranks == slots && config.find("nproc_per_node") == nullptr) return placement;
   for (int64_t index = 0; Host& host : placement.hosts) {

@@ -24,6 +24,8 @@ struct Placement {
   std::vector<Host> hosts{};
   /// False where srun runs the launcher on every machine, and another of them starts the job.
   bool leads = true;
+  /// The launchers have yet to number their machines. Until then, `own_ranks` is machine 0's.
+  bool needs_rendezvous = false;
 };
 
 /// Throws if the job cannot be started as one.
