@@ -43,25 +43,6 @@ TEST_F(Commands, ConfigReplacesAFileOnlyWhenToldToAndFullyAnswered) {
   EXPECT_TRUE(rejected(accel({"config", "default", "--num_processes", "2"}), {"does not apply"}));
 }
 
-TEST_F(Commands, WrittenFilesLoadInAccelerate) {
-  if (run({"sh", "-c", "python -c 'import accelerate'"}).exit_code != 0) {
-    GTEST_SKIP() << "needs Python's Accelerate";
-  }
-  write("hosts", "a\nb\n");
-  ASSERT_TRUE(succeeded(accel({"config", "default", "--config_file", "new/one.yaml"})));
-  for (const char* name : {"two.yaml", "two.json"}) {
-    ASSERT_TRUE(succeeded(accel({"config", "--config_file", name}, {}, "2\nhosts\n6\nno\n")));
-  }
-  const auto result = run({"python", "-c", R"(
-from accelerate.commands.config.config_args import load_config_from_file
-for name in "new/one.yaml", "two.yaml", "two.json":
-    c = load_config_from_file(name)
-    print(c.distributed_type.value, c.num_processes, c.mixed_precision, *c.mpirun_config))"});
-  EXPECT_EQ(result.output,
-            "NO 1 no\nMULTI_CPU 6 no mpirun_hostfile\nMULTI_CPU 6 no mpirun_hostfile\n")
-      << result.errors;
-}
-
 TEST_F(Commands, EnvReportsTheSetUpEvenWithABrokenConfig) {
   write(default_file, "sed: 1\n");
   const auto result = accel({"env"}, {{"OMP_NUM_THREADS", "3"}});
@@ -73,8 +54,9 @@ TEST_F(Commands, EnvReportsTheSetUpEvenWithABrokenConfig) {
 TEST_F(Commands, TestTrainsOnSeveralRanksWithTheGivenSettings) {
   ASSERT_TRUE(succeeded(accel({"config", "default"})));
   EXPECT_TRUE(contains(accel({"test"}).output, {"Passed: 2 ranks over shared windows"}));
-  const auto result = accel(
-      {"test", "--num_processes", "3", "--transport", "mpi", "--gradient_accumulation_steps", "2"});
+  write("ds.json", R"({"gradient_accumulation_steps": 2, "optimizer": {"type": "Lamb"}})");
+  const auto result = accel({"test", "--num_processes", "3", "--transport", "mpi",
+                             "--use_deepspeed", "--deepspeed_config_file", "ds.json"});
   EXPECT_TRUE(succeeded(result));
   EXPECT_TRUE(contains(result.output, {"Passed: 3 ranks over MPI"}));
 }

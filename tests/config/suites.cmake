@@ -1,4 +1,5 @@
 add_suite(config/accelerate)
+add_suite(config/deepspeed RANKS 2 SLOW_RANKS 1)
 add_suite(config/launch_lines)
 add_suite(config/reading)
 add_suite(config/resolve)
