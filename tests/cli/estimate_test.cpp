@@ -51,7 +51,8 @@ TEST_F(Estimate, NamesWhatIsWrongWithItsInput) {
   EXPECT_TRUE(refuses([] { estimate_memory(-1); }, {"num_params", "-1"}));
   const Shown damaged{
       {safetensors(two_tensors, 2051), "at b, its offsets lie outside"},
-      {"version https://git-lfs", "announces a header"},
+      {"version https://git-lfs", "Git LFS pointer"},
+      {"<html>Not found</html>", "announces a header"},
       {safetensors(std::string(100, '['), 0), "nested too deeply"},
       {safetensors(R"({"a":{"dtype":"F32","shape":[4294967296,4294967296],"data_offsets":[0,0]}})",
                    0),

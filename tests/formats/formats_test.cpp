@@ -86,8 +86,10 @@ TEST_F(Formats, AnIndexCannotLeaveItsFolder) {
     write_index(file);
     EXPECT_TRUE(is_unreadable("i.json", {"i.json", "outside its folder"}));
   }
-  write_index("inner/w.safetensors");
-  EXPECT_EQ(detail::read_weights(detail::FolderView(temp_dir()), "i.json").size(), 1);
+  for (const char* file : {"inner/w.safetensors", "./inner/.//w.safetensors"}) {
+    write_index(file);
+    EXPECT_EQ(detail::read_weights(detail::FolderView(temp_dir()), "i.json").size(), 1);
+  }
   ASSERT_EQ(mkfifo((temp_dir() / "pipe").c_str(), 0600), 0);
   write_index("pipe");
   EXPECT_TRUE(is_unreadable("i.json", {"not a regular file"}));
@@ -96,8 +98,79 @@ TEST_F(Formats, AnIndexCannotLeaveItsFolder) {
 TEST_F(Formats, AnOversizedHeaderIsRefusedBeforeItIsRead) {
   resize_file(Path(write("huge.safetensors", "\0\0\0\0\x08\0\0\0{"s)), int64_t{1} << 36);
   EXPECT_TRUE(is_unreadable("huge.safetensors", {"announces a header of 34359738368 bytes"}));
-  write("pointer.bin", "version https://git-lfs.github.com/spec/v1\n");
-  EXPECT_TRUE(is_unreadable("pointer.bin", {"pointer.bin", "not a file from Python's torch.save"}));
+  write("page.bin", "<html>Not found</html>");
+  EXPECT_TRUE(is_unreadable("page.bin", {"page.bin", "not a file from Python's torch.save"}));
+}
+
+TEST_F(Formats, AGitLfsPointerIsNamedAsOne) {
+  for (const char* name : {"model.bin", "model.safetensors", "model.safetensors.index.json"}) {
+    write(name, "version https://git-lfs.github.com/spec/v1\noid sha256:4d7a\nsize 548105171\n");
+    EXPECT_TRUE(is_unreadable(name, {name, "Git LFS pointer", "git lfs pull"}));
+  }
+}
+
+TEST_F(Formats, ASmallPickleCannotAskForMuchMemory) {
+  constexpr size_t many = detail::file_limits::pickle_values + 1;
+  const std::string long_text = "X\0\0\x10\0"s + std::string(1 << 20, 'x');
+  for (const auto& [pickle, reason] : std::vector<std::pair<std::string, std::string>>{
+           {"](" + std::string(many, 'N') + "e.", "too many values"},
+           {"](N" + std::string(many, '2') + "e.", "too many values"},
+           {std::string(many, '(') + "N.", "too many values"},
+           {"Nr\xff\xff\xff\xff.", "too many values"},
+           {"]q\0(h\0"s + std::string(1 << 20, '2') + "e.", "too many values"},
+           {"](" + long_text + std::string(200, '2') + "e.", "too much text"}}) {
+    EXPECT_TRUE(refuses([this, &bytes = pickle] { read_pickled(bytes); }, {reason, "limit"}));
+  }
+
+  Datum inner = Datum::dict();
+  for (int index = 0; index < 200; ++index) inner.add(index, snapshot.hold(torch::ones({1})));
+  file_of("names.bin", [&](const Sink& sink) {
+    const Datum model = Datum::dict({{std::string(1 << 20, 'x'), inner}, {"y", inner}});
+    detail::write_torch_file(Datum::dict({{"model", model}}), sink);
+  });
+  EXPECT_TRUE(is_unreadable("names.bin", {"names take more than the limit"}));
+}
+
+TEST_F(Formats, AHeaderOrIndexWithTooManyEntriesIsRefusedBeforeItIsParsed) {
+  std::string header = "{";
+  for (int64_t entry = 0; entry < detail::file_limits::json_values / 2; ++entry)
+    header += R"("":[0],)";
+  std::string length;
+  detail::append_number<uint64_t>(length, header.size());
+  write("many.safetensors", length + header);
+  write("many.json", header);
+  for (const char* name : {"many.safetensors", "many.json"})
+    EXPECT_TRUE(is_unreadable(name, {name, "too many values", "limit"}));
+}
+
+TEST_F(Formats, WhatCouldNotBeReadIsNotWritten) {
+  const auto round_trip = [&](const Datum& datum, int64_t most_values) {
+    const auto file = file_of(
+        "file.bin", [&](const Sink& sink) { detail::write_torch_file(datum, sink, most_values); });
+    return detail::read_torch_file(file, most_values);
+  };
+  const Datum list = Datum::list(std::vector<Datum>(99, true));
+  EXPECT_EQ(round_trip(list, 100).items().size(), 99);
+  EXPECT_TRUE(refuses([&] { round_trip(list, 99); }, {"cannot store", "too many values"}));
+  Datum nested;
+  for (int level = 0; level < detail::file_limits::pickle_depth; ++level)
+    nested = Datum::tuple({nested});
+  EXPECT_EQ(round_trip(nested, 100).items().size(), 1);
+  EXPECT_TRUE(refuses([&] { round_trip(Datum::tuple({nested}), 100); },
+                      {"cannot store", "nested too deeply"}));
+}
+
+TEST_F(Formats, AFileOfAnIndexThatIsReplacedMeanwhileIsNotRead) {
+  const auto save = [&](int64_t elements) {
+    file_of("w.safetensors", [&](const Sink& sink) {
+      detail::write_safetensors({{"w", snapshot.hold(torch::ones({elements}))}}, sink);
+    });
+  };
+  save(1);
+  write("i.json", R"({"weight_map": {"w": "w.safetensors"}})");
+  const auto tensors = detail::read_weights(detail::FolderView(temp_dir()), "i.json");
+  save(2);
+  EXPECT_TRUE(refuses([&] { detail::read_tensor(*tensors.at("w")); }, {"was replaced"}));
 }
 
 TEST_F(Formats, AnyStretchInAnyOrderCanBeReadFromAnyParts) {

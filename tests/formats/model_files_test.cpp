@@ -1,4 +1,7 @@
 // save_model and load_checkpoint_in_model.
+#include <sys/resource.h>
+#include <torch/serialize.h>
+
 #include <fstream>
 
 #include "support/trainer.hpp"
@@ -191,8 +194,137 @@ TEST_F(ModelFiles, FillAnEmptyModelAndATorchScriptModule) {
   load_checkpoint_in_model(script, folder);
   EXPECT_TRUE(script.attr("bias").toTensor().equal(source->bias));
   on_first_rank([&] { script.save(folder / "script.pt"); });
-  EXPECT_TRUE(
-      refuses([&] { load_checkpoint_in_model(script, folder / "script.pt"); }, {"script.pt"}));
+  const torch::nn::Linear copy(600, 600);
+  load_checkpoint_in_model(copy, folder / "script.pt");
+  EXPECT_TRUE(match(copy->parameters(), source->parameters(), 0));
+}
+
+TEST_F(ModelFiles, ComeFromLibTorchsOwnWritersAlsoIntoShards) {
+  restart_with(sharded(ShardingStrategy::FULL_SHARD));
+  set_seed(1);
+  const Zoo source;
+  source->norm->running_mean.uniform_();
+  Named expected = named(source->named_parameters());
+  expected.merge(named(source->named_buffers()));
+  on_first_rank([&] {
+    torch::save(source, folder / "module.pt");
+    torch::save(source->parameters(), folder / "parameters.pt");
+    torch::serialize::OutputArchive outer;
+    torch::serialize::OutputArchive inner;
+    source->save(inner);
+    outer.write("net", inner);
+    outer.write("epoch", torch::tensor(3));
+    outer.save_to(folder / "archive.pt");
+    const c10::Dict<std::string, at::Tensor> dict;
+    for (const auto& [name, tensor] : expected) dict.insert(name, tensor.detach());
+    dict.insert_or_assign("conv.weight", source->conv->weight.detach().to_sparse());
+    dict.insert_or_assign("norm.num_batches_tracked", torch::zeros({}, at::kUInt16));
+    const auto bytes = torch::pickle_save(dict);
+    std::ofstream(folder / "dict.pt").write(bytes.data(), std::ssize(bytes));
+  });
+  for (const std::string name : {"module.pt", "archive.pt", "dict.pt"}) {
+    const auto model = accelerator->prepare(Zoo());
+    load_checkpoint_in_model(model, folder / name, {.entry = name == "archive.pt" ? "net" : ""});
+    EXPECT_TRUE(identical(named(accelerator->get_state_dict(model)), expected)) << name;
+  }
+  const Zoo plain;
+  EXPECT_TRUE(refuses([&] { load_checkpoint_in_model(plain, folder / "parameters.pt"); },
+                      {"missing: norm.running_mean"}));
+  load_checkpoint_in_model(plain, folder / "parameters.pt", {.strict = false});
+  EXPECT_TRUE(match(plain->parameters(), source->parameters(), 0));
+}
+
+TEST_F(ModelFiles, LoseAPrefixOnlyIfAllHaveItAndThenFillTheModel) {
+  set_seed(2);
+  torch::nn::Module wrapper;
+  const auto inner = wrapper.register_module("module", torch::nn::Linear(2, 2));
+  accelerator->save_model(wrapper, folder / "one");
+  const auto other = wrapper.register_module("other", torch::nn::Linear(2, 2));
+  accelerator->save_model(wrapper, folder / "two");
+  const torch::nn::Linear linear(2, 2);
+  EXPECT_TRUE(refuses([&] { load_checkpoint_in_model(linear, folder / "two"); }, {"entry"}));
+  load_checkpoint_in_model(linear, folder / "one");
+  EXPECT_TRUE(linear->weight.equal(inner->weight));
+  load_checkpoint_in_model(linear, folder / "two", {.entry = "other"});
+  EXPECT_TRUE(linear->weight.equal(other->weight));
+  const Bag larger({{"bias", torch::zeros({2})}, {"more", torch::zeros({2})}});
+  EXPECT_EQ(load_checkpoint_in_model(larger, folder / "one", {.strict = false}).missing_keys.size(),
+            2);
+}
+
+TEST_F(ModelFiles, AreMoreThanMayBeOpenAtOnce) {
+  constexpr int files = 100;
+  Named saved;
+  Named loaded;
+  for (int index = 0; index < files; ++index) {
+    saved[fmt::format("w{}", index)] = torch::full({1}, index + 1.0);
+    loaded[fmt::format("w{}", index)] = torch::zeros({1});
+  }
+  const auto open_now = std::distance(std::filesystem::directory_iterator("/proc/self/fd"), {});
+  rlimit before{};
+  ASSERT_EQ(getrlimit(RLIMIT_NOFILE, &before), 0);
+  const rlimit low{.rlim_cur = static_cast<rlim_t>(open_now + (files / 4)),
+                   .rlim_max = before.rlim_max};
+  ASSERT_EQ(setrlimit(RLIMIT_NOFILE, &low), 0);
+  EXPECT_NO_THROW({
+    accelerator->save_model(Bag(saved), folder, {.max_shard_size = 4});
+    load_checkpoint_in_model(Bag(loaded), folder);
+  });
+  ASSERT_EQ(setrlimit(RLIMIT_NOFILE, &before), 0);
+  EXPECT_TRUE(exists(folder / "model-00100-of-00100.safetensors"));
+  EXPECT_TRUE(identical(loaded, saved));
+}
+
+TEST_F(ModelFiles, TakeNamesThatSafetensorsReservesAndExpandedBuffers) {
+  const auto make = [](double value) {
+    const auto model = std::make_shared<torch::nn::Module>();
+    const auto weight = model->register_parameter("__metadata__", torch::full({5}, value));
+    model->register_parameter("format", weight);
+    model->register_module("accel", std::make_shared<torch::nn::Module>())
+        ->register_parameter("parts", weight);
+    model->register_buffer("positions", (torch::arange(3.0) * value).expand({2, 3}));
+    return model;
+  };
+  for (const auto layout : {StateDictType::SHARDED_STATE_DICT, StateDictType::FULL_STATE_DICT}) {
+    restart_with(sharded(ShardingStrategy::FULL_SHARD, {.state_dict_type = layout}));
+    Named expected;
+    at::Tensor registered = torch::ones({1}).expand({4});
+    accelerator->register_for_checkpointing(registered);
+    {
+      const auto model = accelerator->prepare(make(2));
+      expected = named(accelerator->get_state_dict(model));
+      accelerator->save_state(folder / "state");
+    }
+    const auto model = accelerator->prepare(make(1));
+    registered[0].zero_();
+    accelerator->load_state(folder / "state");
+    EXPECT_TRUE(identical(named(accelerator->get_state_dict(model)), expected));
+    EXPECT_TRUE(registered.equal(torch::ones({4})));
+  }
+  const Named untied{{"__metadata__", torch::zeros({5})}, {"format", torch::zeros({5})}};
+  load_checkpoint_in_model(Bag(untied), folder / "state", {.strict = false});
+  for (const auto& [name, tensor] : untied) EXPECT_TRUE(tensor.eq(2).all().item<bool>()) << name;
+
+  accelerator->save_model(Bag({{"mask", torch::eye(2)}}), folder / "eye");
+  const Bag expanded({{"mask", torch::zeros({2}).expand({2, 2})}});
+  EXPECT_TRUE(refuses([&] { load_checkpoint_in_model(expanded, folder / "eye"); },
+                      {"mask was made by expand()", "clone()"}));
+}
+
+TEST_F(ModelFiles, FillSparseBuffersInTheirOwnLayouts) {
+  const auto in_each_layout = [](const at::Tensor& dense) {
+    return Named{{"coo", dense.to_sparse()},
+                 {"csr", dense.to_sparse_csr()},
+                 {"bsc", dense.to_sparse_bsc({2, 1})}};
+  };
+  const auto values = torch::arange(16.0).view({4, 4}).tril();
+  accelerator->save_model(Bag(in_each_layout(values)), folder);
+  const Named loaded = in_each_layout(torch::eye(4));
+  load_checkpoint_in_model(Bag(loaded), folder);
+  for (const auto& [name, tensor] : in_each_layout(values)) {
+    EXPECT_EQ(loaded.at(name).layout(), tensor.layout());
+    EXPECT_TRUE(loaded.at(name).to_dense().equal(values)) << name;
+  }
 }
 
 }  // namespace

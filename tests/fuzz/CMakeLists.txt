@@ -1,7 +1,6 @@
 # libFuzzer targets for the readers of stored files, under ASan and UBSan. `./dev fuzz` runs them.
 set(sanitizers -fsanitize=address,undefined -fno-sanitize-recover=all)
 get_target_property(sources accel_formats SOURCES)
-list(APPEND sources base/report.cpp base/text.cpp)
 list(TRANSFORM sources PREPEND "${PROJECT_SOURCE_DIR}/src/")
 
 add_library(accel_fuzzed OBJECT EXCLUDE_FROM_ALL ${sources})
@@ -19,6 +18,6 @@ foreach(reader safetensors torch_file pickles listings)
   add_executable(fuzz_${reader} EXCLUDE_FROM_ALL readers.cpp)
   accel_set_warnings(fuzz_${reader})
   target_compile_definitions(fuzz_${reader} PRIVATE READER=${reader})
-  target_link_libraries(fuzz_${reader} PRIVATE accel_fuzzed)
+  target_link_libraries(fuzz_${reader} PRIVATE accel_fuzzed accel_core)
   add_dependencies(fuzzers fuzz_${reader})
 endforeach()

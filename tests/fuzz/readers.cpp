@@ -4,6 +4,7 @@
 
 #include "checkpoint/formats/pickle.hpp"
 #include "checkpoint/formats/safetensors.hpp"
+#include "checkpoint/formats/state_dicts.hpp"
 #include "checkpoint/formats/torch_file.hpp"
 #include "checkpoint/storage/stored_checkpoint.hpp"
 
@@ -20,6 +21,10 @@ std::shared_ptr<const InputFile> as_file(std::string_view bytes) {
 
 // A tensor with strides of 0 may be far larger than its file. Only its start is read.
 void read_all(const StoredTensor& tensor) {
+  if (tensor.sparse) {
+    for (const auto& part : tensor.sparse->parts) read_all(*part);
+    return;
+  }
   constexpr int64_t most = 4096;
   const Range start{.end = std::min(tensor.elements, most)};
   std::string bytes(start.size() * tensor.type.bits / 8, '\0');
@@ -45,16 +50,23 @@ void read_all(const Datum& datum) {
 
 [[maybe_unused]] void torch_file(std::string_view bytes) {
   const auto file = as_file(bytes);
-  read_all(read_torch_file(file));
+  const Datum saved = read_torch_file(file);
+  read_all(saved);
   for (const Check& check : own_checks(*file)) check.run();
+  require_proportionate(saved);
+  find_state_dict(saved);
 }
 
-// Without the archive around it, whose offsets most changes would break.
+// Without the archive around it, whose offsets most changes would break. TorchScript's source, if
+// there is any, follows the pickle.
 [[maybe_unused]] void pickles(std::string_view bytes) {
+  ScriptClasses classes;
+  classes.add("__torch__.py", bytes);
   ByteReader reader(bytes);
-  unpickle(reader, [](const PickledTensor& tensor) {
+  const auto make_tensor = [](const PickledTensor& tensor) {
     return std::make_shared<StoredTensor>(*tensor.type, tensor.shape, tensor.strides);
-  });
+  };
+  find_state_dict(unpickle(reader, {.make_tensor = make_tensor, .classes = &classes}));
 }
 
 // A manifest gets a valid first line, or next to nothing would pass its checksum.

@@ -17,19 +17,48 @@ def saved(value, **options):
     return file.getvalue()
 
 
+def deflated(archive):
+    old, file = zipfile.ZipFile(io.BytesIO(archive)), io.BytesIO()
+    with zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED) as new:
+        for name in old.namelist():
+            new.writestr(name, old.read(name))
+    return file.getvalue()
+
+
+def pickle_and_source(archive):
+    records = zipfile.ZipFile(io.BytesIO(archive))
+    names = [name for name in records.namelist() if name.endswith(("/data.pkl", "/__torch__.py"))]
+    return b"\n".join(map(records.read, names))
+
+
+class Scripted(torch.nn.Module):
+    def __init__(self, inner=None):
+        super().__init__()
+        self.gain = torch.nn.Parameter(torch.ones(2))
+        self.sizes = [1, 2]
+        self.inner = inner
+
+
 def read_all(pattern):
     return [file.read_bytes() for file in sorted(FIXTURES.glob(f"*/{pattern}"))]
 
 
 state = torch.nn.BatchNorm1d(2).state_dict(keep_vars=True)
 state |= {"view": torch.ones(3, 4).t()[1:], "new": torch.ones(2).to(torch.uint16), "set": {2**70}}
-archives = [saved(state), saved(state, pickle_protocol=5), *read_all("s*.bin")]
-pickles = [zipfile.ZipFile(io.BytesIO(archive)).read("archive/data.pkl") for archive in archives]
-index = json.dumps({"weight_map": {"gain": "a/b.bin", "tied": "c.safetensors"}}).encode()
+sparse = {"coo": torch.eye(2).to_sparse(), "csr": torch.eye(2).to_sparse_csr(), "_extra_state": {}}
+wrapped = {"epoch": 3, "model": sparse, "optimizer": {"param_groups": []}, "ema": [torch.ones(1)]}
+script = torch.jit.script(Scripted(Scripted())).save_to_buffer()
+archives = [saved(state), saved(state, pickle_protocol=5), saved(wrapped), script]
+archives += read_all("s*.bin")
+index = json.dumps({"weight_map": {"gain": "a/b.bin", "tied": "./c.safetensors"}}).encode()
 corpora = {
     "safetensors": read_all("*.safetensors"),
-    "torch_file": [*archives, saved(state, _use_new_zipfile_serialization=False)],
-    "pickles": pickles,
+    "torch_file": [
+        *archives,
+        deflated(archives[0]),
+        saved(state, _use_new_zipfile_serialization=False),
+    ],
+    "pickles": [pickle_and_source(archive) for archive in archives],
     "listings": [*read_all("*.json"), index],
 }
 for reader, seeds in corpora.items():

@@ -22,6 +22,13 @@ void append_number(std::string& bytes, std::type_identity_t<Number> number) {
   bytes.append(reinterpret_cast<const char*>(&number), sizeof number);
 }
 
+/// Throws `Malformed` if the file is the short text that Git LFS leaves in place of the real one.
+inline void require_no_lfs_pointer(const InputFile& file) {
+  constexpr std::string_view start = "version https://git-lfs";
+  if (file.size() < std::ssize(start) || file.read(0, start.size()) != start) return;
+  throw Malformed("it is a Git LFS pointer, not the file itself. Fetch that with `git lfs pull`");
+}
+
 /// Throws `Malformed` rather than read past the end.
 class ByteReader {
  public:

@@ -4,8 +4,21 @@
 #include <cmath>
 
 #include "base/text.hpp"
+#include "checkpoint/formats/limits.hpp"
 
 namespace accel::detail {
+namespace {
+
+void for_each_stored(const Datum& datum, const std::function<void(const StoredTensor&)>& visit) {
+  using enum Datum::Kind;
+  if (datum.kind() == Tensor) visit(*datum.stored());
+  if (datum.kind() != List && datum.kind() != Tuple && datum.kind() != Dict) return;
+  for (const Datum& item : datum.items()) for_each_stored(item, visit);
+  if (datum.kind() != Dict) return;
+  for (const Datum& key : datum.keys()) for_each_stored(key, visit);
+}
+
+}  // namespace
 
 Datum Datum::dict(std::initializer_list<std::pair<Datum, Datum>> entries) {
   Datum dict(Kind::Dict, {});
@@ -100,6 +113,21 @@ Shape shape_of(const Datum& numbers) {
   Shape shape;
   for (const Datum& number : numbers.items()) shape.push_back(number.integer());
   return shape;
+}
+
+void require_proportionate(const Datum& datum) {
+  int64_t file_bytes = 0;
+  for_each_stored(datum, [&](const StoredTensor& tensor) {
+    file_bytes = std::max(file_bytes, tensor.file_bytes());
+  });
+  const int64_t most = file_limits::unpacked_bytes(file_bytes);
+  int64_t total = 0;
+  for_each_stored(datum, [&](const StoredTensor& tensor) {
+    total += tensor.bytes;
+    if (total <= most) return;
+    throw Malformed("its tensors, such as {}, expand to more than {} bytes, the limit for its size",
+                    tensor.describe(), most);
+  });
 }
 
 }  // namespace accel::detail

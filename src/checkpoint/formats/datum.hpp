@@ -79,4 +79,9 @@ class Datum {
 Datum tuple_of(const Shape& numbers);
 Shape shape_of(const Datum& numbers);
 
+/// For tensors of one file that are read whole, with no model to bound their shapes. Throws
+/// `Malformed` if they need more than `file_limits::unpacked_bytes`, as a few bytes can that are
+/// expanded, sparse or referred to many times.
+void require_proportionate(const Datum& datum);
+
 }  // namespace accel::detail

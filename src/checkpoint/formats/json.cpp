@@ -2,6 +2,9 @@
 
 #include <limits>
 
+#include "checkpoint/formats/bytes.hpp"
+#include "checkpoint/formats/limits.hpp"
+
 namespace accel::detail {
 namespace {
 
@@ -12,34 +15,48 @@ int64_t as_count(const Json& item, const char* key) {
   return item.get<int64_t>();
 }
 
-// The parser's own callback would take quadratic time in the number of tensors.
-bool is_shallow(std::string_view text) {
-  constexpr int deepest = 32;
-  int depth = 0;
-  bool in_string = false;
-  for (size_t index = 0; index < text.size() && depth <= deepest; ++index) {
-    const char letter = text[index];
-    if (letter == '\\') ++index;
-    if (letter == '"') in_string = !in_string;
-    if (in_string) continue;
-    if (letter == '[' || letter == '{') ++depth;
-    if (letter == ']' || letter == '}') --depth;
-  }
-  return depth <= deepest;
+void require_json_size(uint64_t bytes) {
+  if (std::cmp_less_equal(bytes, file_limits::json_bytes)) return;
+  throw Malformed("it announces a header of {} bytes: the limit is {}", bytes,
+                  file_limits::json_bytes);
 }
 
 }  // namespace
 
 std::string read_json_text(const InputFile& file, int64_t offset, uint64_t bytes) {
-  constexpr uint64_t most = 100'000'000;  // The limit of safetensors' reference implementation.
-  if (bytes > most || std::cmp_greater(bytes, file.size() - offset)) {
-    throw Malformed("it announces a header of {} bytes", bytes);
-  }
+  require_no_lfs_pointer(file);
+  require_json_size(bytes);
+  if (std::cmp_greater(bytes, file.size() - offset))
+    throw Malformed("it announces a header of {} bytes, so it may have been cut short", bytes);
   return file.read(offset, static_cast<int64_t>(bytes));
 }
 
+// The parser's own callback would take quadratic time in the number of tensors.
+void require_json_limits(std::string_view text) {
+  require_json_size(text.size());
+  int64_t depth = 0;
+  int64_t values = 0;
+  bool in_string = false;
+  for (size_t index = 0; index < text.size(); ++index) {
+    const char letter = text[index];
+    if (letter == '\\') ++index;
+    if (letter == '"') in_string = !in_string;
+    if (in_string) continue;
+    const bool opens = letter == '[' || letter == '{';
+    if (letter == ']' || letter == '}') --depth;
+    if (opens && ++depth > file_limits::json_depth) {
+      throw Malformed("its JSON is nested too deeply: the limit is {} levels",
+                      file_limits::json_depth);
+    }
+    if ((opens || letter == ',') && ++values > file_limits::json_values) {
+      throw Malformed("its JSON has too many values: the limit is {}, and a tensor takes about 8",
+                      file_limits::json_values);
+    }
+  }
+}
+
 Json parse_json(std::string_view text) {
-  if (!is_shallow(text)) throw Malformed("its JSON is nested too deeply");
+  require_json_limits(text);
   Json json = Json::parse(text, nullptr, /*allow_exceptions=*/false);
   if (!json.is_object()) throw Malformed("it does not hold a JSON object");
   return json;

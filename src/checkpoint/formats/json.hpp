@@ -11,6 +11,8 @@ using Json = nlohmann::json;
 
 /// Refuses oversized text before it reads any.
 std::string read_json_text(const InputFile& file, int64_t offset, uint64_t bytes);
+/// Throws unless the text is within `file_limits`. It allocates nothing.
+void require_json_limits(std::string_view text);
 /// Takes only an object.
 Json parse_json(std::string_view text);
 

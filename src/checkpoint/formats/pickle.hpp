@@ -3,6 +3,8 @@
 #pragma once
 
 #include "checkpoint/formats/datum.hpp"
+#include "checkpoint/formats/limits.hpp"
+#include "checkpoint/formats/script_classes.hpp"
 
 namespace accel::detail {
 
@@ -10,6 +12,11 @@ namespace accel::detail {
 struct StorageReference {
   const ElementType* type = nullptr;
   std::string key;
+  /// The elements of that storage that are meant. All of them, unless the file is very old.
+  int64_t view_offset = 0;
+  std::optional<int64_t> view_size{};
+
+  auto operator<=>(const StorageReference&) const = default;
 };
 
 /// A tensor, `offset` elements into its storage. Its type is the storage's unless that is untyped.
@@ -19,16 +26,29 @@ struct PickledTensor {
   int64_t offset = 0;
   Shape shape;
   Shape strides;
+
+  auto operator<=>(const PickledTensor&) const = default;
+};
+
+struct PickleOptions {
+  std::function<Datum(const PickledTensor&)> make_tensor;
+  /// Is told of every storage, also of those inside objects that are not rebuilt. The type is null
+  /// if it is unknown.
+  std::function<void(std::string_view key, const ElementType*)> on_storage{};
+  /// The modules of these classes become their state dicts.
+  const ScriptClasses* classes = nullptr;
+  int64_t most_values = file_limits::pickle_values;
 };
 
 /// Reads one pickle and leaves `bytes` after it. Nothing that the pickle names is called: objects
 /// other than tensors and dicts become `Datum::other`. Time and memory are bounded by a multiple of
-/// the pickle's size. Throws `Malformed`.
-Datum unpickle(ByteReader& bytes, const std::function<Datum(const PickledTensor&)>& make_tensor);
+/// `most_values`. Throws `Malformed`.
+Datum unpickle(ByteReader& bytes, const PickleOptions& options);
 
 /// A pickle that `torch.load` takes with `weights_only=True`. Each distinct tensor is appended to
-/// `storages`, and its place there is its key.
-std::string pickle(const Datum& datum, std::vector<const TensorBytes*>& storages);
+/// `storages`, and its place there is its key. Throws `Error` if `unpickle` would refuse it.
+std::string pickle(const Datum& datum, std::vector<const TensorBytes*>& storages,
+                   int64_t most_values = file_limits::own_pickle_values);
 
 /// The names are those of Python's pickletools.
 enum class Opcode : std::uint8_t {
@@ -40,6 +60,7 @@ enum class Opcode : std::uint8_t {
   BINBYTES = 'B',
   SHORT_BINBYTES = 'C',
   BINFLOAT = 'G',
+  INT = 'I',
   BININT = 'J',
   BININT1 = 'K',
   BININT2 = 'M',
@@ -71,13 +92,16 @@ enum class Opcode : std::uint8_t {
   NEWTRUE = 0x88,
   NEWFALSE = 0x89,
   LONG1 = 0x8a,
+  LONG4 = 0x8b,
   SHORT_BINUNICODE = 0x8c,
   EMPTY_SET = 0x8f,
   ADDITEMS = 0x90,
   FROZENSET = 0x91,
+  NEWOBJ_EX = 0x92,
   STACK_GLOBAL = 0x93,
   MEMOIZE = 0x94,
-  FRAME = 0x95
+  FRAME = 0x95,
+  BYTEARRAY8 = 0x96
 };
 
 }  // namespace accel::detail

@@ -1,243 +1,19 @@
-// Reading has two passes. The first runs the opcodes, and only records which calls they ask for.
-// The second turns that graph, which may share nodes or have cycles, into a tree.
-#include <deque>
-#include <unordered_map>
+// The second pass over a pickle: it turns the graph of the first into a tree.
+#include <array>
 
+#include "base/text.hpp"
 #include "checkpoint/formats/pickle.hpp"
+#include "checkpoint/formats/pickle_graph.hpp"
 
 namespace accel::detail {
 namespace {
 
-using enum Opcode;
-
-struct Node {
-  enum class Kind : std::uint8_t {
-    None,
-    Bool,
-    Integer,
-    Float,
-    Text,
-    Tuple,
-    List,
-    Dict,
-    Global,      // `text` is its module and name, each with a line end.
-    Call,        // Of `callee`, with `arguments`. `items` were then set on the result.
-    Persistent,  // `arguments` is its id.
-    Other,
-  };
-  Kind kind = Kind::None;
-  int64_t bits = 0;
-  std::string_view text{};
-  std::vector<const Node*> items{};
-  const Node* callee = nullptr;
-  const Node* arguments = nullptr;
-};
+using Node = PickleNode;
 using Kind = Node::Kind;
-
-class Machine {
- public:
-  explicit Machine(ByteReader& bytes) : bytes_(bytes) {}
-
-  const Node& run() {
-    while (true) {
-      const auto opcode = static_cast<Opcode>(bytes_.number<uint8_t>());
-      if (opcode == STOP) return *pop();
-      if (!run_literal(opcode) && !run_container(opcode) && !run_other(opcode)) {
-        throw Malformed("its pickle has the opcode {:#x}", static_cast<int>(opcode));
-      }
-    }
-  }
-
- private:
-  bool push(Node node) {
-    constexpr size_t most_nodes = 20'000'000;
-    if (nodes_.size() == most_nodes) throw Malformed("its pickle holds too many values");
-    stack_.push_back(&nodes_.emplace_back(std::move(node)));
-    return true;
-  }
-
-  [[nodiscard]] Node* top() const {
-    if (stack_.size() <= (marks_.empty() ? 0 : marks_.back())) {
-      throw Malformed("its pickle reads from an empty stack");
-    }
-    return stack_.back();
-  }
-
-  Node* pop() {
-    Node* node = top();
-    stack_.pop_back();
-    return node;
-  }
-
-  std::vector<const Node*> pop(size_t count) {
-    std::vector<const Node*> items(count);
-    while (count-- > 0) items[count] = pop();
-    return items;
-  }
-
-  std::vector<const Node*> pop_marked() {
-    if (marks_.empty()) throw Malformed("its pickle lacks a mark");
-    auto items = pop(stack_.size() - marks_.back());
-    marks_.pop_back();
-    return items;
-  }
-
-  bool extend(const std::vector<const Node*>& items) {
-    top()->items.insert(top()->items.end(), items.begin(), items.end());
-    return true;
-  }
-
-  bool push_long(std::string_view digits) {
-    // A seed may need all 64 bits, and a ninth byte for its sign.
-    if (digits.size() == 9 && digits.back() == 0) digits.remove_suffix(1);
-    if (digits.size() > 8) return push({.kind = Kind::Other, .text = "int"});
-    int64_t value = !digits.empty() && static_cast<int8_t>(digits.back()) < 0 ? -1 : 0;
-    digits.copy(reinterpret_cast<char*>(&value), digits.size());
-    return push({Kind::Integer, value});
-  }
-
-  bool run_literal(Opcode opcode) {
-    switch (opcode) {
-      case NONE:
-        return push({});
-      case NEWTRUE:
-      case NEWFALSE:
-        return push({Kind::Bool, opcode == NEWTRUE ? 1 : 0});
-      case BININT1:
-        return push({Kind::Integer, bytes_.number<uint8_t>()});
-      case BININT2:
-        return push({Kind::Integer, bytes_.number<uint16_t>()});
-      case BININT:
-        return push({Kind::Integer, bytes_.number<int32_t>()});
-      case LONG1:
-        return push_long(bytes_.take(bytes_.number<uint8_t>()));
-      case BINFLOAT:
-        return push(
-            {Kind::Float, static_cast<int64_t>(__builtin_bswap64(bytes_.number<uint64_t>()))});
-      case SHORT_BINUNICODE:
-      case SHORT_BINSTRING:
-      case SHORT_BINBYTES:
-        return push({.kind = Kind::Text, .text = bytes_.take(bytes_.number<uint8_t>())});
-      case BINUNICODE:
-      case BINSTRING:
-      case BINBYTES:
-        return push({.kind = Kind::Text, .text = bytes_.take(bytes_.number<uint32_t>())});
-      default:
-        return false;
-    }
-  }
-
-  bool run_container(Opcode opcode) {
-    switch (opcode) {
-      case EMPTY_TUPLE:
-        return push({Kind::Tuple});
-      case EMPTY_LIST:
-      case EMPTY_SET:
-        return push({Kind::List});
-      case EMPTY_DICT:
-        return push({Kind::Dict});
-      case TUPLE1:
-      case TUPLE2:
-      case TUPLE3:
-        return push({.kind = Kind::Tuple,
-                     .items = pop(1 + static_cast<size_t>(opcode) - static_cast<size_t>(TUPLE1))});
-      case TUPLE:
-      case FROZENSET:
-        return push({.kind = Kind::Tuple, .items = pop_marked()});
-      case APPEND:
-        return extend(pop(1));
-      case SETITEM:
-        return extend(pop(2));
-      case APPENDS:
-      case SETITEMS:
-      case ADDITEMS:
-        return extend(pop_marked());
-      default:
-        return false;
-    }
-  }
-
-  bool push_global() {
-    const size_t end = bytes_.rest().find('\n', bytes_.rest().find('\n') + 1);
-    const auto text = bytes_.take(end == std::string_view::npos ? end : end + 1);
-    return push({.kind = Kind::Global, .text = text});
-  }
-
-  bool push_stack_global() {
-    constexpr size_t longest = 200;
-    const auto parts = pop(2);
-    return push(
-        {.kind = Kind::Global,
-         .text = names_.emplace_back(fmt::format("{}\n{}\n", parts[0]->text.substr(0, longest),
-                                                 parts[1]->text.substr(0, longest)))});
-  }
-
-  void recall(uint32_t key) {
-    const auto found = memo_.find(key);
-    if (found == memo_.end()) throw Malformed("its pickle refers to a value that it lacks");
-    stack_.push_back(found->second);
-  }
-
-  bool run_other(Opcode opcode) {
-    switch (opcode) {
-      case GLOBAL:
-        return push_global();
-      case STACK_GLOBAL:
-        return push_stack_global();
-      case REDUCE:
-      case NEWOBJ: {
-        const auto parts = pop(2);
-        return push({.kind = Kind::Call, .callee = parts[0], .arguments = parts[1]});
-      }
-      case BINPERSID:
-        return push({.kind = Kind::Persistent, .arguments = pop()});
-      case PROTO:
-      case FRAME:
-        bytes_.take(opcode == PROTO ? 1 : 8);
-        break;
-      case MARK:
-        marks_.push_back(stack_.size());
-        break;
-      case BUILD:  // An object's attributes, such as a state dict's _metadata.
-      case POP:
-        pop();
-        break;
-      case POP_MARK:
-        pop_marked();
-        break;
-      case DUP:
-        stack_.push_back(top());
-        break;
-      case BINPUT:
-      case LONG_BINPUT:
-        memo_[opcode == BINPUT ? bytes_.number<uint8_t>() : bytes_.number<uint32_t>()] = top();
-        break;
-      case MEMOIZE:
-        memo_.emplace(memo_.size(), top());
-        break;
-      case BINGET:
-      case LONG_BINGET:
-        recall(opcode == BINGET ? bytes_.number<uint8_t>() : bytes_.number<uint32_t>());
-        break;
-      default:
-        return false;
-    }
-    return true;
-  }
-
-  ByteReader& bytes_;
-  std::deque<Node> nodes_;
-  std::deque<std::string> names_;
-  std::vector<Node*> stack_;
-  std::vector<size_t> marks_;
-  std::unordered_map<uint32_t, Node*> memo_;
-};
 
 // The name of a global in that module, or nothing.
 std::string_view name_in(std::string_view module, const Node& node) {
-  const size_t end = node.text.find('\n');
-  if (node.kind != Kind::Global || node.text.substr(0, end) != module) return {};
-  return node.text.substr(end + 1, node.text.size() - end - 2);
+  return node.kind == Kind::Global && node.callee->text == module ? node.text : "";
 }
 
 const Node& item(const Node& tuple, size_t index) {
@@ -245,15 +21,28 @@ const Node& item(const Node& tuple, size_t index) {
   return *tuple.items[index];
 }
 
+// Null if it is unknown.
+const ElementType* type_of_storage(const Node& storage_class) {
+  constexpr std::string_view suffix = "Storage";
+  const bool is_untyped = name_in("torch.storage", storage_class) == "UntypedStorage";
+  std::string_view name = is_untyped ? "ByteStorage" : name_in("torch", storage_class);
+  if (const auto* type = find_element_type(&ElementType::storage_class, name)) return type;
+  if (!name.ends_with(suffix)) return nullptr;
+  // LibTorch makes up classes, such as UInt16Storage, for the types that have none in Python.
+  name.remove_suffix(suffix.size());
+  return find_element_type(&ElementType::name,
+                           name == "ComplexHalf" ? "complex32" : lower_case(name));
+}
+
 class TreeBuilder {
  public:
-  TreeBuilder(size_t pickle_bytes, const std::function<Datum(const PickledTensor&)>& make_tensor)
-      : budget_(4096 + (8 * pickle_bytes)), make_tensor_(make_tensor) {}
+  TreeBuilder(int64_t pickle_bytes, const PickleOptions& options)
+      : options_(options),
+        most_values_(std::min(options.most_values, 65536 + (8 * pickle_bytes))),
+        most_text_(file_limits::name_bytes + pickle_bytes) {}
 
   Datum build(const Node& node, int depth) {
-    constexpr int deepest = 64;
-    if (depth > deepest) throw Malformed("its pickle is nested too deeply");
-    spend(1 + (node.text.size() / 16));
+    require_depth(depth);
     switch (node.kind) {
       case Kind::None:
         return {};
@@ -264,110 +53,199 @@ class TreeBuilder {
       case Kind::Float:
         return std::bit_cast<double>(node.bits);
       case Kind::Text:
-        return std::string(node.text);
+        return copy_text(node.text);
       case Kind::Tuple:
         return Datum::tuple(build_all(node, depth));
       case Kind::List:
         return Datum::list(build_all(node, depth));
       case Kind::Dict:
-        return build_dict(build_all(node, depth));
+        return add_pairs(Datum::dict(), node, depth);
       case Kind::Call:
-        return build_call(*node.callee, *node.arguments, node, depth + 1);
+        return build_call(node, depth + 1);
       default:
         return other(node);
     }
   }
 
  private:
-  // A few bytes can refer to one node many times, and that node to another.
-  void spend(size_t cost) {
-    if (cost > budget_) throw Malformed("its pickle expands to too many values");
-    budget_ -= cost;
+  static void require_depth(int depth) {
+    if (depth <= file_limits::pickle_depth) return;
+    throw Malformed("its pickle is nested too deeply: the limit is {} levels",
+                    file_limits::pickle_depth);
   }
 
-  static Datum other(const Node& node) {
-    std::string name(node.text.substr(0, std::min<size_t>(node.text.rfind('\n'), 100)));
-    std::ranges::replace(name, '\n', '.');
-    return Datum::other(name);
+  // A few bytes can refer to one node many times, and that node to another.
+  void spend(size_t values) {
+    values_ += static_cast<int64_t>(values);
+    if (values_ <= most_values_) return;
+    throw Malformed("its pickle expands to too many values: the limit for its size is {}",
+                    most_values_);
+  }
+
+  std::string copy_text(std::string_view text) {
+    text_ += std::ssize(text);
+    if (text_ <= most_text_) return std::string(text);
+    throw Malformed("its pickle expands to too much text: the limit for its size is {} bytes",
+                    most_text_);
+  }
+
+  Datum other(const Node& node) {
+    if (node.kind != Kind::Global) return Datum::other(node.kind == Kind::Other ? "int" : "");
+    return Datum::other(copy_text(node.callee->text) + '.' + copy_text(node.text));
   }
 
   std::vector<Datum> build_all(const Node& node, int depth) {
+    spend(node.items.size());
     std::vector<Datum> items;
     items.reserve(node.items.size());
     for (const Node* inner : node.items) items.push_back(build(*inner, depth + 1));
     return items;
   }
 
-  static Datum build_dict(std::vector<Datum> items) {
-    if (items.size() % 2 != 0) throw Malformed("its pickle has a key without a value");
-    Datum dict = Datum::dict();
-    for (size_t index = 0; index < items.size(); index += 2) {
-      dict.add(std::move(items[index]), std::move(items[index + 1]));
-    }
+  Datum add_pairs(Datum dict, const Node& node, int depth) {
+    if (node.items.size() % 2 != 0) throw Malformed("its pickle has a key without a value");
+    spend(node.items.size());
+    for (size_t index = 0; index < node.items.size(); index += 2)
+      dict.add(build(*node.items[index], depth + 1), build(*node.items[index + 1], depth + 1));
     return dict;
   }
 
-  Datum build_call(const Node& callee, const Node& arguments, const Node& call, int depth) {
+  Datum build_call(const Node& call, int depth) {
+    spend(1);
+    const Node& callee = *call.callee;
+    const Node& arguments = *call.arguments;
     const auto helper = name_in("torch._utils", callee);
-    if (helper.starts_with("_rebuild_parameter")) return build(item(arguments, 0), depth);
+    // These only add a class, a device or a TorchScript type to their first argument.
+    if (helper.starts_with("_rebuild_parameter") ||
+        helper == "_rebuild_device_tensor_from_cpu_tensor" || name_in("torch", callee) == "Size" ||
+        name_in("torch.nn.parameter", callee) == "Parameter" ||
+        name_in("torch.serialization", callee) == "_get_layout" ||
+        !name_in("torch.jit._pickle", callee).empty()) {
+      return build(item(arguments, 0), depth);
+    }
     if (helper == "_rebuild_tensor" || helper == "_rebuild_tensor_v2" ||
         helper == "_rebuild_tensor_v3") {
       return build_tensor(arguments, helper.ends_with('3'), depth);
     }
+    if (helper == "_rebuild_sparse_tensor") return build_sparse(arguments, depth);
     if (name_in("torch._tensor", callee) == "_rebuild_from_type_v2") {
       return build(
           {.kind = Kind::Call, .callee = &item(arguments, 0), .arguments = &item(arguments, 2)},
           depth);
     }
+    Datum dict = Datum::dict();
+    if (add_module(dict, call, "", depth)) return dict;
     const auto container = name_in("collections", callee);
     if (container != "OrderedDict" && container != "defaultdict") return other(callee);
-    std::vector<Datum> items;
     if (container == "OrderedDict" && !arguments.items.empty()) {  // Python 2 passed pairs.
-      const Datum pairs = build(item(arguments, 0), depth);
-      for (const Datum& pair : pairs.items()) {
-        items.insert(items.end(), pair.items().begin(), pair.items().end());
+      spend(item(arguments, 0).items.size());
+      for (const Node* pair : item(arguments, 0).items)
+        dict = add_pairs(std::move(dict), *pair, depth);
+    }
+    return add_pairs(std::move(dict), call, depth);
+  }
+
+  // Adds the state dict of a TorchScript module. Returns false if the node is none.
+  bool add_module(Datum& dict, const Node& object, const std::string& prefix, int depth) {
+    if (options_.classes == nullptr || object.kind != Kind::Call ||
+        object.callee->kind != Kind::Global) {
+      return false;
+    }
+    const auto* weights =
+        options_.classes->weights_of(object.callee->callee->text, object.callee->text);
+    if (weights == nullptr) return false;
+    require_depth(depth);
+    if (object.state == nullptr || object.state->kind != Kind::Dict) {
+      throw Malformed(
+          "its module '{}' saved itself with __getstate__, so only its code can read it",
+          printable(prefix + std::string(object.callee->text)));
+    }
+    const auto& items = object.state->items;
+    spend(items.size());
+    for (size_t index = 0; index + 1 < items.size(); index += 2) {
+      const std::string name = copy_text(prefix) + copy_text(items[index]->text);
+      if (weights->contains(items[index]->text)) {
+        dict.add(name, build(*items[index + 1], depth + 1));
+      } else {
+        add_module(dict, *items[index + 1], name + '.', depth + 1);
       }
     }
-    std::ranges::move(build_all(call, depth), std::back_inserter(items));
-    return build_dict(std::move(items));
+    return true;
   }
 
   Datum build_tensor(const Node& arguments, bool names_type, int depth) {
-    const Node& storage = item(arguments, 0);
-    if (storage.kind != Kind::Persistent)
+    if (item(arguments, 0).kind != Kind::Persistent)
       throw Malformed("its pickle has a tensor without storage");
-    const Node& storage_class = item(*storage.arguments, 1);
-    const bool is_untyped = name_in("torch.storage", storage_class) == "UntypedStorage";
-    const auto* storage_type = find_element_type(
-        &ElementType::storage_class, is_untyped ? "ByteStorage" : name_in("torch", storage_class));
+    const Node& id = *item(arguments, 0).arguments;
+    StorageReference storage{type_of_storage(item(id, 1)), build(item(id, 2), depth).text()};
     const auto* type =
         names_type ? find_element_type(&ElementType::name, name_in("torch", item(arguments, 6)))
-                   : storage_type;
+                   : storage.type;
     // The last argument marks a tensor as negated or conjugated.
     const size_t marks = names_type ? 7 : 6;
     const bool is_marked = arguments.items.size() > marks && !item(arguments, marks).items.empty();
-    if (storage_type == nullptr || type == nullptr || type->bits % 8 != 0 || is_marked) {
+    if (storage.type == nullptr || type == nullptr || type->bits % 8 != 0 || is_marked) {
       return Datum::other("torch.Tensor of an unknown kind");
     }
-    return make_tensor_(
-        {.storage = {storage_type, build(item(*storage.arguments, 2), depth).text()},
-         .type = type,
-         .offset = build(item(arguments, 1), depth).integer(),
-         .shape = shape_of(build(item(arguments, 2), depth)),
-         .strides = shape_of(build(item(arguments, 3), depth))});
+    // Before PyTorch 1.0, a storage could be a view of another: its own key, offset and size.
+    if (id.items.size() > 5 && item(id, 5).kind != Kind::None) {
+      storage.view_offset = build(item(item(id, 5), 1), depth).integer();
+      storage.view_size = build(item(item(id, 5), 2), depth).integer();
+    }
+    return options_.make_tensor({.storage = std::move(storage),
+                                 .type = type,
+                                 .offset = build(item(arguments, 1), depth).integer(),
+                                 .shape = shape_of(build(item(arguments, 2), depth)),
+                                 .strides = shape_of(build(item(arguments, 3), depth))});
   }
 
-  size_t budget_;
-  const std::function<Datum(const PickledTensor&)>& make_tensor_;
+  // Python passes (layout, (indices..., values, shape, ...)), and LibTorch (the layout's number,
+  // shape, requires_grad, indices..., values, ...).
+  Datum build_sparse(const Node& arguments, int depth) {
+    constexpr auto names =
+        std::to_array<std::string_view>({"torch.sparse_coo", "torch.sparse_csr", "torch.sparse_csc",
+                                         "torch.sparse_bsr", "torch.sparse_bsc"});
+    const Datum layout = build(item(arguments, 0), depth);
+    const bool is_python = layout.kind() == Datum::Kind::Text;
+    const int64_t number = is_python ? std::ranges::find(names, layout.text()) - names.begin()
+                                     : std::max<int64_t>(layout.integer(), 0) - 1;
+    if (number < 0 || number >= (is_python ? std::ssize(names) : 2))
+      throw Malformed("its pickle has a sparse tensor of an unknown layout");
+    SparseParts sparse{.layout = static_cast<SparseParts::Layout>(number)};
+    const size_t count = sparse.layout == SparseParts::Layout::Coo ? 2 : 3;
+    const Node& data = is_python ? item(arguments, 1) : arguments;
+    for (size_t index = 0; index < count; ++index) {
+      const Datum part = build(item(data, (is_python ? 0 : 3) + index), depth);
+      if (sparse.parts.emplace_back(part.stored())->sparse)
+        throw Malformed("its pickle has a sparse tensor inside another");
+    }
+    const Shape shape = shape_of(build(item(data, is_python ? count : 1), depth));
+    const auto tensor =
+        std::make_shared<StoredTensor>(sparse.parts.back()->type, shape, row_major(shape));
+    tensor->sparse = std::move(sparse);
+    return tensor;
+  }
+
+  const PickleOptions& options_;
+  int64_t most_values_;
+  int64_t most_text_;
+  int64_t values_ = 0;
+  int64_t text_ = 0;
 };
 
 }  // namespace
 
-Datum unpickle(ByteReader& bytes, const std::function<Datum(const PickledTensor&)>& make_tensor) {
-  const size_t before = bytes.rest().size();
-  Machine machine(bytes);
-  const Node& root = machine.run();
-  return TreeBuilder(before - bytes.rest().size(), make_tensor).build(root, 0);
+Datum unpickle(ByteReader& bytes, const PickleOptions& options) {
+  const int64_t before = std::ssize(bytes.rest());
+  std::deque<Node> nodes;
+  const Node& root = run_pickle(bytes, nodes, options.most_values);
+  for (const Node& node : nodes) {
+    if (!options.on_storage || node.kind != Kind::Persistent) continue;
+    const auto& id = node.arguments->items;
+    if (id.size() > 2 && id[0]->text == "storage")
+      options.on_storage(id[2]->text, type_of_storage(*id[1]));
+  }
+  return TreeBuilder(before - std::ssize(bytes.rest()), options).build(root, 0);
 }
 
 }  // namespace accel::detail

@@ -111,8 +111,24 @@ class Pickler {
 
 }  // namespace
 
-std::string pickle(const Datum& datum, std::vector<const TensorBytes*>& storages) {
-  return Pickler(storages).run(datum);
+std::string pickle(const Datum& datum, std::vector<const TensorBytes*>& storages,
+                   int64_t most_values) {
+  std::string pickled = Pickler(storages).run(datum);
+  try {
+    if (std::ssize(pickled) > file_limits::pickle_bytes) {
+      throw Malformed("its pickle has {} bytes: the limit is {}", pickled.size(),
+                      file_limits::pickle_bytes);
+    }
+    ByteReader bytes(pickled);
+    unpickle(bytes, {.make_tensor = [](const PickledTensor& /*tensor*/) { return Datum(); },
+                     .most_values = most_values});
+  } catch (const Malformed& error) {
+    fail(
+        "cannot store a file that could not be loaded, since {}. Put long lists of numbers in "
+        "tensors, and nest less.",
+        error.what());
+  }
+  return pickled;
 }
 
 }  // namespace accel::detail

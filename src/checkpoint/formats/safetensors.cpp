@@ -11,7 +11,13 @@ namespace {
 
 constexpr int64_t header_offset = 8;
 constexpr const char* metadata_key = "__metadata__";
+// The entry of a tensor with that name. No module's tensor has a name that ends with a dot.
+constexpr const char* escaped_metadata_key = "__metadata__.";
+constexpr const char* format_key = "format";
 constexpr const char* parts_key = "accel.parts";
+
+// The metadata has another use for these names, so a tied tensor is stored again under them.
+bool can_be_alias(const std::string& name) { return name != format_key && name != parts_key; }
 
 struct Entry {
   std::shared_ptr<StoredTensor> tensor;
@@ -65,8 +71,9 @@ Header read_header(const std::shared_ptr<const InputFile>& file) {
   for (const auto& item : json.items()) {
     try {
       if (item.key() != metadata_key) {
-        header.entries[item.key()] = read_entry(item.value(), file, data.begin);
-        header.entries[item.key()].tensor->entry_name = item.key();
+        const std::string name = item.key() == escaped_metadata_key ? metadata_key : item.key();
+        header.entries[name] = read_entry(item.value(), file, data.begin);
+        header.entries[name].tensor->entry_name = name;
       } else if (item.value().is_object()) {
         header.metadata = item.value();
       }
@@ -80,7 +87,7 @@ Header read_header(const std::shared_ptr<const InputFile>& file) {
 
 void add_aliases(StoredTensors& tensors, const Header& header) {
   for (const auto& item : header.metadata.items()) {
-    if (item.key() == "format" || !item.value().is_string()) continue;
+    if (!can_be_alias(item.key()) || !item.value().is_string()) continue;
     const auto& name = item.value().get_ref<const std::string&>();
     if (header.entries.contains(name)) tensors.try_emplace(item.key(), tensors.at(name));
   }
@@ -96,21 +103,31 @@ void write(NamedBytes tensors, Json metadata, const Sink& sink) {
   std::vector<const TensorBytes*> order;
   int64_t offset = 0;
   for (const auto& [name, tensor] : tensors) {
-    if (const auto [first, is_new] = first_names.try_emplace(tensor.get(), name); !is_new) {
+    const auto [first, is_new] = first_names.try_emplace(tensor.get(), name);
+    if (!is_new && can_be_alias(name)) {
       metadata[name] = first->second;
       continue;
     }
     const bool is_known = !tensor->type.in_safetensors.empty();
-    header[name] = {{"dtype", is_known ? tensor->type.in_safetensors : "U8"},
-                    {"shape", is_known ? tensor->shape : Shape{tensor->bytes}},
-                    {"data_offsets", {offset, offset + tensor->bytes}}};
+    header[name == metadata_key ? escaped_metadata_key : name] = {
+        {"dtype", is_known ? tensor->type.in_safetensors : "U8"},
+        {"shape", is_known ? tensor->shape : Shape{tensor->bytes}},
+        {"data_offsets", {offset, offset + tensor->bytes}}};
     offset += tensor->bytes;
     order.push_back(tensor.get());
   }
-  metadata["format"] = "pt";
+  metadata[format_key] = "pt";
   header[metadata_key] = std::move(metadata);
   std::string text = render_json(header);
   text.resize(round_up(std::ssize(text), header_offset), ' ');
+  try {
+    require_json_limits(text);
+  } catch (const Malformed& error) {
+    fail(
+        "cannot store {} tensors in one file, which could not be loaded: {}. Use save_model() with "
+        "a smaller max_shard_size.",
+        order.size(), error.what());
+  }
   std::string prefix;
   append_number<uint64_t>(prefix, text.size());
   if (sink) sink(prefix + text);
@@ -176,15 +193,17 @@ void write_parts(std::span<const TensorPart> parts, const Sink& sink) {
   NamedBytes tensors;
   Json described = Json::object();
   for (const TensorPart& part : parts) {
-    for (const std::string& name : part.names) tensors.emplace_back(name, part.values);
-    described[part.names.front()] = {{"dtype", part.values->type.name},
-                                     {"shape", part.shape},
-                                     {"strides", part.strides},
-                                     {"begin", part.runs.empty() ? 0 : part.runs[0].begin}};
+    Json layout{{"dtype", part.values->type.name},
+                {"shape", part.shape},
+                {"strides", part.strides},
+                {"begin", part.runs.empty() ? 0 : part.runs[0].begin}};
     for (const Range run : part.runs) {
       if (part.runs.size() > 1)
-        described[part.names.front()]["runs"].push_back(
-            {{"begin", run.begin}, {"count", run.size()}});
+        layout["runs"].push_back({{"begin", run.begin}, {"count", run.size()}});
+    }
+    for (const std::string& name : part.names) {
+      tensors.emplace_back(name, part.values);
+      if (name == part.names.front() || !can_be_alias(name)) described[name] = layout;
     }
   }
   write(std::move(tensors), {{parts_key, render_json(described)}}, sink);

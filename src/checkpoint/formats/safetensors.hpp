@@ -9,7 +9,8 @@ namespace accel::detail {
 /// Throws `Damage` unless the entries fill the file exactly and fit their shapes.
 StoredTensors read_safetensors(const std::shared_ptr<const InputFile>& file);
 
-/// Of tied names only the first has an entry. Throws, before it writes, if the format lacks a type.
+/// Of tied names only the first has an entry. Throws, before it writes, if the format lacks a type
+/// or the header would be too large to read.
 void write_safetensors(const NamedBytes& tensors, const Sink& sink);
 void require_safetensors_types(const NamedBytes& tensors);
 

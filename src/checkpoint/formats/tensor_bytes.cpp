@@ -5,6 +5,8 @@
 #include <array>
 #include <numeric>
 
+#include "checkpoint/formats/zip.hpp"
+
 namespace accel::detail {
 namespace {
 
@@ -92,9 +94,15 @@ StoredTensor::StoredTensor(const ElementType& element_type, Shape sizes, Shape s
     throw Malformed("a packed tensor is strided");
 }
 
+int64_t StoredTensor::file_bytes() const {
+  int64_t most = sparse ? sparse->parts.back()->file_bytes() : 0;
+  for (const auto& [begin, extent] : extents_) most = std::max(most, extent.file->size());
+  return most;
+}
+
 void StoredTensor::add(Extent extent) {
   const Range own = extent.elements;
-  const int64_t size = extent.file->size();
+  const int64_t size = extent.deflated ? extent.deflated->size() : extent.file->size();
   if (own.begin < 0 || own.end < own.begin || own.end > span_ || extent.offset < 0 ||
       extent.offset > size || own.size() * type.bits / 8 > size - extent.offset) {
     throw Malformed("a tensor lies outside the file, which may have been cut short");
@@ -116,26 +124,30 @@ bool StoredTensor::for_each_extent(Range wanted,
     if (wanted.size() == 0 || begin > wanted.begin) break;
     if (extent.elements.end <= wanted.begin) continue;
     const Range taken{.begin = wanted.begin, .end = std::min(wanted.end, extent.elements.end)};
-    if (visit) visit({extent.file, extent.offset + ((taken.begin - begin) * type.bits / 8), taken});
+    const int64_t offset = extent.offset + ((taken.begin - begin) * type.bits / 8);
+    if (visit) visit({extent.file, offset, taken, extent.deflated});
     wanted.begin = taken.end;
   }
   return wanted.size() == 0;
 }
 
 bool StoredTensor::has(Range wanted, const Shape& order) const {
-  return for_each_extent(lies_in(order) ? wanted : Range{.end = span_}, nullptr);
+  return sparse || for_each_extent(lies_in(order) ? wanted : Range{.end = span_}, nullptr);
 }
 
 void StoredTensor::read_memory(Range wanted, char* target) const {
   const bool is_whole = for_each_extent(wanted, [&](const Extent& extent) {
     const int64_t count = extent.elements.size() * type.bits / 8;
-    extent.file->read(extent.offset, std::span(target, count));
+    const std::span memory(target, count);
+    extent.deflated ? extent.deflated->read(extent.offset, memory)
+                    : extent.file->read(extent.offset, memory);
     target += count;
   });
   if (!is_whole) throw_gap(*this);
 }
 
 void StoredTensor::read(Range wanted, const Shape& order, char* target) const {
+  if (sparse) fail("cannot copy the sparse tensor {}. Load it into a model.", describe());
   if (lies_in(order)) return read_memory(wanted, target);
   const int64_t width = type.bits / 8;
   if (!has(wanted, order)) throw_gap(*this);

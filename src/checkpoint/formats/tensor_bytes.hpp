@@ -3,6 +3,7 @@
 
 #include <map>
 #include <memory>
+#include <optional>
 
 #include "base/integers.hpp"
 #include "checkpoint/formats/bytes.hpp"
@@ -48,11 +49,24 @@ class TensorBytes {
 /// Names that share one object are tied.
 using NamedBytes = std::vector<std::pair<std::string, std::shared_ptr<const TensorBytes>>>;
 
+class DeflatedRecord;
+class StoredTensor;
+
 /// A stretch of a tensor's memory that lies in a file.
 struct Extent {
   std::shared_ptr<const InputFile> file;
   int64_t offset = 0;
   Range elements;
+  /// If set, `offset` counts in this record of the file.
+  std::shared_ptr<const DeflatedRecord> deflated{};
+};
+
+/// How PyTorch keeps a sparse tensor. Nothing has checked that the parts fit each other.
+struct SparseParts {
+  enum class Layout : std::uint8_t { Coo, Csr, Csc, Bsr, Bsc };
+  Layout layout = Layout::Coo;
+  /// The indices, of which the compressed layouts have two, and then the values.
+  std::vector<std::shared_ptr<const StoredTensor>> parts{};
 };
 
 /// A tensor in one file or many. Nothing is read until it is asked for.
@@ -65,17 +79,23 @@ class StoredTensor final : public TensorBytes {
   [[nodiscard]] int64_t span() const { return span_; }
   [[nodiscard]] const Shape& strides() const { return strides_; }
 
+  /// The size of the largest file that holds some of it.
+  [[nodiscard]] int64_t file_bytes() const;
+
   /// Throws `Malformed` unless it lies within both the span and its file.
   void add(Extent extent);
   /// Whether `read` would find all these elements.
   [[nodiscard]] bool has(Range wanted, const Shape& order) const;
 
-  /// Some elements, counted in the memory of a dense tensor with the strides `order`.
+  /// Some elements, counted in the memory of a dense tensor with the strides `order`. Throws if it
+  /// is sparse, as `stream` does.
   void read(Range wanted, const Shape& order, char* target) const;
   void stream(const Sink& sink) const override;
 
   /// In a safetensors file, the one of its names that is no alias.
   std::string entry_name;
+  /// If set, it has no memory of its own.
+  std::optional<SparseParts> sparse;
 
  private:
   [[nodiscard]] bool lies_in(const Shape& order) const;

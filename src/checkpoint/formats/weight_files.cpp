@@ -2,12 +2,16 @@
 
 #include <accel/constants.hpp>
 
+#include <fmt/ranges.h>
+
+#include <climits>
 #include <regex>
 #include <unordered_map>
 
 #include "base/text.hpp"
 #include "checkpoint/formats/json.hpp"
 #include "checkpoint/formats/safetensors.hpp"
+#include "checkpoint/formats/state_dicts.hpp"
 #include "checkpoint/formats/torch_file.hpp"
 #include "checkpoint/formats/zip.hpp"
 
@@ -24,11 +28,36 @@ std::string_view index_name(Serialization serialization) {
   return serialization == Serialization::Safetensors ? SAFE_WEIGHTS_INDEX_NAME : WEIGHTS_INDEX_NAME;
 }
 
-StoredTensors read_one(const std::shared_ptr<const InputFile>& file) {
+StoredTensors read_one(const std::shared_ptr<const InputFile>& file, std::string_view entry) {
   // Files in a download cache, say, have no extension.
   const bool looks_safe = !is_zip(*file) && file->size() > 8 && file->read(8, 1) == "{";
-  if (looks_safe || file->path().extension() == ".safetensors") return read_safetensors(file);
-  return reading(file->path(), [&] { return tensors_in(read_torch_file(file)); });
+  if (looks_safe || file->path().extension() == ".safetensors")
+    return entry.empty() ? read_safetensors(file) : tensors_below(read_safetensors(file), entry);
+  return reading(file->path(), [&] { return find_state_dict(read_torch_file(file), entry); });
+}
+
+// One spelling for each file: "./a//b" is "a/b".
+std::string name_inside_folder(const Json& value) {
+  if (!value.is_string()) throw Malformed("its weight_map holds something other than a name");
+  const auto& given = value.get_ref<const std::string&>();
+  // Links are followed, since Hugging Face's cache consists of them, so "a/.." could be anywhere.
+  if (given.size() < PATH_MAX && std::ranges::count(Path(given), Path("..")) == 0) {
+    std::string name = Path(given).lexically_normal();
+    if (stays_inside(name)) return name;
+  }
+  throw Malformed("it names {}, outside its folder", printable(given));
+}
+
+// Such as model.fp16.safetensors and diffusion_pytorch_model.safetensors.index.fp16.json.
+std::vector<std::string> variants_in(const FolderView& folder, std::string_view extension) {
+  const std::regex pattern(fmt::format(
+      R"((diffusion_)?(pytorch_)?model(\.\w+\.{0}|\.{0}\.index\.\w+\.json|\.{0}\.\w+\.index\.json))",
+      extension));
+  std::vector<std::string> variants;
+  for (const std::string& name : folder.names()) {
+    if (std::regex_match(name, pattern)) variants.push_back(name);
+  }
+  return variants;
 }
 
 }  // namespace
@@ -36,22 +65,26 @@ StoredTensors read_one(const std::shared_ptr<const InputFile>& file) {
 StoredTensors read_index(const InputFile& file,
                          const std::function<StoredTensors(const std::string&)>& read_file) {
   const Json index = parse_json(read_json_text(file, 0, file.size()));
-  const Json& weight_map = member(index, "weight_map", Json::value_t::object);
   std::map<std::string, StoredTensors> files;
   StoredTensors tensors;
-  for (const auto& item : weight_map.items()) {
-    const std::string name = text_in(weight_map, item.key().c_str());
-    // Links are followed, since Hugging Face's cache consists of them.
-    if (!stays_inside(name)) throw Malformed("it names {}, outside its folder", printable(name));
+  int64_t count = 0;
+  for (const auto& item : member(index, "weight_map", Json::value_t::object).items()) {
+    const std::string name = name_inside_folder(item.value());
     const auto [entry, is_new] = files.try_emplace(name);
-    if (is_new) entry->second = read_file(name);
+    if (is_new) {
+      entry->second = read_file(name);
+      count += std::ssize(entry->second);
+    }
+    if (count > file_limits::tensors)
+      throw Malformed("its files have too many tensors: the limit is {}", file_limits::tensors);
     if (!entry->second.contains(item.key())) {
+      if (is_extra_state(item.key())) continue;
       throw Malformed("it places {} in {}, which lacks it", printable(item.key()), printable(name));
     }
     tensors[item.key()] = entry->second.at(item.key());
   }
   // An index does not list aliases.
-  for (const auto& [name, contents] : files) tensors.insert(contents.begin(), contents.end());
+  for (auto& [name, contents] : files) tensors.merge(contents);
   return tensors;
 }
 
@@ -81,6 +114,7 @@ StoredTensors tensors_in(const Datum& dict) {
     const std::string& name = dict.keys()[index].text();
     const Datum& value = dict.items()[index];
     if (value.kind() != Datum::Kind::Tensor) {
+      if (is_extra_state(name)) continue;
       throw Malformed("it is not a state dict, since its '{}' is {}", printable(name),
                       value.describe());
     }
@@ -93,7 +127,8 @@ FileRecipe weights_file(std::string name, NamedBytes tensors, Serialization seri
   const bool is_safe = serialization == Serialization::Safetensors;
   if (is_safe) require_safetensors_types(tensors);
   return {std::move(name), [is_safe, tensors = std::move(tensors)](const Sink& sink) {
-            is_safe ? write_safetensors(tensors, sink) : write_torch_file(dict_of(tensors), sink);
+            is_safe ? write_safetensors(tensors, sink)
+                    : write_torch_file(dict_of(tensors), sink, file_limits::pickle_values);
           }};
 }
 
@@ -136,29 +171,73 @@ std::vector<FileRecipe> weight_files(const NamedBytes& tensors, Serialization se
 }
 
 bool is_weight_file(std::string_view name, Serialization serialization) {
-  const std::regex suffix(R"(-\d{5}-of-\d{5})");
+  static const std::regex suffix(R"(-\d{5,}-of-\d{5,})");
   return name == index_name(serialization) ||
          std::regex_replace(std::string(name), suffix, "") == with_suffix(serialization, "");
 }
 
 std::optional<std::string> find_weights(const FolderView& folder) {
-  for (const auto name :
-       {SAFE_WEIGHTS_NAME, SAFE_WEIGHTS_INDEX_NAME, WEIGHTS_NAME, WEIGHTS_INDEX_NAME}) {
+  for (const std::string_view name : std::initializer_list<std::string_view>{
+           SAFE_WEIGHTS_NAME, SAFE_WEIGHTS_INDEX_NAME, WEIGHTS_NAME, WEIGHTS_INDEX_NAME,
+           "diffusion_pytorch_model.safetensors", "diffusion_pytorch_model.safetensors.index.json",
+           "diffusion_pytorch_model.bin", "diffusion_pytorch_model.bin.index.json"}) {
     if (folder.has(std::string(name))) return std::string(name);
   }
   return std::nullopt;
 }
 
+std::string choose_weights(const FolderView& folder) {
+  if (auto name = find_weights(folder)) return *name;
+  for (const std::string_view extension : {"safetensors", "bin"}) {
+    const auto variants = variants_in(folder, extension);
+    if (variants.size() == 1) return variants[0];
+    if (variants.empty()) continue;
+    fail("{} has several variants of its weights: {}. Pass the path of one.", shown(folder.path()),
+         fmt::join(variants, ", "));
+  }
+  std::vector<std::string> models;
+  for (const std::string& name :
+       folder.has("model_index.json") ? folder.names() : std::set<std::string>()) {
+    const FolderView inner(folder.locate(name));
+    if (is_directory(inner.path()) &&
+        (find_weights(inner) || !variants_in(inner, "(safetensors|bin)").empty())) {
+      models.push_back(printable(name));
+    }
+  }
+  if (!models.empty()) {
+    fail("{} is a diffusers pipeline. Pass the folder of one of its models: {}.",
+         shown(folder.path()), fmt::join(models, ", "));
+  }
+  fail(
+      "{} has neither {} nor {}, nor an index of either. Pass the path of the file with the "
+      "weights.",
+      shown(folder.path()), SAFE_WEIGHTS_NAME, WEIGHTS_NAME);
+}
+
 StoredTensors read_weights(const FolderView& folder, const std::string& name,
-                           const std::function<void(const InputFile&)>& on_file) {
-  const auto read_file = [&](const std::string& own) {
-    const auto file = folder.open(own);
+                           const std::function<void(const InputFile&)>& on_file,
+                           std::string_view entry) {
+  const auto read_file = [&](const std::string& own, InputFile::Keep keep,
+                             std::string_view own_entry) {
+    const auto file = std::make_shared<const InputFile>(folder.locate(own), keep);
     if (on_file) on_file(*file);
-    return read_one(file);
+    return read_one(file, own_entry);
   };
-  if (!name.ends_with(".json")) return read_file(name);
-  const auto index = folder.open(name);
-  return reading(index->path(), [&] { return read_index(*index, read_file); });
+  StoredTensors tensors;
+  if (name.ends_with(".json")) {
+    const auto index = folder.open(name);
+    tensors = reading(index->path(), [&] {
+      return read_index(*index, [&](const std::string& own) {
+        return read_file(own, InputFile::Keep::Closed, {});
+      });
+    });
+    if (!entry.empty()) tensors = tensors_below(tensors, entry);
+  } else {
+    tensors = read_file(name, InputFile::Keep::Open, entry);
+  }
+  if (!entry.empty() && tensors.empty())
+    fail("{} has no tensor below the entry '{}'", shown(folder.locate(name)), printable(entry));
+  return tensors;
 }
 
 }  // namespace accel::detail

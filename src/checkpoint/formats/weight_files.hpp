@@ -32,16 +32,21 @@ std::vector<FileRecipe> weight_files(const NamedBytes& tensors, Serialization se
 
 /// Whether `weight_files` could have chosen this name.
 bool is_weight_file(std::string_view name, Serialization serialization);
-/// The file or index from which a folder's weights are read, if it has any.
+/// The file or index from which a folder's weights are read, if it has any under the names of
+/// Accelerate, transformers or diffusers.
 std::optional<std::string> find_weights(const FolderView& folder);
+/// Also takes a folder's only variant, such as model.fp16.safetensors. Throws, saying what the
+/// folder has instead, if there is none.
+std::string choose_weights(const FolderView& folder);
 
 /// Throws `Malformed` rather than ask `read_file` for a name outside the index's folder.
 StoredTensors read_index(const InputFile& file,
                          const std::function<StoredTensors(const std::string&)>& read_file);
 
 /// Takes a file in either serialization, or an index of files in the same folder. Throws `Damage`.
-/// It tells `on_file` of each file with weights.
+/// It tells `on_file` of each file with weights. `entry` is as for `find_state_dict`.
 StoredTensors read_weights(const FolderView& folder, const std::string& name,
-                           const std::function<void(const InputFile&)>& on_file = nullptr);
+                           const std::function<void(const InputFile&)>& on_file = nullptr,
+                           std::string_view entry = {});
 
 }  // namespace accel::detail

@@ -2,13 +2,18 @@
 // so that files over 4 GiB take no path of their own.
 #include "checkpoint/formats/zip.hpp"
 
+#include <libdeflate.h>
+
+#include <mutex>
+
 #include "base/text.hpp"
+#include "checkpoint/formats/limits.hpp"
 
 namespace accel::detail {
 namespace {
 
 constexpr std::string_view local_header = "PK\x03\x04";
-constexpr std::string_view descriptor = "PK\x07\x08";
+constexpr std::string_view data_descriptor = "PK\x07\x08";
 constexpr std::string_view directory_header = "PK\x01\x02";
 constexpr std::string_view zip64_end = "PK\x06\x06";
 constexpr std::string_view zip64_locator = "PK\x06\x07";
@@ -19,6 +24,7 @@ constexpr int64_t locator_bytes = 20;
 constexpr int64_t zip64_end_bytes = 56;
 constexpr int64_t plain_end_bytes = 22;
 
+constexpr uint16_t deflate_method = 8;
 constexpr uint16_t zip64_version = 45;
 constexpr uint16_t zip64_field = 1;
 constexpr uint32_t see_zip64 = 0xffffffff;
@@ -88,7 +94,7 @@ std::pair<std::string, ZipRecord> read_entry(const InputFile& file, ByteReader& 
   expect(entry, directory_header);
   entry.take(4);
   const bool is_encrypted = (entry.number<uint16_t>() & 1U) != 0;
-  const bool is_compressed = entry.number<uint16_t>() != 0;
+  const auto method = entry.number<uint16_t>();
   entry.take(4);
   const auto sum = entry.number<uint32_t>();
   uint64_t stored_bytes = entry.number<uint32_t>();
@@ -101,11 +107,12 @@ std::pair<std::string, ZipRecord> read_entry(const InputFile& file, ByteReader& 
   const std::string name(entry.take(name_bytes));
   widen(ByteReader(entry.take(extra_bytes)), {&bytes, &stored_bytes, &offset});
   entry.take(comment_bytes);
-  if (is_encrypted || is_compressed || bytes != stored_bytes) {
-    throw Malformed(
-        "its record {} is compressed, as in a TorchScript file but not one from torch.save",
-        printable(name));
+  if (is_encrypted || (method != 0 && method != deflate_method)) {
+    throw Malformed("its record {} is encrypted, or compressed otherwise than by deflate",
+                    printable(name));
   }
+  if (method == 0 ? bytes != stored_bytes : !std::in_range<int64_t>(bytes))
+    throw Malformed("its zip structure is broken");
 
   const std::string header = read_within(file, offset, local_header_bytes);
   ByteReader local(header);
@@ -113,7 +120,9 @@ std::pair<std::string, ZipRecord> read_entry(const InputFile& file, ByteReader& 
   local.take(22);
   offset += local_header_bytes + local.number<uint16_t>();
   offset += local.number<uint16_t>();
-  return {name, {.bytes = within(file, offset, bytes), .checksum = sum}};
+  ZipRecord record{.bytes = within(file, offset, stored_bytes), .checksum = sum};
+  if (method != 0) record.inflated_bytes = static_cast<int64_t>(bytes);
+  return {name, record};
 }
 
 }  // namespace
@@ -124,18 +133,72 @@ bool is_zip(const InputFile& file) {
 }
 
 std::map<std::string, ZipRecord> read_zip(const InputFile& file) {
-  constexpr int64_t most = 100'000'000;
   const Range place = find_directory(file);
-  if (place.size() > most) throw Malformed("it announces a directory of {} bytes", place.size());
+  if (place.size() > file_limits::zip_directory_bytes) {
+    throw Malformed("it announces a directory of {} bytes: the limit is {}", place.size(),
+                    file_limits::zip_directory_bytes);
+  }
   const std::string directory = file.read(place.begin, place.size());
   std::map<std::string, ZipRecord> records;
   int64_t total = 0;
+  int64_t room = file_limits::unpacked_bytes(file.size());
   for (ByteReader entries(directory); !entries.rest().empty();) {
     const auto [record, is_new] = records.insert(read_entry(file, entries));
     total += record->second.bytes.size();
     if (!is_new || total > file.size()) throw Malformed("its zip records overlap");
+    room -= record->second.inflated_bytes.value_or(0);
+    if (room >= 0) continue;
+    throw Malformed(
+        "it inflates to more than {} bytes, the limit for its size. Save it without compression",
+        file_limits::unpacked_bytes(file.size()));
   }
   return records;
+}
+
+std::string read_zip_record(const InputFile& file, const ZipRecord& record) {
+  std::string stored = file.read(record.bytes.begin, record.bytes.size());
+  if (!record.inflated_bytes) return stored;
+  constexpr int64_t best_ratio = 1032;  // Of the deflate format.
+  if (*record.inflated_bytes <= best_ratio * record.bytes.size()) {
+    const std::unique_ptr<libdeflate_decompressor, void (*)(libdeflate_decompressor*)> inflater(
+        libdeflate_alloc_decompressor(), libdeflate_free_decompressor);
+    if (!inflater) throw std::bad_alloc();
+    std::string bytes(*record.inflated_bytes, '\0');
+    const auto result = libdeflate_deflate_decompress(inflater.get(), stored.data(), stored.size(),
+                                                      bytes.data(), bytes.size(), nullptr);
+    if (result == LIBDEFLATE_SUCCESS &&
+        (record.checksum == 0 || checksum(bytes) == record.checksum))
+      return bytes;
+  }
+  throw Damage(fmt::format("{} is damaged: its bytes {} to {} do not inflate to what was saved",
+                           shown(file.path()), record.bytes.begin, record.bytes.end));
+}
+
+struct DeflatedRecord::Cache {
+  std::mutex mutex;
+  std::weak_ptr<const InputFile> file;
+  Range place;
+  std::string bytes;
+};
+
+DeflatedRecord::DeflatedRecord(std::shared_ptr<const InputFile> file, ZipRecord record)
+    : file_(std::move(file)), record_(record) {
+  thread_local std::weak_ptr<Cache> shared;
+  cache_ = shared.lock();
+  if (!cache_) shared = cache_ = std::make_shared<Cache>();
+}
+
+void DeflatedRecord::read(int64_t offset, std::span<char> bytes) const {
+  const std::scoped_lock lock(cache_->mutex);
+  if (cache_->file.lock() != file_ || cache_->place != record_.bytes ||
+      std::ssize(cache_->bytes) != size()) {
+    cache_->file.reset();
+    std::string().swap(cache_->bytes);
+    cache_->bytes = read_zip_record(*file_, record_);
+    cache_->file = file_;
+    cache_->place = record_.bytes;
+  }
+  cache_->bytes.copy(bytes.data(), bytes.size(), offset);
 }
 
 void ZipWriter::put(std::string_view bytes) {
@@ -162,7 +225,7 @@ void ZipWriter::add(const std::string& name, const std::function<void(const Sink
     put(bytes);
   });
   const uint64_t bytes = position_ - begin;
-  put(std::string(descriptor) + packed(sum, bytes, bytes));
+  put(std::string(data_descriptor) + packed(sum, bytes, bytes));
 
   ++records_;
   directory_ += std::string(directory_header) + packed(zip64_version) + common_fields(sum, name) +

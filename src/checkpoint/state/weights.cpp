@@ -5,6 +5,8 @@
 #include <unordered_map>
 
 #include "base/text.hpp"
+#include "checkpoint/formats/state_dicts.hpp"
+#include "checkpoint/state/tensor_layouts.hpp"
 #include "checkpoint/state/values.hpp"
 #include "torch_internals/storage_guard.hpp"
 #include "torch_internals/tensors.hpp"
@@ -24,7 +26,8 @@ bool takes_raw_bytes(const at::Tensor& tensor) {
   return is_dense(tensor) && !guard_of(tensor) && !tensor.is_conj() && !tensor.is_neg();
 }
 
-uint32_t checksum_of(const StoredTensor& tensor) {
+uint64_t checksum_of(const StoredTensor& tensor) {
+  if (tensor.sparse) return digest(read_tensor(tensor));
   uint32_t sum = 0;
   tensor.stream([&](std::string_view bytes) { sum = checksum(bytes, sum); });
   return sum;
@@ -111,12 +114,44 @@ NamedBytes hold_tensors(std::span<const LiveTensor> tensors, Snapshot& snapshot)
   return held;
 }
 
+StoredTensors with_model_names(const StoredTensors& stored, const ModelTensors& model) {
+  const auto tensors = live_tensors(model, nullptr);
+  const auto is_in = [](const StoredTensors& names) {
+    return [&names](const LiveTensor& live) {
+      return std::ranges::any_of(live.names,
+                                 [&](const auto& name) { return names.contains(name); });
+    };
+  };
+  if (stored.empty() || tensors.empty() || std::ranges::any_of(tensors, is_in(stored)))
+    return stored;
+
+  StoredTensors listed;
+  for (size_t index = 0; index < model.parameters.size(); ++index) {
+    const auto found = stored.find(std::to_string(index));
+    if (found != stored.end()) listed[model.parameters[index].first] = found->second;
+  }
+  if (listed.size() == stored.size() && listed.size() == model.parameters.size()) return listed;
+
+  constexpr int most_wrappers = 4;
+  StoredTensors inner = stored;
+  for (int wrapper = 0; wrapper < most_wrappers; ++wrapper) {
+    const std::string& first = inner.begin()->first;
+    inner = tensors_below(inner, first.substr(0, first.find('.')));
+    if (inner.size() != stored.size()) break;
+    if (std::ranges::all_of(tensors, is_in(inner))) return inner;
+  }
+  return stored;
+}
+
 bool Differences::compare(const std::string& name, const StoredTensor& stored,
                           const LiveTensor& live) {
   const at::Tensor& tensor = live.tensor;
   const bool converts =
       stored.type.bits >= 8 && (tensor.is_complex() || !stored.type.name.starts_with("complex"));
-  if (converts && live.sizes() == stored.shape && !tensor.is_meta()) return true;
+  if (converts && live.sizes() == stored.shape && !tensor.is_meta()) {
+    if (stored.sparse) read_sparse(stored);  // Its indices are checked before anything changes.
+    return true;
+  }
   misshapen.push_back(fmt::format("{} is {} in the file but {}{}{} here", name, stored.describe(),
                                   dtype_name(tensor.scalar_type()), live.sizes(),
                                   tensor.is_meta() ? " on the meta device" : ""));
@@ -149,10 +184,18 @@ WeightLoad::WeightLoad(std::vector<LiveTensor> tensors, const StoredTensors& sto
     if (std::ranges::none_of(live.names, [&](const auto& name) { return stored.contains(name); })) {
       differences.keys.missing_keys.push_back(live.names[0]);
     }
+    if (source && live.parameter == nullptr && !live.placement && is_expanded(live.tensor) &&
+        !can_hold(live.tensor, read_tensor(*source))) {
+      differences.misshapen.push_back(fmt::format(
+          "{} was made by expand() here, but its values in the file do not repeat. Register a "
+          "clone() of it",
+          live.names[0]));
+    }
     if (source) pairs_.emplace_back(std::move(live), source);
   }
   for (const auto& [name, tensor] : stored) {
-    if (!used.contains(tensor.get())) differences.keys.unexpected_keys.push_back(name);
+    if (!used.contains(tensor.get()) && !is_extra_state(name))
+      differences.keys.unexpected_keys.push_back(name);
   }
 }
 
@@ -168,7 +211,9 @@ void WeightLoad::apply() const {
     if (live.placement || live.layout() != nullptr || takes_raw_bytes(exact)) {
       live.read(exact, *stored);
     } else {
-      exact.copy_(read_tensor(*stored));
+      // A sparse tensor shares no memory with its detached self once it is given other indices.
+      assign_values(exact.layout() == at::kStrided ? exact : live.tensor,
+                    stored->sparse ? read_sparse(*stored) : read_tensor(*stored));
     }
     if (live.parameter != nullptr && live.parameter->master) live.parameter->master->publish();
     if (!live.tensor.is_inference()) bump_version(live.tensor);

@@ -40,6 +40,11 @@ struct LiveTensor {
 std::vector<LiveTensor> live_tensors(const ModelTensors& model, DataParallel* engine);
 NamedBytes hold_tensors(std::span<const LiveTensor> tensors, Snapshot& snapshot);
 
+/// Gives the model's names to stored tensors that have none of them, where only one reading is
+/// possible: a list such as `parameters()`, or names that all have a wrapper's prefix such as
+/// "module.". Otherwise it returns them as they are.
+StoredTensors with_model_names(const StoredTensors& stored, const ModelTensors& model);
+
 /// Collects the ways in which stored tensors do not fit the program's.
 struct Differences {
   /// Returns whether it fits.
@@ -51,7 +56,7 @@ struct Differences {
   std::vector<std::string> misshapen;
 };
 
-/// Reads headers when it is made, and changes nothing until it is applied.
+/// Checks all when it is made, and changes nothing until it is applied.
 class WeightLoad {
  public:
   WeightLoad(std::vector<LiveTensor> tensors, const StoredTensors& stored,
