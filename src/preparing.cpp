@@ -2,6 +2,7 @@
 #include <accel/preparing.hpp>
 
 #include "data/loader.hpp"
+#include "deepspeed_file.hpp"
 #include "runtime.hpp"
 
 namespace accel::detail {
@@ -28,14 +29,17 @@ void Preparing::prepare_loader(const LoaderHandle& loader) {
   loader_of(loader)->prepare({.ranks = runtime().job.data_ranks,
                               .readers_alike = runtime().job.model_ranks,
                               .upload = Upload(device()),
-                              .passes = runtime().passes});
+                              .passes = runtime().passes,
+                              .joined_batches = runtime().settings.joined_batches});
   runtime().enrol(runtime().loaders, loader_of(loader).get(), [&] { return loader_of(loader); });
 }
 
 PreparedOptimizer Preparing::prepare_object(torch::optim::Optimizer& optimizer) {
   runtime().follow_changes(Arrival::BeforeForward);
   auto managed = runtime().enrol(runtime().optimizers, &optimizer, [&] {
-    return std::make_shared<ManagedOptimizer>(optimizer, runtime().step);
+    auto made = std::make_shared<ManagedOptimizer>(optimizer, runtime().step);
+    follow_deepspeed_file(runtime(), *made);
+    return made;
   });
   runtime().checkpointer->expect_saves(runtime().training_state());
   return PreparedOptimizer(std::move(managed));

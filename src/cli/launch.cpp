@@ -4,6 +4,7 @@
 #include "base/text.hpp"
 #include "cli/job_command.hpp"
 #include "cli/rank_output.hpp"
+#include "cli/rendezvous.hpp"
 #include "cli/supervisor.hpp"
 #include "config/reading/render.hpp"
 #include "config/reading/resolve.hpp"
@@ -95,7 +96,7 @@ int launch(Arguments arguments, const Resolved& resolved, const Environment& env
   const Config& config = resolved.config;
   fail_on(resolved.refusals);
   check_output_settings(config);
-  const Placement placement = place_ranks(config, environment);
+  Placement placement = place_ranks(config, environment);
   const auto tell = [&](std::string_view notice) {
     if (!config.is_true("quiet")) fmt::print(stderr, "accel: notice: {}\n", notice);
   };
@@ -106,6 +107,7 @@ int launch(Arguments arguments, const Resolved& resolved, const Environment& env
   for (const std::string& notice : resolved.notices) tell(notice);
 
   if (!arguments.dry_run) find_locally(arguments.program[0], environment);
+  if (!arguments.dry_run) meet_other_launchers(config, placement);
   const BoundPort reserved = placement.starter == Starter::Own ? bind_loopback(0) : BoundPort();
   Command command = job_command(config, placement, arguments.program, environment, reserved.port);
   if (arguments.dry_run) {
@@ -139,6 +141,10 @@ int test_command(Words words) {
   const Environment environment = read_environment();
   Resolved resolved = resolve(arguments, environment);
   Config& config = resolved.config;
+  // What a DeepSpeed or Megatron config says of the user's program does not hold for this one.
+  for (const Key& key : all_keys()) {
+    if (key.row->reaches_ranks && !key.section->path.empty()) config.unset(key);
+  }
   if (config.integer("num_processes") < 2 && config.integer("num_machines") < 2 &&
       config.find("nproc_per_node") == nullptr && config.find("gpu_ids") == nullptr &&
       config.find("mpirun_config.hostfile") == nullptr) {

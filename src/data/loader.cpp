@@ -80,6 +80,7 @@ void Loader::prepare(LoaderContext context) {
   seed_ = decode<uint64_t>(ranks.broadcast_bytes(encode(options_.seed.value_or(global_seed())), 0));
   context.readers_alike->require_same("prepare(DataLoader)");
   seed_ = decode<uint64_t>(context.readers_alike->broadcast_bytes(encode(seed_), 0));
+  options_.batch_size = options_.batch_size / context_.joined_batches * context.joined_batches;
   context_ = std::move(context);
   number_ = context_.passes->make_number();
   agree_on_size();

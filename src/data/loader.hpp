@@ -18,6 +18,8 @@ struct LoaderContext {
   std::shared_ptr<Communicator> readers_alike = make_single_communicator();
   std::optional<Upload> upload{};
   std::shared_ptr<ActivePasses> passes{};
+  /// Multiplies the loader's `batch_size`.
+  int64_t joined_batches = 1;
 };
 
 /// Where a loader stands, on one rank.
@@ -45,6 +47,9 @@ class Loader : public std::enable_shared_from_this<Loader> {
   void set_epoch(int64_t epoch);
   [[nodiscard]] int64_t size() const;
   [[nodiscard]] int64_t real_rows() const;
+  [[nodiscard]] int64_t batch_size_per_rank() const {
+    return options_.batch_size / (options_.split_batches ? context_.ranks->size() : 1);
+  }
 
   /// Makes the next pass, and only that one, start after this many of each rank's batches.
   void skip_first_batches(int64_t batches);

@@ -30,6 +30,7 @@ class Pass {
   /// Stops the workers. `next` throws from then on.
   void close() { feed_.reset(); }
 
+  [[nodiscard]] const Loader& loader() const { return *loader_; }
   [[nodiscard]] bool is_open() const { return feed_ != nullptr; }
   [[nodiscard]] bool at_last_batch() const { return !has_rows(upcoming_); }
   /// Every rank's share of the current round.

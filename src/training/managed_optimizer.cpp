@@ -280,12 +280,15 @@ namespace accel {
 void PreparedOptimizer::step(detail::CallSite site) const {
   const detail::AtCallSite here(site);
   optimizer_->step();
+  optimizer_->after_step();
 }
 
 at::Tensor PreparedOptimizer::step(const torch::optim::Optimizer::LossClosure& closure,
                                    detail::CallSite site) const {
   const detail::AtCallSite here(site);
-  return optimizer_->step(closure);
+  auto loss = optimizer_->step(closure);
+  optimizer_->after_step();
+  return loss;
 }
 
 void PreparedOptimizer::zero_grad(bool set_to_none, detail::CallSite site) const {

@@ -33,6 +33,10 @@ class ManagedOptimizer {
 
   [[nodiscard]] bool step_was_skipped() const;
 
+  /// What follows each of the program's own calls of `step`, as a scheduler's step would.
+  void set_after_step(std::function<void()> work) { after_step_ = std::move(work); }
+  void after_step() const { after_step_(); }
+
   /// Collective. Gives all ranks rank 0's state, after each has stepped on its own.
   void copy_state_from_first_rank();
   /// For when the Accelerator is gone or local SGD begins, and each rank needs its own state.
@@ -57,6 +61,7 @@ class ManagedOptimizer {
   int64_t last_reduction_ = 0;
   int64_t local_updates_ = 0;
   SharedUpdate shared_update_;
+  std::function<void()> after_step_ = [] {};
   OneTimeWarning about_unsaved_state_;
 };
 
