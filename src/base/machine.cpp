@@ -10,23 +10,15 @@
 #include <fstream>
 #include <map>
 #include <memory>
-#include <optional>
 #include <thread>
 #include <vector>
 
+#include "base/cpu_quota.hpp"
 #include "base/integers.hpp"
 #include "base/report.hpp"
 
 namespace accel::detail {
 namespace {
-
-std::optional<int> container_quota() {
-  std::ifstream file("/sys/fs/cgroup/cpu.max");  // "max 100000" means no limit.
-  int64_t quota = 0;
-  int64_t period = 0;
-  if (!(file >> quota >> period) || period <= 0) return std::nullopt;
-  return static_cast<int>(divide_up(quota, period));
-}
 
 // The CPUs that this thread may run on, by physical core. A second hardware thread per core slows
 // matrix multiplication down, so a core counts once.
@@ -52,7 +44,7 @@ std::vector<std::vector<int>> allowed_cores() {
 
 int usable_cores() {
   const auto count = static_cast<int>(allowed_cores().size());
-  return std::max(1, std::min(count, container_quota().value_or(count)));
+  return std::max(1, std::min(count, cpu_quota().value_or(count)));
 }
 
 void bind_to_share(int64_t index, int64_t parts) {

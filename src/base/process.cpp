@@ -25,6 +25,7 @@ std::vector<char*> pointers_to(std::vector<std::string>& words) {
 
 // Runs between fork and exec, so it may not allocate.
 bool set_up_child(const Command& command, pid_t parent) {
+  for (const int number : command.ignored_signals) std::signal(number, SIG_IGN);
   sigset_t none;
   sigemptyset(&none);
   sigprocmask(SIG_SETMASK, &none, nullptr);
@@ -55,7 +56,23 @@ std::string contents_of(const File& file) {
   return text;
 }
 
+[[maybe_unused]] const bool are_streams_reserved = (reserve_standard_streams(), true);
+
 }  // namespace
+
+void reserve_standard_streams() noexcept {
+  // open() returns the lowest free number.
+  int descriptor = 0;
+  while (descriptor >= 0 && descriptor <= STDERR_FILENO) descriptor = open("/dev/null", O_RDWR);
+  if (descriptor >= 0) close(descriptor);
+}
+
+File::File(int descriptor) : descriptor_(descriptor) {
+  if (descriptor < 0 || descriptor > STDERR_FILENO) return;
+  descriptor_ = fcntl(descriptor, F_DUPFD_CLOEXEC, STDERR_FILENO + 1);
+  close(descriptor);
+  reserve_standard_streams();
+}
 
 File::~File() {
   if (descriptor_ >= 0) close(descriptor_);
@@ -127,6 +144,11 @@ pid_t spawn(const Command& command) {
 
 int exit_code_of(int status) {
   return WIFSIGNALED(status) ? 128 + WTERMSIG(status) : WEXITSTATUS(status);
+}
+
+std::string describe_ending(int status) {
+  if (!WIFSIGNALED(status)) return fmt::format("exited with code {}", WEXITSTATUS(status));
+  return fmt::format("was ended by signal {} ({})", WTERMSIG(status), strsignal(WTERMSIG(status)));
 }
 
 Captured capture(Command command, Seconds timeout, std::string_view input) {

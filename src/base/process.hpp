@@ -15,10 +15,14 @@
 
 namespace accel::detail {
 
-/// Owns a file descriptor.
+/// Puts /dev/null in place of a closed standard input, output or error. Otherwise the next file to
+/// be opened would take its number, and whatever is printed. It is done when accel is loaded.
+void reserve_standard_streams() noexcept;
+
+/// Owns a file descriptor. One that took the number of a closed standard stream is moved.
 class File {
  public:
-  explicit File(int descriptor = -1) : descriptor_(descriptor) {}
+  explicit File(int descriptor = -1);
   File(File&& other) noexcept : descriptor_(std::exchange(other.descriptor_, -1)) {}
   File& operator=(File&& other) noexcept {
     std::swap(descriptor_, other.descriptor_);
@@ -52,6 +56,7 @@ struct Command {
   int death_signal = SIGKILL;
   /// Also makes a process group, which the terminal's signals do not reach.
   bool own_session = false;
+  std::vector<int> ignored_signals{};
 };
 
 /// Where `execvp` would find the program. Throws, with the reason, if that is nowhere.
@@ -62,6 +67,9 @@ pid_t spawn(const Command& command);
 
 /// From `waitpid`'s status to a shell's.
 int exit_code_of(int status);
+
+/// From `waitpid`'s status to "exited with code 1" or "was ended by signal 9 (Killed)".
+std::string describe_ending(int status);
 
 struct Captured {
   int exit_code = 0;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <string>
 #include <string_view>
 
@@ -17,6 +18,10 @@ struct BoundPort {
 /// A TCP socket on the loopback address; port 0 picks a free one. Until it listens, it keeps the
 /// port from being picked again, but lets another process that asks for it have it.
 BoundPort bind_loopback(int port);
+
+/// Likewise on the one interface with this numeric address. Nothing is returned for a name, which
+/// other hosts may resolve differently, nor for an address that no interface has, as behind NAT.
+std::optional<BoundPort> bind_address(const std::string& address, int port);
 
 std::string host_name();
 

@@ -18,6 +18,16 @@ accel_add_program(accel_self_test self_test self_test.cpp)
 set_target_properties(accel_self_test PROPERTIES INSTALL_RPATH "$ORIGIN/${to_library}"
   RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/bin/${to_self_test}")
 
+# The library that keeps mpirun on the loopback address. mpirun has no sanitizer's runtime.
+add_library(accel_loopback MODULE loopback/bind.cpp)
+accel_set_warnings(accel_loopback)
+target_compile_options(accel_loopback PRIVATE -fno-sanitize=all)
+target_link_options(accel_loopback PRIVATE -fno-sanitize=all LINKER:--as-needed)
+set_target_properties(accel_loopback PROPERTIES
+  LIBRARY_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/bin/${to_self_test}")
+add_dependencies(accel_cli accel_loopback)
+install(TARGETS accel_loopback DESTINATION "${CMAKE_INSTALL_LIBEXECDIR}/accel")
+
 set(mpiexec "")
 set(open_mpi "")
 if(ACCEL_HAS_MPI)
@@ -28,6 +38,7 @@ endif()
 target_compile_definitions(accel_cli PRIVATE
   "ACCEL_COMPILER=\"${CMAKE_CXX_COMPILER_ID} ${CMAKE_CXX_COMPILER_VERSION}\""
   "ACCEL_LIBTORCH=\"${LibTorch_VERSION} in ${LibTorch_ROOT_DIR}\""
+  "ACCEL_LOOPBACK=\"${to_self_test}/$<TARGET_FILE_NAME:accel_loopback>\""
   "ACCEL_MPIEXEC=\"${mpiexec}\""
   "ACCEL_OPEN_MPI=\"${open_mpi}\""
   "ACCEL_SELF_TEST=\"${to_self_test}/self_test\"")

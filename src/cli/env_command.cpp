@@ -13,6 +13,7 @@
 #include "base/report.hpp"
 #include "base/text.hpp"
 #include "cli/commands.hpp"
+#include "cli/forwarding.hpp"
 #include "cli/gpu_list.hpp"
 #include "config/reading/files.hpp"
 #include "config/reading/render.hpp"
@@ -61,7 +62,10 @@ void print_machine(const Environment& environment) {
   for (const auto& [name, value] : environment) {
     for (const char* prefix : {"ACCEL_", "OMP_", "MKL_", "OMPI_MCA_", "PRTE_MCA_", "GLIBC_",
                                "CUDA_", "NCCL_", "TORCH_NCCL_"}) {
-      if (name.starts_with(prefix)) row("Variable", fmt::format("{}={}", name, printable(value)));
+      if (!name.starts_with(prefix)) continue;
+      // The settings show those of accel's that it knows.
+      const bool is_hidden = name.starts_with("ACCEL_") || may_be_secret(name, value);
+      row("Variable", is_hidden ? name + " is set" : fmt::format("{}={}", name, printable(value)));
     }
   }
   const auto path = default_config_path(environment);

@@ -11,7 +11,11 @@
 #include "base/report.hpp"
 #include "base/sockets.hpp"
 #include "base/text.hpp"
+#include "base/variables.hpp"
 #include "cli/failure_mark.hpp"
+#include "cli/forwarding.hpp"
+#include "cli/standard_input.hpp"
+#include "state/discovery.hpp"
 
 namespace accel::detail {
 namespace {
@@ -29,21 +33,22 @@ std::string shield(std::string_view word) {
   return result;
 }
 
-// ssh passes on no variables. All travel, except those that describe this machine or session.
-bool travels(std::string_view name) {
-  const auto is_part = [](unsigned char letter) {
-    return std::isalnum(letter) != 0 || letter == '_';
-  };
-  for (const char* prefix : {"SSH_", "SLURM_", "OMPI_", "PRTE_", "PMIX_", "XDG_", "DBUS_"}) {
-    if (name.starts_with(prefix)) return false;
+// The first entries of the loader's lists that preload loopback/bind.cpp. LD_PRELOAD cannot hold a
+// path with a space, so the folder goes into the other.
+Environment loopback_entries() {
+  const auto library = (own_path().parent_path() / ACCEL_LOOPBACK).lexically_normal();
+  return {{"LD_PRELOAD", library.filename()}, {"LD_LIBRARY_PATH", library.parent_path()}};
+}
+
+void confine_to_loopback(Environment& environment) {
+  for (const auto& [name, entry] : loopback_entries()) {
+    const std::string others = variable_or_empty(environment, name);
+    environment[name] = others.empty() ? entry : fmt::format("{}:{}", entry, others);
   }
-  for (const char* own : {"_", "DISPLAY", "HOST", "HOSTNAME", "OLDPWD", "PWD", "SHLVL", "TMPDIR"}) {
-    if (name == own) return false;
-  }
-  return std::ranges::all_of(name, is_part);
 }
 
 void add_mpirun(Command& command, const Placement& placement) {
+  command.environment[input_variable] = fmt::format("accel-{}", make_failure_token());
   auto& words = command.words;
   words = {ACCEL_MPIEXEC, "--allow-run-as-root",          "--oversubscribe", "--bind-to", "none",
            "-n",          std::to_string(placement.ranks)};
@@ -62,8 +67,8 @@ void add_mpirun(Command& command, const Placement& placement) {
       hosts.push_back(fmt::format("{}:{}", host.name, host.slots));
     }
     words.insert(words.end(), {"--host", fmt::to_string(fmt::join(hosts, ","))});
-    for (const auto& [name, value] : command.environment) {
-      if (travels(name)) words.insert(words.end(), {"-x", name});
+    for (const std::string& name : forwarded_variables(command.environment)) {
+      words.insert(words.end(), {"-x", name});
     }
   } else if (placement.machines > 1) {
     const int64_t each = divide_up(placement.ranks, placement.machines);
@@ -72,14 +77,18 @@ void add_mpirun(Command& command, const Placement& placement) {
     // Keeps the job on this machine inside a larger allocation. Open MPI 5 reads the second name.
     set_default("ras", "^slurm");
     command.environment.emplace("PRTE_MCA_ras", "^slurm");
+    confine_to_loopback(command.environment);
   }
   // mpirun's own srun must share the machines with the step that this launcher runs in.
   if (command.environment.contains("SLURM_JOB_ID")) command.environment["SLURM_OVERLAP"] = "1";
 }
 
 void add_meeting_place(Environment& environment, const Config& config, const Placement& placement,
-                       int free_port) {
+                       Words program, int free_port) {
   const bool is_local = placement.machines == 1;
+  // Launchers on several machines can agree on a name only through what they were given.
+  environment.emplace(job_id_variable,
+                      is_local ? make_failure_token() : name_job(program, environment));
   environment["MASTER_ADDR"] =
       is_local ? std::string(loopback_address) : config.text("main_process_ip");
   environment["MASTER_PORT"] =
@@ -87,7 +96,6 @@ void add_meeting_place(Environment& environment, const Config& config, const Pla
   environment["ACCEL_RANK"] = std::to_string(placement.own_ranks.begin);
   environment["ACCEL_RANKS"] = std::to_string(placement.ranks);
   environment["LOCAL_WORLD_SIZE"] = std::to_string(placement.own_ranks.size());
-  environment.erase("TORCHELASTIC_USE_AGENT_STORE");
 }
 
 }  // namespace
@@ -99,7 +107,11 @@ Command job_command(const Config& config, const Placement& placement, Words prog
   // With SIGKILL, mpirun could not take the ranks with it.
   Command command{.words = {}, .environment = config.variables(), .death_signal = SIGTERM};
   command.environment.insert(environment.begin(), environment.end());
+  forget_launchers(command.environment);
   command.environment["ACCEL_RESTART_COUNT"] = "0";
+  if (placement.ranks > 1 && is_on_this_machine(placement)) {
+    command.environment.emplace("NCCL_SOCKET_IFNAME", "lo");
+  }
   // A progress bar would fill log files with its redrawing, and cannot stand behind a prefix.
   const bool is_relayed = config.find("log_dir") != nullptr || config.text("tee") != "0";
   command.environment[terminal_variable] = is_relayed ? "0" : describe_terminal();
@@ -110,7 +122,7 @@ Command job_command(const Config& config, const Placement& placement, Words prog
     add_mpirun(command, placement);
     wrapper = "stand-in";
   } else if (placement.starter == Starter::Own) {
-    add_meeting_place(command.environment, config, placement, free_port);
+    add_meeting_place(command.environment, config, placement, program, free_port);
     wrapper = "run-ranks";
   }
 
@@ -124,6 +136,22 @@ Command job_command(const Config& config, const Placement& placement, Words prog
   command.words.push_back(shield("--"));
   std::ranges::transform(program, std::back_inserter(command.words), shield);
   return command;
+}
+
+bool is_on_this_machine(const Placement& placement) {
+  return placement.machines == 1 && placement.hosts.empty();
+}
+
+void release_from_loopback(Environment& environment) {
+  for (const auto& [name, entry] : loopback_entries()) {
+    const auto found = environment.find(name);
+    if (found == environment.end()) continue;
+    // mpirun may have put its own folder in front.
+    auto entries = split(found->second, ':');
+    std::erase(entries, entry);
+    found->second = fmt::to_string(fmt::join(entries, ":"));
+    if (entries.empty()) environment.erase(found);
+  }
 }
 
 std::vector<std::string> unshield(Words words) {

@@ -11,6 +11,12 @@ namespace accel::detail {
 Command job_command(const Config& config, const Placement& placement, Words program,
                     const Environment& environment, int free_port);
 
+/// Whether mpirun needs no other host for the job.
+bool is_on_this_machine(const Placement& placement);
+
+/// Takes out of a rank's variables what `job_command` added to keep mpirun off the network.
+void release_from_loopback(Environment& environment);
+
 /// The words that `job_command` gave to the wrappers, as they were before.
 std::vector<std::string> unshield(Words words);
 

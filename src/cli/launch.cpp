@@ -26,7 +26,8 @@ Ranks:
   --num_processes N                  Ranks over all machines
   --nproc_per_node N                 Ranks on each machine
   --num_machines N                   By default all of the hostfile or Slurm allocation
-  --mpirun_hostfile FILE             Lines of `HOST slots=N`
+  --mpirun_hostfile FILE             Lines of `HOST slots=N`. ACCEL_FORWARD_ENV=NAME,... sends
+                                     your own variables to those hosts
   --main_process_ip ADDRESS          Machine 0's, where each machine runs accel launch itself
   --machine_rank N                   This machine's number there, from 0
   --gpu_ids LIST                     The GPUs for each machine's ranks; by default all
@@ -69,6 +70,9 @@ void find_locally(std::string& program, const Environment& environment) {
 void print_plan(const Config& config, const Placement& placement, const Command& command,
                 Words program, const Environment& environment) {
   std::vector<std::string> words;
+  for (const auto& [name, value] : environment) {
+    if (!command.environment.contains(name)) words.insert(words.end(), {"-u", name});
+  }
   for (const auto& [name, value] : command.environment) {
     const auto inherited = environment.find(name);
     if (inherited != environment.end() && inherited->second == value) continue;

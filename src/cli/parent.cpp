@@ -6,11 +6,12 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cstring>
-#include <fstream>
-#include <sstream>
 
+#include "base/process_table.hpp"
 #include "base/report.hpp"
+#include "base/sockets.hpp"
 #include "base/text.hpp"
 
 namespace accel::detail {
@@ -20,16 +21,9 @@ std::vector<pid_t> own_children() {
   std::vector<pid_t> children;
   std::error_code ignored;
   for (const auto& entry : std::filesystem::directory_iterator("/proc", ignored)) {
-    const auto process = parse_integer(entry.path().filename().string());
-    if (!process) continue;
-    std::string line;  // "pid (name) state parent ...", where the name may hold anything.
-    std::getline(std::ifstream(entry.path() / "stat"), line, '\0');
-    std::istringstream fields(line.substr(line.rfind(')') + 1));
-    char state = 0;
-    pid_t parent = 0;
-    if (fields >> state >> parent && parent == getpid()) {
-      children.push_back(static_cast<pid_t>(*process));
-    }
+    const auto process =
+        static_cast<pid_t>(parse_integer(entry.path().filename().string()).value_or(0));
+    if (process > 0 && parent_of(process) == getpid()) children.push_back(process);
   }
   return children;
 }
@@ -55,7 +49,7 @@ void end_descendants() {
   }
 }
 
-File take_signals() {
+File take_signals(std::optional<int> relayed) {
   sigset_t signals;
   sigemptyset(&signals);
   for (const int number : {SIGINT, SIGTERM, SIGHUP, SIGQUIT, SIGPIPE, SIGUSR1, stop_request}) {
@@ -64,6 +58,7 @@ File take_signals() {
     sigaction(number, nullptr, &action);
     if (action.sa_handler != SIG_IGN) sigaddset(&signals, number);
   }
+  if (relayed) sigaddset(&signals, *relayed);
   std::signal(SIGCHLD, SIG_DFL);  // If it were ignored, exit codes would be lost.
   sigaddset(&signals, SIGCHLD);
   sigprocmask(SIG_BLOCK, &signals, nullptr);
@@ -74,13 +69,25 @@ File take_signals() {
 
 }  // namespace
 
-Parent::Parent(const std::vector<Command>& commands) : signals_(take_signals()) {
+void report_killed_helper(const Command& helper, int status) {
+  if (!WIFSIGNALED(status)) return;
+  write_all(STDERR_FILENO, fmt::format("accel: the helper process 'accel {}' on {} {}\n",
+                                       helper.words.at(1), host_name(), describe_ending(status)));
+}
+
+Parent::Parent(const std::vector<Command>& commands, std::optional<int> relayed)
+    : signals_(take_signals(relayed)) {
   prctl(PR_SET_CHILD_SUBREAPER, 1);
   for (const Command& command : commands) children_.push_back(spawn(command));
 }
 
 void Parent::signal_children(int number) const {
   for (const pid_t child : children_) kill(child, number);
+}
+
+bool Parent::children_survive(int signal) const {
+  return std::ranges::all_of(children_,
+                             [&](pid_t child) { return survives_signal(child, signal); });
 }
 
 Parent::~Parent() {
@@ -92,7 +99,16 @@ Parent::~Parent() {
 }
 
 void Parent::read_from(File stream, Reader reader) {
-  streams_.push_back({.file = std::move(stream), .reader = std::move(reader)});
+  when_readable(std::move(stream), [reader = std::move(reader)](int descriptor) {
+    std::string bytes(size_t{1} << 16, '\0');
+    bytes.resize(std::max<ssize_t>(0, read(descriptor, bytes.data(), bytes.size())));
+    reader(bytes);
+    return !bytes.empty();
+  });
+}
+
+void Parent::when_readable(File stream, std::function<bool(int)> serve) {
+  streams_.push_back({.file = std::move(stream), .serve = std::move(serve)});
 }
 
 bool Parent::serve_streams(int milliseconds) {
@@ -106,10 +122,7 @@ bool Parent::serve_streams(int milliseconds) {
   streams_.remove_if([&](const Stream& stream) {
     if ((events++)->revents == 0) return false;
     served = true;
-    std::string bytes(size_t{1} << 16, '\0');
-    bytes.resize(std::max<ssize_t>(0, read(stream.file.get(), bytes.data(), bytes.size())));
-    stream.reader(bytes);
-    return bytes.empty();
+    return !stream.serve(stream.file.get());
   });
   return served;
 }

@@ -13,6 +13,12 @@ namespace accel::detail {
 /// From the launcher to each `accel run-rank`: give the program SIGTERM, and let it finish. SIGTERM
 /// itself cannot serve, since mpirun follows it with SIGKILL at once.
 inline constexpr int stop_request = SIGUSR2;
+/// Likewise: from now on, hold back a request to stop that would kill the program. Sent again: stop
+/// doing so, and pass on what was held. It is one of the few signals that mpirun forwards.
+inline constexpr int reprieve_toggle = SIGALRM;
+
+/// Says so if a child that is one of accel's own wrappers was ended by a signal.
+void report_killed_helper(const Command& helper, int status);
 
 /// Runs children, and ends all of their descendants when it is destroyed. It takes over this
 /// process's signals, so a process has only one at a time.
@@ -21,24 +27,28 @@ class Parent {
   /// Gets what was read, and at the end an empty text.
   using Reader = std::function<void(std::string_view)>;
 
-  explicit Parent(const std::vector<Command>& commands);
+  /// `relayed` is a signal to take besides those that ask a process to end.
+  explicit Parent(const std::vector<Command>& commands, std::optional<int> relayed = {});
   Parent(const Parent&) = delete;
   Parent& operator=(const Parent&) = delete;
   ~Parent();
 
   /// Those that are still running.
   void signal_children(int number) const;
+  [[nodiscard]] bool children_survive(int signal) const;
   /// `waitpid`'s status, once a child has failed or all have ended, and the streams are drained.
   [[nodiscard]] std::optional<int> status() const { return status_; }
 
   void read_from(File stream, Reader reader);
+  /// `serve` gets the descriptor, and returns whether to go on.
+  void when_readable(File stream, std::function<bool(int)> serve);
   /// Serves the streams for a tenth of a second at most. Returns a signal, if one came.
   std::optional<signalfd_siginfo> wait();
 
  private:
   struct Stream {
     File file;
-    Reader reader;
+    std::function<bool(int)> serve;
   };
 
   /// Returns whether a stream had anything to read.

@@ -2,16 +2,18 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-#include <cstring>
+#include <set>
 
 #include "base/machine.hpp"
 #include "base/report.hpp"
 #include "base/roll_call.hpp"
 #include "base/sockets.hpp"
 #include "base/text.hpp"
+#include "base/variables.hpp"
 #include "cli/failure_mark.hpp"
 #include "cli/job_command.hpp"
 #include "cli/rank_output.hpp"
+#include "cli/standard_input.hpp"
 #include "config/reading/flags.hpp"
 
 namespace accel::detail {
@@ -55,11 +57,8 @@ void set_variables(Environment& environment, const Config& config, const Seat& s
 }
 
 void report_failure(const Seat& seat, int status, const std::string& token) {
-  const std::string how = WIFSIGNALED(status)
-                              ? fmt::format("was ended by signal {} ({})", WTERMSIG(status),
-                                            strsignal(WTERMSIG(status)))
-                              : fmt::format("exited with code {}", WEXITSTATUS(status));
-  write_all(STDERR_FILENO, fmt::format("accel: rank {} on {} {}\n", seat.rank, host_name(), how));
+  write_all(STDERR_FILENO, fmt::format("accel: rank {} on {} {}\n", seat.rank, host_name(),
+                                       describe_ending(status)));
   if (!token.empty()) write_all(STDERR_FILENO, failure_mark(token, exit_code_of(status)));
 }
 
@@ -69,6 +68,8 @@ bool is_order_to_abort(const signalfd_siginfo& signal, pid_t launcher) {
 
 int watch(Parent& parent, const Seat& seat, pid_t launcher, const std::string& token) {
   bool stopping = false;
+  bool is_reprieved = false;
+  std::set<int> pending;
   for (;;) {
     const auto signal = parent.wait();
     if (const auto status = parent.status()) {
@@ -80,8 +81,17 @@ int watch(Parent& parent, const Seat& seat, pid_t launcher, const std::string& t
     if (is_order_to_abort(*signal, launcher)) return 128 + SIGKILL;
     // The program is in this group, so it has had the terminal's signals itself.
     const bool typed = signal->ssi_code == SI_KERNEL;
-    if (!typed) parent.signal_children(number == stop_request ? SIGTERM : number);
     stopping = stopping || typed || number == stop_request;
+    if (number == reprieve_toggle) {
+      is_reprieved = !is_reprieved;
+    } else if (!typed) {
+      pending.insert(number == stop_request ? SIGTERM : number);
+    }
+    std::erase_if(pending, [&](int held) {
+      if (is_reprieved && !parent.children_survive(held)) return false;
+      parent.signal_children(held);
+      return true;
+    });
   }
 }
 
@@ -96,10 +106,17 @@ int stand_in_command(Words words) {
                   .death_signal = SIGTERM,
                   .own_session = true};
   command.words.insert(command.words.end(), words.begin(), words.end());
-  Parent parent({command});
+  release_from_loopback(command.environment);
+  const std::string token = variable_or_empty(command.environment, failure_token_variable);
+  Parent parent({command}, reprieve_toggle);
   for (;;) {
     const auto signal = parent.wait();
-    if (const auto status = parent.status()) return exit_code_of(*status);
+    if (const auto status = parent.status()) {
+      report_killed_helper(command, *status);
+      if (WIFSIGNALED(*status))
+        write_all(STDERR_FILENO, failure_mark(token, exit_code_of(*status)));
+      return exit_code_of(*status);
+    }
     // mpirun may start ranks from a thread that then ends, so a death signal would come too early.
     if (getppid() != launcher || (signal && is_order_to_abort(*signal, launcher))) {
       parent.signal_children(SIGTERM);
@@ -124,15 +141,19 @@ int run_rank_command(Words words) {
 
   std::array relays{make_relay(config, STDOUT_FILENO, seat.rank, seat.local_rank),
                     make_relay(config, STDERR_FILENO, seat.rank, seat.local_rank)};
-  command.streams = {-1, relays[0].writer.get(), relays[1].writer.get()};
+  const File input = seat.rank == 0 ? fetch_input(command.environment) : File();
+  command.environment.erase(input_variable);
+  command.streams = {input.get(), relays[0].writer.get(), relays[1].writer.get()};
   Pipe roll_call;
   command.environment[roll_call_variable] = roll_call_address(roll_call);
-  Parent parent({command});
+  Parent parent({command}, reprieve_toggle);
   bool has_met_others = false;
   parent.read_from(std::move(roll_call.reader), [&](std::string_view answers) {
-    has_met_others = has_met_others || answers.ends_with(has_connected);
-    if (!token.empty() && !answers.empty())
-      write_all(STDERR_FILENO, note_mark(token, answers.substr(answers.size() - 1)));
+    for (size_t index = 0; index < answers.size(); ++index) {
+      const std::string_view answer = answers.substr(index, 1);
+      has_met_others = has_met_others || answer == has_connected;
+      if (!token.empty()) write_all(STDERR_FILENO, note_mark(token, answer));
+    }
   });
   for (Relay& relay : relays) {
     relay.writer = File();

@@ -1,33 +1,24 @@
 #include "cli/supervisor.hpp"
 
-#include <poll.h>
+#include <fcntl.h>
+#include <sys/wait.h>
 #include <unistd.h>
 
-#include <climits>
+#include <cstring>
 
 #include "base/report.hpp"
 #include "base/roll_call.hpp"
+#include "base/variables.hpp"
 #include "cli/failure_mark.hpp"
 #include "cli/noise_filter.hpp"
-#include "cli/parent.hpp"
+#include "cli/standard_input.hpp"
 
 namespace accel::detail {
 namespace {
 
 using Clock = std::chrono::steady_clock;
 
-// mpirun has its own session, so it does not read the terminal. Typed lines go through this pipe.
-void relay_terminal(File& pipe) {
-  pollfd terminal{STDIN_FILENO, POLLIN, 0};
-  pollfd room{pipe.get(), POLLOUT, 0};
-  if (pipe.get() < 0 || tcgetpgrp(STDIN_FILENO) != getpgrp()) return;
-  if (poll(&terminal, 1, 0) <= 0 || poll(&room, 1, 0) <= 0) return;
-  std::string line(PIPE_BUF, '\0');
-  line.resize(std::max<ssize_t>(0, read(STDIN_FILENO, line.data(), line.size())));
-  if (line.empty() || !write_all(pipe.get(), line)) pipe = File();
-}
-
-// Shows the job's standard error, and learns from it that a rank has failed.
+// Shows the job's standard error, and learns from it how the ranks are.
 class JobErrors {
  public:
   explicit JobErrors(const Environment& environment) {
@@ -48,6 +39,11 @@ class JobErrors {
   void flush_if_quiet() {
     if (Clock::now() - last_output_ > Seconds(1)) show({});
   }
+  /// How many ranks have answered the roll call so.
+  [[nodiscard]] int64_t count(std::string_view answer) const {
+    return marks_ ? std::ranges::count(marks_->notes(), answer) : 0;
+  }
+  [[nodiscard]] bool has_named_a_cause() const { return failed_at_ || has_named_deserter_; }
   /// The exit code of a rank that failed long enough ago for mpirun to have ended the job.
   [[nodiscard]] std::optional<int> overdue_failure() const {
     if (!marks_ || !failed_at_ || Clock::now() - *failed_at_ < Seconds(5)) return std::nullopt;
@@ -72,8 +68,7 @@ class JobErrors {
     const auto& notes = marks_->notes();
     const auto ended =
         std::ranges::find_if(notes, [](const auto& note) { return note.starts_with("rank"); });
-    const bool others_wait = std::ranges::count(notes, is_connecting) > 0 &&
-                             std::ranges::count(notes, has_connected) == 0;
+    const bool others_wait = count(is_connecting) > 0 && count(has_connected) == 0;
     return others_wait && ended != notes.end() ? std::optional(*ended) : std::nullopt;
   }
 
@@ -91,14 +86,65 @@ std::optional<int> announce_stuck_job(JobErrors& errors, const Placement& placem
     errors.name_deserter();
     return 1;
   }
-  if (placement.starter != Starter::Mpirun || placement.machines == 1) return std::nullopt;
+  if (placement.starter != Starter::Mpirun) return std::nullopt;
   const auto code = errors.overdue_failure();
-  if (code)
-    warn(
-        "mpirun has not ended the failed job, perhaps since a host is cut off, and is being "
-        "killed");
+  if (code) {
+    warn(fmt::format("mpirun has not ended the failed job{}, and is being killed",
+                     placement.machines > 1 ? ", perhaps since a host is cut off" : ""));
+  }
   return code;
 }
+
+// mpirun keeps some megabytes of files there, and does not always say that it could not.
+std::string problem_with_temporary_folder(const Environment& environment) {
+  std::string folder = variable_or_empty(environment, "TMPDIR");
+  if (folder.empty()) folder = "/tmp";
+  std::string path = folder + "/accel-XXXXXX";
+  const File probe(mkostemp(path.data(), O_CLOEXEC));
+  int error = errno;
+  if (probe.get() >= 0) {
+    unlink(path.c_str());
+    std::signal(SIGXFSZ, SIG_IGN);
+    error = posix_fallocate(probe.get(), 0, off_t{8} << 20);
+    std::signal(SIGXFSZ, SIG_DFL);
+  }
+  if (error == 0) return {};
+  return fmt::format("mpirun needs room for its files in {}: {}. {}", folder, std::strerror(error),
+                     error == EFBIG ? "Raise ulimit -f." : "Set TMPDIR to another folder.");
+}
+
+// Says why a job failed where its ranks could not.
+void explain_failure(int status, const JobErrors& errors, const Command& command,
+                     const Placement& placement) {
+  if (placement.starter != Starter::Mpirun) {
+    report_killed_helper(command, status);
+  } else if (!errors.has_named_a_cause()) {
+    const std::string problem = problem_with_temporary_folder(command.environment);
+    fmt::print(stderr, "accel: mpirun {}{}{}\n", describe_ending(status),
+               problem.empty() ? "" : ". ", problem);
+  }
+}
+
+// A program that lends a communicator has ranks without an Accelerator. A request to stop would
+// kill those, and mpirun then the others before they have saved. So while ranks that train call
+// should_stop(), the wrappers hold back a signal that their program would not survive.
+class Reprieve {
+ public:
+  void update(const JobErrors& errors, bool is_stopping, const Parent& job) {
+    const bool is_needed =
+        errors.count(has_borrowed) > 0 && errors.count(can_stop) > errors.count(cannot_stop);
+    if (is_needed) needed_at_ = Clock::now();
+    // After the training, the program gets a moment to end by itself.
+    const bool is_over = is_stopping && Clock::now() - needed_at_ > Seconds(3);
+    if (is_in_force_ ? !is_over : !is_needed) return;
+    is_in_force_ = !is_in_force_;
+    job.signal_children(reprieve_toggle);
+  }
+
+ private:
+  bool is_in_force_ = false;
+  Clock::time_point needed_at_;
+};
 
 // Takes a job through ever harder ways to end it.
 class Shutdown {
@@ -128,45 +174,46 @@ class Shutdown {
 }  // namespace
 
 Ending supervise(Command command, const Placement& placement, Seconds grace) {
-  const bool shares_terminal = placement.starter == Starter::None;
-
-  Pipe input;
   Pipe errors;
-  if (!shares_terminal) {
+  if (placement.starter == Starter::None) {
+    // One rank keeps the terminal, for a debugger. Ctrl-C still reaches it only through here.
+    command.ignored_signals = {SIGINT, SIGHUP};
+  } else {
     // Signals for this process's group must not reach mpirun, which would allow no grace.
     command.own_session = true;
-    command.streams = {isatty(STDIN_FILENO) != 0 ? input.reader.get() : -1, -1,
-                       errors.writer.get()};
+    command.streams[2] = errors.writer.get();
   }
+  JobInput input(command, placement);
   Parent parent({command});
   errors.writer = File();
-  if (command.streams[0] < 0) input.writer = File();
+  input.serve_in(parent);
   JobErrors shown(command.environment);
   parent.read_from(std::move(errors.reader), [&](std::string_view text) { shown.show(text); });
 
   Shutdown shutdown(parent, grace);
+  Reprieve reprieve;
   int cause = 0;
   bool was_warned = false;
   for (;;) {
     const auto signal = parent.wait();
     if (const auto status = parent.status()) {
       const int code = exit_code_of(*status);
+      if (code != 0 && cause == 0) explain_failure(*status, shown, command, placement);
       return {.exit_code = cause != 0 && (code != 0 || shutdown.was_forced()) ? 128 + cause : code,
               .was_asked_for = was_warned};
     }
     shown.flush_if_quiet();
     if (const auto code = announce_stuck_job(shown, placement))
       return {.exit_code = *code, .was_asked_for = was_warned};
-    relay_terminal(input.writer);
+    input.relay_terminal();
+    reprieve.update(shown, was_warned, parent);
     shutdown.escalate_if_late();
     if (!signal) continue;
     const auto number = static_cast<int>(signal->ssi_signo);
     was_warned = true;
-    // A single rank shares the terminal, so it has had Ctrl-C itself, and may be a debugger.
-    const bool typed = signal->ssi_code == SI_KERNEL && number != SIGHUP;
     if (number == SIGUSR1) {
       parent.signal_children(number);
-    } else if ((!shares_terminal || !typed) && (!shutdown.has_begun() || number == SIGINT)) {
+    } else if (!shutdown.has_begun() || number == SIGINT) {
       // Only a repeated Ctrl-C is impatience: `timeout`, for one, sends SIGTERM twice.
       cause = number;
       shutdown.escalate();

@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <numeric>
 
+#include "base/fingerprint.hpp"
 #include "base/report.hpp"
 #include "comm/diagnosis.hpp"
 #include "torch_internals/profiler.hpp"
@@ -13,13 +14,6 @@
 
 namespace accel::detail {
 namespace {
-
-// FNV-1a. std::hash may differ between the builds that ranks run.
-int64_t fingerprint(std::string_view text) {
-  uint64_t hash = 0xcbf29ce484222325;
-  for (const char letter : text) hash = (hash ^ static_cast<uint8_t>(letter)) * 0x100000001b3;
-  return static_cast<int64_t>(hash);
-}
 
 std::string_view name_of(std::string_view operation) {
   return operation.substr(0, operation.find(','));
@@ -157,7 +151,7 @@ void Communicator::require_same(std::string_view operation, std::string_view rem
   const Span span(Phase::Communication, name_of(operation));
   watch().note(name_of(operation));
   if (before_operation_) before_operation_();
-  const int64_t own = fingerprint(operation);
+  const int64_t own = text_fingerprint(operation);
   const bool agree = std::ranges::count(all_gather_number(own), own) == size();
   watch().note_meeting();
   if (agree) return;

@@ -5,6 +5,7 @@
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 
 #include "base/report.hpp"
+#include "comm/extremes.hpp"
 #include "torch_internals/streams.hpp"
 #include "torch_internals/tensors.hpp"
 
@@ -124,6 +125,7 @@ class BackendCommunicator final : public StagingCommunicator {
     if (!carries(tensor)) return host().all_reduce(tensor, op);
     check_reducible(tensor, op);
     if (tensor.numel() == 0) return;
+    if (is_floating_extreme(tensor, op)) return reduce_extreme(*this, tensor, op);
     const bool widens = tensor.scalar_type() == at::kShort;
     std::vector tensors{widens ? tensor.to(at::kInt) : untracked(tensor)};
     c10d::AllreduceOptions options;

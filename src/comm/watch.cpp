@@ -21,7 +21,7 @@ constexpr Seconds last_words{3};
 constexpr Seconds time_to_answer{2};
 
 std::atomic<Watch*> attached_watch = nullptr;
-// A child of fork() has the exit handler, but is no rank.
+// A child of fork() has the exit handler and the destructors, but is no rank.
 pid_t watching_process = 0;
 
 [[noreturn]] void end_process(std::string_view message) {
@@ -65,12 +65,11 @@ void Watch::attach(std::unique_ptr<Board> board, int rank, int ranks, Seconds pa
 }
 
 void Watch::leave_job() noexcept {
-  if (Watch* watch = attached_watch; watch != nullptr && getpid() == watching_process) {
-    watch->leave();
-  }
+  if (Watch* watch = attached_watch) watch->leave();
 }
 
 void Watch::leave() noexcept try {
+  if (getpid() != watching_process) return;
   Watch* self = this;
   attached_watch.compare_exchange_strong(self, nullptr);
   tender_ = {};

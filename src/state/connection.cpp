@@ -3,10 +3,14 @@
 #include <accel/capabilities.hpp>
 #include <accel/detail/codec.hpp>
 
+#include <unistd.h>
+
+#include "base/process_table.hpp"
 #include "base/report.hpp"
 #include "base/roll_call.hpp"
 #include "base/sockets.hpp"
 #include "base/text.hpp"
+#include "base/variables.hpp"
 #include "comm/device_communicator.hpp"
 #include "comm/mpi/connection.hpp"
 #include "state/discovery.hpp"
@@ -14,59 +18,80 @@
 namespace accel::detail {
 namespace {
 
-std::string value_of(const Environment& environment, std::string_view name) {
-  const auto found = environment.find(name);
-  return found == environment.end() ? "" : found->second;
-}
+pid_t connected_process = 0;
 
 bool meets_in_store(const Settings& settings, const Environment& environment,
                     const LaunchedAs& launch, bool on_gpus) {
   if (settings.transport != Transport::Auto) return settings.transport == Transport::Store;
   if (mpi_is_running()) return false;
   if (!is_mpi_available() || launch.launcher == own_launcher) return true;
+  if (!launch.serves_mpi && environment.contains("MASTER_ADDR")) return true;
   // Between hosts the store is too slow for gradients, which only GPUs send another way.
   const bool is_plain_srun = launch.launcher == "Slurm" && !environment.contains("PMIX_RANK") &&
                              environment.contains("MASTER_ADDR");
   return on_gpus && (!launch.serves_mpi || is_plain_srun);
 }
 
+JobIdentity identify_job(const Environment& environment, const LaunchedAs& launch, bool is_served) {
+  static bool is_first = true;  // The ranks of a process's later Accelerators are the same.
+  JobIdentity job{.name = variable_or_empty(environment, job_id_variable)};
+  // Without --rdzv-id, torchrun calls each job "none".
+  const bool is_named = !launch.job.empty() && (launch.job != "none" || launch.is_on_one_host);
+  job.may_have_twin =
+      std::exchange(is_first, false) && !is_served && !(is_named && launch.is_on_one_host);
+  if (!job.name.empty()) return job;
+  job.name = launch.job;
+  if (is_named && launch.launcher != "Slurm") return job;  // Steps are numbered within a Slurm job.
+  job.name += name_job(own_command_line(), environment);
+  std::error_code ignored;
+  if (!is_served) job.folder = std::filesystem::current_path(ignored);
+  return job;
+}
+
 Rendezvous find_rendezvous(const Settings& settings, const Environment& environment,
                            const LaunchedAs& launch) {
   constexpr int64_t last_port = 65535;
-  const std::string host = value_of(environment, "MASTER_ADDR");
-  const int64_t port = parse_integer(value_of(environment, "MASTER_PORT")).value_or(0);
+  if (!launch.knows_ranks) {
+    fail("{}, and tells only MPI how many ranks there are. Use accel launch, or the transport mpi.",
+         launch.describe());
+  }
+  std::string host = variable_or_empty(environment, "MASTER_ADDR");
+  const int64_t port = parse_integer(variable_or_empty(environment, "MASTER_PORT")).value_or(0);
   if (host.empty() || port < 1 || port > last_port) {
     fail(
-        "{} started this process as rank {} of {}. Without MPI, ranks find each other through "
+        "{}. Without MPI, ranks find each other through "
         "MASTER_ADDR and MASTER_PORT: set them to rank 0's host and a port from 1 to {}.",
-        launch.launcher, launch.rank, launch.ranks, last_port);
+        launch.describe(), last_port);
   }
+  const bool is_served = variable_or_empty(environment, "TORCHELASTIC_USE_AGENT_STORE") == "True";
+  if (!is_served && (launch.is_on_one_host || host == "localhost")) host = loopback_address;
   return {.address = {.host = host, .port = static_cast<int>(port)},
-          .is_served = value_of(environment, "TORCHELASTIC_USE_AGENT_STORE") == "True",
+          .is_served = is_served,
           .rank = launch.rank,
           .ranks = launch.ranks,
           // A debugger stops all of a rank's threads.
-          .patience = settings.debug ? settings.timeout : Seconds(5)};
+          .patience = settings.debug ? settings.timeout : Seconds(5),
+          .job = identify_job(environment, launch, is_served)};
 }
 
 std::shared_ptr<HostTransport> connect_launched(const LaunchedAs& launch,
                                                 const std::shared_ptr<Watch>& watch) {
-  const auto remedy =
-      fmt::format("Start the job with: accel launch --num_processes {} PROGRAM", launch.ranks);
+  const auto remedy = fmt::format("Start the job with: accel launch --num_processes {} PROGRAM",
+                                  launch.knows_ranks ? std::to_string(launch.ranks) : "N");
   if (!launch.serves_mpi && !mpi_is_running() && is_mpi_available()) {
     fail(
-        "{} started this process as rank {} of {}, but not for MPI, through which CPU ranks "
-        "connect. {}, or on one machine set ACCEL_TRANSPORT=store",
-        launch.launcher, launch.rank, launch.ranks, remedy);
+        "{}, but not for MPI, and MASTER_ADDR is not set. {}, or set MASTER_ADDR and MASTER_PORT "
+        "to rank 0's host and a free port",
+        launch.describe(), remedy);
   }
   watch->guard(start_mpi);
   auto mpi = connect_mpi(std::nullopt, watch);
   if (mpi->size() < launch.ranks) {
     fail(
-        "{} started this process as rank {} of {}, but MPI connects only {}: that launcher does "
+        "{}, but MPI connects only {}: that launcher does "
         "not match the MPI library that accel was built with. {} (under Slurm, try srun "
         "--mpi=pmix)",
-        launch.launcher, launch.rank, launch.ranks, mpi->size(), remedy);
+        launch.describe(), mpi->size(), remedy);
   }
   return mpi;
 }
@@ -76,7 +101,7 @@ Store serve_from_first_rank(Communicator& ranks, const Environment& environment)
   static int64_t stores_made = 0;
   std::tuple<std::string, int, int64_t> fields;
   if (ranks.rank() == 0) {
-    const std::string named = value_of(environment, "MASTER_ADDR");
+    const std::string named = variable_or_empty(environment, "MASTER_ADDR");
     std::string host = named.empty() ? host_name() : named;
     if (!ranks.spans_hosts()) host = loopback_address;
     fields = {host, serve_store({.host = host}), stores_made++};
@@ -92,6 +117,8 @@ Store serve_from_first_rank(Communicator& ranks, const Environment& environment)
 StoreConnection connect_hosts(const Settings& settings, const Environment& environment,
                               std::optional<int> lent_communicator, bool on_gpus) {
   const auto make_watch = [&] { return std::make_shared<Watch>(settings.timeout); };
+  connected_process = getpid();
+  claim_rank();
   if (lent_communicator) {
     if (settings.transport == Transport::Store) {
       fail("a communicator was lent, so the transport cannot be store");
@@ -99,6 +126,7 @@ StoreConnection connect_hosts(const Settings& settings, const Environment& envir
     if (is_mpi_available() && !mpi_is_running()) {
       fail("a communicator was lent, but MPI is not running. Call MPI_Init().");
     }
+    answer_roll_call(environment, has_borrowed);
     return {.store = {}, .transport = connect_mpi(lent_communicator, make_watch())};
   }
   const LaunchedAs launch = discover_launch(environment);
@@ -112,6 +140,8 @@ StoreConnection connect_hosts(const Settings& settings, const Environment& envir
   answer_roll_call(environment, has_connected);
   return connection;
 }
+
+bool is_forked_child() { return getpid() != connected_process; }
 
 std::shared_ptr<Communicator> connect_gpus(std::shared_ptr<Communicator> ranks, Store store,
                                            c10::Device device, const Environment& environment) {

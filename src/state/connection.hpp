@@ -15,6 +15,10 @@ namespace accel::detail {
 StoreConnection connect_hosts(const Settings& settings, const Environment& environment,
                               std::optional<int> lent_communicator, bool on_gpus);
 
+/// Whether this process is a copy, made by fork(), of the one that connected. It has none of that
+/// one's threads, and must leave its files and its job alone.
+bool is_forked_child();
+
 /// Collective. Adds the ranks' GPUs to `ranks`. Without a `store` it has rank 0 serve one.
 std::shared_ptr<Communicator> connect_gpus(std::shared_ptr<Communicator> ranks, Store store,
                                            c10::Device device, const Environment& environment);

@@ -4,7 +4,9 @@
 
 #include <algorithm>
 
+#include "base/cpu_quota.hpp"
 #include "base/machine.hpp"
+#include "base/process.hpp"
 #include "base/report.hpp"
 #include "comm/shared_window_communicator.hpp"
 #include "comm/traced_communicator.hpp"
@@ -15,7 +17,8 @@
 namespace accel::detail {
 namespace {
 
-// LibTorch gives every process all cores, and ranks that share them then run many times slower.
+// LibTorch gives every process all cores, whatever its quota, and threads that share them then run
+// many times slower.
 void share_cores(int ranks_on_host, const Environment& environment) {
   if (environment.contains("OMP_NUM_THREADS") || environment.contains("MKL_NUM_THREADS")) return;
   const int share = std::max(1, std::min(usable_cores(), machine_cores() / ranks_on_host));
@@ -28,7 +31,8 @@ void take_gpu(AcceleratorState& state, const Settings& settings) {
   select_device(state.device);
 }
 
-Job work_alone(const Settings& settings, bool on_gpus) {
+Job work_alone(const Settings& settings, const Environment& environment, bool on_gpus) {
+  if (cpu_quota()) share_cores(1, environment);
   choose_mesh(settings.sharding, settings.model_parallel, {0});
   Job job;
   job.world = make_single_communicator();
@@ -97,11 +101,12 @@ Mesh mesh_of(const Mesh& own, int rank) {
 Job join_job(const Settings& settings, const Environment& environment,
              std::optional<int> lent_communicator) {
   set_reporting_rank(std::nullopt);
+  reserve_standard_streams();
   const bool on_gpus = runs_on_gpus(settings.device, gpus());
   const auto connection = connect_hosts(settings, environment, lent_communicator, on_gpus);
   Job job = connection.transport && connection.transport->size() > 1
                 ? work_together(settings, environment, connection, on_gpus)
-                : work_alone(settings, on_gpus);
+                : work_alone(settings, environment, on_gpus);
   const Mesh& mesh = job.state.mesh;
   job.shard_device = settings.sharding.offloads ? c10::kCPU : job.state.device;
   if (mesh.size(Axis::Shard) > 1 || job.shard_device != job.state.device) {

@@ -1,6 +1,11 @@
+#include <fcntl.h>
+#include <unistd.h>
+
 #include <random>
 
+#include "base/cpu_quota.hpp"
 #include "base/integers.hpp"
+#include "base/process.hpp"
 #include "base/report.hpp"
 #include "base/text.hpp"
 #include "base/waiting.hpp"
@@ -27,6 +32,42 @@ TEST(EvenPart, TilesTheWholeInPartsThatDifferByOneGranuleAtMost) {
     }
     ASSERT_EQ(end, count);
   }
+}
+
+using CpuQuota = FileTest;
+
+TEST_F(CpuQuota, IsTheLeastOfTheOwnGroupAndThoseAboveInBothVersions) {
+  const std::string root = temp_dir();
+  for (const char* group : {"v2/slice/job", "v1/job"}) create_directories(temp_dir() / group);
+  write("cgroup", "5:cpuset:/other\n4:cpu,cpuacct:/container/job\n0::/slice/job\n");
+  write("mountinfo", fmt::format("1 0 0:1 / {0}/v2 rw shared:4 - cgroup2 cgroup2 rw\n"
+                                 "2 0 0:2 /container {0}/v1 rw - cgroup cgroup rw,cpu,cpuacct\n",
+                                 root));
+  write("v2/slice/job/cpu.max", "max 100000\n");
+  write("v1/job/cpu.cfs_quota_us", "-1\n");
+  write("v1/job/cpu.cfs_period_us", "50000\n");
+  EXPECT_EQ(cpu_quota(root), std::nullopt);
+  write("v2/slice/job/cpu.max", "800000 100000\n");
+  EXPECT_EQ(cpu_quota(root), 8);
+  write("v2/slice/cpu.max", "250000 100000\n");
+  EXPECT_EQ(cpu_quota(root), 3);
+  write("v1/job/cpu.cfs_quota_us", "100000\n");
+  EXPECT_EQ(cpu_quota(root), 2);
+}
+
+using ClosedOutput = FileTest;
+
+TEST_F(ClosedOutput, DoesNotLeadIntoTheNextFile) {
+  const std::string path = write("events", "");
+  const File saved(dup(STDOUT_FILENO));
+  ::close(STDOUT_FILENO);
+  {
+    const File events(open(path.c_str(), O_WRONLY));
+    write_all(STDOUT_FILENO, "printed");
+    write_all(events.get(), "logged");
+  }
+  dup2(saved.get(), STDOUT_FILENO);
+  EXPECT_EQ(read_file(path), "logged");
 }
 
 TEST(Report, ListsRanksAsRuns) {

@@ -1,7 +1,11 @@
+#include <pty.h>
+
 #include <csignal>
+#include <future>
 #include <random>
 
 #include "base/machine.hpp"
+#include "base/process.hpp"
 #include "base/text.hpp"
 #include "base/waiting.hpp"
 #include "support/command.hpp"
@@ -102,14 +106,14 @@ TEST_F(Launch, NeverStartsOneRankWhereSeveralWereMeant) {
 }
 
 TEST_F(Launch, RanksThatCannotConnectDoNotTrainAlone) {
-  for (const auto& [rank, size] : Shown{{"RANK", "WORLD_SIZE"},
-                                        {"MV2_COMM_WORLD_RANK", "MV2_COMM_WORLD_SIZE"},
-                                        {"PMI_RANK", "PMI_SIZE"},
-                                        {"SLURM_PROCID", "SLURM_STEP_NUM_TASKS"}}) {
+  for (const auto& [rank, size] :
+       Shown{{"RANK", "WORLD_SIZE"}, {"SLURM_PROCID", "SLURM_STEP_NUM_TASKS"}}) {
     const auto result = run(subject(), {{rank, "0"}, {size, "2"}});
     EXPECT_NE(result.exit_code, 0) << rank;
     EXPECT_TRUE(contains(result.output, {"rank 0 of 2", "accel launch --num_processes 2"}));
   }
+  const auto result = run(subject(), {{"PMIX_RANK", "0"}});
+  EXPECT_TRUE(contains(result.output, {"a PMIx launcher started this process as rank 0"}));
 }
 
 TEST_F(Launch, PassesTheProgramsArgumentsUntouched) {
@@ -135,6 +139,82 @@ TEST_F(Launch, PassesTheProgramsArgumentsUntouched) {
 
 TEST_F(Launch, GivesItsInputToRank0) {
   EXPECT_EQ(accel({"launch", "--num_processes", "2", "cat"}, {}, "typed\n").output, "typed\n");
+}
+
+TEST_F(Launch, TakesOnlyTheInputThatRank0Reads) {
+  write("rates", "1\n2\n3\n4\n");
+  const auto result = run({"sh", "-c", R"(
+      trials() {
+        while read rate; do
+          "$0" launch --num_processes 2 sh -c '[ $RANK = 1 ] || { read next; echo $0 $next; }' $rate
+        done
+      }
+      trials < rates; cat rates | trials)",
+                           command_path()});
+  EXPECT_EQ(result.output, "1 2\n3 4\n1 2\n3 4\n");
+}
+
+TEST_F(Launch, GivesNoFileTheNumberOfAClosedStream) {
+  for (const char* ranks : {"1", "2"}) {
+    EXPECT_TRUE(succeeded(run({"sh", "-c", R"(
+        "$0" launch --num_processes $1 --log_dir logs$1 sh -c 'cat; echo out; echo err >&2' <&- >&- 2>&-)",
+                               command_path(), ranks})));
+    EXPECT_EQ(read_file(temp_dir() / fmt::format("logs{}/rank_0/stdout.log", ranks)), "out\n");
+  }
+}
+
+TEST_F(Launch, SaysWhichHelperWasKilled) {
+  for (const auto& [ranks, transport] : {std::pair(1, "auto"), {2, "auto"}, {2, "store"}}) {
+    const auto result =
+        shell(ranks, {"--transport", transport}, "[ $RANK != 0 ] || kill -9 $PPID; sleep 600");
+    EXPECT_EQ(result.exit_code, 128 + SIGKILL);
+    EXPECT_TRUE(contains(result.errors, {"helper process 'accel run-rank'", "signal 9"}));
+  }
+}
+
+// Sets $mpirun in a rank's shell.
+constexpr std::string_view find_mpirun = R"sh(
+    up() { sed -n 's/^PPid:\t//p' /proc/$1/status; }
+    mpirun=$(up $(up $PPID)); )sh";
+
+TEST_F(Launch, SaysWhyMpirunEndedAndEndsOneThatHangs) {
+  if (!is_mpi_available()) GTEST_SKIP() << "needs MPI";
+  const auto with_mpirun = [&](std::string_view script) {
+    return shell(2, {}, fmt::format("[ $RANK = 0 ] || exec sleep 600; {}{}", find_mpirun, script),
+                 {{"TMPDIR", temp_dir()}});
+  };
+  EXPECT_TRUE(
+      contains(with_mpirun("kill -9 $mpirun; sleep 600").errors, {"mpirun was ended by signal 9"}));
+  EXPECT_TRUE(contains(shell(2, {}, "true", {{"TMPDIR", write("file", "")}}).errors,
+                       {"mpirun needs room for its files", "Set TMPDIR"}));
+  // mpirun waits for the stand-in, which is stopped.
+  const auto hung = with_mpirun("kill -STOP $(up $PPID); echo $mpirun > ids0; exit 7");
+  EXPECT_EQ(hung.exit_code, 7);
+  EXPECT_TRUE(contains(hung.errors, {"mpirun has not ended the failed job"}));
+  EXPECT_TRUE(all_have_ended(1));
+}
+
+TEST_F(Launch, TurnsCtrlCIntoSigtermOnOneRankAsOnSeveral) {
+  for (const char* ranks : {"1", "2"}) {
+    std::array<int, 2> ends{};
+    ASSERT_EQ(openpty(ends.data(), &ends[1], nullptr, nullptr, nullptr), 0);
+    const detail::File keyboard(ends[0]);
+    const detail::File terminal(ends[1]);
+    auto job = std::async(std::launch::async, [&] {
+      // A session's leader gets the first terminal that it opens.
+      return run({"sh", "-c", R"(exec < "$2"; exec "$0" launch --num_processes $1 sh -c "$3" $1)",
+                  command_path(), ranks, ttyname(terminal.get()),
+                  "trap 'echo saved; exit 0' TERM; echo >> ready$0; while :; do sleep 0.05; done"});
+    });
+    const auto all_run = [&] {
+      return std::to_string(read_file(temp_dir() / fmt::format("ready{}", ranks)).size()) == ranks;
+    };
+    EXPECT_TRUE(detail::poll_until(all_run, detail::Seconds(60)));
+    detail::write_all(keyboard.get(), "\x03");
+    const auto result = job.get();
+    EXPECT_TRUE(succeeded(result));
+    EXPECT_EQ(sorted_lines(result.output), Words(std::stoi(ranks), "saved"));
+  }
 }
 
 TEST_F(Launch, ADryRunShowsTheCommandAndOriginsAndStartsNothing) {
@@ -205,7 +285,7 @@ TEST_F(Launch, LeavesNoOrphanHoweverItIsEnded) {
 
 TEST_F(Launch, ForwardsSignalsAndWaitsForTheLastSave) {
   const auto result = disturb(
-      2, "", "trap 'touch warned$RANK' USR1; trap 'sleep 3; echo saved$RANK; exit 0' TERM",
+      2, "", "trap 'touch warned$RANK' USR1; trap 'sleep 2; echo saved$RANK; exit 0' TERM",
       "kill -USR1 $job; until [ -e warned0 -a -e warned1 ]; do sleep 0.05; done; kill -- -$job");
   EXPECT_TRUE(succeeded(result));
   EXPECT_EQ(sorted_lines(result.output), (Words{"saved0", "saved1"}));
@@ -223,7 +303,8 @@ TEST_F(Launch, KillsRanksThatOutstayTheGracePeriod) {
 }
 
 TEST_F(Launch, TwoJobsShareAHostWhateverTheirPort) {
-  for (const int port : {0, testing::free_port()}) {
+  for (const int port : {testing::free_port(), 0}) {
+    if (port == 0 && !detail::runs_slow_tests()) continue;
     const auto result = run({"sh", "-c", R"("$0" "$@" & "$0" "$@" && wait $!)", command_path(),
                              "test", "--main_process_port", std::to_string(port)});
     EXPECT_TRUE(succeeded(result));

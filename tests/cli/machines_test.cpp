@@ -65,7 +65,8 @@ class TwoHosts : public TwoHostsTest {
   testing::RunResult on_two_hosts(const std::string& action, const Words& rest) {
     Words words{command_path(), action, "--mpirun_hostfile", "hosts"};
     words.insert(words.end(), rest.begin(), rest.end());
-    return on_first_host(words, {{"GREETING", "a 'b' $c"}});
+    return on_first_host(
+        words, {{"GREETING", "a 'b' $c"}, {"ACCEL_FORWARD_ENV", "GREETING"}, {"HF_TOKEN", "hush"}});
   }
 };
 
@@ -74,9 +75,14 @@ TEST_F(TwoHosts, TrainLikeOneProcessThroughTheHierarchicalPath) {
   EXPECT_TRUE(succeeded(result));
   EXPECT_TRUE(contains(result.output,
                        {"Passed: 4 ranks over shared windows within hosts, MPI between them"}));
+}
+
+TEST_F(TwoHosts, MatchOneProcessUnderEveryStrategy) {
+  const std::string tests = detail::runs_slow_tests()
+                                ? "Parity.HoldsForAnMlp/*:Parity.HoldsWhenRanksTakeOther*"
+                                : "Parity.HoldsForAnMlp/Overlapped:Parity.HoldsForAnMlp/Hybrid*";
   const auto parity = on_two_hosts(
-      "launch", {std::filesystem::canonical("/proc/self/exe"),
-                 "--gtest_filter=Parity.HoldsForAnMlp/*:Parity.HoldsWhenRanksTakeOther*"});
+      "launch", {std::filesystem::canonical("/proc/self/exe"), "--gtest_filter=" + tests});
   EXPECT_TRUE(succeeded(parity));
   EXPECT_TRUE(contains(parity.output, {"HoldsForAnMlp/Overlapped", "HoldsForAnMlp/Hybrid"}));
 }
@@ -98,10 +104,10 @@ TEST_F(TwoHosts, ResumeExactlyFromDisksOfTheirOwn) {
       succeeded(accel({"merge-weights", "second/stopped/checkpoints/checkpoint_1", "out"})));
 }
 
-TEST_F(TwoHosts, GetTheLaunchersVariablesAndFolderAndReportAFailure) {
+TEST_F(TwoHosts, GetTheNamedVariablesAndTheFolderAndReportAFailure) {
   const auto result = on_two_hosts("launch", {"sh", "-c", R"(
       [ $RANK = 3 ] || sleep 600
-      echo "$LOCAL_RANK $GREETING" > seen; exit 5)"});
+      echo "$LOCAL_RANK $GREETING$HF_TOKEN" > seen; exit 5)"});
   EXPECT_EQ(result.exit_code, 5);
   EXPECT_TRUE(contains(result.errors, {"rank 3 on second exited with code 5"}));
   EXPECT_EQ(read_file(temp_dir() / "seen"), "1 a 'b' $c\n");

@@ -9,8 +9,12 @@ Words parity_on(const char* device) {
           "--gtest_filter=Parity.HoldsForAnMlp/Default:Parity.HoldsForAnMlp/Zero3"};
 }
 
-class Torchrun : public PythonTest {
+class Torchrun : public CommandTest {
  protected:
+  void SetUp() override {
+    if (run({"sh", "-c", "command -v torchrun"}).exit_code != 0) GTEST_SKIP() << "needs torchrun";
+  }
+
   testing::RunResult torchrun(Words flags, const Words& program, Variables variables = {}) {
     flags.insert(flags.begin(), {"torchrun", "--no-python", "--nproc-per-node=2"});
     flags.insert(flags.end(), program.begin(), program.end());
@@ -24,16 +28,17 @@ class Torchrun : public PythonTest {
 };
 
 TEST_F(Torchrun, StartsGpuRanksInItsAgentsStoreOrInOneOfRankZeros) {
+  ACCEL_REQUIRE_SLOW();  // The tests below use each kind of store once.
   EXPECT_TRUE(succeeded(torchrun(fixed_port(), parity_on("simulated_gpus"))));
   EXPECT_TRUE(succeeded(torchrun(elastic, parity_on("simulated_gpus"),
                                  {{"TORCH_DISABLE_SHARE_RDZV_TCP_STORE", "1"}})));
 }
 
 TEST_F(Torchrun, RestartsRanksInAStoreThatHoldsTheKeysOfTheFirstAttempt) {
-  Words program{"sh", "-c", R"("$@" && [ $TORCHELASTIC_RESTART_COUNT = 1 ])", "sh"};
-  std::ranges::copy(parity_on("cpu"), std::back_inserter(program));
+  const Words program{"sh", "-c", R"("$0" 1 && [ $TORCHELASTIC_RESTART_COUNT = 1 ])",
+                      CHECKPOINT_PROGRAM};
   elastic.emplace_back("--max-restarts=1");
-  EXPECT_TRUE(succeeded(torchrun(elastic, program, {{"ACCEL_TRANSPORT", "store"}})));
+  EXPECT_TRUE(succeeded(torchrun(elastic, program, {{"PMI_RANK", "0"}, {"PMI_SIZE", "1"}})));
 }
 
 using StoreLaunch = CommandTest;
@@ -71,9 +76,9 @@ using TwoLaunchers = TwoHostsTest;
 TEST_F(TwoLaunchers, MakeOneJobWithoutSsh) {
   const std::string script = R"(on_each "$@"; wait $first && wait $second)";
   EXPECT_TRUE(succeeded(with_two_launchers(script, parity_on("simulated_gpus"))));
-  const auto on_cpus = with_two_launchers(script, parity_on("cpu"));
-  EXPECT_TRUE(succeeded(on_cpus));
-  EXPECT_TRUE(contains(on_cpus.errors, {"all gradients through rank 0's store"}));
+  if (detail::runs_slow_tests()) {
+    EXPECT_TRUE(succeeded(with_two_launchers(script, parity_on("cpu"))));
+  }
 }
 
 }  // namespace

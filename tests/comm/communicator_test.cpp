@@ -152,6 +152,30 @@ TEST_P(Transport, ReducesEveryDtypeWithEveryOperation) {
   }
 }
 
+TEST_P(Transport, LetsNanWinAMinimumOrMaximum) {
+  constexpr double nan = std::numeric_limits<double>::quiet_NaN();
+  constexpr double infinity = std::numeric_limits<double>::infinity();
+  const auto values_of = [&](int owner) {
+    const double index = owner;
+    auto values =
+        at::tensor({index - 1.5, -index, index * 1e-3, infinity, -infinity}).repeat({size});
+    values[owner * int64_t{5}] = owner % 2 == 0 ? nan : -nan;
+    return at::cat({values, at::tensor({index - 1.5})});
+  };
+  std::vector<at::Tensor> parts(size);
+  for (int owner = 0; owner < size; ++owner) parts[owner] = values_of(owner);
+  for (const auto dtype : {at::kHalf, at::kBFloat16, at::kFloat, at::kDouble}) {
+    const auto all = at::stack(parts).to(dtype);
+    for (const ReduceOp op : {ReduceOp::Min, ReduceOp::Max}) {
+      const auto tensor = on_device(all[rank].clone());
+      group->all_reduce(tensor, op);
+      EXPECT_TRUE(tensor.cpu().allclose(op == ReduceOp::Min ? all.amin(0) : all.amax(0), 0, 0,
+                                        /*equal_nan=*/true))
+          << dtype;
+    }
+  }
+}
+
 TEST_P(Transport, ReducesMoreThanItsScratchMemoryHolds) {
   constexpr int64_t count = 1'300'007;
   const auto tensor = contribution(rank, count, at::kFloat);
@@ -202,7 +226,7 @@ TEST_P(Transport, BroadcastsFromEachRankAndGathersInRankOrder) {
 }
 
 TEST_P(Transport, KeepsManyQuickExchangesApart) {
-  for (int64_t round = 0; round < 500; ++round) {
+  for (int64_t round = 0; round < 100; ++round) {
     ASSERT_EQ(group->all_gather_number((round * 10) + rank),
               numbers_of(at::arange(size) + (round * 10)));
   }

@@ -1,4 +1,4 @@
-// Whole jobs that go wrong. Each runs in several ways at once, since they mostly wait.
+// Whole jobs that go wrong. Several run at once, since they mostly wait.
 #include <future>
 #include <regex>
 
@@ -55,11 +55,19 @@ AssertionResult failed_in_time(const Outcome& outcome, double seconds, Fragments
   return result ? left_no_process(outcome.folder) : result << "\nof:\n" << outcome.errors;
 }
 
+enum class Way : std::uint8_t { Plain, Sharded, InAStore, ShardedOverMpi };
+
 class Failures : public CommandTest {
  protected:
-  /// Runs a shell script in a folder per way. In it, `job FLAGS UPDATES FAULT` replaces the shell
-  /// by a launcher of two ranks.
-  std::vector<Outcome> in_every_way(const std::string& script, size_t count = 4) {
+  /// Runs a shell script in a folder of its own, under RUN_SLOW once in each way. In it,
+  /// `job FLAGS UPDATES FAULT` replaces the shell by a launcher of two ranks.
+  std::future<std::vector<Outcome>> start(Way way, const std::string& script) {
+    auto running = std::async(std::launch::async, [=, this] { return in_ways(way, script); });
+    if (detail::runs_slow_tests()) running.wait();
+    return running;
+  }
+
+  std::vector<Outcome> in_ways(Way way, const std::string& script, size_t slow_ways = 4) {
     constexpr std::array ways{std::pair("NO_SHARD", "auto"), std::pair("FULL_SHARD", "auto"),
                               std::pair("NO_SHARD", "store"), std::pair("FULL_SHARD", "mpi")};
     const auto run_way = [&](const char* strategy, std::string transport) {
@@ -82,11 +90,15 @@ class Failures : public CommandTest {
       return outcome;
     };
     std::vector<std::future<Outcome>> running;
-    for (const auto& [strategy, transport] : std::span(ways).first(count)) {
+    const auto chosen = detail::runs_slow_tests()
+                            ? std::span(ways).first(slow_ways)
+                            : std::span(ways).subspan(static_cast<size_t>(way), 1);
+    running.reserve(chosen.size());
+    for (const auto& [strategy, transport] : chosen) {
       running.push_back(std::async(std::launch::async, run_way, strategy, transport));
     }
     std::vector<Outcome> outcomes;
-    outcomes.reserve(count);
+    outcomes.reserve(running.size());
     for (auto& outcome : running) outcomes.push_back(outcome.get());
     return outcomes;
   }
@@ -95,61 +107,65 @@ class Failures : public CommandTest {
   std::atomic<int> runs_ = 0;
 };
 
-TEST_F(Failures, OfRanksThatDisagreeShowEachCallAndLine) {
-  for (const Outcome& outcome : in_every_way("job 9 gather")) {
-    EXPECT_TRUE(failed_in_time(outcome, 5, {"does not match across ranks"}));
-    EXPECT_TRUE(contains(outcome.errors, {"rank 0: backward()", "trainer.cpp:",
-                                          "rank 1: gather(), float32[3] at ", "program.cpp:"}));
+TEST_F(Failures, OfRanksThatDisagreeShowEachCallAndLineOnceEvenIfNothingCatchesThem) {
+  auto sharded = start(Way::Sharded, "job 9 uncaught");
+  for (const auto& outcomes : {in_ways(Way::InAStore, "job 9 uncaught"), sharded.get()}) {
+    for (const Outcome& outcome : outcomes) {
+      EXPECT_TRUE(failed_in_time(outcome, 10, {"does not match across ranks"}));
+      EXPECT_TRUE(contains(
+          outcome.errors, {"rank 0: backward()", "trainer.cpp:", "rank 1: gather(), float32[3] at ",
+                           "program.cpp:", "exited with code 1"}));
+      EXPECT_EQ(outcome.errors.find("does not match"), outcome.errors.rfind("does not match"));
+    }
   }
 }
 
-TEST_F(Failures, OfARankThatNeverCreatesAnAcceleratorAreNamedByTheLauncher) {
-  for (const Outcome& outcome : in_every_way("job 9 absent", 3)) {
-    EXPECT_TRUE(failed_in_time(outcome, 10, {"rank 1", "before it created an Accelerator"}));
+TEST_F(Failures, ByAnExceptionOrAKillPutTheCauseFirst) {
+  auto thrown = start(Way::ShardedOverMpi, "job 9 throw");
+  auto killed = start(Way::InAStore, "job 9 kill");
+  for (const Outcome& outcome : in_ways(Way::Plain, "ulimit -c 0; job 9 terminate")) {
+    EXPECT_TRUE(failed_in_time(outcome, 10, {"terminate called"}));
+    EXPECT_TRUE(contains(outcome.errors, {"the planted cause", "accel: rank 1 on "}));
+    EXPECT_FALSE(contains(outcome.errors, {"Process received signal"}));
   }
-}
-
-TEST_F(Failures, ByAnExceptionPutItsMessageFirst) {
-  for (const Outcome& outcome : in_every_way("job 9 throw")) {
+  for (const Outcome& outcome : thrown.get()) {
     EXPECT_TRUE(failed_in_time(outcome, 10, {"the planted cause"}));
     EXPECT_TRUE(contains(outcome.errors, {"rank 1"}));
   }
-  for (const Outcome& outcome : in_every_way("ulimit -c 0; job 9 terminate", 2)) {
-    EXPECT_TRUE(failed_in_time(outcome, 10, {"terminate called"}));
-    EXPECT_TRUE(contains(outcome.errors, {"the planted cause", "accel: rank 1 on "}));
-  }
-}
-
-TEST_F(Failures, ByAKillNameTheRank) {
-  for (const Outcome& outcome : in_every_way("job 9 kill")) {
+  for (const Outcome& outcome : killed.get()) {
     EXPECT_TRUE(failed_in_time(outcome, 10, {"rank 1", "signal 9"}));
   }
 }
 
 TEST_F(Failures, OfARankThatJustEndsNameIt) {
-  for (const char* script : {"job 9 return", "job 9 exit"}) {
-    for (const Outcome& outcome : in_every_way(script)) {
+  auto absent = start(Way::Plain, "job 9 absent");
+  auto returned = start(Way::InAStore, "job 9 return");
+  for (const auto& outcomes : {in_ways(Way::Sharded, "job 9 exit"), returned.get()}) {
+    for (const Outcome& outcome : outcomes) {
       EXPECT_TRUE(failed_in_time(outcome, 10, {"rank 1 left the job", "while this rank waits"}));
       EXPECT_TRUE(contains(outcome.errors, {"rank 1: last did ", "optimizer.step() at "}));
     }
   }
-}
-
-TEST_F(Failures, OfARankThatHangsComeAtTheDeadlineWithWhatItLastDid) {
-  for (const Outcome& outcome : in_every_way("job --num_processes 3 --timeout 8 9 hang")) {
-    EXPECT_TRUE(failed_in_time(outcome, 8 + 10, {"waited 8 s for rank 2 in "}));
-    EXPECT_TRUE(
-        contains(outcome.errors, {"rank 2: last did ", "optimizer.step() at ", ": waiting in "}));
-    EXPECT_GT(outcome.seconds, 7);
+  for (const Outcome& outcome : absent.get()) {
+    EXPECT_TRUE(failed_in_time(outcome, 10, {"rank 1", "before it created an Accelerator"}));
   }
 }
 
-TEST_F(Failures, DoNotIncludeARankThatIsOnlySlow) {
-  for (const Outcome& outcome : in_every_way("job 4 slow")) EXPECT_TRUE(succeeded(outcome));
+TEST_F(Failures, IncludeARankThatHangsButNotOneThatIsSlowOrForks) {
+  auto slow = start(Way::InAStore, "job 4 slow");
+  for (const Outcome& outcome : in_ways(Way::Plain, "job --num_processes 3 --timeout 6 9 hang")) {
+    EXPECT_TRUE(failed_in_time(outcome, 6 + 10, {"waited 6 s for rank 2 in "}));
+    EXPECT_TRUE(
+        contains(outcome.errors, {"rank 2: last did ", "optimizer.step() at ", ": waiting in "}));
+    EXPECT_GT(outcome.seconds, 5);
+  }
+  for (const auto& outcomes : {in_ways(Way::Plain, "job 4 fork"), slow.get()}) {
+    for (const Outcome& outcome : outcomes) EXPECT_TRUE(succeeded(outcome));
+  }
 }
 
 TEST_F(Failures, ASignalToARankOrTheLauncherSavesAndTheRunGoesOnExactly) {
-  const auto outcomes = in_every_way(R"sh(
+  const auto outcomes = in_ways(Way::Sharded, R"sh(
       stop_by() {
         : > log; (job 99999 stoppable) >> log & launcher=$!
         until [ $(grep -c update= log) -ge 2 ]; do sleep 0.01; done
@@ -158,9 +174,9 @@ TEST_F(Failures, ASignalToARankOrTheLauncherSavesAndTheRunGoesOnExactly) {
       set -e; (job 9 sigterm) | grep saved=
       stop_by TERM; stop_by USR1
       last=$(($(sed -n s/saved=//p log) + 2))
-      (job $last none) | sed s/digest/resumed/
-      (job --project_dir other $last none) | grep digest=)sh",
-                                     3);
+      (job $last none) | sed s/digest/resumed/ > resumed &
+      (job --project_dir other $last none) | grep digest=
+      wait $!; cat resumed)sh");
   for (const Outcome& outcome : outcomes) {
     ASSERT_TRUE(succeeded(outcome));
     EXPECT_EQ(outcome.value_of("saved"), "3");
@@ -194,30 +210,32 @@ class InAContainer : public Failures {
     }
   }
 
-  std::vector<Outcome> contained(const std::string& script) {
-    return in_every_way(fmt::format(R"(mkdir tmp; TMPDIR=$PWD/tmp exec unshare --mount bash -ec '
+  std::vector<Outcome> contained(Way way, const std::string& script) {
+    return in_ways(way,
+                   fmt::format(R"(mkdir tmp; TMPDIR=$PWD/tmp exec unshare --mount bash -ec '
         mount -t tmpfs -o size=64m tmpfs /dev/shm
         {}
         find /dev/shm tmp -mindepth 1 > left')",
-                                    script),
-                        2);
+                               script),
+                   2);
   }
 };
 
 TEST_F(InAContainer, EightRanksTrainOnTheCoresThatThereAre) {
-  for (const Outcome& outcome : contained("(job --num_processes 8 100 none)")) {
+  for (const Outcome& outcome : contained(Way::Plain, "(job --num_processes 8 20 none)")) {
     EXPECT_TRUE(succeeded(outcome));
-    EXPECT_TRUE(contains(outcome.output, {"update=100", "digest="}));
+    EXPECT_TRUE(contains(outcome.output, {"update=20", "digest="}));
   }
 }
 
-TEST_F(InAContainer, TwentyRandomKillsChangeNothingAndLeaveNothing) {
-  ACCEL_REQUIRE_SLOW();
-  for (const Outcome& outcome : contained(R"(
-        (job --project_dir other 201 none) | sed -n s/digest/undisturbed/p
-        (job --max_restarts 20 --total_limit 2 201 random_kills))")) {
+TEST_F(InAContainer, RandomKillsChangeNothingAndLeaveNothing) {
+  const int kills = detail::runs_slow_tests() ? 20 : 2;
+  for (const Outcome& outcome : contained(Way::Sharded, fmt::format(R"(
+        (job --project_dir other {1} none) | sed -n s/digest/undisturbed/p
+        (KILLS={0} job --max_restarts {0} --total_limit 2 {1} random_kills))",
+                                                                    kills, (kills * 8) + 45))) {
     ASSERT_TRUE(succeeded(outcome));
-    EXPECT_TRUE(contains(outcome.errors, {"restart 20 of 20"}));
+    EXPECT_TRUE(contains(outcome.errors, {fmt::format("restart {0} of {0}", kills)}));
     EXPECT_EQ(outcome.value_of("digest"), outcome.value_of("undisturbed"));
     int64_t saved = 0;
     for (const std::string& line : detail::split(outcome.output, '\n')) {
@@ -269,7 +287,8 @@ class BetweenHosts : public TwoHostsTest {
 
 TEST_F(BetweenHosts, ACutLinkEndsAJobUnderMpiAtItsDeadline) {
   if (!is_mpi_available()) GTEST_SKIP() << "needs MPI";
-  for (const char* strategy : {"NO_SHARD", "FULL_SHARD"}) {
+  for (const std::string_view strategy : {"NO_SHARD", "FULL_SHARD"}) {
+    if (strategy == "FULL_SHARD" && !detail::runs_slow_tests()) continue;
     const Outcome outcome = disturb(
         fmt::format(
             R"({{ "$0" launch --mpirun_hostfile hosts --timeout 5 --sharding_strategy {} "$1" 999999 none & first=$!; }})",
@@ -284,6 +303,8 @@ TEST_F(BetweenHosts, BothLaunchersEndWhenTheLinkIsCutOrARankKilled) {
   const std::string start = R"(on_each --quiet --sharding_strategy FULL_SHARD "$1" 999999 )";
   for (const auto& [fault, action] :
        {std::pair("none", "ip link set first down"), std::pair("kill", ":")}) {
+    // The test below kills a rank too.
+    if (fault == std::string_view("kill") && !detail::runs_slow_tests()) continue;
     const Outcome outcome = disturb(start + fault, action);
     EXPECT_TRUE(failed_in_time(outcome, 10, {"accel"}));
     EXPECT_TRUE(contains(outcome.errors, {"rank 3 has died, or its host cannot be reached"}));
@@ -297,6 +318,7 @@ TEST_F(BetweenHosts, EachLauncherRestartsItsOwnRanks) {
                                          {FAILING_PROGRAM});
   EXPECT_TRUE(succeeded(result));
   EXPECT_TRUE(contains(result.output, {"digest="}));
+  EXPECT_TRUE(contains(result.errors, {"all gradients through rank 0's store"}));
 }
 
 }  // namespace

@@ -1,6 +1,9 @@
 // A training program in which the last rank misbehaves after the second update.
 //
 //     failing_program UPDATES FAULT
+//
+// With the fault "place", it only says which rank it is.
+#include <sys/wait.h>
 #include <unistd.h>
 
 #include <csignal>
@@ -30,12 +33,24 @@ void misbehave(Accelerator& accelerator, std::string_view fault) {
   if (fault == "exit") std::exit(0);
   if (fault == "kill") std::raise(SIGKILL);
   if (fault == "sigterm") std::raise(SIGTERM);
-  if (fault == "gather") static_cast<void>(accelerator.gather(at::ones({3})));
+  if (fault == "gather" || fault == "uncaught")
+    static_cast<void>(accelerator.gather(at::ones({3})));
   if (fault == "hang") std::this_thread::sleep_for(10min);
-  if (fault == "slow") std::this_thread::sleep_for(8s);
+  if (fault == "slow") std::this_thread::sleep_for(6500ms);
+  // NOLINTNEXTLINE(*-command-processor): as a program would start its evaluation.
+  if (fault == "shell" && std::system(std::getenv("ACTION")) != 0) std::exit(3);
+  if (fault == "fork") {
+    const pid_t child = fork();
+    if (child == 0) {
+      std::destroy_at(&accelerator);  // As exit() does with a static one.
+      std::exit(0);
+    }
+    int status = -1;
+    if (waitpid(child, &status, 0) != child || status != 0) std::exit(3);
+  }
 }
 
-// In each of the first 20 attempts, some rank is killed at some time after some update.
+// In each of the first $KILLS attempts, some rank is killed at some time after some update.
 class RandomKill {
  public:
   RandomKill(const Accelerator& accelerator, int64_t start) {
@@ -43,7 +58,7 @@ class RandomKill {
     std::mt19937 random(attempt);
     const auto draw = [&](int end) { return std::uniform_int_distribution(0, end - 1)(random); };
     const bool is_victim = draw(accelerator.num_processes()) == accelerator.process_index();
-    if (attempt < 20 && is_victim) update_ = start + 1 + draw(6);
+    if (attempt < std::stoi(std::getenv("KILLS")) && is_victim) update_ = start + 1 + draw(6);
     delay_ = std::chrono::microseconds(draw(5000));
   }
 
@@ -63,6 +78,9 @@ class RandomKill {
 
 void train(int64_t updates, std::string_view fault) {
   Accelerator accelerator;
+  if (fault == "place")
+    return say(
+        fmt::format("place={}/{}", accelerator.process_index(), accelerator.num_processes()));
   accel::tests::Trainer trainer;
   accelerator.resume();
   std::ofstream("processes", std::ios::app) << fmt::format("{} {}\n", getpid(), getppid());
@@ -94,14 +112,16 @@ void train(int64_t updates, std::string_view fault) {
 
 }  // namespace
 
-int main(int argc, char** argv) {  // NOLINT(*-exception-escape): one fault is just that.
+int main(int argc, char** argv) {  // NOLINT(*-exception-escape): two faults are just that.
   if (argc != 3) return 2;
   if (argv[2] == std::string_view("absent") && accel::detail::launched_rank() == 1) return 0;
   if (argv[2] == std::string_view("absent")) note_the_time();
+  if (argv[2] == std::string_view("terminate") || argv[2] == std::string_view("uncaught")) {
+    train(std::stoll(argv[1]), argv[2]);
+  }
   try {
     train(std::stoll(argv[1]), argv[2]);
   } catch (const std::exception& error) {
-    if (argv[2] == std::string_view("terminate")) throw;
     std::cerr << std::string(error.what()) + '\n';
     return 1;
   }

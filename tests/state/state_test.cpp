@@ -32,6 +32,26 @@ TEST(Discovery, DoesNotTakeABatchScriptOrAnOuterLauncherForTheJob) {
             "Open MPI 3/8");
 }
 
+TEST(Discovery, PrefersSeveralRanksToOneWhereItCannotTellTheOrder) {
+  EXPECT_EQ(found({{"PMI_RANK", "0"}, {"PMI_SIZE", "1"}, {"RANK", "1"}, {"WORLD_SIZE", "2"}}),
+            "torchrun 1/2");
+  EXPECT_EQ(found({{"RANK", "0"},
+                   {"WORLD_SIZE", "1"},
+                   {"SLURM_PROCID", "0"},
+                   {"SLURM_STEP_NUM_TASKS", "4"}}),
+            "Slurm 0/4");
+}
+
+TEST(Discovery, LeavesTheSizeToMpiWhereOnlyARankIsGiven) {
+  for (const char* name : {"PMIX_RANK", "PMI_ID", "PMI_RANK"}) {
+    const auto launch = detail::discover_launch({{name, "0"}});
+    EXPECT_TRUE(launch.serves_mpi && !launch.knows_ranks && launch.ranks > 1) << name;
+  }
+  EXPECT_EQ(
+      found({{"PMIX_RANK", "0"}, {"OMPI_COMM_WORLD_RANK", "0"}, {"OMPI_COMM_WORLD_SIZE", "1"}}),
+      "Open MPI 0/1");
+}
+
 TEST(Discovery, NamesAVariableThatMakesNoSense) {
   EXPECT_TRUE(refuses([] { found({{"RANK", "x"}, {"WORLD_SIZE", "2"}}); }, {"RANK is 'x'"}));
   EXPECT_TRUE(

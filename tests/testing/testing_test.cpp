@@ -31,10 +31,10 @@ testing::RunResult run_subject(int ranks, const std::string& name, const std::st
 }
 
 TEST_F(TestTools, AFailureOnAnyRankFailsTheJobAndIsShown) {
-  EXPECT_TRUE(succeeded(run_subject(3, "Passes", "FAILING_RANK", "9")));
-  const auto result = run_subject(3, "Passes", "FAILING_RANK", "2");
+  EXPECT_TRUE(succeeded(run_subject(2, "Passes", "FAILING_RANK", "9")));
+  const auto result = run_subject(2, "Passes", "FAILING_RANK", "1");
   EXPECT_EQ(result.exit_code, 1);
-  EXPECT_TRUE(contains(result.errors, {"rank 2: ", "planted"}));
+  EXPECT_TRUE(contains(result.errors, {"rank 1: ", "planted"}));
 }
 
 TEST_F(TestTools, ASuiteThatOnlySkipsDoesNotPass) {

@@ -1,11 +1,10 @@
-
-
 #include <ATen/Functions.h>
 #include <mpi.h>
 
 #include <array>
 
 #include "base/report.hpp"
+#include "comm/extremes.hpp"
 #include "comm/mpi/connection.hpp"
 #include "comm/mpi/mpi_board.hpp"
 #include "comm/window_kernel.hpp"
@@ -112,6 +111,7 @@ class MpiCommunicator final : public HostTransport {
   void all_reduce(const at::Tensor& tensor, ReduceOp op) override {
     check_reducible(tensor, op);
     if (tensor.is_floating_point() && tensor.element_size() == 2) return reduce_narrow(tensor, op);
+    if (is_floating_extreme(tensor, op)) return reduce_extreme(*this, tensor, op);
     MPI_Datatype type = mpi_type(tensor.scalar_type());
     if (is_small(tensor)) {
       const auto staged = tensor.clone();

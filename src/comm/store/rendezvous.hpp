@@ -5,6 +5,15 @@
 
 namespace accel::detail {
 
+/// What tells a job's ranks from those of another job that was given the same port.
+struct JobIdentity {
+  std::string name{};
+  /// The working directory, if ranks on rank 0's host must share it.
+  std::string folder{};
+  /// Whether another job can have the same name. Rank 0 then waits a moment for its ranks.
+  bool may_have_twin = false;
+};
+
 struct Rendezvous {
   StoreAddress address;
   /// torchrun's agent serves the store. Otherwise rank 0 does.
@@ -13,6 +22,7 @@ struct Rendezvous {
   int ranks = 1;
   /// How long a rank's process may be silent before it counts as dead.
   Seconds patience{};
+  JobIdentity job{};
 };
 
 struct StoreConnection {

@@ -37,16 +37,18 @@ int serve_store(const StoreAddress& address) try {
   options.port = address.port;
   options.isServer = true;
   options.waitWorkers = false;
-  if (address.host == loopback_address) {  // LibTorch itself would listen on all interfaces.
-    BoundPort bound = bind_loopback(address.port);
-    options.port = bound.port;
-    options.masterListenFd = bound.socket.release();
+  // LibTorch itself would listen on all interfaces.
+  if (auto bound = bind_address(address.host, address.port)) {
+    options.port = bound->port;
+    options.masterListenFd = bound->socket.release();
   }
   server = c10::make_intrusive<c10d::TCPStore>(address.host, options);
   return server->getPort();
 } catch (const c10::Error& error) {
-  fail("cannot serve the ranks' store at {}:{}: {}. Choose another main_process_port.",
-       address.host, address.port, first_line(error));
+  fail(
+      "cannot serve the ranks' store at {}:{}: {}. Give each job its own main_process_port or "
+      "MASTER_PORT.",
+      address.host, address.port, first_line(error));
 }
 
 Store open_store(const StoreAddress& address, std::string_view use, Seconds timeout) try {

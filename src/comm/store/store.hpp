@@ -20,8 +20,8 @@ struct StoreAddress {
   int port = 0;
 };
 
-/// Serves a store until this process ends, and returns its port. Port 0 picks a free one. A
-/// loopback host is served to this machine alone. Asking for the same again gives the same store.
+/// Serves a store until this process ends, and returns its port. Port 0 picks a free one. A numeric
+/// host is served on its interface alone. Asking for the same again gives the same store.
 int serve_store(const StoreAddress& address);
 
 /// Waits for the server. Any thread may use the result, but it takes one request at a time, so each

@@ -130,6 +130,10 @@ std::unique_ptr<Board> make_store_board(Store store, int rank, int ranks, Second
   return std::make_unique<StoreBoard>(std::move(store), rank, ranks, patience);
 }
 
+bool has_departures(c10d::Store& store, const std::string& prefix) {
+  return store.check({prefix + "/departure/1"});
+}
+
 void outlast_other_ranks(Store store, int ranks, Seconds patience) {
   if (!served_board().store) on_exit(wait_for_other_ranks, nullptr);
   served_board() = {

@@ -14,4 +14,7 @@ std::unique_ptr<Board> make_store_board(Store store, int rank, int ranks, Second
 /// For the rank that serves the store. At exit, it waits for those that still use the board.
 void outlast_other_ranks(Store store, int ranks, Seconds patience);
 
+/// Whether a rank has left the board whose keys begin with `prefix`, or is lost.
+bool has_departures(c10d::Store& store, const std::string& prefix);
+
 }  // namespace accel::detail

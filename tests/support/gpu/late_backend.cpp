@@ -2,6 +2,7 @@
 
 #include <c10/core/StreamGuard.h>
 
+#include "comm/extremes.hpp"
 #include "comm/store/store_transport.hpp"
 #include "support/gpu/simulated_gpu.hpp"
 #include "torch_internals/streams.hpp"
@@ -49,6 +50,8 @@ class LateBackend final : public c10d::Backend {
   [[nodiscard]] const std::string getBackendName() const override { return "late"; }
 
   Started allreduce(Tensors& tensors, const c10d::AllreduceOptions& options) override {
+    TORCH_CHECK(!detail::is_floating_extreme(tensors.at(0), op_of(options.reduceOp)),
+                "NCCL would drop a NaN");
     return start(tensors.at(0), tensors[0],
                  [this, op = op_of(options.reduceOp)](auto& output, auto&) {
                    ranks_->all_reduce(output, op);
