@@ -9,6 +9,7 @@
 #include "optim/half_speed.hpp"
 #include "parallel/whole_weights.hpp"
 #include "runtime.hpp"
+#include "state/connection.hpp"
 #include "torch_internals/autocast.hpp"
 #include "torch_internals/generators.hpp"
 #include "torch_internals/profiler.hpp"
@@ -112,6 +113,7 @@ Accelerator::Accelerator(detail::LentCommunicator communicator, const Options& o
 }
 
 Accelerator::~Accelerator() {
+  if (detail::is_forked_child()) return;
   runtime().optimizers.for_each([](detail::ManagedOptimizer& optimizer) { optimizer.release(); });
   // The other ranks may be waiting for this one's part of a save.
   runtime().checkpointer.reset();

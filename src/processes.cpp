@@ -10,12 +10,16 @@
 #include "comm/operations.hpp"
 #include "data/metrics.hpp"
 #include "runtime.hpp"
+#include "state/connection.hpp"
 #include "torch_internals/tensors.hpp"
 
 namespace accel::detail {
 
 Processes::Processes(std::unique_ptr<Runtime> runtime) : runtime_(std::move(runtime)) {}
-Processes::~Processes() = default;
+
+Processes::~Processes() {
+  if (is_forked_child()) std::ignore = runtime_.release();
+}
 
 const AcceleratorState& Processes::state() const { return runtime_->job.state; }
 
