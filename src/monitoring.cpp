@@ -10,7 +10,7 @@ namespace accel::detail {
 
 void Monitoring::init_trackers(const std::string& project_name, const LogValues& config,
                                const InitTrackersOptions& options) {
-  runtime().trackers->open(project_name, config, options);
+  runtime().trackers->open(project_name, config, options, *runtime().step);
 }
 
 void Monitoring::log(const LogValues& values, std::optional<int64_t> step) {
@@ -19,7 +19,7 @@ void Monitoring::log(const LogValues& values, std::optional<int64_t> step) {
 
 void Monitoring::end_training() {
   runtime().checkpointer->wait();
-  runtime().trackers->close(RunStatus::Finished);
+  runtime().trackers->close();
 }
 
 Scope Monitoring::profile(const ProfileOptions& options) const {
@@ -33,7 +33,7 @@ Scope Monitoring::profile(const ProfileOptions& options) const {
                   .records_memory = options.profile_memory});
   return Scope([trace] {
     try {
-      stop_profiler(trace);
+      stop_profiler([&] { return reserve_file(trace); });
     } catch (const std::exception& error) {
       warn(fmt::format("the profile is lost: {}", without_label(error.what())));
     }

@@ -46,14 +46,16 @@ class Monitoring : public Processes {
   void init_trackers(const std::string& project_name, const LogValues& config = {},
                      const InitTrackersOptions& options = {});
   /// Hands the main process's values to the trackers, and returns at once. `step` is by default the
-  /// number of closed accumulation windows, which a checkpoint restores. Not collective.
+  /// number of closed accumulation windows, which a checkpoint restores. Not collective, and any
+  /// thread may call it.
   void log(const LogValues& values, std::optional<int64_t> step = std::nullopt);
-  /// Waits for a save under way, and gives the trackers 10 seconds to finish. The destructor does
-  /// this too.
+  /// Waits for a save under way, and for the trackers as long as they make progress. The destructor
+  /// does this too. Called while an exception is thrown or handled, it marks the run as failed.
   void end_training();
 
   /// Records this rank's operations and collectives. When the scope ends, it writes them as a
-  /// Chrome trace named by `PROFILE_PATTERN_NAME` and the rank. Not collective.
+  /// Chrome trace named by `PROFILE_PATTERN_NAME` and the rank. If that file exists, the name gets
+  /// "_2", "_3" and so on. Not collective.
   Scope profile(const ProfileOptions& options = {}) const;
   /// Collective. Covers the time since the last call, without the setting up before its first step.
   /// On a GPU it is the host's time, which runs ahead of the kernels.

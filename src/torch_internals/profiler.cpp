@@ -30,14 +30,16 @@ void start_profiler(const ProfilerSettings& settings) {
   is_profiling = true;
 }
 
-void stop_profiler(const std::filesystem::path& trace) {
+void stop_profiler(const std::function<std::filesystem::path()>& make_file) {
   is_profiling = false;
   const auto result = torch::autograd::profiler::disableProfiler();
-  std::error_code ignored;
-  std::filesystem::remove(trace, ignored);
+  const std::filesystem::path trace = make_file();
   result->save(trace);
   // Kineto only logs its failures.
-  if (!is_regular_file(trace, ignored)) fail("cannot write {}", printable(trace.string()));
+  std::error_code ignored;
+  if (is_regular_file(trace, ignored) && file_size(trace) > 0) return;
+  std::filesystem::remove(trace, ignored);
+  fail("cannot write {}", printable(trace.string()));
 }
 
 Span::Span(Phase phase, std::string_view name) : phase_(phase) {

@@ -5,6 +5,7 @@
 #include <c10/core/Device.h>
 
 #include <filesystem>
+#include <functional>
 #include <string_view>
 
 #include "base/phases.hpp"
@@ -19,8 +20,9 @@ struct ProfilerSettings {
 
 /// Covers all threads. Throws if a profiler is running.
 void start_profiler(const ProfilerSettings& settings);
-/// On the thread that started it. Writes a Chrome trace, or throws.
-void stop_profiler(const std::filesystem::path& trace);
+/// On the thread that started it. Once it has stopped, it writes a Chrome trace over the empty file
+/// that `make_file` returns, or throws.
+void stop_profiler(const std::function<std::filesystem::path()>& make_file);
 
 /// Counts its lifetime towards a phase, and shows in a trace as "accel::" and its name.
 class Span {

@@ -25,6 +25,16 @@ uint32_t masked_crc32c(std::string_view bytes) {
   return std::rotr(~sum, 15) + 0xa282ead8U;
 }
 
+uint64_t take_varint(ByteReader& reader) {
+  uint64_t value = 0;
+  for (unsigned shift = 0; shift < 64; shift += 7) {
+    const auto byte = reader.number<uint8_t>();
+    value |= uint64_t{byte & 0x7fU} << shift;
+    if (byte < 0x80) return value;
+  }
+  throw Malformed("a number is too long");
+}
+
 }  // namespace
 
 void Proto::varint(uint64_t value) {
@@ -70,6 +80,49 @@ std::string Proto::record() const {
   framed += bytes_;
   append_number<uint32_t>(framed, masked_crc32c(bytes_));
   return framed;
+}
+
+std::vector<ProtoField> proto_fields(std::string_view message) {
+  std::vector<ProtoField> fields;
+  for (ByteReader reader(message); !reader.rest().empty();) {
+    const uint64_t key = take_varint(reader);
+    ProtoField& field = fields.emplace_back(ProtoField{.number = key / 8});
+    switch (static_cast<Wire>(key % 8)) {
+      case Wire::Varint:
+        field.integer = take_varint(reader);
+        break;
+      case Wire::Fixed64:
+        field.integer = reader.number<uint64_t>();
+        break;
+      case Wire::Fixed32:
+        field.integer = reader.number<uint32_t>();
+        break;
+      case Wire::Counted:
+        field.bytes = reader.take(take_varint(reader));
+        break;
+      default:
+        throw Malformed("a field has an unknown type");
+    }
+  }
+  return fields;
+}
+
+void read_records(const Path& path, const std::function<void(std::string_view)>& take) {
+  constexpr int64_t header_bytes = 12;
+  constexpr int64_t checksum_bytes = 4;
+  const InputFile file(path);
+  for (int64_t offset = 0; file.size() - offset >= header_bytes + checksum_bytes;) {
+    const std::string header = file.read(offset, header_bytes);
+    offset += header_bytes;
+    const auto length = ByteReader(header).number<int64_t>();
+    if (length < 0 || length > file.size() - offset - checksum_bytes) return;
+    const std::string body = file.read(offset, length + checksum_bytes);
+    offset += std::ssize(body);
+    ByteReader reader(body);
+    const std::string_view record = reader.take(length);
+    if (reader.number<uint32_t>() != masked_crc32c(record)) return;
+    take(record);
+  }
 }
 
 }  // namespace accel::detail

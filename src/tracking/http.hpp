@@ -1,25 +1,49 @@
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <string>
 #include <string_view>
+#include <vector>
+
+#include "base/report.hpp"
 
 namespace accel::detail {
 
+/// A request failed for a reason that waiting will not mend, such as a wrong password.
+class Refused : public Error {
+ public:
+  explicit Refused(std::string_view message) : Error(labelled(message)) {}
+};
+
 struct HttpServer {
-  /// Begins with http:// or https://.
+  /// Begins with http:// or https://, and holds no credentials.
   std::string url;
   std::string token{};
+  /// If there is one, the token is not sent.
   std::string user{};
   std::string password{};
+  /// Whole lines, without their ends.
+  std::vector<std::string> headers{};
+  /// A file and a folder of certificate authorities. Without both, the system's are trusted.
+  std::string authorities_file{};
+  std::string authorities_folder{};
+  bool verifies_certificate = true;
+  /// A PEM file with a certificate and its key.
+  std::string client_certificate{};
+  /// How long the server may stay silent.
+  long timeout_seconds = 120;
 };
 
 struct HttpReply {
   long status = 0;
   std::string body{};
+  /// The header Retry-After, in seconds, or 0.
+  int64_t retry_after = 0;
 };
 
-/// Requests to one server, from one thread at a time. Redirects are not followed.
+/// Requests to one server, from one thread at a time. Redirects are not followed, so credentials
+/// reach no other server.
 class HttpClient {
  public:
   HttpClient() = default;
@@ -27,12 +51,14 @@ class HttpClient {
   HttpClient& operator=(const HttpClient&) = delete;
   virtual ~HttpClient() = default;
 
-  /// `target` follows the server's URL. Throws if no reply comes in time.
+  /// `target` follows the server's URL. Throws `Refused` if the certificates do not fit, and
+  /// `Error` if no reply comes in time.
   virtual HttpReply request(const char* method, const std::string& target, std::string_view body,
                             std::string_view content_type) = 0;
 };
 
-/// Throws in a build without libcurl.
-std::unique_ptr<HttpClient> make_http_client(const HttpServer& server);
+/// A request asks `gives_up` about once a second. Throws in a build without libcurl.
+std::unique_ptr<HttpClient> make_http_client(const HttpServer& server,
+                                             const std::function<bool()>& gives_up);
 
 }  // namespace accel::detail

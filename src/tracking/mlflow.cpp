@@ -1,145 +1,124 @@
 #include <cmath>
-#include <deque>
-#include <set>
 
-#include "base/text.hpp"
+#include "checkpoint/storage/files.hpp"
 #include "tracking/built_in.hpp"
-#include "tracking/mlflow_api.hpp"
-#include "tracking/values.hpp"
+#include "tracking/mlflow_names.hpp"
 
 namespace accel::detail {
 namespace {
 
-// The server refuses other punctuation in a name.
-std::string mlflow_key(std::string name) {
-  for (char& letter : name) {
-    const auto byte = static_cast<unsigned char>(letter);
-    const bool is_allowed = byte >= 0x80 || std::isalnum(byte) != 0 ||
-                            std::string_view("_-. :/").find(letter) != std::string_view::npos;
-    if (!is_allowed) letter = '_';
+int64_t as_milliseconds(double seconds) { return std::llround(seconds * 1000); }
+
+std::string bytes_as_hex(std::string_view bytes) {
+  constexpr std::string_view digits = "0123456789abcdef";
+  std::string hex;
+  hex.reserve(2 * bytes.size());
+  for (const char letter : bytes) {
+    const auto byte = static_cast<uint8_t>(letter);
+    hex += {digits[byte / 16], digits[byte % 16]};
   }
-  return name;
+  return hex;
 }
 
-// Keeps what it is given until the server has taken or rejected it.
+// As in MLflow's client, MLFLOW_RUN_ID is for a process's first run, so a sweep's others are new.
+std::string run_id_for(const std::string& run_id, const std::string& run_name) {
+  struct Claims {
+    std::mutex mutex;
+    std::map<std::string, std::string> names;
+  };
+  static auto* const claims = new Claims;  // Never destroyed, since a run may end inside exit().
+  const std::scoped_lock lock(claims->mutex);
+  return claims->names.try_emplace(run_id, run_name).first->second == run_name ? run_id : "";
+}
+
 class MlflowTracker final : public Tracker {
  public:
-  explicit MlflowTracker(const Environment& environment) : api_(environment) {}
+  MlflowTracker(Path logging_dir, std::shared_ptr<MlflowSender> sender)
+      : logging_dir_(std::move(logging_dir)), sender_(std::move(sender)) {}
 
   void start(const TrackerRun& run) override {
-    if (run.run_name != name_ || run.project_name != experiment_) {
-      if (!metrics_.empty() || !files_.empty()) warn("MLflow never got all of the run " + name_);
-      metrics_.clear();
-      files_.clear();
-      file_bytes_ = 0;
-    }
-    experiment_ = run.project_name;
-    name_ = run.run_name;
-    run_.reset();
-    parameters_.clear();
-    for (const auto& [name, value] : run.config) {
-      const auto* text = value.get_if<std::string>();
-      const auto number =
-          text != nullptr ? nlohmann::json(*text) : as_json(*value.get_if<double>());
-      parameters_.push_back(
-          {{"key", mlflow_key(name)},
-           {"value", number.is_string() ? number : nlohmann::json(number.dump())}});
-    }
+    run_ = run;
+    open_outbox();
   }
 
   void log(const LogRecord& record) override {
-    constexpr size_t most_metrics = 500'000;
-    constexpr size_t most_file_bytes = size_t{256} << 20;
-    if (metrics_.size() > most_metrics || file_bytes_ > most_file_bytes) {
-      fail("too much is waiting for the server, so new values are dropped");
-    }
-    const auto add_metric = [&](const std::string& name, double number) {
-      metrics_.push_back({{"key", mlflow_key(name)},
-                          {"value", as_json(number)},
-                          {"timestamp", std::llround(record.time * 1000)},
-                          {"step", record.step}});
-    };
-    const auto add_file = [&](const std::string& name, const char* extension, std::string bytes) {
-      file_bytes_ += bytes.size();
-      files_.emplace_back(fmt::format("{}/{}.{}", as_file_name(name), record.step, extension),
-                          std::move(bytes));
+    nlohmann::json metrics = nlohmann::json::object();
+    const auto add_file = [&](const std::string& name, const char* extension,
+                              std::string_view bytes) {
+      const Path path = fmt::format("{}/{}.{}", as_file_name(name), record.step, extension);
+      outbox_->add({{"file", numbered(path, files_.count(name, record.step)).string()},
+                    {"hex", bytes_as_hex(bytes)}});
     };
     for (const auto& [name, value] : record.values) {
-      if (const auto* number = value.get_if<double>()) add_metric(name, *number);
+      if (const auto* number = value.get_if<double>()) metrics[name] = as_json(*number);
       if (const auto* text = value.get_if<std::string>()) add_file(name, "txt", *text);
       if (const auto* image = value.get_if<Image>()) add_file(name, "png", as_png(*image));
       if (const auto* histogram = value.get_if<Histogram>()) {
         const Bins bins(*histogram);
         if (bins.count == 0) continue;
-        add_metric(name + "/min", bins.min);
-        add_metric(name + "/mean", bins.sum / bins.count);
-        add_metric(name + "/max", bins.max);
+        metrics[name + "/min"] = as_json(bins.min);
+        metrics[name + "/mean"] = as_json(bins.sum / bins.count);
+        metrics[name + "/max"] = as_json(bins.max);
       }
     }
+    if (metrics.empty()) return;
+    outbox_->add({{"metrics", std::move(metrics)},
+                  {"step", record.step},
+                  {"time", as_milliseconds(record.time)}});
   }
 
   void flush() override {
-    if (!run_) run_ = api_.open_run(experiment_, name_);
-    const MlflowRun& run = *run_;
-    send(run, "params", parameters_, 100);
-    send(run, "metrics", metrics_, 1000);
-    for (; !files_.empty(); files_.pop_front()) {
-      const auto& [path, bytes] = files_.front();
-      try {
-        api_.upload(run, path, bytes);
-      } catch (const Rejected& error) {
-        give_up_on(path.substr(0, path.find('/')), error);
-      }
-      file_bytes_ -= bytes.size();
-    }
+    if (outbox_) outbox_->save();
   }
 
   void finish(RunStatus status) override {
-    if (run_) api_.set_status(*run_, status == RunStatus::Finished ? "FINISHED" : "FAILED");
+    if (!outbox_) open_outbox();
+    outbox_->add({{"status", status == RunStatus::Finished ? "FINISHED" : "FAILED"},
+                  {"time", as_milliseconds(seconds_since_1970())}});
+    close_outbox();
   }
 
  private:
-  // One bad item makes the server reject its whole batch, so halving finds it.
-  void send(const MlflowRun& run, const char* kind, std::deque<nlohmann::json>& items,
-            int64_t largest_batch) {
-    const auto is_rejected = [&](const nlohmann::json& item) {
-      return rejected_.contains(fmt::format("{} {}", kind, item["key"].get<std::string>()));
-    };
-    std::erase_if(items, is_rejected);
-    for (int64_t most = largest_batch; !items.empty();) {
-      const int64_t count = std::min(most, std::ssize(items));
-      try {
-        api_.log_batch(run, kind, nlohmann::json::array_t(items.begin(), items.begin() + count));
-        items.erase(items.begin(), items.begin() + count);
-      } catch (const Rejected& error) {
-        most = count > 1 ? count / 2 : largest_batch;
-        if (count > 1) continue;
-        give_up_on(fmt::format("{} {}", kind, items[0]["key"].get<std::string>()), error);
-        std::erase_if(items, is_rejected);
-      }
-    }
+  void open_outbox() {
+    if (outbox_) close_outbox();
+    const MlflowSettings& settings = sender_->settings();
+    const bool names_experiment =
+        !settings.experiment_name.empty() || !settings.experiment_id.empty();
+    nlohmann::json params = nlohmann::json::object();
+    for (const auto& [name, value] : run_.config)
+      params[name] = python_text(hyperparameter_json(value));
+    outbox_ = std::make_shared<MlflowOutbox>(
+        run_folder(logging_dir_, run_),
+        nlohmann::json{
+            {"version", MlflowOutbox::version},
+            {"server", sender_->server_fingerprint()},
+            {"experiment", names_experiment ? settings.experiment_name : run_.project_name},
+            {"experiment_id", settings.experiment_id},
+            {"run", run_.run_name},
+            {"run_id", run_id_for(settings.run_id, run_.run_name)},
+            {"time", as_milliseconds(seconds_since_1970())},
+            {"tags", settings.tags},
+            {"params", std::move(params)}});
+    sender_->add(outbox_);
   }
 
-  void give_up_on(const std::string& what, const Rejected& error) {
-    if (!rejected_.insert(what).second) return;
-    warn(fmt::format("MLflow rejects {}: {}", printable(what), without_label(error.what())));
+  void close_outbox() {
+    outbox_->save();
+    std::exchange(outbox_, nullptr)->close();
   }
 
-  MlflowApi api_;
-  std::string experiment_;
-  std::string name_;
-  std::optional<MlflowRun> run_;
-  std::deque<nlohmann::json> parameters_;
-  std::deque<nlohmann::json> metrics_;
-  std::deque<std::pair<std::string, std::string>> files_;
-  size_t file_bytes_ = 0;
-  std::set<std::string> rejected_;
+  Path logging_dir_;
+  std::shared_ptr<MlflowSender> sender_;
+  TrackerRun run_;
+  std::shared_ptr<MlflowOutbox> outbox_;
+  RepeatCounter files_;
 };
 
 }  // namespace
 
-std::shared_ptr<Tracker> make_mlflow_tracker(const Environment& environment) {
-  return std::make_shared<MlflowTracker>(environment);
+std::shared_ptr<Tracker> make_mlflow_tracker(Path logging_dir,
+                                             std::shared_ptr<MlflowSender> sender) {
+  return std::make_shared<MlflowTracker>(std::move(logging_dir), std::move(sender));
 }
 
 }  // namespace accel::detail

@@ -1,6 +1,6 @@
 #include "tracking/mlflow_api.hpp"
 
-#include <chrono>
+#include <algorithm>
 
 #include "base/text.hpp"
 
@@ -11,7 +11,16 @@ using nlohmann::json;
 
 const char* const api_root = "/api/2.0/mlflow/";
 
-// Keeps slashes.
+std::string advice_for_status(long status) {
+  if (status == 401 || status == 403)
+    return ". Check MLFLOW_TRACKING_TOKEN, or MLFLOW_TRACKING_USERNAME and its password.";
+  if (status / 100 == 3)
+    return ". Redirects are not followed, so give MLFLOW_TRACKING_URI the final address.";
+  return "";
+}
+
+}  // namespace
+
 std::string percent_encoded(std::string_view text) {
   std::string encoded;
   for (const char letter : text) {
@@ -23,104 +32,113 @@ std::string percent_encoded(std::string_view text) {
   return encoded;
 }
 
-int64_t milliseconds_now() {
-  using namespace std::chrono;
-  return duration_cast<milliseconds>(system_clock::now().time_since_epoch()).count();
+MlflowApi::MlflowApi(const HttpServer& server, const std::function<bool()>& gives_up)
+    : http_(make_http_client(server, gives_up)),
+      secrets_{server.token, server.password.empty() ? server.user : server.password} {
+  std::erase(secrets_, "");
 }
 
-json answer_in(const HttpReply& reply) {
-  const json answer = json::parse(reply.body, nullptr, /*allow_exceptions=*/false);
+json MlflowApi::answer_in(const HttpReply& reply) const {
+  if (reply.status == 200 && trim(reply.body).empty()) return json::object();
+  json answer = json::parse(reply.body, nullptr, /*allow_exceptions=*/false);
   if (reply.status == 200 && answer.is_object()) return answer;
-  const bool explains = answer.is_object() && answer.contains("message");
-  const std::string message = fmt::format(
-      "the server answered {}: {}", reply.status,
-      printable(explains && answer["message"].is_string() ? answer["message"].get<std::string>()
-                                                          : reply.body));
-  if (reply.status == 400 || reply.status == 413) throw Rejected(labelled(message));
-  throw_error(message);
-}
+  if (reply.status == 200) throw Refused("the answer is not JSON, so this may be a login page");
 
-HttpServer server_in(const Environment& environment) {
-  const auto read = [&](const std::string& name) {
-    const auto found = environment.find("MLFLOW_TRACKING_" + name);
-    return found == environment.end() ? std::string() : found->second;
+  // A gateway's error may quote the request with its credentials, in any encoding. So only MLflow's
+  // own messages are shown, and none about authorisation.
+  std::string reason;
+  if (answer.is_object() && answer["error_code"].is_string() && answer["message"].is_string())
+    reason = answer["message"];
+  const auto mentions = [&](const std::string& text) {
+    return reason.find(text) != std::string::npos;
   };
-  HttpServer server{.url = std::string(trim(read("URI"))),
-                    .token = std::string(trim(read("TOKEN"))),
-                    .user = read("USERNAME"),
-                    .password = read("PASSWORD")};
-  // The value may hold a password, so it is not shown.
-  if (!server.url.starts_with("http://") && !server.url.starts_with("https://")) {
-    fail(
-        "log_with has mlflow, so MLFLOW_TRACKING_URI must be the http:// or https:// address of a "
-        "server, such as `mlflow server` starts");
-  }
-  if (server.token.find_first_of("\r\n") != std::string::npos)
-    fail("MLFLOW_TRACKING_TOKEN holds a line break");
-  while (server.url.ends_with('/')) server.url.pop_back();
-  return server;
+  if (reply.status == 401 || std::ranges::any_of(secrets_, mentions) || mentions("Basic "))
+    reason.clear();
+  const std::string message =
+      fmt::format("the server answered {}{}{}{}", reply.status, reason.empty() ? "" : ": ",
+                  printable(reason), advice_for_status(reply.status));
+
+  constexpr std::array<long, 6> transient{408, 429, 500, 502, 503, 504};
+  if (std::ranges::count(transient, reply.status) > 0)
+    throw Unavailable(message, reply.retry_after);
+  if (reply.status == 400 || reply.status == 413) throw Rejected(message);
+  throw Refused(message);
 }
 
-}  // namespace
-
-MlflowApi::MlflowApi(const Environment& environment)
-    : http_(make_http_client(server_in(environment))) {}
+HttpReply MlflowApi::get(const std::string& call) {
+  return http_->request("GET", api_root + call, "", "application/json");
+}
 
 json MlflowApi::post(const std::string& call, const json& arguments) {
   return answer_in(http_->request("POST", api_root + call, arguments.dump(), "application/json"));
 }
 
 std::string MlflowApi::experiment_id(const std::string& name) {
-  const HttpReply found = http_->request(
-      "GET",
-      fmt::format("{}experiments/get-by-name?experiment_name={}", api_root, percent_encoded(name)),
-      "", "application/json");
-  if (found.status == 404) return post("experiments/create", {{"name", name}}).at("experiment_id");
+  const std::string call = "experiments/get-by-name?experiment_name=" + percent_encoded(name);
+  HttpReply found = get(call);
+  if (found.status == 404) {
+    try {
+      return post("experiments/create", {{"name", name}}).at("experiment_id");
+    } catch (const Rejected&) {
+      found = get(call);  // Another job may just have made it.
+      if (found.status == 404) throw;
+    }
+  }
   return answer_in(found).at("experiment").at("experiment_id");
 }
 
-MlflowRun MlflowApi::open_run(const std::string& experiment, const std::string& name) {
-  const std::string parent = experiment_id(experiment);
-  // Encoded, it needs no quoting in a filter, and it survives a renaming of the run.
-  const std::string mark = percent_encoded(name);
-  const json found = post("runs/search", {{"experiment_ids", json::array({parent})},
-                                          {"filter", fmt::format("tags.accel_run = '{}'", mark)},
+json MlflowApi::get_run(const std::string& run_id) {
+  return answer_in(get("runs/get?run_id=" + percent_encoded(run_id))).at("run");
+}
+
+json MlflowApi::find_run(const std::string& experiment_id, std::string_view tag,
+                         std::string_view value) {
+  const json found = post("runs/search", {{"experiment_ids", json::array({experiment_id})},
+                                          {"filter", fmt::format("tags.{} = '{}'", tag, value)},
                                           {"max_results", 1}})
                          .value("runs", json::array());
-  const json arguments{{"experiment_id", parent},
-                       {"run_name", name},
-                       {"start_time", milliseconds_now()},
-                       {"tags", json::array({{{"key", "accel_run"}, {"value", mark}}})}};
-  const json info =
-      (found.empty() ? post("runs/create", arguments).at("run") : found[0]).at("info");
+  return found.empty() ? json() : found[0];
+}
 
-  MlflowRun run{.id = info.at("run_id"), .artifact_target = {}};
+json MlflowApi::create_run(const json& arguments) {
+  return post("runs/create", arguments).at("run");
+}
+
+void MlflowApi::read_history(const std::string& run_id, const std::string& key,
+                             const std::function<void(const json&)>& take) {
+  const std::string call =
+      fmt::format("metrics/get-history?run_id={}&metric_key={}&max_results=25000",
+                  percent_encoded(run_id), percent_encoded(key));
+  for (std::string page;;) {
+    const json answer = answer_in(get(page.empty() ? call : call + "&page_token=" + page));
+    for (const json& point : answer.value("metrics", json::array())) take(point);
+    page = percent_encoded(answer.value("next_page_token", ""));
+    if (page.empty()) return;
+  }
+}
+
+void MlflowApi::log_batch(const std::string& run_id, const char* kind, const json& items) {
+  post("runs/log-batch", {{"run_id", run_id}, {kind, items}});
+}
+
+void MlflowApi::upload(const std::string& artifact_uri, const std::string& path,
+                       std::string_view bytes) {
   constexpr std::string_view served = "mlflow-artifacts:";
-  if (const std::string uri = info.value("artifact_uri", ""); uri.starts_with(served)) {
-    const bool has_host = uri.compare(served.size(), 2, "//") == 0;
-    const size_t path = std::min(uri.find('/', served.size() + (has_host ? 2 : 0)), uri.size());
-    run.artifact_target = "/api/2.0/mlflow-artifacts/artifacts" + uri.substr(path);
-  }
-  if (!found.empty()) set_status(run, "RUNNING");
-  return run;
+  if (!artifact_uri.starts_with(served))
+    throw Rejected("the server takes no files, since it runs without --serve-artifacts");
+  const bool has_host = artifact_uri.compare(served.size(), 2, "//") == 0;
+  const size_t folder =
+      std::min(artifact_uri.find('/', served.size() + (has_host ? 2 : 0)), artifact_uri.size());
+  const std::string target = fmt::format("/api/2.0/mlflow-artifacts/artifacts{}/{}",
+                                         artifact_uri.substr(folder), percent_encoded(path));
+  const HttpReply reply = http_->request("PUT", target, bytes, "application/octet-stream");
+  if (reply.status / 100 != 2) static_cast<void>(answer_in(reply));
 }
 
-void MlflowApi::log_batch(const MlflowRun& run, const char* kind, const json& items) {
-  post("runs/log-batch", {{"run_id", run.id}, {kind, items}});
-}
-
-void MlflowApi::upload(const MlflowRun& run, const std::string& path, std::string_view bytes) {
-  if (run.artifact_target.empty()) {
-    throw Rejected(labelled("the server takes no files. Start it with --serve-artifacts."));
-  }
-  const HttpReply reply = http_->request("PUT", run.artifact_target + '/' + percent_encoded(path),
-                                         bytes, "application/octet-stream");
-  if (reply.status != 200) answer_in(reply);
-}
-
-void MlflowApi::set_status(const MlflowRun& run, std::string_view status) {
-  json arguments{{"run_id", run.id}, {"status", status}};
-  if (status != "RUNNING") arguments["end_time"] = milliseconds_now();
+void MlflowApi::set_status(const std::string& run_id, std::string_view status,
+                           const json& end_time) {
+  json arguments{{"run_id", run_id}, {"status", status}};
+  if (!end_time.is_null()) arguments["end_time"] = end_time;
   post("runs/update", arguments);
 }
 

@@ -1,6 +1,7 @@
 // The numbers are those of the fields in TensorBoard's event.proto and summary.proto, and in its
 // hparams plugin's plugin_data.proto.
-#include <chrono>
+#include <bit>
+#include <cmath>
 
 #include "checkpoint/storage/files.hpp"
 #include "tracking/built_in.hpp"
@@ -41,13 +42,20 @@ Proto summary_value(const std::string& tag, const LogValue& value) {
   return entry;
 }
 
+Proto hyperparameter_proto(const LogValue& value) {
+  if (const auto* text = value.get_if<std::string>()) return Proto().text(3, *text);
+  const nlohmann::json exact = hyperparameter_json(value);
+  const double number = exact.is_number() ? exact.get<double>() : *value.get_if<double>();
+  if (exact.is_boolean()) return Proto().integer(4, static_cast<int64_t>(number));
+  // Its numbers are doubles, which would round a long seed.
+  if (exact.is_number_integer() && std::abs(number) >= 0x1p53) return Proto().text(3, exact.dump());
+  return Proto().real64(2, number);
+}
+
 Proto hyperparameters(const TrackerRun& run, double wall_time) {
   Proto session;
   for (const auto& [name, value] : run.config) {
-    Proto held;
-    if (const auto* number = value.get_if<double>()) held.real64(2, *number);
-    if (const auto* text = value.get_if<std::string>()) held.text(3, *text);
-    session.message(1, Proto().text(1, name).message(2, held));
+    session.message(1, Proto().text(1, name).message(2, hyperparameter_proto(value)));
   }
   session.text(4, run.run_name).real64(5, wall_time);
   constexpr int float_dtype = 1;
@@ -57,35 +65,201 @@ Proto hyperparameters(const TrackerRun& run, double wall_time) {
       .message(8, Proto().integer(1, float_dtype).message(2, {}).real32(5, 0));
 }
 
+// One value in an event.
+struct CurvePoint {
+  std::string tag;
+  double time = 0;
+  std::string summary_value;
+};
+
+using PointsByStep = std::map<int64_t, std::vector<CurvePoint>>;
+
+// In the order in which TensorBoard reads them.
+std::vector<std::string> event_files_in(const Path& folder) {
+  std::vector<std::string> names = names_in(folder);
+  std::erase_if(names, [](const std::string& name) {
+    return !name.starts_with("events.out.tfevents.") || !name.ends_with(".accel");
+  });
+  return names;
+}
+
+// Passes on the events of a run: each value, and each step from which earlier values are void.
+void replay_events(const Path& folder, const std::function<void(int64_t, CurvePoint)>& on_point,
+                   const std::function<void(int64_t)>& on_restart) {
+  bool has_started = false;
+  const auto take = [&](std::string_view event) {
+    double time = 0;
+    int64_t step = 0;
+    for (const ProtoField& field : proto_fields(event)) {
+      if (field.number == 1) time = std::bit_cast<double>(field.integer);
+      if (field.number == 2) step = static_cast<int64_t>(field.integer);
+      if (field.number == 7 && std::exchange(has_started, true)) on_restart(step);
+      if (field.number != 5) continue;
+      for (const ProtoField& value : proto_fields(field.bytes)) {
+        const std::string tag(proto_fields(value.bytes).at(0).bytes);
+        on_point(step, {tag, time, std::string(value.bytes)});
+      }
+    }
+  };
+  for (const std::string& name : event_files_in(folder)) read_records(folder / name, take);
+}
+
+// TensorBoard has two readers. The Python one drops all values from the step of a session's start
+// on, and otherwise shows a step as often as it comes. The faster one ignores that mark, and drops
+// a tag's later values when an earlier step comes. So a value gets into the middle of a curve only
+// by a mark, after which all later values are written again.
 class TensorBoardTracker final : public Tracker {
  public:
   explicit TensorBoardTracker(Path logging_dir) : logging_dir_(std::move(logging_dir)) {}
 
   void start(const TrackerRun& run) override {
-    const std::chrono::duration<double> clock = std::chrono::system_clock::now().time_since_epoch();
-    const double now = clock.count();
-    // TensorBoard reads a run's files in the order of their names.
-    file_ = std::make_unique<LogFile>(run_folder(logging_dir_, run) /
-                                      fmt::format("events.out.tfevents.{:.6f}.accel", now));
-    file_->add(event_at(now, 0).text(3, "brain.Event:2").record());
-    // At each start but a run's first, it drops what earlier files have from this step on.
-    const int64_t first_step = run.resumed_after ? *run.resumed_after + 1 : 0;
-    file_->add(event_at(now, first_step).message(7, Proto().integer(1, 1)).record());
+    const Path folder = run_folder(logging_dir_, run);
+    if (std::exchange(folder_, folder) != folder) {
+      events_ = {};
+      insertions_.clear();
+      has_own_file_ = false;
+      events_.add(event_at(seconds_since_1970(), 0).text(3, "brain.Event:2").record());
+    }
+    may_start_over_ = !run.from_checkpoint;
+    last_steps_.clear();
+    replay_events(
+        folder_, [&](int64_t step, const CurvePoint& point) { note_step(point.tag, step); },
+        [&](int64_t step) { forget_from(step); });
+    if (run.resumed_after) restart_at(*run.resumed_after + 1);
     if (run.config.empty()) return;
-    file_->add(event_at(now, 0).message(5, Proto().message(1, hyperparameters(run, now))).record());
+    const double now = seconds_since_1970();
+    events_.add(
+        event_at(now, 0).message(5, Proto().message(1, hyperparameters(run, now))).record());
   }
 
   void log(const LogRecord& record) override {
+    const auto goes_back = [&](const LogValues::value_type& value) {
+      const auto last = last_steps_.find(value.first);
+      return last != last_steps_.end() && record.step <= last->second;
+    };
+    // The program starts afresh under the name of an earlier run.
+    if (std::exchange(may_start_over_, false) && std::ranges::any_of(record.values, goes_back))
+      restart_at(record.step);
     Proto summary;
-    for (const auto& [name, value] : record.values) summary.message(1, summary_value(name, value));
-    file_->add(event_at(record.time, record.step).message(5, summary).record());
+    for (const auto& value : record.values) {
+      const Proto entry = summary_value(value.first, value.second);
+      if (goes_back(value)) {
+        insertions_[record.step].push_back({value.first, record.time, entry.bytes()});
+      } else {
+        summary.message(1, entry);
+      }
+    }
+    if (!summary.bytes().empty())
+      events_.add(event_at(record.time, record.step).message(5, summary).record());
+    if (events_.is_large()) write_events();
   }
 
-  void flush() override { file_->flush(); }
+  // Inserting lengthens the file, so it is done ever more rarely.
+  void flush() override {
+    write_events();
+    if (insertions_.empty() || seconds_since_1970() < inserted_at_ + pause_) return;
+    insert();
+    inserted_at_ = seconds_since_1970();
+    pause_ *= 4;
+  }
+
+  void finish(RunStatus /*status*/) override {
+    if (!insertions_.empty()) insert();
+  }
 
  private:
+  void note_step(const std::string& tag, int64_t step) {
+    int64_t& last = last_steps_[tag];
+    last = std::max(last, step);
+  }
+
+  void forget_from(int64_t step) {
+    for (auto& [tag, last] : last_steps_) last = std::min(last, step - 1);
+  }
+
+  // The reader ignores the first mark of a run, and two do no harm.
+  static std::string restart_mark(int64_t step) {
+    const std::string mark =
+        event_at(seconds_since_1970(), step).message(7, Proto().integer(1, 1)).record();
+    return mark + mark;
+  }
+
+  void restart_at(int64_t step) {
+    events_.add(restart_mark(step));
+    forget_from(step);
+    insertions_.erase(insertions_.lower_bound(step), insertions_.end());
+  }
+
+  // Jobs that share a run take turns, from choosing the file until they have written to it.
+  [[nodiscard]] LogFile wait_for_turn() const { return LogFile(folder_ / ".lock"); }
+
+  // A job begins a file, since a kill may have torn the last one. The Python reader follows only
+  // the last file, so from then on other jobs of the run write there too.
+  Path current_file() {
+    const std::vector<std::string> names = event_files_in(folder_);
+    if (has_own_file_ && !names.empty()) return folder_ / names.back();
+    std::string name = fmt::format("events.out.tfevents.{:.6f}.accel", seconds_since_1970());
+    // Another host's clock may be ahead.
+    if (!names.empty() && name <= names.back()) name = names.back() + ".accel";
+    return folder_ / name;
+  }
+
+  void write_events() {
+    if (events_.empty()) return;
+    const LogFile turn = wait_for_turn();
+    LogFile file(current_file());
+    events_.append_to(file);
+    has_own_file_ = true;
+  }
+
+  void insert() {
+    write_events();
+    const LogFile turn = wait_for_turn();
+    LogFile file(current_file());
+    const int64_t first = insertions_.begin()->first;
+    PointsByStep points;
+    replay_events(
+        folder_,
+        [&](int64_t step, CurvePoint point) {
+          if (step >= first) points[step].push_back(std::move(point));
+        },
+        [&](int64_t step) { points.erase(points.lower_bound(step), points.end()); });
+    bool has_changed = false;
+    for (const auto& [step, newer] : insertions_) {
+      for (const CurvePoint& point : newer) has_changed |= put(point, points[step]);
+    }
+    if (has_changed) file.append(restart_mark(first) + events_of(points));
+    insertions_.clear();
+  }
+
+  // Returns false if the step had that very value.
+  static bool put(const CurvePoint& point, std::vector<CurvePoint>& step) {
+    if (std::ranges::count(step, point.summary_value, &CurvePoint::summary_value) > 0) return false;
+    std::erase_if(step, [&](const CurvePoint& old) { return old.tag == point.tag; });
+    step.push_back(point);
+    return true;
+  }
+
+  static std::string events_of(const PointsByStep& points) {
+    std::string events;
+    for (const auto& [step, values] : points) {
+      for (const CurvePoint& point : values)
+        events +=
+            event_at(point.time, step).message(5, Proto().text(1, point.summary_value)).record();
+    }
+    return events;
+  }
+
   Path logging_dir_;
-  std::unique_ptr<LogFile> file_;
+  Path folder_;
+  Unwritten events_;
+  bool has_own_file_ = false;
+  bool may_start_over_ = false;
+  /// Of each tag, at `start`.
+  std::map<std::string, int64_t> last_steps_;
+  PointsByStep insertions_;
+  double inserted_at_ = 0;
+  double pause_ = 1;
 };
 
 }  // namespace

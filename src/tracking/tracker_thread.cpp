@@ -30,17 +30,19 @@ class Courier {
   Courier(std::string name, std::shared_ptr<Tracker> tracker)
       : name_(std::move(name)), tracker_(std::move(tracker)) {}
 
-  void deliver(const std::vector<TrackerThread::Message>& messages) {
-    for (const auto& message : messages) {
-      if (const auto* run = std::get_if<TrackerRun>(&message)) {
-        attempt([&] { tracker_->start(*run); }, "could not start");
-      } else if (const auto* record = std::get_if<LogRecord>(&message)) {
-        attempt([&] { tracker_->log(*record); }, "lost a record");
-      } else {
-        finish(std::get<RunStatus>(message));
-      }
-      needs_flush_ = !std::holds_alternative<RunStatus>(message);
+  void deliver(const TrackerThread::Message& message) {
+    if (const auto* run = std::get_if<TrackerRun>(&message)) {
+      flush();
+      attempt([&] { tracker_->start(*run); }, "could not start");
+    } else if (const auto* record = std::get_if<LogRecord>(&message)) {
+      attempt([&] { tracker_->log(*record); }, "lost a record");
+    } else {
+      finish(std::get<RunStatus>(message));
     }
+    needs_flush_ = !std::holds_alternative<RunStatus>(message);
+  }
+
+  void flush() {
     if (!needs_flush_) return;
     needs_flush_ = !attempt([&] { tracker_->flush(); }, "will try again");
     if (!needs_flush_ && std::erase(warned_, "will try again") > 0)
@@ -76,13 +78,19 @@ class Courier {
 
 }  // namespace
 
+void block_signals_on_this_thread() {
+  sigset_t all;
+  sigfillset(&all);
+  pthread_sigmask(SIG_BLOCK, &all, nullptr);
+}
+
 class TrackerThread::Mailbox {
  public:
+  using Clock = std::chrono::steady_clock;
+
   // Waking up once a second, and not for each record, leaves the cores to training.
   void serve(Courier& courier) {
-    sigset_t all;  // The program's signals are for its own threads.
-    sigfillset(&all);
-    pthread_sigmask(SIG_BLOCK, &all, nullptr);
+    block_signals_on_this_thread();
     std::unique_lock lock(mutex);
     while (!is_closed) {
       changed.wait_for(lock, std::chrono::seconds(1), [&] { return is_closed || asked > served; });
@@ -91,7 +99,12 @@ class TrackerThread::Mailbox {
       auto taken = std::exchange(messages, {});
       bytes = 0;
       lock.unlock();
-      courier.deliver(std::exchange(taken, {}));
+      for (const Message& message : std::exchange(taken, {})) {
+        courier.deliver(message);
+        last_progress = Clock::now();
+      }
+      courier.flush();
+      last_progress = Clock::now();
       lock.lock();
       served = round;
       changed.notify_all();
@@ -99,6 +112,8 @@ class TrackerThread::Mailbox {
   }
 
   std::string name;
+  Seconds patience{};
+  std::atomic<Clock::time_point> last_progress = Clock::now();
   std::mutex mutex;
   std::condition_variable changed;
   std::vector<Message> messages;
@@ -106,12 +121,14 @@ class TrackerThread::Mailbox {
   int64_t asked = 0;
   int64_t served = 0;
   bool is_closed = false;
-  OneTimeWarning about_overflow;
+  OneTimeWarning about_waiting;
+  OneTimeWarning about_giving_up;
 };
 
-TrackerThread::TrackerThread(std::string name, std::shared_ptr<Tracker> tracker)
+TrackerThread::TrackerThread(std::string name, std::shared_ptr<Tracker> tracker, Seconds patience)
     : mailbox_(std::make_shared<Mailbox>()) {
   mailbox_->name = name;
+  mailbox_->patience = patience;
   thread_ = std::thread(
       [mailbox = mailbox_, courier = Courier(std::move(name), std::move(tracker))]() mutable {
         mailbox->serve(courier);
@@ -127,15 +144,15 @@ TrackerThread::~TrackerThread() {
   is_stuck ? thread_.detach() : thread_.join();
 }
 
-const std::string& TrackerThread::name() const { return mailbox_->name; }
-
 void TrackerThread::post(Message message) {
   constexpr size_t most_bytes = size_t{1} << 30;
-  const std::scoped_lock lock(mailbox_->mutex);
+  std::unique_lock lock(mailbox_->mutex);
   if (const auto* record = std::get_if<LogRecord>(&message)) {
     if (mailbox_->bytes > most_bytes) {
-      return mailbox_->about_overflow(
-          fmt::format("the {} tracker is 1 GiB behind, so records are dropped", name()));
+      lock.unlock();
+      hurry();
+      if (!wait()) return;
+      lock.lock();
     }
     mailbox_->bytes += bytes_held_by(*record);
   }
@@ -144,14 +161,29 @@ void TrackerThread::post(Message message) {
 
 void TrackerThread::hurry() {
   const std::scoped_lock lock(mailbox_->mutex);
+  // A tracker that is still stuck in an earlier request gets no new patience.
+  if (mailbox_->served == mailbox_->asked) mailbox_->last_progress = Mailbox::Clock::now();
   ++mailbox_->asked;
   mailbox_->changed.notify_all();
 }
 
-bool TrackerThread::wait(Deadline deadline) {
-  std::unique_lock lock(mailbox_->mutex);
-  return mailbox_->changed.wait_until(lock, deadline,
-                                      [&] { return mailbox_->served == mailbox_->asked; });
+bool TrackerThread::wait() {
+  Mailbox& mailbox = *mailbox_;
+  const auto start = Mailbox::Clock::now();
+  std::unique_lock lock(mailbox.mutex);
+  while (mailbox.served != mailbox.asked) {
+    const auto now = Mailbox::Clock::now();
+    if (now - mailbox.last_progress.load() > mailbox.patience) {
+      mailbox.about_giving_up(
+          fmt::format("the {} tracker has been stuck for {} s, so it may lack the last values",
+                      mailbox.name, mailbox.patience.count()));
+      return false;
+    }
+    if (now - start > std::chrono::seconds(15))
+      mailbox.about_waiting(fmt::format("waiting for the {} tracker to catch up", mailbox.name));
+    mailbox.changed.wait_for(lock, std::chrono::milliseconds(100));
+  }
+  return true;
 }
 
 }  // namespace accel::detail

@@ -2,35 +2,37 @@
 
 #include <accel/tracker.hpp>
 
-#include <chrono>
 #include <memory>
 #include <thread>
 #include <variant>
 
+#include "base/waiting.hpp"
+
 namespace accel::detail {
+
+/// Leaves the program's signals to its own threads.
+void block_signals_on_this_thread();
 
 /// Keeps a tracker's slowness and failures away from training.
 class TrackerThread {
  public:
-  using Deadline = std::chrono::steady_clock::time_point;
   /// Stands for the tracker's `start`, `log` or `finish`.
   using Message = std::variant<TrackerRun, LogRecord, RunStatus>;
 
-  /// `name` is for warnings.
-  TrackerThread(std::string name, std::shared_ptr<Tracker> tracker);
+  /// `name` is for warnings. The tracker counts as stuck when one call takes longer than
+  /// `patience`.
+  TrackerThread(std::string name, std::shared_ptr<Tracker> tracker, Seconds patience);
   TrackerThread(const TrackerThread&) = delete;
   TrackerThread& operator=(const TrackerThread&) = delete;
   /// Does not wait. A tracker that is stuck stays behind, with its thread.
   ~TrackerThread();
 
-  /// Drops a record, with a warning, if too many are waiting.
+  /// Waits for a tracker that is 1 GiB behind. If that is stuck, the record is dropped.
   void post(Message message);
   /// Has it deliver what was posted now, rather than within a second.
   void hurry();
-  /// Whether that was done by the deadline.
-  bool wait(Deadline deadline);
-
-  [[nodiscard]] const std::string& name() const;
+  /// Waits until that is done. Returns false, with a warning, if the tracker is stuck.
+  bool wait();
 
  private:
   class Mailbox;

@@ -1,6 +1,5 @@
 #include "tracking/trackers.hpp"
 
-#include <c10/util/ScopeExit.h>
 #include <c10/util/Type.h>
 
 #include <random>
@@ -8,33 +7,56 @@
 #include "base/text.hpp"
 #include "tracking/built_in.hpp"
 #include "tracking/log_file.hpp"
+#include "tracking/process_end.hpp"
 #include "tracking/values.hpp"
+#include "training/training_step.hpp"
 
 namespace accel::detail {
 namespace {
 
-TrackerThread::Deadline patience_for_trackers() {
-  return std::chrono::steady_clock::now() + std::chrono::seconds(10);
-}
+// accel's own trackers only write files, which may take long but rarely hangs.
+constexpr Seconds patience_for_files{600};
+constexpr Seconds patience_for_user_trackers{10};
 
 }  // namespace
+
+void Trackers::Opened::add_built_in(std::string name, std::shared_ptr<Tracker> tracker) {
+  built_in.push_back(tracker);
+  built_in_threads.emplace_back(std::move(name), std::move(tracker), patience_for_files);
+}
+
+void Trackers::Opened::post(const TrackerThread::Message& message) {
+  for (TrackerThread& thread : built_in_threads) thread.post(message);
+  for (TrackerThread& thread : user_threads) thread.post(message);
+}
+
+RunStatus Trackers::Opened::status() const {
+  const std::exception_ptr handled = std::current_exception();
+  const bool has_failed =
+      std::uncaught_exceptions() > thrown_before || (handled && handled != handled_before);
+  return has_failed ? RunStatus::Failed : RunStatus::Finished;
+}
 
 Trackers::Trackers(TrackingSettings settings, bool is_main_process)
     : settings_(std::move(settings)),
       logging_dir_(std::filesystem::absolute(settings_.logging_dir).lexically_normal()),
       is_main_process_(is_main_process) {}
 
+// A program that catches an exception and returns 1 gets here when the exception is gone.
 Trackers::~Trackers() {
+  // A child of fork() has none of the threads, and the run is its parent's.
+  if (opened_ && opened_->process != getpid()) std::ignore = opened_.release();
   try {
-    close(std::uncaught_exceptions() > 0 ? RunStatus::Failed : RunStatus::Finished);
+    if (opened_) on_process_end(close(opened_->status()));
   } catch (const std::exception& error) {
     warn(without_label(error.what()));
   }
 }
 
 void Trackers::open(const std::string& project_name, const LogValues& config,
-                    const InitTrackersOptions& options) {
-  if (is_open_) fail("init_trackers() was called twice. Call end_training() between two runs.");
+                    const InitTrackersOptions& options, const TrainingStep& training) {
+  const std::scoped_lock lock(mutex_);
+  if (opened_) fail("init_trackers() was called twice. Call end_training() between two runs.");
   if (project_name.empty()) fail("init_trackers() needs a project_name");
   if (std::ranges::count(options.trackers, nullptr) > 0)
     fail("init_trackers() was given a null tracker");
@@ -42,92 +64,143 @@ void Trackers::open(const std::string& project_name, const LogValues& config,
     if (value.get_if<double>() != nullptr || value.get_if<std::string>() != nullptr) continue;
     fail("the hyperparameter {} must be a number or a text", printable(name));
   }
-  run_ = {.project_name = as_utf8(project_name),
-          .run_name = as_utf8(options.run_name),
-          .config = for_trackers(config)};
-  auto undo = c10::make_scope_exit([&] {
-    of_files_.clear();
-    threads_.clear();
-  });
+  auto opened = std::make_unique<Opened>();
+  opened->run = {.project_name = as_utf8(project_name),
+                 .run_name = as_utf8(options.run_name),
+                 .config = for_trackers(config)};
+  opened->training = &training;
+  opened->windows_at_load = training.own_windows();
   for (const LoggerType type : is_main_process_ ? settings_.log_with : std::vector<LoggerType>()) {
     if (type == LoggerType::MLFLOW) {
-      threads_.emplace_back("MLflow", make_mlflow_tracker(read_environment()));
+      opened->mlflow = std::make_shared<MlflowSender>(read_mlflow_settings(read_environment()));
+      opened->add_built_in("MLflow", make_mlflow_tracker(logging_dir_, opened->mlflow));
       continue;
     }
-    require_writable(logging_dir_ / as_file_name(run_.project_name));
-    of_files_.push_back(
-        type == LoggerType::JSONL
-            ? &threads_.emplace_back("JSON Lines", make_jsonl_tracker(logging_dir_))
-            : &threads_.emplace_back("TensorBoard", make_tensorboard_tracker(logging_dir_)));
+    require_writable(logging_dir_ / as_file_name(opened->run.project_name));
+    if (type == LoggerType::JSONL) {
+      opened->add_built_in("JSON Lines", make_jsonl_tracker(logging_dir_));
+    } else {
+      opened->add_built_in("TensorBoard", make_tensorboard_tracker(logging_dir_));
+    }
   }
   for (const auto& tracker : options.trackers) {
     const Tracker& own = *tracker;
-    if (is_main_process_) threads_.emplace_back(c10::demangle(typeid(own).name()), tracker);
+    if (!is_main_process_) break;
+    opened->user_threads.emplace_back(c10::demangle(typeid(own).name()), tracker,
+                                      patience_for_user_trackers);
   }
-  undo.release();
-  is_open_ = true;
+  opened_ = std::move(opened);
+  if (is_main_process_) on_process_end([this](RunStatus status) { close(status); });
 }
 
-void Trackers::post(const TrackerThread::Message& message) {
-  for (TrackerThread& thread : threads_) thread.post(message);
-}
-
-void Trackers::start_run(int64_t first_step) {
-  if (std::exchange(has_started_, true)) return;
+void Trackers::name_run() {
   // A run that the program names is another than that of the checkpoint which it starts from.
-  if (!run_.run_name.empty() && run_.run_name != position_.name)
-    position_ = {.name = run_.run_name};
-  if (position_.name.empty()) {
-    position_.name =
-        fmt::format("{}_{:04x}", local_time("%Y-%m-%d_%H-%M-%S"), std::random_device()() & 0xffffU);
+  const std::string& chosen = opened_->run.run_name;
+  if (!chosen.empty() && chosen != position_.name) {
+    position_ = {.name = chosen};
+    may_rewind_ = false;
   }
-  TrackerRun run = run_;
+  if (!position_.name.empty()) return;
+  position_.name =
+      fmt::format("{}_{:04x}", local_time("%Y-%m-%d_%H-%M-%S"), std::random_device()() & 0xffffU);
+}
+
+void Trackers::start_run(Opened& opened, std::optional<int64_t> resumed_after) const {
+  if (std::exchange(opened.has_started, true)) return;
+  TrackerRun run = opened.run;
   run.run_name = as_utf8(position_.name);
-  // A program that logs after it saves has got a step further than its checkpoint says.
-  if (position_.last_step) run.resumed_after = std::max(*position_.last_step, first_step - 1);
-  post(run);
+  run.resumed_after = resumed_after;
+  run.from_checkpoint = has_loaded_;
+  const std::string before = std::exchange(opened.started_name, run.run_name);
+  if (!before.empty() && before != run.run_name) {
+    for (TrackerThread& thread : opened.built_in_threads) thread.post(RunStatus::Finished);
+  }
+  opened.post(run);
+}
+
+void Trackers::interrupt(Opened& opened) {
+  if (!std::exchange(opened.has_started, false)) return;
+  for (TrackerThread& thread : opened.user_threads) thread.post(RunStatus::Finished);
+}
+
+bool Trackers::trains_on(const Opened& opened, int64_t step) const {
+  if (opened.training->own_windows() > opened.windows_at_load) return true;
+  // In a program that never calls backward(), only the steps can tell.
+  return opened.training->closed_windows() == 0 && step > position_.last_step.value_or(0);
 }
 
 void Trackers::log(const LogValues& values, int64_t step) {
-  if (!is_open_) fail("log() needs trackers. Call init_trackers() first.");
   if (step < 0) fail("log() was given the step {}, but steps count from 0", step);
+  const TrackerThread::Message record =
+      LogRecord{.values = is_main_process_ ? for_trackers(values) : LogValues(),
+                .step = step,
+                .time = seconds_since_1970()};
+  const std::scoped_lock lock(mutex_);
+  if (!opened_) fail("log() needs trackers. Call init_trackers() first.");
   if (!is_main_process_) return;
-  const Seconds now = std::chrono::system_clock::now().time_since_epoch();
-  const LogRecord record{.values = for_trackers(values), .step = step, .time = now.count()};
-  start_run(step);
-  post(record);
+  name_run();
+  std::optional<int64_t> resumed_after;
+  if (may_rewind_ && trains_on(*opened_, step)) {
+    may_rewind_ = false;
+    interrupt(*opened_);
+    // A program that logs after it saves has got a step further than its checkpoint says.
+    resumed_after = std::max(position_.last_step.value_or(0), step - 1);
+  }
+  start_run(*opened_, resumed_after);
+  opened_->post(record);
   position_.last_step = std::max(step, position_.last_step.value_or(0));
 }
 
-void Trackers::close(RunStatus status) {
-  if (!std::exchange(is_open_, false)) return;
-  start_run(0);
-  post(status);
-  for (TrackerThread& thread : threads_) thread.hurry();
-  const auto deadline = patience_for_trackers();
-  for (TrackerThread& thread : threads_) {
-    if (thread.wait(deadline)) continue;
-    warn(fmt::format("the {} tracker did not finish in 10 s, so it may lack the last values",
-                     thread.name()));
-  }
-  of_files_.clear();
-  threads_.clear();
-  has_started_ = false;
+void Trackers::close() {
+  const std::scoped_lock lock(mutex_);
+  if (opened_) close(opened_->status());
+}
+
+std::function<void(RunStatus)> Trackers::close(RunStatus status) {
+  const std::scoped_lock lock(mutex_);
+  if (!opened_) return {};
+  on_process_end({});
+  if (is_main_process_) name_run();
+  const std::unique_ptr<Opened> opened = std::move(opened_);
+  start_run(*opened, std::nullopt);
   // A save that follows still names this run, but a next one is new.
   ended_ = std::exchange(position_, {});
+  has_loaded_ = may_rewind_ = false;
+
+  opened->post(status);
+  for (TrackerThread& thread : opened->built_in_threads) thread.hurry();
+  for (TrackerThread& thread : opened->user_threads) thread.hurry();
+  bool is_written = true;
+  for (TrackerThread& thread : opened->built_in_threads) is_written &= thread.wait();
+  if (opened->mlflow) opened->mlflow->drain(status);
+  for (TrackerThread& thread : opened->user_threads) thread.wait();
+
+  if (!is_written || opened->built_in.empty() || status == RunStatus::Failed) return {};
+  return [trackers = opened->built_in, mlflow = opened->mlflow](RunStatus outcome) {
+    if (outcome == RunStatus::Finished) return;
+    for (const auto& tracker : trackers) tracker->finish(outcome);
+    if (mlflow) mlflow->drain(outcome);
+  };
 }
 
 RunPosition Trackers::position() {
-  for (TrackerThread& thread : threads_) thread.hurry();
-  const auto deadline = patience_for_trackers();
-  for (TrackerThread* thread : of_files_) thread->wait(deadline);
-  return is_open_ || !position_.name.empty() ? position_ : ended_;
+  const std::scoped_lock lock(mutex_);
+  if (!opened_) return position_.name.empty() ? ended_ : position_;
+  if (is_main_process_) name_run();
+  for (TrackerThread& thread : opened_->built_in_threads) thread.hurry();
+  for (TrackerThread& thread : opened_->user_threads) thread.hurry();
+  for (TrackerThread& thread : opened_->built_in_threads) thread.wait();
+  return position_;
 }
 
 void Trackers::move_to(const RunPosition& position) {
+  const std::scoped_lock lock(mutex_);
   if (position.name.empty()) return;
-  if (std::exchange(has_started_, false)) post(RunStatus::Finished);
   position_ = position;
+  has_loaded_ = may_rewind_ = true;
+  if (!opened_) return;
+  interrupt(*opened_);
+  opened_->windows_at_load = opened_->training->own_windows();
 }
 
 }  // namespace accel::detail

@@ -3,6 +3,7 @@
 #include <ATen/Functions.h>
 #include <libdeflate.h>
 
+#include <chrono>
 #include <cmath>
 #include <span>
 
@@ -20,7 +21,14 @@ LogValue::LogValue(const at::Tensor& number) {
         "it in accel::Histogram or accel::Image.",
         detail::describe(number));
   }
-  value_ = number.item<double>();
+  if (number.scalar_type() == at::kBool) {
+    *this = number.item<bool>();
+  } else if (at::isIntegralType(number.scalar_type(), /*includeBool=*/false) &&
+             number.is_signed()) {
+    *this = number.item<int64_t>();
+  } else {
+    *this = number.item<double>();
+  }
 }
 
 namespace detail {
@@ -86,11 +94,30 @@ LogValues for_trackers(const LogValues& values) {
   return copies;
 }
 
+double seconds_since_1970() {
+  return std::chrono::duration<double>(std::chrono::system_clock::now().time_since_epoch()).count();
+}
+
 std::string as_utf8(std::string_view text) {
   using nlohmann::json;
   if (std::ranges::all_of(text, [](unsigned char byte) { return byte < 0x80; }))
     return std::string(text);
   return json::parse(json(text).dump(-1, ' ', false, json::error_handler_t::replace));
+}
+
+// FNV-1a.
+std::string fingerprint_of(std::string_view text) {
+  uint64_t hash = 0xcbf29ce484222325U;
+  for (const char letter : text) hash = (hash ^ static_cast<uint8_t>(letter)) * 0x100000001b3U;
+  return fmt::format("{:016x}", hash);
+}
+
+std::string shortened_to(size_t bytes, std::string text, char joint) {
+  if (text.size() <= bytes) return text;
+  const std::string ending = joint + fingerprint_of(text);
+  size_t kept = bytes - ending.size();
+  while (kept > 0 && (static_cast<uint8_t>(text[kept]) & 0xc0U) == 0x80) --kept;
+  return text.substr(0, kept) + ending;
 }
 
 std::string as_file_name(std::string_view name) {
@@ -101,7 +128,8 @@ std::string as_file_name(std::string_view name) {
                           letter == '-' || (!safe.empty() && (letter == '.' || letter == ' '));
     safe += is_plain ? std::string(1, letter) : fmt::format("={:02X}", byte);
   }
-  return safe;
+  constexpr size_t longest_file_name = 255;
+  return shortened_to(longest_file_name, std::move(safe), '~');
 }
 
 nlohmann::json as_json(double number) {
@@ -109,6 +137,23 @@ nlohmann::json as_json(double number) {
   if (std::isinf(number)) return number > 0 ? "Infinity" : "-Infinity";
   if (number == std::trunc(number) && std::abs(number) < 1e15) return static_cast<int64_t>(number);
   return number;
+}
+
+nlohmann::json hyperparameter_json(const LogValue& value) {
+  const auto& exact = value.exact();
+  if (!exact) return *value.get_if<std::string>();
+  const auto convert = []<typename Number>(Number number) -> nlohmann::json {
+    if constexpr (std::floating_point<Number>) {
+      // By way of its shortest digits, so that 0.1F is 0.1.
+      return std::isfinite(number)
+                 ? nlohmann::json(
+                       nlohmann::json::parse(fmt::format("{}", number)).template get<double>())
+                 : as_json(number);
+    } else {
+      return number;
+    }
+  };
+  return std::visit(convert, *exact);
 }
 
 std::string as_png(const Image& image) {

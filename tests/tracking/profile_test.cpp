@@ -59,6 +59,18 @@ TEST_F(Profile, EachRankWritesATraceWithItsOperationsAndCollectivesOnAllThreads)
   EXPECT_EQ(threads["accel::all_reduce"].size(), ranks > 1 ? 2U : 0U);
 }
 
+TEST_F(Profile, ASecondTraceLeavesTheFirstAlone) {
+  for (const auto& operation : {&at::sin, &at::cos}) {
+    const auto scope = accelerator->profile({.output_trace_dir = folder.path()});
+    operation(at::ones({1}));
+  }
+  const auto trace = [&](const char* ending) {
+    return read_file(folder.path() / fmt::format("profile_{}{}.json", rank, ending));
+  };
+  EXPECT_TRUE(contains(trace(""), {"aten::sin"}));
+  EXPECT_TRUE(contains(trace("_2"), {"aten::cos"}));
+}
+
 TEST_F(Profile, AFolderThatCannotBeWrittenIsRefusedAtOnce) {
   EXPECT_TRUE(
       refuses([&] { static_cast<void>(accelerator->profile({.output_trace_dir = "/proc/none"})); },

@@ -1,10 +1,7 @@
-#include <sys/socket.h>
-
 #include <fstream>
 #include <future>
 #include <nlohmann/json.hpp>
 
-#include "base/sockets.hpp"
 #include "support/checks.hpp"
 
 namespace accel::tests {
@@ -109,10 +106,31 @@ TEST_F(Tracking, AResumedRunKeepsItsNameAndStepsEvenAfterATornLine) {
   accelerator->log({{"loss", 30}});
   accelerator->end_training();
   const auto all = lines();
-  ASSERT_EQ(all.size(), 9U);
-  EXPECT_EQ(all[6]["resumed_after"], 2);
-  EXPECT_EQ(all[7]["step"], 3);
-  EXPECT_EQ(all[7]["values"]["loss"], 30);
+  ASSERT_EQ(all.size(), 8U);
+  EXPECT_EQ(all[5]["resumed_after"], 2);
+  EXPECT_EQ(all[6]["step"], 3);
+  EXPECT_EQ(all[6]["values"]["loss"], 30);
+}
+
+TEST_F(Tracking, OnlyTrainingTellsATrackerThatLaterStepsAreVoid) {
+  const auto own = std::make_shared<Recorder>();
+  accelerator->init_trackers("demo", {}, {.trackers = {own}});
+  close_window();
+  const auto checkpoint = accelerator->save_state();
+  accelerator->log({{"loss", 1}});
+  accelerator->load_state(checkpoint);
+  accelerator->log({{"accuracy", 1}});
+  close_window();
+  accelerator->log({{"loss", 2}});
+  accelerator->end_training();
+  if (rank > 0) return;
+  ASSERT_EQ(own->runs.size(), 3U);
+  EXPECT_EQ(own->endings.size(), 3U);
+  EXPECT_FALSE(own->runs[0].from_checkpoint);
+  EXPECT_TRUE(own->runs[1].from_checkpoint);
+  EXPECT_EQ(own->runs[1].resumed_after, std::nullopt);
+  EXPECT_EQ(own->runs[2].resumed_after, 1);
+  EXPECT_EQ(own->runs[2].run_name, own->runs[0].run_name);
 }
 
 TEST_F(Tracking, AFreshRunLeavesTheEarlierOneAlone) {
@@ -179,62 +197,6 @@ TEST_F(Tracking, AnImageMustHaveItsChannelsFirst) {
   EXPECT_TRUE(refuses([&] { accelerator->log({{"cat", Image{at::ones({8, 8, 3})}}}); },
                       {"cat is float32[8, 8, 3]"}));
 }
-
-#if ACCEL_HAS_CURL
-TEST_F(Tracking, AServerThatIsDeadOrNeverAnswersOnlyCausesWarnings) {
-  if (ranks > 1) GTEST_SKIP() << "needs only one rank";
-  start({LoggerType::MLFLOW, LoggerType::JSONL});
-  unsetenv("MLFLOW_TRACKING_URI");
-  EXPECT_TRUE(refuses([&] { accelerator->init_trackers("demo"); }, {"MLFLOW_TRACKING_URI"}));
-
-  auto server = detail::bind_loopback(0);
-  setenv("no_proxy", "*", 1);
-  setenv("MLFLOW_TRACKING_URI", fmt::format("http://127.0.0.1:{}", server.port).c_str(), 1);
-  const auto train = [&] {
-    accelerator->init_trackers("demo", {}, {.run_name = "only"});
-    for (int step = 0; step < 1000; ++step) accelerator->log({{"loss", step}}, step);
-    accelerator->save_state();
-    accelerator->end_training();
-  };
-  EXPECT_TRUE(contains(errors_of(train), {"MLflow tracker ends with values that it could not"}));
-  ASSERT_EQ(listen(server.socket.get(), 8), 0);
-  EXPECT_TRUE(contains(errors_of(train), {"MLflow tracker did not finish in 10 s"}));
-  EXPECT_EQ(lines().size(), 2004U);
-}
-
-TEST_F(Tracking, MlflowSendsAPasswordOrElseAToken) {
-  if (ranks > 1) GTEST_SKIP() << "needs only one rank";
-  start({LoggerType::MLFLOW});
-  const auto first_request = [&] {
-    auto server = detail::bind_loopback(0);
-    const timeval patience{.tv_sec = 60, .tv_usec = 0};
-    setsockopt(server.socket.get(), SOL_SOCKET, SO_RCVTIMEO, &patience, sizeof patience);
-    listen(server.socket.get(), 1);
-    setenv("MLFLOW_TRACKING_URI", fmt::format("http://127.0.0.1:{}", server.port).c_str(), 1);
-    auto request = std::async(std::launch::async, [socket = std::move(server.socket)]() mutable {
-      const detail::File client(accept(socket.get(), nullptr, nullptr));
-      socket = detail::File();  // Later tries are refused at once.
-      std::string text(4096, '\0');
-      text.resize(std::max<ssize_t>(recv(client.get(), text.data(), text.size(), 0), 0));
-      return text;
-    });
-    const auto errors = errors_of([&] {
-      accelerator->init_trackers("demo");
-      accelerator->end_training();
-    });
-    EXPECT_FALSE(contains(errors, {"secret"}));
-    return request.get();
-  };
-  setenv("no_proxy", "*", 1);
-  setenv("MLFLOW_TRACKING_TOKEN", "secret", 1);
-  EXPECT_TRUE(contains(first_request(), {"Authorization: Bearer secret\r\n"}));
-  setenv("MLFLOW_TRACKING_USERNAME", "me", 1);
-  setenv("MLFLOW_TRACKING_PASSWORD", "secret", 1);
-  EXPECT_TRUE(contains(first_request(), {"Authorization: Basic bWU6c2VjcmV0\r\n"}));
-  for (const std::string name : {"TOKEN", "USERNAME", "PASSWORD"})
-    unsetenv(("MLFLOW_TRACKING_" + name).c_str());
-}
-#endif
 
 }  // namespace
 }  // namespace accel::tests

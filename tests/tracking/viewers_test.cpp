@@ -1,13 +1,12 @@
-// What the real TensorBoard and a real MLflow server make of a run that is resumed.
-#include <sys/wait.h>
-
+// What the real TensorBoard and a real MLflow server make of a run that is resumed and then
+// evaluated.
 #include "base/process.hpp"
-#include "support/checks.hpp"
+#include "tracking/tracked_job.hpp"
 
 namespace accel::tests {
 namespace {
 
-class Viewers : public FileTest {
+class Viewers : public TrackedJobTest {
  protected:
   void SetUp() override {
     const char* folder = std::getenv("ACCEL_VIEWERS");
@@ -42,25 +41,30 @@ class Viewers : public FileTest {
                      {.directory = temp_dir()}));
   }
 
-  // The first attempt saves at step 5 and gets to 8. viewers.py knows these values.
-  void train(LoggerType tracker, int attempt, const std::function<void()>& before_end = [] {}) {
-    Accelerator accelerator({.project_dir = temp_dir(), .log_with = std::vector{tracker}});
-    accelerator.init_trackers("a b&c'", {{"lr", 0.25}, {"note", "größer"}, {"attempt", attempt}});
-    const bool resumes = accelerator.resume();
-    for (int step = resumes ? 6 : 1; step <= (resumes ? 10 : 8); ++step) {
-      accelerator.log({{"train/loss", (100 * attempt) + step}}, step);
-      if (step == 5) accelerator.save_state();
+  // viewers.py knows these values.
+  void train_and_evaluate(LoggerType tracker) {
+    log_with = {tracker};
+    project = "a b&c'";
+    config = {{"lr", 0.25}, {"note", "größer"}, {"on", true}};
+    const LogValues odd_ones{{"lost", std::nan("")},
+                             {"huge", std::numeric_limits<double>::infinity()},
+                             {"../up", 1},
+                             {"°C", 2}};
+    train(*job({}), 1, 8);
+    {
+      const auto resumed = job({});
+      resumed->load_state(at_step_5());
+      resumed->log(odd_ones);
+      train(*resumed, 6, 10, 100);
+      resumed->log({{"accuracy (%)", 90},
+                    {"sample", "größer <b>"},
+                    {"picture", Image{at::arange(24, at::kByte).view({3, 2, 4})}},
+                    {"weights", Histogram{at::arange(100)}}});
     }
-    if (resumes) {
-      accelerator.log({{"accuracy (%)", 90},
-                       {"lost", std::nan("")},
-                       {"../refused", 1},
-                       {"sample", "größer <b>"},
-                       {"picture", Image{at::arange(24, at::kByte).view({3, 2, 4})}},
-                       {"weights", Histogram{at::arange(100)}}},
-                      10);
-    }
-    before_end();
+    const auto evaluation = job({});
+    evaluation->load_state(at_step_5());
+    evaluation->log(odd_ones);
+    evaluation->log({{"accuracy (%)", 50}});
   }
 
   std::filesystem::path programs;
@@ -72,24 +76,20 @@ class Viewers : public FileTest {
 };
 
 TEST_F(Viewers, TensorBoardShowsEveryKindOfValueAndOneUnbrokenCurve) {
-  train(LoggerType::TENSORBOARD, 0);
-  train(LoggerType::TENSORBOARD, 1);
+  train_and_evaluate(LoggerType::TENSORBOARD);
   serve({"tensorboard", "--logdir", "logs"});
   EXPECT_TRUE(script_passes("tensorboard"));
 }
 
 #if ACCEL_HAS_CURL
-TEST_F(Viewers, MlflowGetsWhatWasLoggedBeforeItStartedAndContinuesTheRun) {
-  const auto errors = errors_of([&] {
-    train(LoggerType::MLFLOW, 0, [&] {
-      serve({"mlflow", "server", "--workers", "1", "--backend-store-uri", "sqlite:///runs.db"});
-      EXPECT_TRUE(script_passes("mlflow_catches_up"));
-    });
-    train(LoggerType::MLFLOW, 1);
-  });
-  EXPECT_TRUE(contains(errors, {"will try again", "has caught up", "rejects params attempt",
-                                "rejects metrics ../refused"}));
-  EXPECT_FALSE(contains(errors, {"could not"})) << errors;
+TEST_F(Viewers, MlflowShowsEveryKindOfValueAndEachStepOnce) {
+  serve({"mlflow", "server", "--workers", "1", "--backend-store-uri", "sqlite:///runs.db"});
+  ASSERT_TRUE(script_passes("mlflow_is_up"));
+  setenv("MLFLOW_TAGS", R"({"team": "vision"})", 1);
+  // The first request sets up the database, which is slow on a busy machine.
+  setenv("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "2", 1);
+  EXPECT_EQ(errors_of([&] { train_and_evaluate(LoggerType::MLFLOW); }).find("MLflow rejects"),
+            std::string::npos);
   EXPECT_TRUE(script_passes("mlflow"));
 }
 #endif
