@@ -79,10 +79,9 @@ class CurlClient final : public HttpClient {
     const auto or_null = [](const std::string& path) {
       return path.empty() ? nullptr : path.c_str();
     };
-    if (!server.authorities_file.empty() || !server.authorities_folder.empty()) {
-      set(CURLOPT_CAINFO, or_null(server.authorities_file));
+    if (!server.authorities_file.empty()) set(CURLOPT_CAINFO, server.authorities_file.c_str());
+    if (!server.authorities_file.empty() || !server.authorities_folder.empty())
       set(CURLOPT_CAPATH, or_null(server.authorities_folder));
-    }
     set(CURLOPT_SSLCERT, or_null(server.client_certificate));
     if (server.verifies_certificate) return;
     set(CURLOPT_SSL_VERIFYPEER, 0L);

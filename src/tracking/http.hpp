@@ -25,7 +25,7 @@ struct HttpServer {
   std::string password{};
   /// Whole lines, without their ends.
   std::vector<std::string> headers{};
-  /// A file and a folder of certificate authorities. Without both, the system's are trusted.
+  /// A file and a folder of certificate authorities. The file takes the place of the system's.
   std::string authorities_file{};
   std::string authorities_folder{};
   bool verifies_certificate = true;

@@ -110,7 +110,8 @@ void MlflowApi::read_history(const std::string& run_id, const std::string& key,
       fmt::format("metrics/get-history?run_id={}&metric_key={}&max_results=25000",
                   percent_encoded(run_id), percent_encoded(key));
   for (std::string page;;) {
-    const json answer = answer_in(get(page.empty() ? call : call + "&page_token=" + page));
+    const json answer =
+        answer_in(get(page.empty() ? call : fmt::format("{}&page_token={}", call, page)));
     for (const json& point : answer.value("metrics", json::array())) take(point);
     page = percent_encoded(answer.value("next_page_token", ""));
     if (page.empty()) return;

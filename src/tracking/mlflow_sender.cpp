@@ -144,7 +144,7 @@ bool MlflowSender::send_some_of_others() try {
     lock.unlock();
     auto outbox = MlflowOutbox::left_behind(path);
     if (!outbox || outbox->header().value("server", "") != server_fingerprint()) return true;
-    other_ = Delivery{std::move(outbox)};
+    other_ = std::make_unique<Delivery>(Delivery{std::move(outbox)});
   }
   constexpr int64_t requests_per_turn = 10;
   const auto failure = deliver(*other_, requests_per_turn);

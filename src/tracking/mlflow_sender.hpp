@@ -62,7 +62,7 @@ class MlflowSender {
   MlflowApi api_;
   /// Of the thread, and of `drain` once that has ended.
   std::list<Delivery> own_;
-  std::optional<Delivery> other_;
+  std::unique_ptr<Delivery> other_;
   int64_t failures_in_a_row_ = 0;
 
   std::mutex mutex_;
