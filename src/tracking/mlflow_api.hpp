@@ -16,8 +16,8 @@ class Rejected : public Refused {
 /// The server gave one of the answers that MLflow's client retries.
 class Unavailable : public Error {
  public:
-  Unavailable(std::string_view message, int64_t retry_after)
-      : Error(labelled(message)), retry_after(retry_after) {}
+  Unavailable(std::string_view message, int64_t seconds)
+      : Error(labelled(message)), retry_after(seconds) {}
 
   /// The seconds that the server asks for, or 0.
   int64_t retry_after;
