@@ -71,7 +71,7 @@ void give_float32_masters(const ModelTensors& model) {
           !aliased.contains(identity(tensor))) {
         continue;
       }
-      replace_data(tensor, convert(tensor), at::kFloat);
+      replace_data(tensor, convert(tensor));
       if (tensor.grad().defined()) tensor.mutable_grad() = tensor.grad().to(at::kFloat);
     }
   }

@@ -56,7 +56,7 @@ class Summoned {
     if (is_disguised(parameter)) {
       whole_ = exact_copy(engine, parameter);
       usual_data_ = untracked(original);
-      replace_data(original, whole_, whole_.scalar_type());
+      replace_data(original, whole_);
     }
     if (gradient_.defined()) usual_gradient_ = std::exchange(original.mutable_grad(), gradient_);
     parameter.is_summoned = true;
@@ -70,7 +70,7 @@ class Summoned {
     parameter_.is_summoned = false;
     if (gradient_.defined() && original.grad().defined()) original.mutable_grad() = usual_gradient_;
     if (!usual_data_.defined()) return;
-    replace_data(original, usual_data_, usual_data_.scalar_type());
+    replace_data(original, usual_data_);
     revoke(whole_.storage().getWeakStorageImpl(),
            fmt::format("this view of {} was valid only inside summon_full_params(). "
                        "Clone it there.",

@@ -123,7 +123,8 @@ void Operation::run() {
       if (auto guard = guard_of(tensor)) uses.push_back({std::move(guard), writes(index)});
     });
   }
-  if (uses.empty() || needs_no_data()) return pass_on();
+  // What a kernel calls for its own work concerns no guard and no low-precision form.
+  if (values.empty() || (uses.empty() && is_composite()) || needs_no_data()) return pass_on();
   for (const auto& use : uses) {
     if (use.guard->intercept(*this)) return;
   }

@@ -29,7 +29,8 @@ FormTable& form_table() {
 // A cast that the program makes itself must give a tensor that it can keep and write to.
 thread_local bool autocast_is_casting = false;
 
-// Stands in the graph where a cast would. The engine converts the gradient to float32.
+// Stands in the graph where a cast would. The engine converts the gradient to float32, also a
+// sparse one, which the backward of a cast cannot.
 struct RoundedWeight : torch::autograd::Function<RoundedWeight> {
   static at::Tensor forward(torch::autograd::AutogradContext* context, const at::Tensor& /*weight*/,
                             const at::Tensor* rounded) {
@@ -76,15 +77,19 @@ const LowPrecisionForm* LowPrecisionForm::of(const at::Tensor& tensor) {
 }
 
 at::Tensor LowPrecisionForm::values_of(const at::Tensor& view) const {
-  if (!rounded_.defined()) return view.to(dtype_);
-  at::Tensor values = at::detail::make_tensor<c10::TensorImpl>(
-      c10::Storage(rounded_.storage()), rounded_.key_set(), rounded_.dtype());
-  c10::TensorImpl& inside = *values.unsafeGetTensorImpl();
-  inside.set_sizes_and_strides(view.sizes(), view.strides(), view.storage_offset());
-  if (!at::GradMode::is_enabled() || values.is_inference()) return values;
-  // An update changes these values too, which a graph that saved them must notice.
-  inside.set_version_counter(view.unsafeGetTensorImpl()->version_counter());
-  return view.requires_grad() ? RoundedWeight::apply(view, &values) : values;
+  const bool records = at::GradMode::is_enabled() && !c10::InferenceMode::is_enabled();
+  at::Tensor values;
+  if (rounded_.defined()) {
+    values = at::detail::make_tensor<c10::TensorImpl>(c10::Storage(rounded_.storage()),
+                                                      rounded_.key_set(), rounded_.dtype());
+    c10::TensorImpl& inside = *values.unsafeGetTensorImpl();
+    inside.set_sizes_and_strides(view.sizes(), view.strides(), view.storage_offset());
+    // An update changes these values too, which a graph that saved them must notice.
+    if (records) inside.set_version_counter(view.unsafeGetTensorImpl()->version_counter());
+  } else {
+    values = untracked(view).to(dtype_);
+  }
+  return records && view.requires_grad() ? RoundedWeight::apply(view, &values) : values;
 }
 
 bool LowPrecisionForm::answer_cast(Operation& operation) {

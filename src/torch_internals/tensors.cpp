@@ -3,7 +3,6 @@
 #include <ATen/ops/empty.h>
 #include <ATen/ops/from_blob.h>
 #include <fmt/ranges.h>
-#include <torch/csrc/autograd/variable.h>
 
 #include "torch_internals/interception.hpp"
 #include "torch_internals/storage_guard.hpp"
@@ -74,14 +73,10 @@ uint64_t digest(const at::Tensor& tensor) {
       {static_cast<const char*>(dense.const_data_ptr()), dense.nbytes()});
 }
 
-void replace_data(const at::Tensor& leaf, const at::Tensor& data, at::ScalarType gradient_dtype) {
+void replace_data(const at::Tensor& leaf, const at::Tensor& data) {
   auto gradient = std::exchange(leaf.mutable_grad(), {});
   leaf.set_data(data);
   set_intercepted(leaf, guard_of(data) != nullptr);
-  // A dtype that was once set no longer follows the tensor through a later Module::to().
-  auto* meta = torch::autograd::impl::materialize_autograd_meta(leaf);
-  meta->grad_dtype_.reset();
-  if (gradient_dtype != data.scalar_type()) leaf.set_grad_dtype(gradient_dtype);
   leaf.mutable_grad() = std::move(gradient);
 }
 

@@ -49,9 +49,8 @@ bool is_all_finite(const at::Tensor& tensor);
 /// A hash of its values, in memory order if it is dense. Equal in all processes of one program.
 uint64_t digest(const at::Tensor& tensor);
 
-/// Gives a leaf other data, whose dtype may differ. Its gradient stays, and autograd goes on making
-/// gradients of `gradient_dtype`.
-void replace_data(const at::Tensor& leaf, const at::Tensor& data, at::ScalarType gradient_dtype);
+/// Gives a leaf other data, whose dtype may differ. Its gradient stays as it is.
+void replace_data(const at::Tensor& leaf, const at::Tensor& data);
 
 /// Counts in-place writes, as autograd does.
 int64_t version(const at::Tensor& tensor);

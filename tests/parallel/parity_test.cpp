@@ -20,7 +20,7 @@ constexpr double tiny_buckets = 1e-4;
 class Parity : public RankTest, public ::testing::WithParamInterface<Way> {
  protected:
   void SetUp() override {
-    if (!is_parameters_turn(3)) {
+    if (!is_parameters_turn(4)) {
       ACCEL_REQUIRE_SLOW();
     }
     const Options& options = GetParam().options;

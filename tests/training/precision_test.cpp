@@ -174,7 +174,8 @@ struct LookupImpl : Module {
     return at::mv(mix->weight, rows[0]) + at::mv(mix->weight * 2, rows[1].to(at::kFloat));
   }
 
-  Embedding table = register_module("table", Embedding(5, 4));
+  Embedding table =
+      register_module("table", Embedding(EmbeddingOptions(5, 4).sparse(device().is_cpu())));
   at::Tensor position = register_parameter("position", torch::randn({2, 4}));
   Linear mix = register_module("mix", Linear(4, 4));
 };
@@ -218,6 +219,7 @@ struct ManyLayersImpl : Module {
 TORCH_MODULE(ManyLayers);
 
 TEST_F(Precision, ShardingChangesNoRounding) {
+  if (device().is_privateuseone()) GTEST_SKIP() << "the simulated GPU has no GRU";
   const auto train = [&](const Options& options) {
     use(options);
     torch::manual_seed(0);

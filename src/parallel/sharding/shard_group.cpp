@@ -79,7 +79,7 @@ class WeightGuard final : public StorageGuard {
   void make_plain(const at::Tensor& leaf) override {
     const auto group = lock_group();
     group->data_ranks->require_same("prepare(), of the sharded weight " + layout_.name);
-    replace_data(leaf, group->gather_whole(layout_, shard()), layout_.dtype);
+    replace_data(leaf, group->gather_whole(layout_, shard()));
   }
 
  private:

@@ -54,7 +54,7 @@ ShardedWeight::ShardedWeight(Parameter& parameter, int64_t id,
     keeping.home->add(layout_, group->make_shard(layout_.part_of(original)));
     parameter.weight = untracked(keeping.home->members.back().tensor.part);
     stand_in_ = make_stand_in(group, keeping);
-    replace_data(original, stand_in_, layout_.dtype);
+    replace_data(original, stand_in_);
   } else if (is_apart_) {
     parameter.weight = group->make_shard(layout_.part_of(original));
   } else {
@@ -114,7 +114,7 @@ const at::Tensor& ShardedWeight::current() {
   if (stays_whole() && is_apart_) {
     untracked(shard).copy_(layout_.part_of(parameter_.original));
   } else if (stays_whole() && !shard.is_alias_of(parameter_.original)) {
-    replace_data(shard, layout_.part_of(parameter_.original), layout_.dtype);
+    replace_data(shard, layout_.part_of(parameter_.original));
   }
   return shard;
 }
