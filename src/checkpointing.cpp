@@ -79,6 +79,13 @@ Scope detail::Saving::register_load_state_pre_hook(StateHook hook) {
 
 void detail::Saving::register_object(detail::Stateful object) {
   runtime().objects.push_back(std::move(object));
+  continue_loading();
+}
+
+void detail::Saving::continue_loading() {
+  if (!runtime().checkpointer->is_loading()) return;
+  const auto setup = as_setup(&runtime());
+  runtime().checkpointer->continue_loading(runtime().training_state());
 }
 
 void detail::Saving::save_weights(const detail::ModelTensors& model,

@@ -21,19 +21,27 @@ class Saving : public Monitoring {
   void wait_for_save();
   /// Collective. Loads a checkpoint of accel's or Accelerate's, by default the highest numbered
   /// one, from any number of ranks and any strategy. Damage or a mismatch throws before anything
-  /// changes.
+  /// changes. Optimizers, their parameter groups, schedulers, loaders and registered objects that
+  /// come after the load get their state then, and training throws while some is left over.
   void load_state(const std::filesystem::path& input_dir = {}, CallSite site = CallSite::current());
   /// Collective. Loads the newest whole checkpoint under `project_dir()`. Returns false if there is
   /// none at all, and throws if there are only damaged ones.
   bool resume(CallSite site = CallSite::current());
   [[nodiscard]] const std::filesystem::path& project_dir() const;
 
-  /// Adds variables to checkpoints: numbers, strings, tensors, modules, and objects with
-  /// `state_dict()` and `load_state_dict()` or LibTorch's `save()` and `load()`. They are matched
-  /// by their order, and must be alive at every later save and load.
+  /// Adds variables to checkpoints: numbers, strings, tensors, engines of <random>, standard
+  /// containers of those, modules, and objects with `state_dict()` and `load_state_dict()` or
+  /// LibTorch's `save()` and `load()`. They are matched by their order, and must be alive at every
+  /// later save and load. If ranks' values differ, another number of ranks cannot load them.
   template <typename... Objects>
   void register_for_checkpointing(Objects&... objects) {
     (register_object(make_stateful(objects)), ...);
+  }
+  /// The same for a variable whose value differs between ranks. When another number of ranks loads
+  /// it, each calls `divide` with a `std::vector<T>` of the saved values, and takes the result.
+  template <std::default_initializable T, std::invocable<std::vector<T>> Divide>
+  void register_per_rank_state(T& object, Divide divide) {
+    register_object(make_divisible(object, std::move(divide)));
   }
   /// While the scope lasts, every rank calls `hook` before the state is taken. Files that it writes
   /// to its folder become part of the checkpoint.
@@ -53,6 +61,9 @@ class Saving : public Monitoring {
  protected:
   using Monitoring::Monitoring;
   ~Saving() = default;
+
+  /// Gives what was just prepared or registered the state that the last load had left over.
+  void continue_loading();
 
  private:
   void register_object(Stateful object);

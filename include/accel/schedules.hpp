@@ -1,5 +1,5 @@
-// Learning-rate schedules that LibTorch lacks. They count updates, scale each parameter group's
-// rate as it was at their construction, and set the rate of the first update at once.
+// Learning-rate schedules that LibTorch lacks. They count updates, and set the rate of the first
+// one at once. As in PyTorch, each scales a group's own rate, whatever an earlier one made of it.
 #pragma once
 
 #include <torch/optim/optimizer.h>
@@ -12,7 +12,7 @@ namespace accel {
 
 class LambdaLR;
 namespace detail {
-std::vector<double>& initial_rates(LambdaLR& scheduler);
+struct ScheduleAccess;
 }
 
 /// The update numbered `step`, from 0, uses the initial rate times `factor(step)`.
@@ -24,9 +24,10 @@ class LambdaLR : public torch::optim::LRScheduler {
   std::vector<double> get_lrs() override;
 
  private:
-  friend std::vector<double>& detail::initial_rates(LambdaLR& scheduler);
-  [[nodiscard]] std::vector<double> rates_at(int64_t step) const;
+  friend detail::ScheduleAccess;
+  std::vector<double> rates_at(int64_t step);
 
+  torch::optim::Optimizer* scheduled_;
   std::function<double(int64_t)> factor_;
   std::vector<double> initial_rates_;
 };

@@ -6,6 +6,7 @@
 
 #include "checkpoint/load_plan.hpp"
 #include "checkpoint/save_plan.hpp"
+#include "checkpoint/storage/exports.hpp"
 #include "checkpoint/storage/numbering.hpp"
 #include "checkpoint/verdict.hpp"
 #include "checkpoint/verification.hpp"
@@ -13,16 +14,26 @@
 namespace accel::detail {
 namespace {
 
-std::set<std::string> write_manifest(Manifest manifest, const Stage& stage,
-                                     std::vector<ListedFile> files) {
-  manifest.files = std::move(files);
-  write_file(stage.path() / manifest_name, render_manifest(manifest));
-  std::set<std::string> obsolete;
-  for (const ListedFile& file :
-       find_whole_manifest(FolderView(stage.target())).value_or(Manifest()).files) {
-    obsolete.insert(file.name);
-  }
-  return obsolete;
+void commit_checkpoint(Communicator& ranks, Commit commit, Manifest manifest,
+                       const Snapshot& snapshot) {
+  on_all_ranks(ranks, commit.call, [&] { manifest.flaw = snapshot.find_flaw(); });
+  const auto flaws = ranks.all_gather_number(static_cast<int64_t>(manifest.flaw));
+  manifest.flaw = static_cast<Flaw>(std::ranges::max(flaws));
+  commit.complete = [&](const Stage& stage, std::vector<ListedFile> files) {
+    manifest.files = std::move(files);
+    auto obsolete = replaced_by_checkpoint(stage.target(), manifest);
+    write_file(stage.path() / manifest_name, render_manifest(manifest));
+    stage.keep_permissions(std::string(manifest_name));
+    return obsolete;
+  };
+  run_commit(ranks, commit);
+}
+
+// A link that leads nowhere may be a checkpoint on a disk that is not mounted.
+bool may_hold_checkpoint(const Path& folder) {
+  std::error_code ignored;
+  return (is_symlink(folder, ignored) && !exists(folder, ignored)) ||
+         holds_checkpoint(FolderView(folder));
 }
 
 // A copy, since a hook may remove itself.
@@ -71,8 +82,9 @@ std::vector<int64_t> Checkpointer::numbers(Communicator& ranks, std::string_view
                                            bool only_checkpoints) const {
   std::vector<int64_t> own;
   on_all_ranks(ranks, call, [&] {
+    require_no_dangling_link(checkpoints_);
     for (const int64_t number : numbers_in(checkpoints_)) {
-      if (!only_checkpoints || holds_checkpoint(FolderView(numbered_folder(checkpoints_, number))))
+      if (!only_checkpoints || may_hold_checkpoint(numbered_folder(checkpoints_, number)))
         own.push_back(number);
     }
   });
@@ -83,6 +95,11 @@ std::vector<int64_t> Checkpointer::numbers(Communicator& ranks, std::string_view
   return {all.rbegin(), all.rend()};
 }
 
+void Checkpointer::lock_project() {
+  require_no_dangling_link(project_);
+  if (!lock_) lock_.emplace(project_ / lock_name, project_);
+}
+
 Path Checkpointer::save(const TrainingState& state, const Path& folder, SaveStateOptions options) {
   constexpr std::string_view call = "save_state()";
   const Job& job = *state.job;
@@ -91,7 +108,13 @@ Path Checkpointer::save(const TrainingState& state, const Path& folder, SaveStat
   begin(
       state, call,
       fmt::format(", numbered={} safe_serialization={}", is_numbered, options.safe_serialization));
-  on_all_ranks(ranks, call, [&] { state.step->require_between_updates(call); });
+  if (unfinished_) continue_loading(state);
+  on_all_ranks(ranks, call, [&] {
+    state.step->require_between_updates(call);
+    if (unfinished_ && (is_numbered || normal_folder(folder) == unfinished_->folder()))
+      unfinished_->require_nothing_left(call);
+    if (is_numbered && ranks.rank() == 0) lock_project();
+  });
   if (settings_.async_save) connect_background(job);
 
   const auto taken =
@@ -101,22 +124,30 @@ Path Checkpointer::save(const TrainingState& state, const Path& folder, SaveStat
   const SaveLayout layout{.is_sharded = settings_.state_dict_type != StateDictType::FULL_STATE_DICT,
                           .serialization = serialization_of(options.safe_serialization),
                           .next_number = is_numbered ? number + 1 : next_number_};
-  const auto tidy = [&] {
-    if (is_numbered) remove_stages_of(checkpoints_, numbered_prefix);
-  };
+  std::function<void()> claim;
+  if (is_numbered) {
+    claim = [&] {
+      lock_project();
+      remove_stages_of(checkpoints_, numbered_prefix);
+    };
+  }
   Commit commit{
       .call = std::string(call),
       .destination = open_destination(
-          job, call, target, settings_.save_on_each_node ? Disks::EachNode : Disks::Shared, tidy)};
+          job, call, target, settings_.save_on_each_node ? Disks::EachNode : Disks::Shared, claim)};
   const Destination& destination = commit.destination;
   auto discard = c10::make_scope_exit([&] {
     if (destination.commits()) destination.stage.discard();
   });
-  commit.complete = std::bind_front(
-      write_manifest,
-      Manifest{.id = destination.id, .is_sharded = layout.is_sharded, .ranks = ranks.size()});
-  if (is_numbered && settings_.total_limit) {
-    commit.afterwards = std::bind_front(prune, checkpoints_, *settings_.total_limit, damaged_);
+  Manifest manifest{.id = destination.id, .is_sharded = layout.is_sharded, .ranks = ranks.size()};
+  if (is_numbered) {
+    // If another job has saved here in the meantime, the inherited line is that job's.
+    if (!taken.empty() && taken.front() > last_seen_) line_.clear();
+    if (line_.empty()) line_ = destination.id;
+    last_seen_ = number;
+    manifest.line = line_;
+    if (const auto limit = settings_.total_limit)
+      commit.afterwards = std::bind_front(prune, checkpoints_, line_, *limit, damaged_);
   }
 
   on_all_ranks(ranks, call, [&] { run_hooks(*save_hooks, destination.stage.path()); });
@@ -129,18 +160,43 @@ Path Checkpointer::save(const TrainingState& state, const Path& folder, SaveStat
   });
   discard.release();
   if (settings_.async_save) {
-    background_.start(
-        [world = background_world_, commit = std::move(commit)] { run_commit(*world, commit); });
+    background_.start([world = background_world_, commit = std::move(commit), manifest,
+                       snapshot = std::move(snapshot)]() mutable {
+      commit_checkpoint(*world, std::move(commit), manifest, snapshot);
+    });
   } else {
-    run_commit(ranks, commit);
+    commit_checkpoint(ranks, std::move(commit), manifest, snapshot);
   }
   next_number_ = layout.next_number;
   return target;
 }
 
+void Checkpointer::inherit(Communicator& ranks, std::string_view call,
+                           const StoredCheckpoint& checkpoint) {
+  const auto& manifest = checkpoint.manifest();
+  // A load from elsewhere must not depend on the project's folder.
+  std::error_code ignored;
+  const bool has_project = is_directory(checkpoints_, ignored);
+  if (!manifest || ranks.all_reduce_number(has_project ? 1 : 0, ReduceOp::Min) == 0) return;
+  const auto taken = numbers(ranks, call, /*only_checkpoints=*/false);
+  bool is_newest = false;
+  on_all_ranks(ranks, call, [&] {
+    for (const int64_t number : taken) {
+      const FolderView folder(numbered_folder(checkpoints_, number));
+      if (damaged_.contains(number) || !holds_checkpoint(folder)) continue;
+      is_newest = equivalent(folder.path(), checkpoint.folder().path(), ignored);
+      return;
+    }
+  });
+  if (ranks.all_reduce_number(is_newest ? 1 : 0, ReduceOp::Min) == 0) return;
+  line_ = manifest->line;
+  last_seen_ = taken.front();
+}
+
 void Checkpointer::load_folder(const TrainingState& state, std::string_view call,
                                const Path& folder) {
   Communicator& ranks = *state.job->world;
+  on_all_ranks(ranks, call, [&] { require_no_dangling_link(folder); });
   VerifiedCheckpoint checkpoint = open_verified(ranks, call, folder);
   if (ranks.all_reduce_number(load_hooks->empty() ? 0 : 1, ReduceOp::Max) > 0) {
     // A hook looks for its files under their final names.
@@ -149,9 +205,9 @@ void Checkpointer::load_folder(const TrainingState& state, std::string_view call
     });
     on_all_ranks(ranks, call, [&] { checkpoint.stored = StoredCheckpoint(FolderView(folder)); });
   }
-  std::unique_ptr<LoadPlan> plan;
+  std::shared_ptr<LoadPlan> plan;
   const auto make_plan = [&] {
-    plan = std::make_unique<LoadPlan>(state, checkpoint.stored);
+    plan = std::make_shared<LoadPlan>(state, checkpoint.stored);
     require_unchanged(checkpoint.stored);
   };
   on_all_ranks(ranks, call, make_plan);
@@ -163,6 +219,27 @@ void Checkpointer::load_folder(const TrainingState& state, std::string_view call
          without_label(damage.what()));
   }
   next_number_ = std::max(next_number_, plan->next_number());
+  unfinished_ = plan->has_leftovers() ? plan : nullptr;
+  inherit(ranks, call, checkpoint.stored);
+  if (ranks.rank() == 0 && checkpoint.stored.manifest().value_or(Manifest()).flaw == Flaw::NaN) {
+    warn(fmt::format("{} holds NaN. To go back to an earlier checkpoint, pass it to load_state().",
+                     shown(folder)));
+  }
+}
+
+void Checkpointer::continue_loading(const TrainingState& state) {
+  unfinished_->load_newcomers(state);
+  if (!unfinished_->has_leftovers()) unfinished_.reset();
+}
+
+void Checkpointer::finish_loading(const TrainingState& state) {
+  unfinished_->load_newcomers(state);
+  unfinished_->require_nothing_left("training");
+  if (unfinished_->loaders_left() > 0 && state.job->world->rank() == 0) {
+    warn(fmt::format("{} has the position of {} loader(s) over data that no prepared loader has",
+                     shown(unfinished_->folder()), unfinished_->loaders_left()));
+  }
+  unfinished_.reset();
 }
 
 void Checkpointer::load(const TrainingState& state, const Path& folder) {

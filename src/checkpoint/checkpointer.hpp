@@ -7,13 +7,16 @@
 #include "checkpoint/commit.hpp"
 #include "checkpoint/copy_memory.hpp"
 #include "checkpoint/snapshot.hpp"
+#include "checkpoint/storage/stored_checkpoint.hpp"
 #include "checkpoint/training_state.hpp"
 
 namespace accel::detail {
 
+class LoadPlan;
+
 using StateHooks = std::list<StateHook>;
 
-/// Saves and loads the training state, and numbers a project's checkpoints. All but `wait` are
+/// Saves and loads the training state, and numbers a project's checkpoints. Saves and loads are
 /// collective, first wait for a save under way, and fail on all ranks or none.
 class Checkpointer {
  public:
@@ -25,6 +28,13 @@ class Checkpointer {
   /// An empty `folder` stands for the highest numbered one.
   void load(const TrainingState& state, const Path& folder);
   bool resume(const TrainingState& state);
+
+  /// Whether the last load found state for objects that the program did not have yet.
+  [[nodiscard]] bool is_loading() const { return unfinished_ != nullptr; }
+  /// While `is_loading`: gives the objects that have come since their state.
+  void continue_loading(const TrainingState& state);
+  /// The same before training goes on. Throws if state that it needs is still left over.
+  void finish_loading(const TrainingState& state);
 
   /// Not collective. Under `async_save`, readies the memory for a copy of this state.
   void expect_saves(const TrainingState& state);
@@ -40,6 +50,10 @@ class Checkpointer {
   /// Those that any rank sees, from the highest down.
   std::vector<int64_t> numbers(Communicator& ranks, std::string_view call,
                                bool only_checkpoints) const;
+  void lock_project();
+  /// Collective. Makes this run the heir of a checkpoint, if that is the project's newest whole
+  /// one.
+  void inherit(Communicator& ranks, std::string_view call, const StoredCheckpoint& checkpoint);
   /// Throws `Damage` only while nothing has changed.
   void load_folder(const TrainingState& state, std::string_view call, const Path& folder);
 
@@ -48,6 +62,13 @@ class Checkpointer {
   Path checkpoints_;
   int64_t next_number_ = 0;
   std::set<int64_t> damaged_;
+  /// Only checkpoints of this line are pruned. Empty until a numbered one is saved or inherited.
+  std::string line_;
+  /// The highest number in the project when this run last saved or inherited.
+  int64_t last_seen_ = -1;
+  /// From the first numbered save on. It outlives a save in the background.
+  std::optional<FolderLock> lock_;
+  std::shared_ptr<LoadPlan> unfinished_;
 
   /// A save in the background has these to itself.
   std::shared_ptr<Communicator> background_world_;

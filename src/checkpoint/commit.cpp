@@ -4,6 +4,8 @@
 
 #include <c10/util/ScopeExit.h>
 
+#include "checkpoint/formats/safetensors.hpp"
+#include "checkpoint/formats/torch_file.hpp"
 #include "checkpoint/verdict.hpp"
 
 namespace accel::detail {
@@ -30,7 +32,21 @@ std::vector<std::string> published_ids(Communicator& ranks, std::string_view cal
   return ranks.all_gather_bytes(id);
 }
 
+// Readers have limits that writers lack. This parses a file's structure, and none of its tensors.
+void require_readable(const Stage& stage, const std::string& name) try {
+  const auto file = std::make_shared<const InputFile>(stage.path() / name);
+  if (name.ends_with(".safetensors")) {
+    read_safetensors(file);
+  } else if (!name.ends_with(".json")) {
+    read_torch_file(file);
+  }
+} catch (const Error& error) {
+  fail("{} is not saved, because it could not be loaded again: {}", shown(stage.target()),
+       without_label(error.what()));
+}
+
 std::vector<ListedFile> write_files(const Commit& commit, Verdict& verdict) {
+  const Stage& stage = commit.destination.stage;
   std::vector<ListedFile> written;
   for (const auto& [recipe, is_own] : commit.files) {
     if (!is_own) {
@@ -39,7 +55,10 @@ std::vector<ListedFile> write_files(const Commit& commit, Verdict& verdict) {
     }
     std::optional<OutputFile> file;
     ListedFile& listed = written.emplace_back(ListedFile{.name = recipe.name});
-    verdict.attempt([&] { file.emplace(commit.destination.stage.path() / listed.name); });
+    verdict.attempt([&] {
+      file.emplace(stage.path() / listed.name);
+      stage.keep_permissions(listed.name);
+    });
     recipe.write([&](std::string_view bytes) {
       verdict.attempt([&] {
         listed.append(bytes);
@@ -48,6 +67,7 @@ std::vector<ListedFile> write_files(const Commit& commit, Verdict& verdict) {
     });
     verdict.attempt([&] {
       if (file) file->finish();
+      require_readable(stage, listed.name);
     });
   }
   return written;
@@ -85,6 +105,7 @@ void seal(const Commit& commit, std::vector<ListedFile> files) {
   for (const std::string& name : others) {  // A hook wrote them.
     std::erase_if(files, [&](const ListedFile& remote) { return remote.name == name; });
     files.push_back(list_file(stage.path(), name));
+    stage.keep_permissions(name);
     sync_path(stage.path() / name);
   }
   stage.seal(commit.complete(stage, std::move(files)));
@@ -93,11 +114,12 @@ void seal(const Commit& commit, std::vector<ListedFile> files) {
 }  // namespace
 
 Destination open_destination(const Job& job, std::string_view call, const Path& target, Disks disks,
-                             const std::function<void()>& tidy) {
+                             const std::function<void()>& claim) {
   Communicator& ranks = *job.world;
   const std::string id = ranks.broadcast_bytes(make_stage_id(), 0);
   const auto kept =
       disks == Disks::EachNode ? published_ids(ranks, call, target) : std::vector<std::string>();
+  std::shared_ptr<FolderLock> lock;
   std::optional<Stage> created;
   auto discard = c10::make_scope_exit([&] {
     if (created) created->discard();
@@ -107,7 +129,12 @@ Destination open_destination(const Job& job, std::string_view call, const Path& 
     bool exists = false;
     on_all_ranks(ranks, call, [&] {
       if (!commits) return;
-      if (tidy) tidy();
+      if (claim) {
+        claim();
+      } else {
+        const std::string name = fmt::format(".{}{}", target.filename().string(), lock_name);
+        lock = std::make_shared<FolderLock>(target.parent_path() / name, target);
+      }
       exists = is_present(target);
       created.emplace(target, id, exists).create(kept);
     });
@@ -138,6 +165,7 @@ Destination open_destination(const Job& job, std::string_view call, const Path& 
     if (!disk.empty()) destination.stage = Stage(target, id, exists[destination.committer()] != 0);
   }
   discard.release();
+  destination.lock = std::move(lock);
   return destination;
 }
 

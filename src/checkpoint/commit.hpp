@@ -2,6 +2,7 @@
 #pragma once
 
 #include "checkpoint/formats/weight_files.hpp"
+#include "checkpoint/storage/lock.hpp"
 #include "checkpoint/storage/manifest.hpp"
 #include "state/job.hpp"
 
@@ -14,6 +15,7 @@ struct Destination {
   /// For each rank, the lowest one that writes to the same disk.
   std::vector<int64_t> committers;
   int rank = 0;
+  std::shared_ptr<FolderLock> lock{};
 
   [[nodiscard]] int64_t committer() const { return committers[rank]; }
   [[nodiscard]] bool commits() const { return committer() == rank; }
@@ -25,9 +27,10 @@ enum class Disks : std::uint8_t {
   EachNode,   ///< A host that does not see it gets a stage of its own.
 };
 
-/// Collective. Makes the stages. A committer calls `tidy` first.
+/// Collective. Makes the stages. A committer first calls `claim`, which must keep other jobs
+/// away. Without one, it locks the target for as long as the result lives.
 Destination open_destination(const Job& job, std::string_view call, const Path& target, Disks disks,
-                             const std::function<void()>& tidy = nullptr);
+                             const std::function<void()>& claim = nullptr);
 
 struct PlannedFile {
   FileRecipe recipe;

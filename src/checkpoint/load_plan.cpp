@@ -1,15 +1,15 @@
 #include "checkpoint/load_plan.hpp"
 
+#include <c10/util/ScopeExit.h>
 #include <fmt/ranges.h>
 
-#include "base/text.hpp"
-#include "checkpoint/state/optimizers.hpp"
+#include <numeric>
+
 #include "checkpoint/state/randomness.hpp"
 #include "checkpoint/state/values.hpp"
 #include "checkpoint/verdict.hpp"
-#include "optim/optimizer_state.hpp"
+#include "checkpoint/verification.hpp"
 #include "torch_internals/autocast.hpp"
-#include "training/on_masters.hpp"
 
 namespace accel::detail {
 namespace {
@@ -18,17 +18,38 @@ size_t count_files(const StoredCheckpoint& checkpoint, std::string_view stem) {
   return checkpoint.count([&](size_t index) { return indexed_file(stem, index); });
 }
 
+std::deque<size_t> indices_below(size_t count) {
+  std::deque<size_t> indices(count);
+  std::iota(indices.begin(), indices.end(), 0);
+  return indices;
+}
+
 }  // namespace
 
-LoadPlan::LoadPlan(const TrainingState& state, const StoredCheckpoint& checkpoint)
-    : state_(state), checkpoint_(checkpoint) {
-  if (checkpoint.manifest()) read_extras();
+LoadPlan::LoadPlan(const TrainingState& state, StoredCheckpoint checkpoint)
+    : state_(&state), checkpoint_(std::move(checkpoint)) {
+  if (checkpoint_.manifest()) read_extras();
   add_models();
-  const size_t saved = checkpoint.optimizers();
-  const size_t optimizers = require_saved("optimizer", saved, state.optimizers.size(),
-                                          indexed_file(OPTIMIZER_NAME, saved));
-  for (size_t index = 0; index < optimizers; ++index) add_optimizer(index);
+  const size_t optimizers = checkpoint_.optimizers();
+  left_.optimizers = require_saved("optimizer", optimizers, state.optimizers.size(),
+                                   indexed_file(OPTIMIZER_NAME, optimizers));
+  add_optimizers();
+  const size_t schedulers = count_files(checkpoint_, SCHEDULER_NAME);
+  left_.schedulers = require_saved("scheduler", schedulers, state.schedulers.size(),
+                                   indexed_file(SCHEDULER_NAME, schedulers));
+  add_schedulers();
+  const size_t loaders = checkpoint_.manifest() ? count_files(checkpoint_, SAMPLER_NAME) : 0;
+  if (loaders < state.loaders.size()) {
+    warnings_.push_back(fmt::format("{} has the position of {} loader(s), and the program has {}",
+                                    shown(folder()), loaders, state.loaders.size()));
+  }
+  left_.loaders = indices_below(loaders);
+  serve(state.loaders, left_.loaders,
+        [&](const auto& loader, size_t index) { add_loader(*loader, index); });
   add_progress();
+  const size_t objects = checkpoint_.count(object_file);
+  left_.objects =
+      require_saved("registered object", objects, state.objects.size(), object_file(objects));
   add_objects();
 }
 
@@ -36,20 +57,18 @@ std::string LoadPlan::subject(const std::string& file, std::string_view what) co
   return fmt::format("{} does not match {}", shown(checkpoint_.folder().path() / file), what);
 }
 
-size_t LoadPlan::require_saved(std::string_view kind, size_t saved, size_t prepared,
-                               const std::string& first_absent) {
-  const Path& folder = checkpoint_.folder().path();
+std::deque<size_t> LoadPlan::require_saved(std::string_view kind, size_t saved, size_t prepared,
+                                           const std::string& first_absent) const {
+  if (saved >= prepared) return indices_below(saved);
   const std::string counts =
-      fmt::format("{} has {} {}(s), and the program {}", shown(folder), saved, kind, prepared);
-  if (saved > prepared) warnings_.push_back(counts + ". The others are not loaded.");
-  if (saved >= prepared) return prepared;
+      fmt::format("{} has {} {}(s), and the program {}", shown(folder()), saved, kind, prepared);
   // Accelerate writes its files in place, so it may have been stopped.
   if (!checkpoint_.manifest()) throw Damage(fmt::format("{}: {} is missing", counts, first_absent));
   fail("{}. Prepare and register the same objects as when it was saved.", counts);
 }
 
 void LoadPlan::read_extras() {
-  const Communicator& ranks = *state_.job->world;
+  const Communicator& ranks = *state_->job->world;
   const bool same_ranks = checkpoint_.ranks() == ranks.size();
   checkpoint_.read(state_file, [&](const Datum& saved) {
     windows_ = std::clamp<int64_t>(saved.at("windows").integer(), 0, int64_t{1} << 60);
@@ -60,23 +79,34 @@ void LoadPlan::read_extras() {
     if (const Datum* name = saved.find("run_name")) run.name = name->text();
     if (const Datum* step = saved.find("last_logged_step"))
       run.last_step = std::clamp<int64_t>(step->integer(), 0, int64_t{1} << 62);
-    changes_.emplace_back([this, run] { state_.move_run(run); });
-    std::vector<std::string> keys;
-    for (const Datum& key : saved.at("differs_by_rank").items())
-      keys.push_back(printable(key.text()));
-    if (same_ranks || keys.empty()) return;
-    warnings_.push_back(fmt::format(
-        "{} was saved by {} ranks whose {} differed. Buffers and registered objects are now rank "
-        "0's, "
-        "and PowerSGD starts afresh.",
-        shown(checkpoint_.folder().path()), checkpoint_.ranks(), fmt::join(keys, ", ")));
+    changes_.emplace_back([this, run] { state_->move_run(run); });
+    for (const Datum& key : saved.at("differs_by_rank").items()) differing_.insert(key.text());
   });
+  if (needs_dividing(compression_key)) {
+    warnings_.push_back(fmt::format("{} was saved by {} ranks, so PowerSGD starts afresh",
+                                    shown(folder()), checkpoint_.ranks()));
+  }
   if (same_ranks && checkpoint_.lists(rank_file(ranks.rank()))) {
     checkpoint_.read(rank_file(ranks.rank()), [&](const Datum& saved) {
       static_cast<void>(saved.keys());
       own_ = saved;
     });
   }
+}
+
+bool LoadPlan::needs_dividing(const std::string& key) const {
+  return differing_.contains(key) && checkpoint_.ranks() != state_->job->world->size();
+}
+
+void LoadPlan::read_own(int64_t rank, const std::string& key,
+                        const std::function<void(const Datum*)>& use) const {
+  const std::string file = rank_file(rank);
+  if (!checkpoint_.lists(file)) return use(nullptr);
+  if (!checkpoint_.folder().has(file)) {
+    fail("{} lacks {}, which is on another host's disk. Copy it there, or load on {} ranks.",
+         shown(folder()), file, checkpoint_.ranks());
+  }
+  checkpoint_.read(file, [&](const Datum& saved) { use(saved.find(key)); });
 }
 
 void LoadPlan::add_weights(std::vector<LiveTensor> tensors, const StoredTensors& stored,
@@ -90,135 +120,128 @@ void LoadPlan::add_weights(std::vector<LiveTensor> tensors, const StoredTensors&
 void LoadPlan::add_models() {
   const size_t saved = checkpoint_.models();
   const Path& folder = checkpoint_.folder().path();
-  if (saved > state_.models.size()) {
+  if (saved > state_->models.size()) {
     fail("{} has {} model(s), but {} are prepared. Prepare them first, and keep their handles.",
-         shown(folder), saved, state_.models.size());
+         shown(folder), saved, state_->models.size());
   }
-  require_saved("model", saved, state_.models.size(),
-                model_file(saved, Serialization::Safetensors));
-  for (size_t index = 0; index < saved; ++index) {
+  for (const size_t index : require_saved("model", saved, state_->models.size(),
+                                          model_file(saved, Serialization::Safetensors))) {
     StoredTensors stored = checkpoint_.model(index);
     if (const Datum* buffers = own_.find(buffers_key(index))) {
       for (const auto& [name, buffer] : reading(folder, [&] { return tensors_in(*buffers); }))
         stored[name] = buffer;
     }
-    add_weights(live_tensors(state_.models[index], &state_.step->engine()), stored,
+    add_weights(live_tensors(state_->models[index], &state_->step->engine()), stored,
                 fmt::format("{} does not match model #{}", shown(folder), index));
+    if (needs_dividing(buffers_key(index))) add_mean_buffers(index, stored);
   }
 }
 
-void LoadPlan::add_optimizer(size_t index) {
-  ManagedOptimizer& managed = *state_.optimizers[index];
-  torch::optim::Optimizer& optimizer = managed.optimizer();
-  DataParallel& engine = state_.step->engine();
-  const OptimizerWeights weights(optimizer, state_.models, engine);
-  const std::string file = indexed_file(OPTIMIZER_NAME, index);
-  const std::string mismatch = subject(file, "the optimizer");
-  if (index < loose_weights_.size()) add_weights(weights.loose, loose_weights_[index], mismatch);
-  checkpoint_.read(file, [&](const Datum& saved) {
-    if (!has_known_state(optimizer)) return add_other_optimizer(file, optimizer, saved);
-    const bool has_parts = checkpoint_.lists(parts_file(OPTIMIZER_NAME, index, 0));
-    const OptimizerLoad load(optimizer, weights, saved,
-                             has_parts ? checkpoint_.parts(OPTIMIZER_NAME, index) : StoredTensors(),
-                             mismatch);
-    load.require_present(checkpoint_);
-    changes_.emplace_back([load, &managed, &engine] {
-      managed.optimizer().state().clear();
-      managed.release();
-      load.apply();
-      const OnMasters marks_state_as_partial(managed.optimizer(), engine);
+void LoadPlan::add_mean_buffers(size_t index, const StoredTensors& common) {
+  std::map<std::string, at::Tensor> sums;
+  const NamedTensors buffers = state_->models[index].buffers();
+  for (int64_t rank = 0; rank < checkpoint_.ranks(); ++rank) {
+    read_own(rank, buffers_key(index), [&](const Datum* own) {
+      const StoredTensors saved = own != nullptr ? tensors_in(*own) : common;
+      for (const auto& [name, buffer] : buffers) {
+        if (!buffer.is_floating_point() || !saved.contains(name)) continue;
+        const at::Tensor values = read_tensor(*saved.at(name)).to(at::kDouble);
+        sums[name] = sums.contains(name) ? sums[name] + values : values;
+      }
     });
-  });
-}
-
-void LoadPlan::add_other_optimizer(const std::string& file, torch::optim::Optimizer& optimizer,
-                                   const Datum& saved) {
-  DataParallel& engine = state_.step->engine();
-  const std::string mismatch = subject(file, "the optimizer");
-  if (saved.find("rates") == nullptr ||
-      saved.at("rates").items().size() != optimizer.param_groups().size()) {
-    fail("{}: it is another kind of optimizer's, or has other parameter groups", mismatch);
   }
-  const Datum* cut = saved.find("cut");
-  const std::string then = cut != nullptr ? cut->text() : "whole";
-  const bool has_shards = OnMasters(optimizer, engine).has_shards();
-  const std::string now =
-      OnMasters(optimizer, engine).is_partial() ? state_.shard_signature() : "whole";
-  const bool has_state = cut != nullptr || !saved.at("archive").keys().empty();
-  if (has_state && then != now) {
-    fail(
-        "{}: its state is {} there and {} here. Only that of SGD, Adam, AdamW, Adagrad and RMSprop "
-        "can be resharded.",
-        mismatch, printable(then), now);
-  }
-  std::vector<std::optional<double>> rates;
-  for (const Datum& rate : saved.at("rates").items()) {
-    rates.push_back(rate.is_none() ? std::nullopt : std::optional(rate.number()));
-  }
-  const auto archive = has_state
-                           ? to_archive(cut != nullptr ? own_.at(file) : saved.at("archive"),
-                                        has_shards ? state_.job->shard_device : engine.device())
-                           : nullptr;
-  early_changes_.emplace_back([&optimizer, &engine, archive, rates] {
-    const OnMasters on_masters(optimizer, engine);
-    if (archive) load_archive(optimizer, *archive);
-    for (size_t group = 0; group < rates.size(); ++group) {
-      if (const auto rate = rates[group]) optimizer.param_groups()[group].options().set_lr(*rate);
+  changes_.emplace_back([buffers, sums, ranks = checkpoint_.ranks()] {
+    for (const auto& [name, buffer] : buffers) {
+      if (sums.contains(name)) buffer.detach().copy_(sums.at(name) / ranks);
     }
   });
 }
 
 void LoadPlan::add_objects() {
-  const size_t saved = checkpoint_.count(object_file);
-  if (saved > state_.objects.size()) {
-    fail(
-        "{} has {} registered object(s), and the program {}. Call register_for_checkpointing() "
-        "first.",
-        shown(checkpoint_.folder().path()), saved, state_.objects.size());
-  }
-  require_saved("registered object", saved, state_.objects.size(), object_file(saved));
-  for (size_t index = 0; index < saved; ++index) {
-    const std::string file = object_file(index);
-    early_changes_.push_back(checkpoint_.read(file, [&](const Datum& common) {
-      const Datum* own = own_.find(file);
-      return plan_object(state_.objects[index], own != nullptr ? *own : common,
-                         subject(file, "the registered object"));
-    }));
+  for (auto& left = left_.objects; !left.empty() && left.front() < state_->objects.size();
+       left.pop_front()) {
+    const Stateful& object = state_->objects[left.front()];
+    const std::string file = object_file(left.front());
+    const std::string mismatch = subject(file, "the registered object");
+    if (!needs_dividing(file)) {
+      early_changes_.push_back(checkpoint_.read(file, [&](const Datum& common) {
+        const Datum* own = own_.find(file);
+        return plan_object(object, own != nullptr ? *own : common, mismatch);
+      }));
+      continue;
+    }
+    if (!object.divide) {
+      fail(
+          "{} has a registered object, #{}, whose value differed between the {} ranks that saved "
+          "it, "
+          "and this job has {}. Load it on as many ranks, or say how to divide it with "
+          "register_per_rank_state().",
+          shown(folder()), left.front(), checkpoint_.ranks(), state_->job->world->size());
+    }
+    early_changes_.emplace_back([this, &object, file, mismatch] {
+      object.divide(checkpoint_.ranks(), [&](int64_t rank, const Stateful& copy) {
+        const auto load = [&](const Datum& saved) { plan_object(copy, saved, mismatch)(); };
+        read_own(rank, file, [&](const Datum* own) {
+          own != nullptr ? load(*own) : checkpoint_.read(file, load);
+        });
+      });
+    });
   }
 }
 
+void LoadPlan::add_schedulers() {
+  const SchedulerContext context{
+      .python_ranks = checkpoint_.manifest() ? std::nullopt : std::optional(checkpoint_.ranks()),
+      .optimizers = state_->optimizers,
+      .sets_rates = is_applied_};
+  serve(state_->schedulers, left_.schedulers, [&](const auto& scheduler, size_t index) {
+    const std::string file = indexed_file(SCHEDULER_NAME, index);
+    changes_.push_back(checkpoint_.read(file, [&](const Datum& saved) {
+      return plan_scheduler(*scheduler, saved, context, subject(file, "the scheduler"));
+    }));
+  });
+}
+
+void LoadPlan::add_loader(Loader& loader, size_t index) {
+  const Mesh& mesh = state_->job->state.mesh;
+  const std::string file = indexed_file(SAMPLER_NAME, index);
+  changes_.push_back(checkpoint_.read(file, [&](const Datum& saved) {
+    return plan_loader(loader, saved, mesh.data_rank(), mesh.data_size(),
+                       subject(file, "the loader"));
+  }));
+}
+
+// A loader over other data than any that was saved is a new one, and starts from its beginning.
+void LoadPlan::add_late_loader(Loader& loader) {
+  const Mesh& mesh = state_->job->state.mesh;
+  const auto holds_everywhere = [&](bool holds) {
+    return state_->job->world->all_reduce_number(holds ? 1 : 0, ReduceOp::Min) > 0;
+  };
+  const auto found = std::ranges::find_if(left_.loaders, [&](size_t index) {
+    return holds_everywhere(
+        checkpoint_.read(indexed_file(SAMPLER_NAME, index), [&](const Datum& saved) {
+          return is_of_same_data(loader, saved, mesh.data_rank(), mesh.data_size());
+        }));
+  });
+  if (found == left_.loaders.end()) return;
+  if (!holds_everywhere(loader.position().place == 0)) {
+    fail(
+        "a loader is in use, so it cannot take its position from {}. Prepare the optimizer before "
+        "the loop.",
+        shown(folder()));
+  }
+  add_loader(loader, *found);
+  left_.loaders.erase(found);
+}
+
 void LoadPlan::add_progress() {
-  TrainingStep& step = *state_.step;
-  const Communicator& ranks = *state_.job->world;
-  const Mesh& mesh = state_.job->state.mesh;
+  TrainingStep& step = *state_->step;
+  const Communicator& ranks = *state_->job->world;
+  const Mesh& mesh = state_->job->state.mesh;
   const std::string folder = shown(checkpoint_.folder().path());
   const auto add = [&](const std::string& file, const auto& plan) {
     changes_.push_back(checkpoint_.read(file, plan));
   };
-
-  const size_t saved = count_files(checkpoint_, SCHEDULER_NAME);
-  const size_t schedulers = require_saved("scheduler", saved, state_.schedulers.size(),
-                                          indexed_file(SCHEDULER_NAME, saved));
-  for (size_t index = 0; index < schedulers; ++index) {
-    const std::string file = indexed_file(SCHEDULER_NAME, index);
-    add(file, [&](const Datum& state) {
-      return plan_scheduler(*state_.schedulers[index], state, subject(file, "the scheduler"));
-    });
-  }
-
-  const size_t loaders = checkpoint_.manifest() ? count_files(checkpoint_, SAMPLER_NAME) : 0;
-  if (loaders != state_.loaders.size()) {
-    warnings_.push_back(fmt::format("{} has the position of {} loader(s), and the program has {}",
-                                    folder, loaders, state_.loaders.size()));
-  }
-  for (size_t index = 0; index < std::min(loaders, state_.loaders.size()); ++index) {
-    const std::string file = indexed_file(SAMPLER_NAME, index);
-    add(file, [&](const Datum& state) {
-      return plan_loader(*state_.loaders[index], state, mesh.data_rank(), mesh.data_size(),
-                         subject(file, "the loader"));
-    });
-  }
-
   if (step.settings().scaler.enabled && checkpoint_.lists(std::string(SCALER_NAME))) {
     add(std::string(SCALER_NAME), [&](const Datum& state) { return plan_scaler(step, state); });
   } else if (step.settings().scaler.enabled) {
@@ -241,9 +264,9 @@ void LoadPlan::add_progress() {
   }));
 }
 
-void LoadPlan::apply(std::string_view call) const {
-  TrainingStep& step = *state_.step;
-  Communicator& ranks = *state_.job->world;
+void LoadPlan::apply(std::string_view call) {
+  TrainingStep& step = *state_->step;
+  Communicator& ranks = *state_->job->world;
   on_all_ranks(ranks, call, [&] {
     for (const Change& change : early_changes_) change();
   });
@@ -256,9 +279,66 @@ void LoadPlan::apply(std::string_view call) const {
   on_all_ranks(ranks, call, [&] {
     for (const Change& change : changes_) change();
   });
+  is_applied_ = true;
+  give_warnings();
+  forget_changes();
+}
+
+void LoadPlan::give_warnings() const {
   for (const std::string& warning : warnings_) {
-    if (ranks.rank() == 0) warn(warning);
+    if (state_->job->world->rank() == 0) warn(warning);
   }
+}
+
+void LoadPlan::forget_changes() {
+  early_changes_.clear();
+  weights_.clear();
+  changes_.clear();
+  warnings_.clear();
+}
+
+bool LoadPlan::has_leftovers() const {
+  return !left_.optimizers.empty() || !left_.short_optimizers.empty() ||
+         !left_.schedulers.empty() || !left_.loaders.empty() || !left_.objects.empty();
+}
+
+void LoadPlan::load_newcomers(const TrainingState& state) {
+  state_ = &state;
+  const auto forget = c10::make_scope_exit([&] { forget_changes(); });
+  auto undo = c10::make_scope_exit([&, before = left_] { left_ = before; });
+  add_optimizers();
+  add_schedulers();
+  // A program that only evaluates the model must read its data from the start.
+  for (const auto& loader : state.loaders) {
+    if (left_.optimizers.empty() && left_.served.insert(loader).second) add_late_loader(*loader);
+  }
+  add_objects();
+  if (!early_changes_.empty() || !changes_.empty()) require_unchanged(checkpoint_);
+  for (const Change& change : early_changes_) change();
+  for (const WeightLoad& load : weights_) load.apply();
+  for (const Change& change : changes_) change();
+  undo.release();
+  give_warnings();
+}
+
+void LoadPlan::require_nothing_left(std::string_view action) const {
+  std::vector<std::string> lacking;
+  const auto add = [&](size_t count, std::string_view what) {
+    if (count > 0) lacking.push_back(fmt::format("{} {}", count, what));
+  };
+  add(left_.optimizers.size(), "optimizer(s) that the program has not prepared");
+  for (const ShortOptimizer& waiting : left_.short_optimizers) {
+    const auto managed = waiting.optimizer.lock();
+    add(waiting.saved_groups - (managed ? managed->optimizer().param_groups().size() : 0),
+        "parameter group(s) that add_param_group() has not added again");
+  }
+  add(left_.schedulers.size(), "scheduler(s) that the program has not prepared");
+  add(left_.objects.size(), "registered object(s) that register_for_checkpointing() was not given");
+  if (lacking.empty()) return;
+  fail(
+      "{} would lose state that was loaded from {}: that of {}. Add what is missing first, or load "
+      "only the weights, with load_checkpoint_in_model().",
+      action, shown(folder()), fmt::join(lacking, ", and of "));
 }
 
 }  // namespace accel::detail

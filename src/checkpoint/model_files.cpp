@@ -52,7 +52,7 @@ void save_model_files(const Job& job, DataParallel& engine, const ModelTensors& 
                 .destination = open_destination(job, call, normal_folder(folder),
                                                 on_each_node ? Disks::EachNode : Disks::FirstOnly),
                 .complete = [&](const Stage& stage, const std::vector<ListedFile>& files) {
-                  return replaced_by_export(stage.target(), files, serialization);
+                  return replaced_by_export(stage, files, serialization);
                 }};
   for (FileRecipe& recipe : recipes)
     add_gathered(commit.files, std::move(recipe), commit.destination, job.state.mesh);

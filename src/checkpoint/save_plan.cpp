@@ -43,8 +43,10 @@ class SavePlanner {
       foreign_.push_back(outline_foreign_states(managed->optimizer(), engine));
     std::vector<LoaderPosition> positions;
     on_all_ranks(ranks, save_call, [&] {
+      snapshot_.set_trained(true);
       for (size_t index = 0; index < state_.models.size(); ++index) add_model(index);
       for (size_t index = 0; index < state_.optimizers.size(); ++index) add_optimizer(index);
+      snapshot_.set_trained(false);
       add_small_states();
       for (const auto& loader : state_.loaders) positions.push_back(loader->position());
       run_ = state_.run();
@@ -155,10 +157,7 @@ class SavePlanner {
     torch::serialize::OutputArchive archive;
     optimizer.save(archive);
     Datum entries = to_datum(archive, snapshot_);
-    if (entries.keys().empty() && !optimizer.state().empty()) {
-      fail("{} has state that it does not save. Implement its save() and load().",
-           c10::demangle(typeid(optimizer).name()));
-    }
+    require_own_state_saved(optimizer, entries, state_.step->closed_windows() > 0);
     Datum rates = Datum::list();
     for (const auto& group : optimizer.param_groups()) {
       const auto rate = rate_of(group.options());
@@ -175,9 +174,10 @@ class SavePlanner {
   }
 
   void add_small_states() {
+    const int steps_per_update = state_.job->world->size();
     for (size_t index = 0; index < state_.schedulers.size(); ++index) {
       add_common(indexed_file(SCHEDULER_NAME, index),
-                 describe_scheduler(*state_.schedulers[index]));
+                 describe_scheduler(*state_.schedulers[index], steps_per_update));
     }
     if (state_.step->settings().scaler.enabled)
       add_common(std::string(SCALER_NAME), describe_scaler(*state_.step));
@@ -221,8 +221,10 @@ class SavePlanner {
     for (size_t index = 0; index < candidates_.size(); ++index) {
       const auto differs = [&](const auto& other) { return other[index] != checksums_[index]; };
       const auto& [key, datum] = candidates_[index];
-      if (std::ranges::any_of(sums, differs)) different_.add(key);
-      if (differs(sums[destination_.committer()])) own_.add(key, datum);
+      if (std::ranges::none_of(sums, differs)) continue;
+      different_.add(key);
+      // Each disk's common file has its own committer's value, so with several it stands for none.
+      if (differs(sums[0]) || std::ranges::max(destination_.committers) > 0) own_.add(key, datum);
     }
     if (!own_.keys().empty()) files_.push_back({torch_file(rank_file(destination_.rank), own_)});
     Datum extras = Datum::dict({{"windows", state_.step->closed_windows()},

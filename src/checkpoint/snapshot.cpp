@@ -1,8 +1,11 @@
 #include "checkpoint/snapshot.hpp"
 
+#include <ATen/ops/aminmax.h>
 #include <ATen/ops/empty.h>
+#include <ATen/ops/view_as_real.h>
 
 #include <atomic>
+#include <cmath>
 #include <thread>
 #include <unordered_set>
 
@@ -36,6 +39,17 @@ void copy_in_parallel(const std::vector<Copy>& copies) {
   std::vector<std::jthread> helpers(std::min(usable_cores(), most_threads) - 1);
   for (auto& helper : helpers) helper = std::jthread(work);
   work();
+}
+
+Flaw flaw_in(at::Tensor values) {
+  if (values.is_complex()) values = at::view_as_real(values);
+  // LibTorch cannot reduce the 8-bit types, which are not trained.
+  if (!values.is_floating_point() || values.element_size() < 2 || values.numel() == 0)
+    return Flaw::None;
+  const auto [least, most] = at::aminmax(values);
+  const auto highest = most.item<double>();
+  if (!std::isfinite(highest) && !(highest < 0)) return highest > 0 ? Flaw::Infinity : Flaw::NaN;
+  return std::isinf(least.item<double>()) ? Flaw::MinusInfinity : Flaw::None;
 }
 
 }  // namespace
@@ -83,6 +97,7 @@ Snapshot::Snapshot(Gathering gathering)
     : gathering_(std::make_shared<Gathering>(std::move(gathering))) {}
 
 std::shared_ptr<const HeldTensor> Snapshot::keep(std::shared_ptr<HeldTensor> tensor) {
+  tensor->is_trained = is_trained_;
   held_.push_back(tensor);
   return tensor;
 }
@@ -139,6 +154,16 @@ std::vector<std::shared_ptr<HeldTensor>> Snapshot::in_use() const {
     if (auto tensor = held.lock()) tensors.push_back(std::move(tensor));
   }
   return tensors;
+}
+
+Flaw Snapshot::find_flaw() const {
+  Flaw worst = Flaw::None;
+  for (const auto& tensor : in_use()) {
+    Flaw flaw = flaw_in(tensor->values);
+    if (!tensor->is_trained) flaw = flaw == Flaw::NaN ? Flaw::RegisteredNaN : Flaw::None;
+    worst = std::max(worst, flaw);
+  }
+  return worst;
 }
 
 void Snapshot::reserve_for_gathering() {

@@ -5,6 +5,7 @@
 
 #include "checkpoint/copy_memory.hpp"
 #include "checkpoint/formats/safetensors.hpp"
+#include "checkpoint/storage/manifest.hpp"
 #include "comm/communicator.hpp"
 #include "parallel/model/placement.hpp"
 #include "parallel/sharding/layout.hpp"
@@ -41,6 +42,8 @@ class HeldTensor final : public TensorBytes {
   std::shared_ptr<const Placement> placement;
   /// Null if it is neither.
   std::shared_ptr<Gathering> gathering;
+  /// Whether it belongs to a model or an optimizer.
+  bool is_trained = false;
 };
 
 /// The tensors of one save. They are the program's own memory until `copy_into` is called.
@@ -55,6 +58,11 @@ class Snapshot {
 
   /// The share of what this rank holds that falls to one of several ranks which all hold it.
   TensorPart share_of(const HeldTensor& tensor, int64_t holders, int64_t holder);
+
+  /// Says whether the tensors that are held from now on belong to a model or an optimizer.
+  void set_trained(bool is_trained) { is_trained_ = is_trained; }
+  /// The worst among the values that this rank still has in use. It reads them all.
+  [[nodiscard]] Flaw find_flaw() const;
 
   /// Ranks that gather for each other must agree on it.
   [[nodiscard]] const std::string& signature() const { return signature_; }
@@ -71,6 +79,7 @@ class Snapshot {
   std::shared_ptr<Gathering> gathering_;
   std::vector<std::weak_ptr<HeldTensor>> held_;
   std::string signature_;
+  bool is_trained_ = false;
 };
 
 }  // namespace accel::detail

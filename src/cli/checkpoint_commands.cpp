@@ -83,6 +83,7 @@ bool report_damage(const std::function<void()>& work) try {
 bool list_files(const StoredCheckpoint& checkpoint, const Manifest& manifest) {
   fmt::print("  format version {}, {} layout, saved by {} rank(s)\n", manifest.version,
              manifest.is_sharded ? "sharded" : "full", manifest.ranks);
+  if (manifest.flaw != Flaw::None) fmt::print("  some values are NaN or infinite\n");
   bool is_whole = true;
   for (const ListedFile& file : manifest.files) {
     fmt::print("  {:>15} bytes  {}{}\n", file.bytes, printable(file.name),
@@ -138,8 +139,9 @@ bool inspect(const Path& path, bool each_tensor) {
   return report_damage(work) && is_whole;
 }
 
-ListedFile write_recipe(const Path& folder, const FileRecipe& recipe) {
-  OutputFile file(folder / recipe.name);
+ListedFile write_recipe(const Stage& stage, const FileRecipe& recipe) {
+  OutputFile file(stage.path() / recipe.name);
+  stage.keep_permissions(recipe.name);
   ListedFile listed{.name = recipe.name};
   recipe.write([&](std::string_view bytes) {
     listed.append(bytes);
@@ -197,9 +199,9 @@ int merge_weights_command(Words words) {
   try {
     stage.create();
     for (size_t index = 0; index < checkpoint.models(); ++index) {
-      files.push_back(write_recipe(stage.path(), merged_model(checkpoint, index, serialization)));
+      files.push_back(write_recipe(stage, merged_model(checkpoint, index, serialization)));
     }
-    stage.seal(replaced_by_export(target, files, serialization));
+    stage.seal(replaced_by_export(stage, files, serialization));
     stage.commit();
   } catch (...) {
     stage.discard();

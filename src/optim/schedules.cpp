@@ -4,6 +4,7 @@
 #include <numbers>
 
 #include "base/report.hpp"
+#include "optim/initial_rates.hpp"
 
 namespace accel {
 namespace {
@@ -44,7 +45,7 @@ std::function<double(double)> polynomial(double power) {
 }  // namespace
 
 LambdaLR::LambdaLR(torch::optim::Optimizer& optimizer, std::function<double(int64_t)> factor)
-    : LRScheduler(optimizer), factor_(std::move(factor)), initial_rates_(get_current_lrs()) {
+    : LRScheduler(optimizer), scheduled_(&optimizer), factor_(std::move(factor)) {
   const auto rates = rates_at(0);
   for (size_t group = 0; group < rates.size(); ++group) {
     optimizer.param_groups()[group].options().set_lr(rates[group]);
@@ -52,27 +53,23 @@ LambdaLR::LambdaLR(torch::optim::Optimizer& optimizer, std::function<double(int6
 }
 
 // LibTorch asks for the next rates before it counts the step.
-std::vector<double> LambdaLR::get_lrs() {
-  // A group added since has not been scaled yet, so its current rate is its initial one.
-  const auto current = get_current_lrs();
-  for (size_t group = initial_rates_.size(); group < current.size(); ++group) {
-    initial_rates_.push_back(current[group]);
-  }
-  return rates_at(int64_t{step_count_} + 1);
-}
+std::vector<double> LambdaLR::get_lrs() { return rates_at(int64_t{step_count_} + 1); }
 
-std::vector<double> LambdaLR::rates_at(int64_t step) const {
+std::vector<double> LambdaLR::rates_at(int64_t step) {
   const double factor = factor_(step);
   if (!std::isfinite(factor) || factor < 0) {
     fail("LambdaLR's function gave {} for step {}, but must give a finite factor of 0 or more",
          factor, step);
   }
-  auto rates = initial_rates_;
-  for (double& rate : rates) rate *= factor;
+  std::vector<double> rates;
+  for (size_t group = 0; group < scheduled_->param_groups().size(); ++group) {
+    if (group == initial_rates_.size())
+      initial_rates_.push_back(detail::initial_rate(*scheduled_, group));
+    rates.push_back(initial_rates_[group] * factor);
+    detail::note_scaled_rate(*scheduled_, group, initial_rates_[group], rates.back());
+  }
   return rates;
 }
-
-std::vector<double>& detail::initial_rates(LambdaLR& scheduler) { return scheduler.initial_rates_; }
 
 WarmupLR::WarmupLR(torch::optim::Optimizer& optimizer, int64_t warmup_steps)
     : LambdaLR(optimizer, [steps = checked_warmup(warmup_steps)](int64_t step) {

@@ -8,7 +8,6 @@
 #include "training/managed_optimizer.hpp"
 
 namespace accel::detail {
-namespace {
 
 bool drives(const torch::optim::LRScheduler& scheduler, torch::optim::Optimizer& optimizer) {
   const auto rates = current_rates(scheduler);
@@ -24,8 +23,6 @@ bool drives(const torch::optim::LRScheduler& scheduler, torch::optim::Optimizer&
     return false;  // A custom optimizer's options need not know their rate.
   }
 }
-
-}  // namespace
 
 void ManagedScheduler::catch_up() {
   const auto step = lock_step(step_);

@@ -10,6 +10,9 @@
 
 namespace accel::detail {
 
+/// Whether it is this optimizer's scheduler.
+bool drives(const torch::optim::LRScheduler& scheduler, torch::optim::Optimizer& optimizer);
+
 /// Decides which calls on a prepared scheduler advance it.
 class ManagedScheduler {
  public:

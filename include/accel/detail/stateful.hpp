@@ -2,6 +2,7 @@
 #pragma once
 
 #include <accel/checkpointing.hpp>
+#include <accel/detail/plain_state.hpp>
 
 #include <torch/serialize/archive.h>
 
@@ -12,28 +13,28 @@ struct Stateful {
   std::function<ModelTensors()> model{};
   std::function<StateDict()> state_dict{};
   std::function<void(const StateDict&)> load_state_dict{};
-  /// Its state has one entry, whose kind never changes.
-  bool is_plain = false;
   std::function<void(torch::serialize::OutputArchive&)> save{};
   std::function<void(torch::serialize::InputArchive&)> load{};
+  /// May be set with `load_state_dict`. Changes nothing, and throws if that could not take the
+  /// state.
+  std::function<void(const StateDict&)> check{};
+  /// Set if the program says how to divide it. It is given the number of ranks that saved, and a
+  /// function that loads one rank's state into another such object.
+  std::function<void(int64_t, const std::function<void(int64_t, const Stateful&)>&)> divide{};
 };
 
-/// In place if it can, so that other handles to `target` see the values.
-void assign_loaded(at::Tensor& target, const at::Tensor& loaded);
-
-template <typename Stored, typename T>
+template <typename T>
 Stateful plain_stateful(T& object) {
-  const auto load = [&object](const StateDict& state) {
-    if constexpr (std::same_as<T, at::Tensor>) {
-      const c10::IValue& value = state.at("value");
-      assign_loaded(object, value.isNone() ? at::Tensor() : value.toTensor());
-    } else {
-      object = static_cast<T>(state.at("value").to<Stored>());
-    }
+  const auto load = [](T& target, const StateDict& state) {
+    StateUnpacker().unpack(state.at("value"), target);
   };
-  return {.state_dict = [&object] { return StateDict{{"value", static_cast<Stored>(object)}}; },
-          .load_state_dict = load,
-          .is_plain = true};
+  return {.state_dict = [&object] { return StateDict{{"value", pack_state(object)}}; },
+          .load_state_dict = [&object, load](const StateDict& state) { load(object, state); },
+          .check =
+              [load](const StateDict& state) {
+                T blank{};
+                load(blank, state);
+              }};
 }
 
 template <typename T>
@@ -51,17 +52,48 @@ Stateful make_stateful(T& object) {
                        }) {
     return {.save = [&object](OutputArchive& archive) { object.save(archive); },
             .load = [&object](InputArchive& archive) { object.load(archive); }};
-  } else if constexpr (std::same_as<T, bool> || std::same_as<T, std::string> ||
-                       std::same_as<T, at::Tensor>) {
-    return plain_stateful<T>(object);
-  } else if constexpr (std::is_arithmetic_v<T> && !std::is_const_v<T>) {
-    return plain_stateful<std::conditional_t<std::is_integral_v<T>, int64_t, double>>(object);
+  } else if constexpr (is_plain_state<T>()) {
+    return plain_stateful(object);
   } else {
     static_assert(never<T>,
                   "register_for_checkpointing() takes a variable that is a number, a string, a "
-                  "tensor, a module, or an object with state_dict() and load_state_dict() on an "
+                  "tensor, an engine of <random>, a standard container of those, a module, or an "
+                  "object with state_dict() and load_state_dict() on an "
                   "accel::StateDict, or with LibTorch's save() and load(). What has been prepared, "
                   "such as a scheduler, is saved without it.");
+  }
+}
+
+template <typename T, typename Divide>
+Stateful make_divisible(T& object, Divide divide) {
+  Stateful stateful = make_stateful(object);
+  stateful.divide = [&object, divide](int64_t ranks, const auto& load) {
+    std::vector<T> saved;
+    for (int64_t rank = 0; rank < ranks; ++rank) {
+      T value{};
+      load(rank, make_stateful(value));
+      saved.push_back(std::move(value));
+    }
+    object = divide(std::move(saved));
+  };
+  return stateful;
+}
+
+/// Records whether a class of optimizer has members that its `save()` and `load()` cannot know.
+void note_optimizer_class(const std::type_info& type, bool has_unsaved_members);
+
+template <typename Class, typename Function>
+Class* declaring_class(Function Class::* /*member*/);
+
+/// C++ cannot list a class's members, but its size shows whether it adds any to a base class.
+template <typename T>
+void note_if_optimizer(const T& /*object*/) {
+  if constexpr (std::derived_from<T, torch::optim::Optimizer> && requires {
+                  declaring_class(&T::save);
+                  declaring_class(&T::load);
+                }) {
+    note_optimizer_class(typeid(T), sizeof(T) > sizeof(*declaring_class(&T::save)) ||
+                                        sizeof(T) > sizeof(*declaring_class(&T::load)));
   }
 }
 

@@ -1,11 +1,16 @@
 #include "checkpoint/state/optimizers.hpp"
 
 #include <accel/detail/codec.hpp>
+#include <accel/detail/stateful.hpp>
 
 #include <ATen/Functions.h>
 #include <torch/optim.h>
 
+#include <typeindex>
+
+#include "checkpoint/state/matching.hpp"
 #include "checkpoint/state/values.hpp"
+#include "optim/initial_rates.hpp"
 #include "optim/optimizer_state.hpp"
 #include "torch_internals/tensors.hpp"
 
@@ -14,6 +19,9 @@ namespace {
 
 using namespace torch::optim;
 using Kind = Datum::Kind;
+
+// Of the classes that `prepare` has seen: whether they have members that they do not save.
+std::map<std::type_index, bool> optimizer_classes;
 
 std::string apart_name(std::string_view field, std::string_view weight) {
   return fmt::format("{}:{}", field, weight);
@@ -104,70 +112,6 @@ std::unique_ptr<OptimizerParamState> state_like(const Optimizer& optimizer,
   return state;
 }
 
-// Python's keys are numbers, or under its FSDP names.
-std::string key_of(const Datum& key) {
-  return key.kind() == Kind::Text ? key.text() : std::to_string(key.integer());
-}
-
-struct Match {
-  const LiveTensor* weight;
-  std::string key;
-  std::string name;
-};
-
-std::vector<Match> match_by_name(const std::vector<LiveTensor>& weights,
-                                 const std::vector<Datum>& keys, const std::vector<Datum>& names,
-                                 Differences& differences) {
-  if (names.size() != keys.size()) throw Malformed("its param_names do not fit its params");
-  std::map<std::string, size_t> saved;
-  for (size_t index = 0; index < names.size(); ++index) saved[names[index].text()] = index;
-  std::set<std::string> used;
-  std::vector<Match> matches;
-  for (const LiveTensor& weight : weights) {
-    const size_t before = matches.size();
-    for (const std::string& own : weight.names) {
-      // Python's DDP wraps a model in an attribute of that name.
-      const auto found = saved.contains(own) ? saved.find(own) : saved.find("module." + own);
-      if (found == saved.end()) continue;
-      used.insert(found->first);
-      if (matches.size() == before)
-        matches.push_back({&weight, key_of(keys[found->second]), found->first});
-    }
-    if (matches.size() == before) differences.keys.missing_keys.push_back(weight.names[0]);
-  }
-  for (const auto& [name, index] : saved) {
-    if (!used.contains(name)) differences.keys.unexpected_keys.push_back(name);
-  }
-  return matches;
-}
-
-std::vector<Match> match_by_position(const std::vector<LiveTensor>& weights,
-                                     const std::vector<Datum>& keys, std::string_view subject) {
-  // LibTorch lists a tied weight under each name, and Python once.
-  std::set<void*> seen;
-  std::vector<Match> matches;
-  for (const LiveTensor& weight : weights) {
-    if (seen.insert(identity(weight.tensor)).second || weights.size() == keys.size()) {
-      matches.push_back({&weight, {}, weight.names[0]});
-    }
-  }
-  if (matches.size() != keys.size()) {
-    fail("{}: a group has {} weights there and {} here", subject, keys.size(), matches.size());
-  }
-  for (size_t index = 0; index < keys.size(); ++index) matches[index].key = key_of(keys[index]);
-  return matches;
-}
-
-std::vector<Match> match(const std::vector<LiveTensor>& weights, const Datum& group,
-                         std::string_view subject, Differences& differences) {
-  const auto& keys = group.at("params").items();
-  if (const Datum* names = group.find("param_names"))
-    return match_by_name(weights, keys, names->items(), differences);
-  if (!keys.empty() && keys[0].kind() == Kind::Text)
-    return match_by_name(weights, keys, keys, differences);
-  return match_by_position(weights, keys, subject);
-}
-
 // Each weight with the first model that has it, by its identity.
 std::unordered_map<void*, std::pair<size_t, LiveTensor>> weights_of(
     std::span<const ModelTensors> models, DataParallel& engine) {
@@ -217,6 +161,24 @@ OptimizerWeights::OptimizerWeights(Optimizer& optimizer, std::span<const ModelTe
 
 bool has_known_state(const Optimizer& optimizer) { return make_state(optimizer) != nullptr; }
 
+void note_optimizer_class(const std::type_info& type, bool has_unsaved_members) {
+  optimizer_classes[type] = has_unsaved_members;
+}
+
+void require_own_state_saved(const Optimizer& optimizer, const Datum& saved, bool has_stepped) {
+  const std::string name = c10::demangle(typeid(optimizer).name());
+  if (saved.keys().empty() && !optimizer.state().empty())
+    fail("{} has state that it does not save. Implement its save() and load().", name);
+  // One that was prepared through a reference to its base class is known only by what it writes.
+  const auto known = optimizer_classes.find(typeid(optimizer));
+  if (known != optimizer_classes.end() ? known->second : has_stepped && saved.keys().empty()) {
+    fail(
+        "{} may have state in members that it does not save. Implement its save() and load(). If "
+        "no member ever changes, let save() write any one entry.",
+        name);
+  }
+}
+
 ForeignStates outline_foreign_states(Optimizer& optimizer, const DataParallel& engine) {
   ForeignStates foreign;
   if (engine.model_parallel() == nullptr || !has_known_state(optimizer)) return foreign;
@@ -263,6 +225,8 @@ Datum describe_optimizer(Optimizer& optimizer, const OptimizerWeights& weights,
         states.add(key->second, describe_state(*state, weight, snapshot, apart));
     }
     Datum group = describe_options(optimizer.param_groups()[index].options());
+    if (const double rate = initial_rate(optimizer, index); rate != group.at("lr").number())
+      group.add("initial_lr", rate);
     group.add("params", std::move(own_keys));
     group.add("param_names", std::move(names));
     groups.add(std::move(group));
@@ -270,40 +234,59 @@ Datum describe_optimizer(Optimizer& optimizer, const OptimizerWeights& weights,
   return Datum::dict({{"state", std::move(states)}, {"param_groups", std::move(groups)}});
 }
 
+std::function<void()> plan_options(Optimizer& optimizer, const Datum& saved, size_t first,
+                                   std::string_view subject) {
+  if (saved.find("param_groups") == nullptr) fail("{}: it is another kind of optimizer's", subject);
+  const auto& groups = saved.at("param_groups").items();
+  std::vector<std::tuple<size_t, std::shared_ptr<OptimizerOptions>, double>> changes;
+  for (size_t index = first; index < std::min(groups.size(), optimizer.param_groups().size());
+       ++index) {
+    const auto options =
+        read_options(optimizer.param_groups()[index].options(), groups[index], subject);
+    const Datum* initial = groups[index].find("initial_lr");
+    changes.emplace_back(index, options,
+                         initial != nullptr ? initial->number() : options->get_lr());
+  }
+  return [&optimizer, changes] {
+    for (const auto& [index, options, initial] : changes) {
+      // In place, since the program may hold a reference to them.
+      const auto targets = fields_of(optimizer.param_groups()[index].options());
+      const auto sources = fields_of(*options);
+      for (size_t field = 0; field < targets.size(); ++field) {
+        std::visit([&]<typename T>(T* target) { *target = *std::get<T*>(sources[field].second); },
+                   targets[field].second);
+      }
+      note_scaled_rate(optimizer, index, initial, options->get_lr());
+    }
+  };
+}
+
 OptimizerLoad::OptimizerLoad(Optimizer& optimizer, const OptimizerWeights& weights,
                              const Datum& saved, const StoredTensors& apart,
                              std::string_view subject)
     : optimizer_(&optimizer) {
-  if (saved.find("param_groups") == nullptr) fail("{}: it is another kind of optimizer's", subject);
   const auto& groups = saved.at("param_groups").items();
   if (groups.size() != weights.groups.size()) {
     fail("{}: it has {} parameter group(s), and the optimizer {}", subject, groups.size(),
          weights.groups.size());
   }
-  const Datum& saved_states = saved.at("state");
-  std::map<std::string, const Datum*> states;
-  for (size_t index = 0; index < saved_states.keys().size(); ++index) {
-    states[key_of(saved_states.keys()[index])] = &saved_states.items()[index];
-  }
   Differences differences;
+  const auto matches = match_groups(weights.groups, saved, subject, differences);
   std::set<void*> seen;
   for (size_t index = 0; index < groups.size(); ++index) {
-    options_.push_back(
-        read_options(optimizer.param_groups()[index].options(), groups[index], subject));
-    for (const auto& [weight, key, name] :
-         match(weights.groups[index], groups[index], subject, differences)) {
-      const Datum* state = states[key];
-      if (state == nullptr || state->keys().empty() ||
-          !seen.insert(identity(weight->tensor)).second)
-        continue;
-      add_entry(*weight, name, *state, apart, differences);
+    const auto needed = needed_fields(
+        *read_options(optimizer.param_groups()[index].options(), groups[index], subject));
+    for (const auto& [weight, state, name] : matches[index]) {
+      if (state != nullptr && seen.insert(identity(weight->tensor)).second)
+        add_entry(*weight, name, *state, apart, needed, differences);
     }
   }
   differences.require_none(subject);
 }
 
 void OptimizerLoad::add_entry(const LiveTensor& weight, const std::string& name, const Datum& state,
-                              const StoredTensors& apart, Differences& differences) {
+                              const StoredTensors& apart, std::span<const char* const> needed,
+                              Differences& differences) {
   const auto blank = make_state(*optimizer_);
   const StateFields fields = fields_of(*blank);
   Entry entry{.weight = weight, .step = fields.step != nullptr ? state.at("step").integer() : 0};
@@ -317,7 +300,7 @@ void OptimizerLoad::add_entry(const LiveTensor& weight, const std::string& name,
   }
   // Older versions of Python's SGD keep None without momentum.
   if (fields.step == nullptr && entry.tensors.empty()) return;
-  for (const char* field : needed_fields(*options_.back())) {
+  for (const char* field : needed) {
     if (state.find(field) == nullptr && !apart.contains(apart_name(field, name))) {
       differences.keys.missing_keys.push_back(apart_name(field, name));
     }
@@ -334,15 +317,6 @@ void OptimizerLoad::require_present(const StoredCheckpoint& checkpoint) const {
 }
 
 void OptimizerLoad::apply() const {
-  for (size_t index = 0; index < options_.size(); ++index) {
-    // In place, since the program may hold a reference to them.
-    const auto targets = fields_of(optimizer_->param_groups()[index].options());
-    const auto sources = fields_of(*options_[index]);
-    for (size_t field = 0; field < targets.size(); ++field) {
-      std::visit([&]<typename T>(T* target) { *target = *std::get<T*>(sources[field].second); },
-                 targets[field].second);
-    }
-  }
   for (const auto& [weight, step, tensors] : entries_) {
     auto state = make_state(*optimizer_);
     const StateFields fields = fields_of(*state);

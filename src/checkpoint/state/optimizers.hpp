@@ -26,6 +26,10 @@ struct OptimizerWeights {
 /// `save()`.
 bool has_known_state(const torch::optim::Optimizer& optimizer);
 
+/// Throws if an optimizer that saves itself may have state that is not among the `saved` entries.
+void require_own_state_saved(const torch::optim::Optimizer& optimizer, const Datum& saved,
+                             bool has_stepped);
+
 /// Collective along the pipeline axis. For the weights on other stages: state of the form that they
 /// have there, without values.
 using ForeignStates = std::unordered_map<void*, std::unique_ptr<torch::optim::OptimizerParamState>>;
@@ -36,7 +40,12 @@ ForeignStates outline_foreign_states(torch::optim::Optimizer& optimizer,
 Datum describe_optimizer(torch::optim::Optimizer& optimizer, const OptimizerWeights& weights,
                          const ForeignStates& foreign, Snapshot& snapshot, NamedBytes* apart);
 
-/// Changes nothing until it is applied.
+/// The change that gives the groups from `first` on their saved options, as far as both sides have
+/// them. Throws as `OptimizerLoad`.
+std::function<void()> plan_options(torch::optim::Optimizer& optimizer, const Datum& saved,
+                                   size_t first, std::string_view subject);
+
+/// The state of the weights. Changes nothing until it is applied.
 class OptimizerLoad {
  public:
   /// Throws `Malformed`, or `Error` that begins with `subject` if the state does not fit.
@@ -55,10 +64,10 @@ class OptimizerLoad {
   };
 
   void add_entry(const LiveTensor& weight, const std::string& name, const Datum& state,
-                 const StoredTensors& apart, Differences& differences);
+                 const StoredTensors& apart, std::span<const char* const> needed,
+                 Differences& differences);
 
   torch::optim::Optimizer* optimizer_;
-  std::vector<std::shared_ptr<torch::optim::OptimizerOptions>> options_;
   std::vector<Entry> entries_;
 };
 

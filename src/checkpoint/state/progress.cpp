@@ -1,11 +1,12 @@
 #include "checkpoint/state/progress.hpp"
 
-#include <accel/schedules.hpp>
+#include <ATen/ops/tensor.h>
 
 #include "checkpoint/state/values.hpp"
 #include "checkpoint/state/weights.hpp"
-
+#include "optim/initial_rates.hpp"
 #include "torch_internals/private_members.hpp"
+#include "torch_internals/tensors.hpp"
 
 namespace accel::detail {
 namespace {
@@ -42,23 +43,56 @@ Change plan_plateau(Plateau& scheduler, const Datum& saved) {
   };
 }
 
-Change plan_schedule(LRScheduler& scheduler, const Datum& saved) {
-  auto* lambda = dynamic_cast<LambdaLR*>(&scheduler);
-  std::vector<double> rates;
-  if (const Datum* saved_rates = saved.find("base_lrs")) {
-    for (const Datum& rate : saved_rates->items()) rates.push_back(rate.number());
+std::vector<double> numbers_under(const Datum& saved, std::string_view key) {
+  std::vector<double> numbers;
+  if (const Datum* list = saved.find(key)) {
+    for (const Datum& number : list->items()) numbers.push_back(number.number());
   }
-  return [&scheduler, lambda, rates, count = read_count<unsigned>(saved, "last_epoch")] {
+  return numbers;
+}
+
+// Accelerate counts ranks times updates, except under split_batches or for a scheduler that was not
+// prepared. Its files do not say which, but the count or the rate may show it.
+unsigned count_updates(const LambdaLR* lambda, const Datum& saved,
+                       std::optional<int64_t> python_ranks) {
+  const auto steps = read_count<unsigned>(saved, "last_epoch");
+  if (!python_ranks) {
+    if (saved.find("steps_per_update") == nullptr) return steps;
+    return steps / std::max(read_count<unsigned>(saved, "steps_per_update"), 1U);
+  }
+  if (*python_ranks < 2 || steps % *python_ranks != 0) return steps;
+  const auto updates = static_cast<unsigned>(steps / *python_ranks);
+  const auto initial = numbers_under(saved, "base_lrs");
+  const auto last = numbers_under(saved, "_last_lr");
+  if (lambda == nullptr || initial.empty() || last.empty()) return updates;
+  const auto gives_last_rate = [&](int64_t count) {
+    return std::abs((initial[0] * ScheduleAccess::factor(*lambda, count)) - last[0]) <=
+           1e-9 * last[0];
+  };
+  return !gives_last_rate(updates) && gives_last_rate(steps) ? steps : updates;
+}
+
+Change plan_schedule(LRScheduler& scheduler, const Datum& saved, const SchedulerContext& context) {
+  auto* lambda = dynamic_cast<LambdaLR*>(&scheduler);
+  return [&scheduler, lambda, context, count = count_updates(lambda, saved, context.python_ranks),
+          initial = numbers_under(saved, "base_lrs"), last = numbers_under(saved, "_last_lr")] {
     step_count(scheduler) = count;
-    if (lambda == nullptr || rates.empty()) return;
-    initial_rates(*lambda) = rates;
-    initial_rates(*lambda).resize(std::min(rates.size(), current_rates(scheduler).size()));
+    if (lambda != nullptr && !initial.empty()) ScheduleAccess::initial_rates(*lambda) = initial;
+    for (const auto& managed : context.optimizers) {
+      if (!drives(scheduler, managed->optimizer())) continue;
+      auto& groups = managed->optimizer().param_groups();
+      for (size_t group = 0; group < std::min(groups.size(), last.size()); ++group) {
+        if (context.sets_rates) groups[group].options().set_lr(last[group]);
+        if (group < initial.size())
+          note_scaled_rate(managed->optimizer(), group, initial[group], last[group]);
+      }
+    }
   };
 }
 
 }  // namespace
 
-Datum describe_scheduler(const ManagedScheduler& scheduler) {
+Datum describe_scheduler(const ManagedScheduler& scheduler, int64_t steps_per_update) {
   if (auto* const* plateau = std::get_if<Plateau*>(&scheduler.scheduler())) {
     const PlateauState state = state_of(**plateau);
     return Datum::dict({{"best", double{*state.best}},
@@ -67,27 +101,29 @@ Datum describe_scheduler(const ManagedScheduler& scheduler) {
                         {"last_epoch", *state.last_epoch}});
   }
   LRScheduler& schedule = *std::get<LRScheduler*>(scheduler.scheduler());
-  const int64_t count = step_count(schedule);
+  const int64_t count = step_count(schedule) * steps_per_update;
   const auto rates = current_rates(schedule);
   // Python's LambdaLR insists on the last key, and its other schedulers do not mind it.
   Datum described = Datum::dict({{"last_epoch", count},
                                  {"_step_count", count + 1},
+                                 {"steps_per_update", steps_per_update},
                                  {"_last_lr", list_of(rates)},
                                  {"lr_lambdas", Datum::list(std::vector<Datum>(rates.size()))}});
   if (auto* lambda = dynamic_cast<LambdaLR*>(&schedule))
-    described.add("base_lrs", list_of(initial_rates(*lambda)));
+    described.add("base_lrs", list_of(ScheduleAccess::initial_rates(*lambda)));
   return described;
 }
 
-Change plan_scheduler(ManagedScheduler& scheduler, const Datum& saved, std::string_view subject) {
+Change plan_scheduler(ManagedScheduler& scheduler, const Datum& saved,
+                      const SchedulerContext& context, std::string_view subject) {
   auto* const* plateau = std::get_if<Plateau*>(&scheduler.scheduler());
   if ((plateau != nullptr) != (saved.find("best") != nullptr)) {
     fail("{}: only one of the two reduces the rate on a plateau", subject);
   }
-  return [&scheduler,
-          change = plateau != nullptr
-                       ? plan_plateau(**plateau, saved)
-                       : plan_schedule(*std::get<LRScheduler*>(scheduler.scheduler()), saved)] {
+  return [&scheduler, change = plateau != nullptr
+                                   ? plan_plateau(**plateau, saved)
+                                   : plan_schedule(*std::get<LRScheduler*>(scheduler.scheduler()),
+                                                   saved, context)] {
     change();
     scheduler.catch_up();
   };
@@ -129,6 +165,15 @@ Datum describe_loader(const Loader& loader, std::span<const LoaderPosition> posi
                       {"at_end", std::ranges::all_of(positions, &LoaderPosition::is_at_end)},
                       {"places", places},
                       {"samples", samples}});
+}
+
+bool is_of_same_data(const Loader& loader, const Datum& saved, int rank, int ranks) {
+  const Shape samples = shape_of(saved.at("samples"));
+  const size_t parts = loader.is_pre_sharded() ? ranks : 1;
+  if (samples.size() != parts) return false;
+  const int64_t now = loader.position().samples;
+  // Under dispatch_batches only the first rank knows.
+  return samples[rank % parts] == now || (now < 0 && rank > 0);
 }
 
 Change plan_loader(Loader& loader, const Datum& saved, int rank, int ranks,
@@ -206,21 +251,35 @@ Change plan_object(const Stateful& object, const Datum& saved, std::string_view 
   }
   if (object.load) return [&object, archive = to_archive(saved)] { object.load(*archive); };
   const StateDict state = to_state_dict(saved);
-  if (object.is_plain) {
-    const std::string kind = object.state_dict().at("value").tagKind();
-    if (state.size() != 1 || !state.contains("value") || state.at("value").tagKind() != kind) {
-      fail("{}: it does not hold one {}. Register objects in the same order.", subject, kind);
-    }
+  try {
+    if (object.check) object.check(state);
+  } catch (const std::exception&) {
+    fail("{}: it holds a value of another type. Register objects in the same order.", subject);
   }
   return [&object, state] { object.load_state_dict(state); };
 }
 
-void assign_loaded(at::Tensor& target, const at::Tensor& loaded) {
-  if (target.defined() && loaded.defined() && target.sizes() == loaded.sizes() &&
-      target.dtype() == loaded.dtype()) {
-    target.detach().copy_(loaded);
-  } else {
-    target = target.defined() && loaded.defined() ? loaded.to(target.device()) : loaded;
+c10::IValue pack_numbers(const std::vector<double>& numbers) {
+  return at::tensor(numbers, at::kDouble);
+}
+
+c10::IValue pack_numbers(const std::vector<int64_t>& numbers) {
+  return at::tensor(numbers, at::kLong);
+}
+
+void StateUnpacker::assign(at::Tensor& target, const at::Tensor& loaded) {
+  if (!target.defined() || !loaded.defined()) {
+    target = loaded;
+    return;
+  }
+  const at::Tensor values = loaded.to(target.device());
+  const bool fits = target.sizes() == values.sizes() && target.dtype() == values.dtype() &&
+                    std::ranges::count(target.strides(), 0) == 0;
+  // A vector that was filled with one tensor has several items for the same memory.
+  if (fits && written_.insert(identity(target)).second) {
+    target.detach().copy_(values);
+  } else if (!fits || !target.equal(values)) {
+    target = values;
   }
 }
 

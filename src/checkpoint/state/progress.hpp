@@ -7,20 +7,33 @@
 #include "checkpoint/snapshot.hpp"
 #include "checkpoint/storage/stored_checkpoint.hpp"
 #include "data/loader.hpp"
+#include "training/managed_optimizer.hpp"
 #include "training/managed_scheduler.hpp"
 
 namespace accel::detail {
 
 using Change = std::function<void()>;
 
-Datum describe_scheduler(const ManagedScheduler& scheduler);
-Change plan_scheduler(ManagedScheduler& scheduler, const Datum& saved, std::string_view subject);
+/// Accelerate steps a scheduler once per rank in each update, and its files count so.
+Datum describe_scheduler(const ManagedScheduler& scheduler, int64_t steps_per_update);
+struct SchedulerContext {
+  /// Set for a file of Accelerate's.
+  std::optional<int64_t> python_ranks;
+  std::span<const std::shared_ptr<ManagedOptimizer>> optimizers;
+  /// For a scheduler that was made after the load, and so may have changed its optimizer's rates.
+  bool sets_rates = false;
+};
+Change plan_scheduler(ManagedScheduler& scheduler, const Datum& saved,
+                      const SchedulerContext& context, std::string_view subject);
 
 Datum describe_scaler(TrainingStep& step);
 Change plan_scaler(TrainingStep& step, const Datum& saved);
 
 /// `positions` has one for each rank.
 Datum describe_loader(const Loader& loader, std::span<const LoaderPosition> positions);
+/// Whether the loader has as many samples and parts as the one that was saved, as far as this rank
+/// knows.
+bool is_of_same_data(const Loader& loader, const Datum& saved, int rank, int ranks);
 Change plan_loader(Loader& loader, const Datum& saved, int rank, int ranks,
                    std::string_view subject);
 

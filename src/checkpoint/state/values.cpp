@@ -25,24 +25,27 @@ std::vector<c10::TypePtr> item_types() {
           c10::TensorType::get()};
 }
 
-Datum from_value(const IValue& value, Snapshot& snapshot);
+Datum from_value(const IValue& value, Snapshot& snapshot, int depth = 0);
 
 template <typename Values>
-std::vector<Datum> from_values(const Values& values, Snapshot& snapshot) {
+std::vector<Datum> from_values(const Values& values, Snapshot& snapshot, int depth) {
   std::vector<Datum> items;
   items.reserve(values.size());
-  for (const IValue& value : values) items.push_back(from_value(value, snapshot));
+  for (const IValue& value : values) items.push_back(from_value(value, snapshot, depth + 1));
   return items;
 }
 
-Datum from_list(const c10::impl::GenericList& list, Snapshot& snapshot) {
+Datum from_list(const c10::impl::GenericList& list, Snapshot& snapshot, int depth) {
   for (const auto& type : list.empty() ? item_types() : std::vector<c10::TypePtr>()) {
     if (*type == *list.elementType()) return Datum::dict({{empty_list_key, type->str()}});
   }
-  return Datum::list(from_values(list.vec(), snapshot));
+  return Datum::list(from_values(list.vec(), snapshot, depth));
 }
 
-Datum from_value(const IValue& value, Snapshot& snapshot) {
+Datum from_value(const IValue& value, Snapshot& snapshot, int depth) {
+  // This ends a list that holds itself. The reader's own limit is tested when the file is written.
+  constexpr int deepest = 64;
+  if (depth > deepest) fail("cannot store state that is nested more than {} deep", deepest);
   if (value.isNone()) return {};
   if (value.isBool()) return value.toBool();
   if (value.isInt()) return value.toInt();
@@ -50,8 +53,9 @@ Datum from_value(const IValue& value, Snapshot& snapshot) {
   if (value.isString()) return value.toStringRef();
   if (value.isTensor() && !value.toTensor().defined()) return Datum::dict({{undefined_key, true}});
   if (value.isTensor()) return snapshot.hold(value.toTensor());
-  if (value.isTuple()) return Datum::tuple(from_values(value.toTupleRef().elements(), snapshot));
-  if (value.isList()) return from_list(value.toList(), snapshot);
+  if (value.isTuple())
+    return Datum::tuple(from_values(value.toTupleRef().elements(), snapshot, depth));
+  if (value.isList()) return from_list(value.toList(), snapshot, depth);
   if (!value.isGenericDict()) {
     fail(
         "a checkpoint holds numbers, strings and tensors, alone or in lists, tuples and dicts, but "
@@ -60,7 +64,8 @@ Datum from_value(const IValue& value, Snapshot& snapshot) {
   }
   Datum dict = Datum::dict();
   for (const auto& entry : value.toGenericDict()) {
-    dict.add(from_value(entry.key(), snapshot), from_value(entry.value(), snapshot));
+    dict.add(from_value(entry.key(), snapshot, depth + 1),
+             from_value(entry.value(), snapshot, depth + 1));
   }
   return dict;
 }

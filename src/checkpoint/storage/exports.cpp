@@ -3,6 +3,32 @@
 #include <algorithm>
 
 namespace accel::detail {
+namespace {
+
+uint32_t checksum_of_values(const StoredTensor& tensor) {
+  uint32_t sum = 0;
+  tensor.stream([&](std::string_view bytes) { sum = checksum(bytes, sum); });
+  return sum;
+}
+
+bool have_same_weights(const Path& first, const Path& second) try {
+  return std::ranges::equal(StoredModel(first).tensors, StoredModel(second).tensors,
+                            [](const auto& one, const auto& other) {
+                              return one.first == other.first &&
+                                     checksum_of_values(*one.second) ==
+                                         checksum_of_values(*other.second);
+                            });
+} catch (const Error&) {
+  return false;
+}
+
+bool has_contents(const FolderView& folder, const ListedFile& file) {
+  const Path path = folder.locate(file.name);
+  return is_regular_file(path) && InputFile(path).size() == file.bytes &&
+         list_file(path.parent_path(), path.filename()).checksums == file.checksums;
+}
+
+}  // namespace
 
 StoredModel::StoredModel(const Path& path) {
   const auto add = [&](const std::vector<Check>& more) {
@@ -29,24 +55,65 @@ StoredModel::StoredModel(const Path& path) {
   tensors = read_weights(folder, *name, [&](const InputFile& file) { add(own_checks(file)); });
 }
 
-std::set<std::string> replaced_by_export(const Path& folder, std::span<const ListedFile> files,
+std::set<std::string> replaced_by_export(const Stage& stage, std::span<const ListedFile> files,
                                          Serialization serialization) {
+  const Path& folder = stage.target();
   const FolderView view(folder);
+  const bool has_checkpoint =
+      view.has(std::string(manifest_name)) || view.has(state_file) || view.has(generator_file(0));
   const Manifest manifest = find_whole_manifest(view).value_or(Manifest());
   std::set<std::string> replaced;
+  std::optional<std::string> preferred;
   for (const std::string& name : view.names()) {
     if (serialization == Serialization::Pickle &&
         (name == SAFE_WEIGHTS_NAME || name == SAFE_WEIGHTS_INDEX_NAME)) {
-      warn(fmt::format("{} stays, and is what loading the folder will read", shown(folder / name)));
+      preferred = name;
     }
     const auto fresh = std::ranges::find(files, name, &ListedFile::name);
     if (fresh == files.end() && !is_weight_file(name, serialization)) continue;
     replaced.insert(name);
-    const ListedFile* listed = manifest.find(name);
-    if (listed != nullptr && (fresh == files.end() || fresh->checksums != listed->checksums)) {
+    // Accelerate's checkpoints have no list of their files.
+    const bool belongs =
+        has_checkpoint && (manifest.files.empty() || manifest.find(name) != nullptr);
+    if (belongs && (fresh == files.end() || !has_contents(view, *fresh))) {
       fail("{} belongs to a checkpoint, which other weights would damage. Choose another folder.",
            shown(folder / name));
     }
+  }
+  if ((has_checkpoint || preferred) && !have_same_weights(folder, stage.path())) {
+    fail(
+        "{} holds {} with other weights, which a load would take in place of these. Choose "
+        "another folder.",
+        shown(folder), has_checkpoint ? "a checkpoint" : preferred.value_or(""));
+  }
+  return replaced;
+}
+
+std::set<std::string> replaced_by_checkpoint(const Path& target, const Manifest& next) {
+  const FolderView view(target);
+  const auto earlier = find_whole_manifest(view);
+  std::set<std::string> replaced;
+  if (earlier) {
+    if (next.flaw > std::max(earlier->flaw, Flaw::RegisteredNaN)) {
+      fail(
+          "the model or its optimizer now holds {}, so the good checkpoint in {} is not "
+          "overwritten. To keep this state too, save it to another folder.",
+          next.flaw == Flaw::NaN ? "NaN" : "infinite values", shown(target));
+    }
+    for (const ListedFile& file : earlier->files) replaced.insert(file.name);
+  } else if (view.has(std::string(manifest_name))) {
+    fail(
+        "{} is damaged, so the files beside it cannot be told from others. Remove that "
+        "checkpoint, or choose another folder.",
+        shown(target / manifest_name));
+  }
+  for (const ListedFile& file : next.files) {
+    if (file.is_remote || replaced.contains(file.name) || !view.has(file.name)) continue;
+    if (has_contents(view, file)) continue;
+    fail(
+        "{} is no part of a checkpoint that accel saved, so it is not overwritten. Move it away, "
+        "or choose another folder.",
+        shown(target / file.name));
   }
   return replaced;
 }

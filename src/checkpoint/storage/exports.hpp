@@ -1,4 +1,4 @@
-// A model's weights on their own, whichever call saved them.
+// A model's weights on their own, whichever call saved them, and what a save may replace.
 #pragma once
 
 #include "checkpoint/storage/stored_checkpoint.hpp"
@@ -17,9 +17,13 @@ struct StoredModel {
   std::vector<Check> checks;
 };
 
-/// The files of an earlier export to `folder`. Throws if the new `files` would damage a checkpoint
-/// there.
-std::set<std::string> replaced_by_export(const Path& folder, std::span<const ListedFile> files,
+/// The files of an earlier export to the stage's target. Throws if the new `files` would damage a
+/// checkpoint there, or if loading the folder would then give other weights than theirs.
+std::set<std::string> replaced_by_export(const Stage& stage, std::span<const ListedFile> files,
                                          Serialization serialization);
+
+/// The files of an earlier checkpoint in `target`. Throws if `next` would overwrite any other file,
+/// or if it has diverged and the earlier one had not.
+std::set<std::string> replaced_by_checkpoint(const Path& target, const Manifest& next);
 
 }  // namespace accel::detail

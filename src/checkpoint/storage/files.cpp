@@ -177,6 +177,13 @@ void rename_path(const Path& from, const Path& to) {
   fail_to(fmt::format("rename {} to", shown(from)), to, error);
 }
 
+void copy_permissions(const Path& from, const Path& to) {
+  struct stat status{};
+  if (stat(from.c_str(), &status) != 0 || !S_ISREG(status.st_mode)) return;
+  // Some file systems have one mode for all files, and refuse any change.
+  chmod(to.c_str(), status.st_mode & ACCESSPERMS);
+}
+
 void remove_path(const Path& path) {
   if (change({Remove, path}, [&] { return ::remove(path.c_str()); }) == 0) return;
   if (errno != ENOENT && errno != ENOTEMPTY) fail_to("remove", path);
@@ -194,6 +201,16 @@ bool is_present(const Path& path) {
   if (lstat(path.c_str(), &status) == 0) return true;
   if (errno != ENOENT && errno != ENOTDIR) fail_to("reach", path);
   return false;
+}
+
+void require_no_dangling_link(const Path& path) {
+  Path reached;
+  for (const Path& part : path) {
+    std::error_code ignored;
+    if (!is_symlink(reached /= part, ignored) || exists(reached, ignored)) continue;
+    fail("{} is a link to {}, which cannot be reached. Bring that back, or remove the link.",
+         shown(reached), shown(read_symlink(reached)));
+  }
 }
 
 std::vector<std::string> names_in(const Path& folder) {

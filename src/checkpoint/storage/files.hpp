@@ -101,6 +101,8 @@ void make_folders(const Path& folder);
 /// Takes a file or a folder.
 void sync_path(const Path& path);
 void rename_path(const Path& from, const Path& to);
+/// Gives `to` the permissions of `from`, if that is a file.
+void copy_permissions(const Path& from, const Path& to);
 /// Takes a file or an empty folder. Does nothing if it is missing or a folder that is not empty.
 void remove_path(const Path& path);
 /// Follows no link.
@@ -108,6 +110,8 @@ void remove_tree(const Path& path);
 
 /// False only if it is known to be absent. Throws if that cannot be found out.
 bool is_present(const Path& path);
+/// Throws if the path, or a folder above it, is a link that leads nowhere.
+void require_no_dangling_link(const Path& path);
 /// Sorted. Empty if the folder is absent.
 std::vector<std::string> names_in(const Path& folder);
 /// Equal for all processes that reach the same file, and all but surely not for a copy.

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <random>
 
+#include "base/home.hpp"
 #include "base/text.hpp"
 
 namespace accel::detail {
@@ -64,7 +65,7 @@ void finish_commit(const Path& target) {
 Path normal_folder(const Path& folder) {
   // "link/.." is not the folder that holds the link, so only the file system can resolve it.
   const bool climbs = std::ranges::count(folder, Path("..")) > 0;
-  const Path whole = absolute(folder.empty() ? Path(".") : folder);
+  const Path whole = absolute(folder.empty() ? Path(".") : expand_home(folder));
   const Path path = climbs ? weakly_canonical(whole) : whole.lexically_normal();
   return path.has_filename() ? path : path.parent_path();
 }

@@ -8,7 +8,7 @@
 
 namespace accel::detail {
 
-/// Absolute, with no separator at its end.
+/// Absolute, with a leading "~" expanded and no separator at its end.
 Path normal_folder(const Path& folder);
 
 /// A folder as it is once a commit that was cut off has been finished. Changes nothing.
@@ -49,6 +49,10 @@ class Stage {
   void create(std::span<const std::string> kept_ids = {}) const;
   /// The paths from the stage to the files in it.
   [[nodiscard]] std::vector<std::string> files() const;
+  /// Gives a file in the stage the permissions of the one that it will replace.
+  void keep_permissions(const std::string& name) const {
+    copy_permissions(target_ / name, path_ / name);
+  }
   /// After all files have been synced. The commit will remove the `obsolete` ones from the target,
   /// unless it replaces them.
   void seal(std::set<std::string> obsolete) const;

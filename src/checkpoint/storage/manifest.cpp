@@ -45,9 +45,13 @@ const ListedFile* Manifest::find(std::string_view name) const {
 }
 
 std::string render_manifest(const Manifest& manifest) {
-  std::string text = fmt::format(
-      " \"version\": {},\n \"id\": \"{}\",\n \"layout\": \"{}\",\n \"ranks\": {},\n \"files\": [",
-      manifest.version, manifest.id, manifest.is_sharded ? "sharded" : "full", manifest.ranks);
+  std::string text =
+      fmt::format(" \"version\": {},\n \"id\": \"{}\",\n", manifest.version, manifest.id);
+  if (!manifest.line.empty()) text += fmt::format(" \"line\": {},\n", render_json(manifest.line));
+  if (manifest.flaw != Flaw::None)
+    text += fmt::format(" \"flaw\": {},\n", static_cast<int>(manifest.flaw));
+  text += fmt::format(" \"layout\": \"{}\",\n \"ranks\": {},\n \"files\": [",
+                      manifest.is_sharded ? "sharded" : "full", manifest.ranks);
   for (const ListedFile& file : manifest.files) {
     Json entry{{"name", file.name}, {"bytes", file.bytes}, {"crc32", file.checksums}};
     if (file.is_remote) entry["remote"] = true;
@@ -72,8 +76,13 @@ Manifest read_manifest(const InputFile& file) {
     }
     Manifest manifest{.version = version,
                       .id = text_in(json, "id"),
+                      .line = text_in(json, json.contains("line") ? "line" : "id"),
                       .is_sharded = text_in(json, "layout") == "sharded",
                       .ranks = count_in(json, "ranks")};
+    if (json.contains("flaw")) {
+      manifest.flaw =
+          static_cast<Flaw>(std::min(count_in(json, "flaw"), static_cast<int64_t>(Flaw::NaN)));
+    }
     if (manifest.id.empty() ||
         manifest.id.find_first_not_of("0123456789abcdef") != std::string::npos) {
       throw Malformed("its id is not hexadecimal");

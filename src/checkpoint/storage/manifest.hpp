@@ -24,10 +24,23 @@ struct ListedFile {
   bool is_remote = false;
 };
 
+/// The worst values in a checkpoint, from good to bad. A model may hold -inf by design, as a mask,
+/// so a run has diverged when a checkpoint is worse than an earlier one.
+enum class Flaw : std::uint8_t {
+  None,
+  RegisteredNaN,  ///< In a registered object. The others are in a model or an optimizer.
+  MinusInfinity,
+  Infinity,
+  NaN,
+};
+
 struct Manifest {
   int64_t version = checkpoint_version;
   /// Equal on all hosts' disks for one save.
   std::string id{};
+  /// The id of the first checkpoint of the run, which a resumed job carries on.
+  std::string line{};
+  Flaw flaw = Flaw::None;
   bool is_sharded = false;
   int64_t ranks = 1;
   std::vector<ListedFile> files{};

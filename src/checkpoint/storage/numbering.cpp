@@ -3,7 +3,7 @@
 #include <charconv>
 #include <limits>
 
-#include "checkpoint/storage/manifest.hpp"
+#include "checkpoint/storage/stored_checkpoint.hpp"
 
 namespace accel::detail {
 namespace {
@@ -13,6 +13,13 @@ std::optional<Manifest> own_manifest(const Path& folder) try {
   return find_manifest(FolderView(folder));
 } catch (const Error&) {
   return std::nullopt;
+}
+
+bool is_whole_checkpoint(const Path& folder) try {
+  for (const Check& check : StoredCheckpoint(FolderView(folder)).checks()) check.run();
+  return true;
+} catch (const Damage&) {
+  return false;
 }
 
 // The manifest goes last, so that the next call can finish the work.
@@ -45,15 +52,22 @@ std::set<int64_t> numbers_in(const Path& checkpoints) {
   return numbers;
 }
 
-void prune(const Path& checkpoints, int64_t limit, const std::set<int64_t>& damaged) {
+void prune(const Path& checkpoints, const std::string& line, int64_t limit,
+           const std::set<int64_t>& damaged) {
   const auto numbers = numbers_in(checkpoints);
   int64_t kept = 0;
+  std::optional<Flaw> least;
   for (const int64_t number : std::vector(numbers.rbegin(), numbers.rend())) {
     const Path folder = numbered_folder(checkpoints, number);
     if (!is_directory(symlink_status(folder))) continue;
     const auto manifest = own_manifest(folder);
-    if (kept < limit) {
-      if (manifest && !damaged.contains(number)) ++kept;
+    if (manifest && manifest->line != line) continue;
+    const bool counts = manifest && !damaged.contains(number);
+    const bool is_best =
+        counts && (!least || (manifest->flaw < *least && is_whole_checkpoint(folder)));
+    if (is_best) least = manifest->flaw;
+    if (is_best || kept < limit) {
+      if (counts) ++kept;
       continue;
     }
     if (manifest) remove_checkpoint(folder, *manifest);
