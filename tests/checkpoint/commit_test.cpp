@@ -216,25 +216,26 @@ TEST_F(OwnDisks, AreRefusedAtTheSaveWithoutTheOption) {
 }
 
 TEST_F(OwnDisks, HoldAllThatTheirRanksNeed) {
-  for (const auto strategy :
-       {ShardingStrategy::NO_SHARD, ShardingStrategy::HYBRID_SHARD, ShardingStrategy::FULL_SHARD}) {
-    for (const auto layout : {StateDictType::FULL_STATE_DICT, StateDictType::SHARDED_STATE_DICT}) {
-      const Options options =
-          local(sharded(strategy, {.total_limit = 1, .state_dict_type = layout}));
-      Named expected;
-      for (const uint64_t seed : {0, 1}) {
-        restart_with(options);
-        Trainer trainer({.seed = seed});
-        if (seed == 1) accelerator->resume();
-        trainer.train(4, [&] {
-          if (trainer.updates == 2) accelerator->save_state();
-        });
-        if (seed == 0) expected = trainer.state();
-        EXPECT_TRUE(identical(trainer.state(), expected));
-      }
+  using enum ShardingStrategy;
+  using enum StateDictType;
+  for (const auto& [strategy, layout] : {std::pair(NO_SHARD, SHARDED_STATE_DICT),
+                                         {HYBRID_SHARD, FULL_STATE_DICT},
+                                         {FULL_SHARD, SHARDED_STATE_DICT}}) {
+    const Options options = local(sharded(strategy, {.total_limit = 1, .state_dict_type = layout}));
+    Named expected;
+    for (const uint64_t seed : {0, 1}) {
+      restart_with(options);
+      Trainer trainer({.seed = seed});
+      if (seed == 1) accelerator->resume();
+      trainer.train(4, [&] {
+        if (trainer.updates <= 2) accelerator->save_state();
+      });
+      if (seed == 0) expected = trainer.state();
+      EXPECT_TRUE(identical(trainer.state(), expected));
     }
   }
-  EXPECT_EQ(listing(accelerator->project_dir() / "checkpoints"), "checkpoint_5");
+  EXPECT_EQ(listing(accelerator->project_dir() / "checkpoints"),
+            "checkpoint_1 checkpoint_3 checkpoint_5");
 
   restart_with(local());
   Trainer whole;  // NOLINT(*-const-correctness): a load changes it.

@@ -1,4 +1,4 @@
-// Every file operation of a save fails once, and every byte of a checkpoint is damaged once.
+// Every file operation of a save fails once, and a checkpoint is damaged all over.
 #include <fstream>
 
 #include "support/faulty_disk.hpp"
@@ -60,7 +60,10 @@ constexpr auto layouts = {StateDictType::FULL_STATE_DICT, StateDictType::SHARDED
 TEST_F(Faults, AtAnyChangeOfANumberedSaveLeaveAWholeCheckpoint) {
   for (const auto layout : layouts) {
     start(layout);
+    accelerator->resume();
     for (const Fault fault : all_faults) {
+      const bool is_paired = static_cast<int>(fault) % 2 == (layout == *layouts.begin() ? 1 : 0);
+      if (!is_paired && !detail::runs_slow_tests()) continue;
       EXPECT_GT(fail_each_change(
                     fault, [&] { accelerator->save_state(); }, [&] { accelerator->load_state(); }),
                 40);
@@ -95,7 +98,8 @@ TEST_F(Faults, AtAnyChangeOfAnExportLeaveTheOldOrTheNewWeights) {
   }
 }
 
-TEST_F(Faults, EveryFlippedByteAndEveryTruncationIsCaughtBeforeAnythingChanges) {
+TEST_F(Faults, AFlippedByteOrATruncationAnywhereIsCaughtBeforeAnythingChanges) {
+  const int64_t stride = detail::runs_slow_tests() ? 1 : 23;
   for (const auto layout : layouts) {
     start(layout);
     const Path saved = accelerator->save_state();
@@ -103,13 +107,13 @@ TEST_F(Faults, EveryFlippedByteAndEveryTruncationIsCaughtBeforeAnythingChanges) 
     set(7);
     for (const std::string& name : detail::names_in(saved)) {
       const std::string bytes = read_file(saved / name);
-      for (int64_t offset = 0; offset < std::ssize(bytes); ++offset) {
+      for (int64_t offset = 0; offset < std::ssize(bytes); offset += stride) {
         flip_byte(saved / name, offset);
         ASSERT_TRUE(refuses(load, {name})) << "byte " << offset;
         flip_byte(saved / name, offset);
       }
       for (int64_t size = std::ssize(bytes) + 1; size >= 0;
-           size -= size == std::ssize(bytes) + 1 ? 2 : 1) {
+           size -= size == std::ssize(bytes) + 1 ? 2 : stride) {
         resize_file(saved / name, size);
         ASSERT_TRUE(refuses(load, {name})) << size << " bytes";
       }

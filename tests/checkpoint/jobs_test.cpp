@@ -1,8 +1,11 @@
 // Whole jobs that are killed, and the commands that look at what they leave.
+#include <unistd.h>
+
 #include <random>
 
 #include "support/command.hpp"
 #include "support/trainer.hpp"
+#include "torch_internals/private_members.hpp"
 
 namespace accel::tests {
 namespace {
@@ -45,6 +48,7 @@ TEST_F(Jobs, ThatAreKilledAtRandomEndAsIfTheyHadNotBeen) {
        {std::tuple("NO_SHARD", "FULL_STATE_DICT", "false"),
         {"FULL_SHARD", "SHARDED_STATE_DICT", "false"},
         {"FULL_SHARD", "FULL_STATE_DICT", "true"}}) {
+    if (strategy == std::string("NO_SHARD") && !detail::runs_slow_tests()) continue;
     const Words flags{"--sharding_strategy", strategy,      "--state_dict_type", layout,
                       "--async_save",        in_background, "--total_limit",     "1"};
     const auto in = [&](const std::string& project, int64_t updates) {
@@ -55,7 +59,7 @@ TEST_F(Jobs, ThatAreKilledAtRandomEndAsIfTheyHadNotBeen) {
     const std::string project = fmt::format("{} {}", strategy, layout);
     const int64_t unfinished = in_background == std::string("true") ? 1 : 0;
     int64_t durable = 0;
-    for (int kill = 0; kill < 4; ++kill) {
+    for (int kill = detail::runs_slow_tests() ? 0 : 2; kill < 4; ++kill) {
       const std::string output = run_and_kill(in(project, 100'000), kill == 2 ? 2 : 0,
                                               10 + static_cast<int>(random() % 80));
       const int64_t start = std::stoll(figure(output, "start", "-1"));
@@ -76,6 +80,8 @@ TEST_F(Jobs, WaitForABackgroundSaveAtTheirEndAndFailIfItDid) {
   for (const char* ranks : {"1", "2"}) {
     const Words flags{"--async_save", "true", "--project_dir", ranks};
     for (const char* mode : {"full_disk", "full_disk_exit"}) {
+      const bool is_paired = (ranks == std::string("1")) == (mode == std::string("full_disk"));
+      if (!is_paired && !detail::runs_slow_tests()) continue;
       const auto result = run(job(flags, {"1", mode}, ranks));
       EXPECT_EQ(result.exit_code, 1);
       EXPECT_TRUE(contains(result.errors, {"No space left", "the last checkpoint was not saved"}));
@@ -83,6 +89,26 @@ TEST_F(Jobs, WaitForABackgroundSaveAtTheirEndAndFailIfItDid) {
     EXPECT_TRUE(succeeded(run(job(flags, {"1", "exit"}, ranks))));
     EXPECT_EQ(listing(temp_dir() / ranks / "checkpoints"), "checkpoint_0");
   }
+}
+
+TEST_F(Jobs, DoNotShareAProjectButNameTheJobThatHasIt) {
+  const Words second{
+      command_path(), "launch",           "--cpu", "--num_processes", "1", "--project_dir",
+      "~/run",        CHECKPOINT_PROGRAM, "9"};
+  {
+    Accelerator accelerator({.project_dir = temp_dir() / "run"});
+    Trainer trainer;
+    trainer.train(8);
+    accelerator.save_state();
+    const auto refused = run(second);
+    EXPECT_EQ(refused.exit_code, 1);
+    EXPECT_TRUE(contains(refused.output, {"start=8"}));
+    EXPECT_TRUE(contains(refused.errors,
+                         {"another job", fmt::format("accel_tests, process {}", getpid())}));
+    accelerator.save_state();
+  }
+  EXPECT_EQ(listing(temp_dir() / "run"), "checkpoints");
+  EXPECT_EQ(listing(temp_dir() / "run/checkpoints"), "checkpoint_0 checkpoint_1");
 }
 
 TEST_F(Jobs, LeaveCheckpointsThatTheCommandInspectsAndMerges) {
@@ -133,6 +159,7 @@ TEST_F(Jobs, ResumeFromTheKeptCheckpointsOfEachLayout) {
     EXPECT_EQ(state.at("exp_avg of conv.weight")[2][1][0][1].item<double>(), 0.0004920237115584314);
     EXPECT_EQ(state.at("conv.weight")[2][1][0][1].item<double>(), 0.28427568078041077);
     EXPECT_EQ(state.at("rate").item<double>(), 0.009911436253643444);
+    EXPECT_EQ(detail::step_count(trainer.cosine), 3U);
     EXPECT_EQ(accelerator.scaler().get_scale(), 8);
     EXPECT_EQ(std::ranges::distance(trainer.loader.begin(), trainer.loader.end()), 9);
     EXPECT_TRUE(last.empty() || identical(state, last));

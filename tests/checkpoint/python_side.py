@@ -75,6 +75,24 @@ def rename_as_under_fsdp(source, target):
     torch.save(saved, target / "optimizer.bin")
 
 
+def save_unnamed():
+    """Checkpoints in which each weight's momentum equals the weight."""
+    for target, widths in {
+        "distinct": {"query": 2, "key": 3},
+        "numbered": {"fc1": 2, "fc2": 2},
+        "alike": {"query": 2, "key": 2},
+        "named": {"query": 2, "key": 2},
+    }.items():
+        accelerator = Accelerator(cpu=True)
+        net = nn.ModuleDict({name: nn.Linear(1, width) for name, width in widths.items()})
+        weights = net.named_parameters() if target == "named" else net.parameters()
+        plain = torch.optim.SGD(weights, 0.1, momentum=0.9)
+        for weight in net.parameters():
+            plain.state[weight]["momentum_buffer"] = weight.detach().clone()
+        accelerator.prepare(net, plain)
+        accelerator.save_state(target)
+
+
 def resume_each():
     for name in OPTIMIZERS:
         for file in Path(f"cpp_{name}").glob("*.bin"):
@@ -82,6 +100,7 @@ def resume_each():
         train(name, f"cpp_{name}", f"continued_{name}")
         train(name, None, f"python_{name}")
     rename_as_under_fsdp(Path("python_adamw"), Path("fsdp"))
+    save_unnamed()
 
 
 def weights():

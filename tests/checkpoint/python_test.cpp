@@ -56,6 +56,32 @@ class WithPython : public PythonTest {
     return state;
   }
 
+  /// Python had "query" before "key", and "fc1" before "fc2". Each weight's momentum is its value.
+  void expect_unnamed_states_matched_or_refused() {
+    using Layers = std::vector<std::pair<std::string, int64_t>>;
+    const auto load = [&](const char* source, const Layers& layers, bool reverses) {
+      Accelerator accelerator;
+      const auto net = std::make_shared<Module>();
+      for (const auto& [name, width] : layers) net->register_module(name, Linear(1, width));
+      Weights weights = net->parameters();
+      if (reverses) std::ranges::reverse(weights);
+      SGD sgd(weights, 1);
+      const auto handles = accelerator.prepare(net, sgd);
+      accelerator.load_state(temp_dir() / source);
+      for (const at::Tensor& weight : weights) {
+        auto& state = dynamic_cast<SGDParamState&>(*sgd.state().at(detail::identity(weight)));
+        EXPECT_TRUE(state.momentum_buffer().equal(weight)) << source;
+      }
+    };
+    load("distinct", {{"key", 3}, {"query", 2}}, false);
+    load("numbered", {{"fc1", 2}, {"fc2", 2}}, false);
+    load("named", {{"key", 2}, {"query", 2}}, true);
+    const Fragments advice = {"same shapes", "named_parameters()"};
+    EXPECT_TRUE(refuses([&] { load("numbered", {{"fc2", 2}, {"fc1", 2}}, false); }, advice));
+    EXPECT_TRUE(refuses([&] { load("numbered", {{"fc1", 2}, {"fc2", 2}}, true); }, advice));
+    EXPECT_TRUE(refuses([&] { load("alike", {{"key", 2}, {"query", 2}}, false); }, advice));
+  }
+
   Named read(const std::string& name) {
     Named tensors;
     for (const auto& [key, stored] : detail::read_weights(detail::FolderView(temp_dir()), name)) {
@@ -77,6 +103,7 @@ TEST_F(WithPython, EachSideContinuesFromTheOthersCheckpoint) {
   for (const char* name : {"adamw", "adam", "sgd", "adagrad", "rmsprop"})
     uninterrupted[name] = train(name, "", 9);
   ASSERT_TRUE(python("resume_each"));
+  expect_unnamed_states_matched_or_refused();
   for (const auto& [name, state] : uninterrupted) {
     expect_close(state, fmt::format("continued_{}.safetensors", name));
     expect_close(train(name, "python_" + name, 6), fmt::format("python_{}.safetensors", name));

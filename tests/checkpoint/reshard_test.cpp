@@ -46,20 +46,23 @@ TEST_F(Reshard, WeightsAndOptimizerStateKeepTheirBitsOnAnyRanksAndStrategy) {
   const auto strategies = {NO_SHARD,   SHARD_OPTIMIZER, SHARD_GRAD_OP,
                            FULL_SHARD, HYBRID_SHARD,    HYBRID_SHARD_ZERO2};
   std::map<Path, Named> saved;
-  for (const auto strategy : strategies) {
-    for (const auto layout : {FULL_STATE_DICT, SHARDED_STATE_DICT}) {
-      const Path path = folder / std::to_string(saved.size());
-      on_first(2, options_for(strategy, 2, layout), [&](Accelerator& job) {
-        Trainer trainer;
-        trainer.train(2);
-        job.save_state(path);
-        saved[path] = trainer.state();
-      });
-      saved[path] = accelerator->broadcast_object(saved[path]);
-    }
+  for (const auto& [strategy, layout] :
+       strategies_and_layouts(strategies, {FULL_STATE_DICT, SHARDED_STATE_DICT})) {
+    const Path path = folder / std::to_string(saved.size());
+    on_first(2, options_for(strategy, 2, layout), [&](Accelerator& job) {
+      Trainer trainer;
+      trainer.train(2);
+      job.save_state(path);
+      saved[path] = trainer.state();
+    });
+    saved[path] = accelerator->broadcast_object(saved[path]);
   }
-  for (const int count : {1, 3, 4}) {
-    for (const auto strategy : strategies) {
+  const std::map<int, std::vector<ShardingStrategy>> paired{
+      {1, {NO_SHARD}},
+      {3, {FULL_SHARD, SHARD_OPTIMIZER}},
+      {4, {HYBRID_SHARD, HYBRID_SHARD_ZERO2, SHARD_GRAD_OP}}};
+  for (const auto& [count, some] : paired) {
+    for (const auto strategy : detail::runs_slow_tests() ? std::vector(strategies) : some) {
       on_first(count, options_for(strategy, count), [&](Accelerator& job) {
         Trainer trainer({.seed = 9});
         for (const auto& [path, expected] : saved) {
@@ -90,6 +93,38 @@ TEST_F(Reshard, TheLoaderNeitherRepeatsNorSkipsASample) {
   }
   std::ranges::sort(seen);
   EXPECT_EQ(accelerator->broadcast_object(seen), count_to(101));
+}
+
+TEST_F(Reshard, StateThatDifferedBetweenRanksIsDividedAsTheProgramSaysOrRefused) {
+  Numbers seen{rank, rank + 10};
+  const auto make_counter = [] {
+    const auto counter = std::make_shared<torch::nn::Module>();
+    counter->register_buffer("mean", torch::zeros({1}));
+    return counter;
+  };
+  on_first(2, {.project_dir = folder}, [&](Accelerator& job) {
+    const auto model = job.prepare(make_counter());
+    model->buffers()[0].fill_(rank + 1);
+    job.register_for_checkpointing(seen);
+    job.save_state();
+  });
+  const auto model = accelerator->prepare(make_counter());
+  EXPECT_TRUE(accelerator->resume());
+  EXPECT_EQ(model->buffers()[0].item<double>(), 1.5);
+
+  restart_with();
+  const auto again = accelerator->prepare(make_counter());
+  accelerator->register_for_checkpointing(seen);
+  EXPECT_TRUE(refuses([&] { accelerator->resume(); },
+                      {"differed between the 2 ranks", "register_per_rank_state()"}));
+
+  restart_with();
+  const auto last = accelerator->prepare(make_counter());
+  accelerator->register_per_rank_state(seen, [&](const std::vector<Numbers>& saved) {
+    return Numbers{saved.at(rank % 2).at(rank / 2)};
+  });
+  accelerator->resume();
+  EXPECT_EQ(accelerator->gather_object(seen), (Numbers{0, 1, 10, 11}));
 }
 
 TEST_F(Reshard, NewRanksShareARandomStreamOnlyIfTheOldOnesDid) {

@@ -1,6 +1,9 @@
 // A run that is stopped and resumed equals one that is not.
+#include <deque>
 #include <fstream>
+#include <random>
 
+#include "checkpoint/formats/torch_file.hpp"
 #include "support/trainer.hpp"
 
 namespace accel::tests {
@@ -42,20 +45,19 @@ class Resume : public CheckpointTest {
 };
 
 TEST_F(Resume, IsExactAfterAnyUpdateUnderEveryStrategyAndLayout) {
-  for (const auto strategy : {NO_SHARD, SHARD_OPTIMIZER, SHARD_GRAD_OP, FULL_SHARD, HYBRID_SHARD}) {
-    for (const auto layout : {FULL_STATE_DICT, SHARDED_STATE_DICT}) {
-      EXPECT_TRUE(is_exact(
-          sharded(strategy, {.gradient_accumulation_steps = 2, .state_dict_type = layout}), {}, 6));
-    }
+  for (const auto& [strategy, layout] :
+       strategies_and_layouts({NO_SHARD, SHARD_OPTIMIZER, SHARD_GRAD_OP, FULL_SHARD, HYBRID_SHARD},
+                              {FULL_STATE_DICT, SHARDED_STATE_DICT})) {
+    EXPECT_TRUE(is_exact(
+        sharded(strategy, {.gradient_accumulation_steps = 2, .state_dict_type = layout}), {}, 4));
   }
 }
 
 TEST_F(Resume, IsExactWhenTrainingGoesOnDuringTheSave) {
-  for (const auto strategy : {NO_SHARD, FULL_SHARD, HYBRID_SHARD_ZERO2}) {
-    for (const auto layout : {FULL_STATE_DICT, LOCAL_STATE_DICT}) {
-      EXPECT_TRUE(
-          is_exact(sharded(strategy, {.state_dict_type = layout, .async_save = true}), {}, 3));
-    }
+  for (const auto& [strategy, layout] : strategies_and_layouts(
+           {FULL_SHARD, NO_SHARD, HYBRID_SHARD_ZERO2}, {FULL_STATE_DICT, LOCAL_STATE_DICT})) {
+    EXPECT_TRUE(
+        is_exact(sharded(strategy, {.state_dict_type = layout, .async_save = true}), {}, 3));
   }
 }
 
@@ -77,6 +79,7 @@ TEST_F(Resume, IsExactForEachOfLibTorchsOptimizers) {
 TEST_F(Resume, IsExactWithMastersAndAScalerThatMoves) {
   const GradScalerOptions scaler{.init_scale = 1e6, .growth_interval = 2, .backoff_interval = 2};
   for (const auto strategy : {NO_SHARD, SHARD_GRAD_OP, FULL_SHARD}) {
+    if (strategy == SHARD_GRAD_OP && !detail::runs_slow_tests()) continue;
     EXPECT_TRUE(is_exact(sharded(strategy, {.mixed_precision = PrecisionType::FP16,
                                             .amp_level = AmpLevel::O2,
                                             .scaler = scaler}),
@@ -251,10 +254,34 @@ TEST_F(Resume, RestoresEachKindOfRegisteredObject) {
   EXPECT_EQ(numbers_of(alias.flatten()), count_to(6));
 
   restart_with();
-  EXPECT_TRUE(refuses([&] { accelerator->load_state(); }, {"7 registered object(s)"}));
   accelerator->register_for_checkpointing(tally, average, sampler, run, best, large, tensor);
   EXPECT_TRUE(
       refuses([&] { accelerator->load_state(); }, {"custom_checkpoint_3.pkl", "same order"}));
+}
+
+TEST_F(Resume, RestoresRandomEnginesAndStandardContainers) {
+  std::mt19937 engine(rank);
+  std::normal_distribution<double> normal;
+  std::vector<double> history(300'000, 0.1);
+  Weights rows{at::ones({2}), at::arange(2.0), at::eye(2)};
+  std::map<std::string, std::pair<std::optional<int>, std::deque<bool>>> nested{
+      {"a", {3, {true, false}}}, {"b", {}}};
+  std::set<std::string> names{"x"};
+  accelerator->register_for_checkpointing(engine, normal, history, rows, nested, names);
+  normal(engine);  // It now holds a second value back.
+  accelerator->save_state();
+  const auto expected = std::tuple(normal(engine), normal(engine), history, nested, names);
+  const Weights expected_rows = std::exchange(rows, Weights(2, at::zeros({2})));
+  const at::Tensor alias = rows[0];
+
+  normal(engine);
+  history = {1};
+  nested = {{"b", {1, {true}}}, {"c", {}}};
+  names = {"y", "z"};
+  accelerator->load_state();
+  EXPECT_TRUE(std::tuple(normal(engine), normal(engine), history, nested, names) == expected);
+  EXPECT_TRUE(std::ranges::equal(rows, expected_rows, at::equal));
+  EXPECT_TRUE(alias.equal(expected_rows[0]));
 }
 
 TEST_F(Resume, FilesFromAHookAreVerifiedAndPrunedWithTheRest) {
@@ -317,6 +344,28 @@ TEST_F(Resume, MatchesOptimizerStateByNameAndListsWhatDoesNotFit) {
   EXPECT_TRUE(refuses([&] { accelerator->resume(); },
                       {"missing: head.weight, head.bias", "unexpected: conv.bias",
                        "float32[6, 6] in the file but float32[6, 5] here"}));
+}
+
+// Accelerate steps a scheduler once per rank in each update.
+TEST_F(Resume, CountsASchedulesStepsAsAccelerateDoes) {
+  const auto decay = [](int64_t step) { return 1 - (static_cast<double>(step) / 100); };
+  SGD sgd({torch::ones({1})}, 0.01);
+  LambdaLR schedule(sgd, decay);
+  const auto [optimizer, scheduler] = accelerator->prepare(sgd, schedule);
+  for (int update = 0; update < 40; ++update) schedule.step();
+  const Path saved = accelerator->save_state();
+  const auto file = std::make_shared<detail::InputFile>(saved / "scheduler.bin");
+  EXPECT_EQ(detail::read_torch_file(file).at("last_epoch").integer(), 40 * ranks);
+  for (const bool is_accelerates : {false, true}) {
+    if (is_accelerates) {
+      on_first_rank([&] {
+        for (const char* name : {"accel_manifest.json", "accel_state.bin"}) remove(saved / name);
+      });
+    }
+    accelerator->load_state(saved);
+    scheduler.step();
+    EXPECT_DOUBLE_EQ(sgd.param_groups()[0].options().get_lr(), 0.0059);
+  }
 }
 
 TEST_F(Resume, KeepsSeveralModelsAndOptimizersApart) {

@@ -1,6 +1,12 @@
 add_suite(checkpoint/commit RANKS 2 SLOW_RANKS 1 3 4)
 add_suite(checkpoint/faults)
+# It syncs thousands of files, and what a crash would lose is simulated.
+if(TEST checkpoint/faults AND IS_DIRECTORY /dev/shm)
+  set_property(TEST checkpoint/faults APPEND PROPERTY ENVIRONMENT TMPDIR=/dev/shm)
+endif()
 add_suite(checkpoint/jobs LAUNCHES USES checkpoint_program)
+add_suite(checkpoint/keeping RANKS 2 SLOW_RANKS 1 3)
+add_suite(checkpoint/late RANKS 2 SLOW_RANKS 1 3)
 add_suite(checkpoint/python LAUNCHES)
 add_suite(checkpoint/reshard RANKS 4 NEEDS_MPI)
 add_suite(checkpoint/resume RANKS 1 3 SLOW_RANKS 2 4 ON_GPUS)

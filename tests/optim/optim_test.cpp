@@ -37,6 +37,27 @@ TEST(Schedules, GiveEachUpdateItsRateFromTheFirstOn) {
                                 [](int64_t step) { return static_cast<double>(step + 1); }));
 }
 
+TEST(Schedules, ScaleTheOptimizersOwnRateWhateverAnEarlierOneMadeOfIt) {
+  std::optional<SGD> sgd(std::in_place, Weights{at::zeros({1})}, 2.0);
+  const auto rate = [&] { return sgd->param_groups()[0].options().get_lr(); };
+  {
+    WarmupLR warmup(*sgd, 4);
+    LinearDecayLR decay(*sgd, {.total_steps = 4});
+    decay.step();
+    EXPECT_EQ(rate(), 1.5);
+    warmup.step();
+    EXPECT_EQ(rate(), 0.5);
+  }
+  WarmupLR(*sgd, 2).step();
+  EXPECT_EQ(rate(), 1);
+  sgd.emplace(Weights{at::zeros({1})}, 1.0);  // At the same address, and with the same rate.
+  WarmupLR(*sgd, 2).step();
+  EXPECT_EQ(rate(), 0.5);
+  sgd->param_groups()[0].options().set_lr(8);
+  WarmupLR(*sgd, 2).step();
+  EXPECT_EQ(rate(), 4);
+}
+
 TEST(Schedules, RefuseImpossibleSettings) {
   EXPECT_TRUE(refuses([] { rates_of<CosineDecayLR>(DecayOptions{}); }, {"total_steps is 0"}));
   EXPECT_TRUE(refuses([] { rates_of<WarmupLR>(-1); }, {"warmup_steps is -1"}));

@@ -4,6 +4,7 @@
 #include <fmt/ranges.h>
 
 #include <fstream>
+#include <numeric>
 
 #include "checkpoint/storage/files.hpp"
 #include "optim/optimizer_state.hpp"
@@ -53,7 +54,10 @@ Trainer::Trainer(const TrainerOptions& options)
       optimizer(Accelerator::instance().prepare(*plain_optimizer)),
       scheduler(Accelerator::instance().prepare(cosine)),
       loader(Accelerator::instance().prepare(DataLoader(make_rows(), options.loader))) {
-  Accelerator::instance().register_for_checkpointing(updates, own_losses);
+  Accelerator::instance().register_for_checkpointing(updates);
+  Accelerator::instance().register_per_rank_state(own_losses, [](const std::vector<double>& saved) {
+    return std::reduce(saved.begin(), saved.end()) / Accelerator::instance().num_processes();
+  });
 }
 
 void Trainer::train(int64_t last, const std::function<void()>& after_update) {
@@ -132,6 +136,18 @@ void CheckpointTest::on_first_rank(const std::function<void()>& work) {
   accelerator->wait_for_everyone();
   if (rank == 0) work();
   accelerator->wait_for_everyone();
+}
+
+std::vector<std::pair<ShardingStrategy, StateDictType>> strategies_and_layouts(
+    const std::vector<ShardingStrategy>& strategies, const std::vector<StateDictType>& layouts) {
+  std::vector<std::pair<ShardingStrategy, StateDictType>> pairs;
+  for (size_t strategy = 0; strategy < strategies.size(); ++strategy) {
+    for (size_t layout = 0; layout < layouts.size(); ++layout) {
+      if (detail::runs_slow_tests() || layout == strategy % layouts.size())
+        pairs.emplace_back(strategies[strategy], layouts[layout]);
+    }
+  }
+  return pairs;
 }
 
 void flip_byte(const Path& file, int64_t offset) {

@@ -69,6 +69,10 @@ class CheckpointTest : public RankTest {
   detail::TemporaryFolder own_folder_;
 };
 
+/// Each strategy with one of the layouts in turn, or in a slow run with all.
+std::vector<std::pair<ShardingStrategy, StateDictType>> strategies_and_layouts(
+    const std::vector<ShardingStrategy>& strategies, const std::vector<StateDictType>& layouts);
+
 void flip_byte(const Path& file, int64_t offset);
 /// The names in a folder, sorted and with spaces between them.
 std::string listing(const Path& folder);
