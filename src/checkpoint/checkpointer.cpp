@@ -100,6 +100,19 @@ void Checkpointer::lock_project() {
   if (!lock_) lock_.emplace(project_ / lock_name, project_);
 }
 
+void Checkpointer::admit_save(const TrainingState& state, std::string_view call,
+                              const Path& folder) {
+  Communicator& ranks = *state.job->world;
+  if (unfinished_) continue_loading(state);
+  on_all_ranks(ranks, call, [&] {
+    state.step->require_between_updates(call);
+    if (unfinished_ && (folder.empty() || normal_folder(folder) == unfinished_->folder()))
+      unfinished_->require_nothing_left(call);
+    // Before the next number is chosen, which another job could take otherwise.
+    if (folder.empty() && ranks.rank() == 0) lock_project();
+  });
+}
+
 Path Checkpointer::save(const TrainingState& state, const Path& folder, SaveStateOptions options) {
   constexpr std::string_view call = "save_state()";
   const Job& job = *state.job;
@@ -108,18 +121,13 @@ Path Checkpointer::save(const TrainingState& state, const Path& folder, SaveStat
   begin(
       state, call,
       fmt::format(", numbered={} safe_serialization={}", is_numbered, options.safe_serialization));
-  if (unfinished_) continue_loading(state);
-  on_all_ranks(ranks, call, [&] {
-    state.step->require_between_updates(call);
-    if (unfinished_ && (is_numbered || normal_folder(folder) == unfinished_->folder()))
-      unfinished_->require_nothing_left(call);
-    if (is_numbered && ranks.rank() == 0) lock_project();
-  });
+  admit_save(state, call, folder);
   if (settings_.async_save) connect_background(job);
 
   const auto taken =
       is_numbered ? numbers(ranks, call, /*only_checkpoints=*/false) : std::vector<int64_t>();
-  const int64_t number = std::max(next_number_, taken.empty() ? 0 : taken.front() + 1);
+  const int64_t highest = taken.empty() ? -1 : taken.front();
+  const int64_t number = std::max(next_number_, highest + 1);
   Path target = is_numbered ? numbered_folder(checkpoints_, number) : normal_folder(folder);
   const SaveLayout layout{.is_sharded = settings_.state_dict_type != StateDictType::FULL_STATE_DICT,
                           .serialization = serialization_of(options.safe_serialization),
@@ -142,8 +150,7 @@ Path Checkpointer::save(const TrainingState& state, const Path& folder, SaveStat
   Manifest manifest{.id = destination.id, .is_sharded = layout.is_sharded, .ranks = ranks.size()};
   if (is_numbered) {
     // If another job has saved here in the meantime, the inherited line is that job's.
-    if (!taken.empty() && taken.front() > last_seen_) line_.clear();
-    if (line_.empty()) line_ = destination.id;
+    if (line_.empty() || highest > last_seen_) line_ = destination.id;
     last_seen_ = number;
     manifest.line = line_;
     if (const auto limit = settings_.total_limit)

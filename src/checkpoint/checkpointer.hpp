@@ -51,6 +51,8 @@ class Checkpointer {
   std::vector<int64_t> numbers(Communicator& ranks, std::string_view call,
                                bool only_checkpoints) const;
   void lock_project();
+  /// Throws if a save to `folder` would lose state now, or another job has the project.
+  void admit_save(const TrainingState& state, std::string_view call, const Path& folder);
   /// Collective. Makes this run the heir of a checkpoint, if that is the project's newest whole
   /// one.
   void inherit(Communicator& ranks, std::string_view call, const StoredCheckpoint& checkpoint);

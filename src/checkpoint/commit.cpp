@@ -48,8 +48,9 @@ void require_readable(const Stage& stage, const std::string& name) try {
 std::vector<ListedFile> write_files(const Commit& commit, Verdict& verdict) {
   const Stage& stage = commit.destination.stage;
   std::vector<ListedFile> written;
-  for (const auto& [recipe, is_own] : commit.files) {
-    if (!is_own) {
+  for (const PlannedFile& planned : commit.files) {
+    const FileRecipe& recipe = planned.recipe;
+    if (!planned.is_own) {
       recipe.write(nullptr);
       continue;
     }
@@ -59,12 +60,14 @@ std::vector<ListedFile> write_files(const Commit& commit, Verdict& verdict) {
       file.emplace(stage.path() / listed.name);
       stage.keep_permissions(listed.name);
     });
-    recipe.write([&](std::string_view bytes) {
+    const Sink sink = [&](std::string_view bytes) {
       verdict.attempt([&] {
         listed.append(bytes);
         if (file) file->write(bytes);
       });
-    });
+    };
+    // The ranks that help to gather must not be left waiting, and meet a recipe's error themselves.
+    planned.is_gathered ? recipe.write(sink) : verdict.attempt([&] { recipe.write(sink); });
     verdict.attempt([&] {
       if (file) file->finish();
       require_readable(stage, listed.name);

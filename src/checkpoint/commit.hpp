@@ -36,6 +36,8 @@ struct PlannedFile {
   FileRecipe recipe;
   /// If not, this rank only helps to gather what another writes.
   bool is_own = true;
+  /// Whether writing it may be collective.
+  bool is_gathered = false;
 };
 
 struct Commit {

@@ -288,7 +288,8 @@ void add_gathered(std::vector<PlannedFile>& files, FileRecipe recipe,
            mesh.coordinate(Axis::Replicate);
   };
   if (std::ranges::any_of(destination.committers, is_neighbour)) {
-    files.push_back({.recipe = std::move(recipe), .is_own = destination.commits()});
+    files.push_back(
+        {.recipe = std::move(recipe), .is_own = destination.commits(), .is_gathered = true});
   }
 }
 

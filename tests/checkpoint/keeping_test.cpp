@@ -13,7 +13,7 @@ class Keeping : public CheckpointTest {
     restart_with(options);
     net = torch::nn::Linear(2, 2);
     net->register_buffer("mask", torch::full({2}, mask));
-    model = accelerator->prepare(net);
+    model = std::make_unique<PreparedModel<torch::nn::Linear>>(accelerator->prepare(net));
   }
   void fill(double value) {
     accelerator->summon_full_params(*model, [&] { net->bias.detach()[1] = value; });
@@ -34,9 +34,9 @@ class Keeping : public CheckpointTest {
   }
   [[nodiscard]] std::string kept() const { return listing(folder / "checkpoints"); }
 
-  double mask = 0;
+  float mask = 0;
   torch::nn::Linear net{nullptr};
-  std::optional<PreparedModel<torch::nn::Linear>> model;
+  std::unique_ptr<PreparedModel<torch::nn::Linear>> model;
 };
 
 TEST_F(Keeping, ADivergedRunKeepsItsLastFiniteCheckpointAcrossRestarts) {

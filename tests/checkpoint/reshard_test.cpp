@@ -61,8 +61,9 @@ TEST_F(Reshard, WeightsAndOptimizerStateKeepTheirBitsOnAnyRanksAndStrategy) {
       {1, {NO_SHARD}},
       {3, {FULL_SHARD, SHARD_OPTIMIZER}},
       {4, {HYBRID_SHARD, HYBRID_SHARD_ZERO2, SHARD_GRAD_OP}}};
-  for (const auto& [count, some] : paired) {
-    for (const auto strategy : detail::runs_slow_tests() ? std::vector(strategies) : some) {
+  for (const int count : {1, 3, 4}) {
+    for (const auto strategy :
+         detail::runs_slow_tests() ? std::vector<ShardingStrategy>(strategies) : paired.at(count)) {
       on_first(count, options_for(strategy, count), [&](Accelerator& job) {
         Trainer trainer({.seed = 9});
         for (const auto& [path, expected] : saved) {

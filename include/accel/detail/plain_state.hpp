@@ -5,6 +5,8 @@
 
 #include <ATen/core/ivalue.h>
 
+#include <algorithm>
+#include <iterator>
 #include <set>
 #include <sstream>
 
@@ -26,11 +28,8 @@ concept CollectionType =
 
 template <typename T>
 consteval bool is_plain_state() {
-  if constexpr (std::is_const_v<T>) {
-    return false;
-  } else if constexpr (NumberType<T> || TensorType<T> || RandomType<T> ||
-                       std::same_as<T, std::string>) {
-    return true;
+  if constexpr (NumberType<T> || TensorType<T> || RandomType<T> || std::same_as<T, std::string>) {
+    return !std::is_const_v<T>;
   } else if constexpr (TupleType<T>) {
     return []<size_t... Index>(std::index_sequence<Index...>) {
       return (is_plain_state<std::tuple_element_t<Index, T>>() && ...);
@@ -143,7 +142,7 @@ class StateUnpacker {
       for (size_t index = 0; index < items.size(); ++index) unpack(saved[index], items[index]);
     }
     object.clear();
-    for (const Item& item : items) object.insert(object.end(), item);
+    std::ranges::copy(items, std::inserter(object, object.end()));
   }
 
   /// In place if it can, so that other handles to `target` see the values.

@@ -23,6 +23,26 @@ struct Stateful {
   std::function<void(int64_t, const std::function<void(int64_t, const Stateful&)>&)> divide{};
 };
 
+template <typename Class, typename Function>
+Class* declaring_class(Function Class::* /*member*/);
+
+/// An optimizer whose type shows which classes declare its `save()` and `load()`.
+template <typename T>
+concept VisibleOptimizer = std::derived_from<T, torch::optim::Optimizer> && requires {
+  declaring_class(&T::save);
+  declaring_class(&T::load);
+};
+
+/// C++ cannot list a class's members, but its size shows whether it adds any to a base class.
+template <typename T>
+consteval bool has_unsaved_members() {
+  if constexpr (VisibleOptimizer<T>) {
+    return sizeof(T) >
+           std::min(sizeof(*declaring_class(&T::save)), sizeof(*declaring_class(&T::load)));
+  }
+  return false;
+}
+
 template <typename T>
 Stateful plain_stateful(T& object) {
   const auto load = [](T& target, const StateDict& state) {
@@ -50,6 +70,9 @@ Stateful make_stateful(T& object) {
                          object.save(out);
                          object.load(in);
                        }) {
+    static_assert(
+        !has_unsaved_members<T>(),
+        "this optimizer has members that it does not save. Implement its save() and load().");
     return {.save = [&object](OutputArchive& archive) { object.save(archive); },
             .load = [&object](InputArchive& archive) { object.load(archive); }};
   } else if constexpr (is_plain_state<T>()) {
@@ -82,19 +105,9 @@ Stateful make_divisible(T& object, Divide divide) {
 /// Records whether a class of optimizer has members that its `save()` and `load()` cannot know.
 void note_optimizer_class(const std::type_info& type, bool has_unsaved_members);
 
-template <typename Class, typename Function>
-Class* declaring_class(Function Class::* /*member*/);
-
-/// C++ cannot list a class's members, but its size shows whether it adds any to a base class.
 template <typename T>
 void note_if_optimizer(const T& /*object*/) {
-  if constexpr (std::derived_from<T, torch::optim::Optimizer> && requires {
-                  declaring_class(&T::save);
-                  declaring_class(&T::load);
-                }) {
-    note_optimizer_class(typeid(T), sizeof(T) > sizeof(*declaring_class(&T::save)) ||
-                                        sizeof(T) > sizeof(*declaring_class(&T::load)));
-  }
+  if constexpr (VisibleOptimizer<T>) note_optimizer_class(typeid(T), has_unsaved_members<T>());
 }
 
 }  // namespace accel::detail

@@ -207,7 +207,8 @@ void require_no_dangling_link(const Path& path) {
   Path reached;
   for (const Path& part : path) {
     std::error_code ignored;
-    if (!is_symlink(reached /= part, ignored) || exists(reached, ignored)) continue;
+    reached /= part;
+    if (!is_symlink(reached, ignored) || exists(reached, ignored)) continue;
     fail("{} is a link to {}, which cannot be reached. Bring that back, or remove the link.",
          shown(reached), shown(read_symlink(reached)));
   }
