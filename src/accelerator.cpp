@@ -61,6 +61,9 @@ std::unique_ptr<detail::Runtime> start(const Options& options, std::optional<int
   runtime->forward_mode = make_forward_mode(*runtime);
   runtime->checkpointer = std::make_unique<detail::Checkpointer>(runtime->settings.checkpoints,
                                                                  runtime->job.state.device);
+  runtime->step->before_training = [&live = *runtime] {
+    if (live.checkpointer->is_loading()) live.checkpointer->finish_loading(live.training_state());
+  };
   runtime->trackers = std::make_unique<detail::Trackers>(runtime->settings.tracking,
                                                          runtime->job.state.process_index == 0);
   runtime->skip_setup();

@@ -51,7 +51,10 @@ class Preparing : public Saving {
     // Models go first, so that an optimizer's weights are known by their names.
     [[maybe_unused]] const std::array<std::shared_ptr<Replica>, sizeof...(Objects)> models{
         register_if_model(objects)...};
-    return std::tuple{prepare_one(std::forward<Objects>(objects))...};
+    (note_if_optimizer(objects), ...);
+    std::tuple handles{prepare_one(std::forward<Objects>(objects))...};
+    continue_loading();
+    return handles;
   }
 
   template <typename T>

@@ -32,19 +32,6 @@ std::vector<std::string> published_ids(Communicator& ranks, std::string_view cal
   return ranks.all_gather_bytes(id);
 }
 
-// Readers have limits that writers lack. This parses a file's structure, and none of its tensors.
-void require_readable(const Stage& stage, const std::string& name) try {
-  const auto file = std::make_shared<const InputFile>(stage.path() / name);
-  if (name.ends_with(".safetensors")) {
-    read_safetensors(file);
-  } else if (!name.ends_with(".json")) {
-    read_torch_file(file);
-  }
-} catch (const Error& error) {
-  fail("{} is not saved, because it could not be loaded again: {}", shown(stage.target()),
-       without_label(error.what()));
-}
-
 std::vector<ListedFile> write_files(const Commit& commit, Verdict& verdict) {
   const Stage& stage = commit.destination.stage;
   std::vector<ListedFile> written;
@@ -70,7 +57,6 @@ std::vector<ListedFile> write_files(const Commit& commit, Verdict& verdict) {
     planned.is_gathered ? recipe.write(sink) : verdict.attempt([&] { recipe.write(sink); });
     verdict.attempt([&] {
       if (file) file->finish();
-      require_readable(stage, listed.name);
     });
   }
   return written;

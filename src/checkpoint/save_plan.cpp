@@ -174,7 +174,8 @@ class SavePlanner {
   }
 
   void add_small_states() {
-    const int steps_per_update = state_.job->world->size();
+    const bool splits = std::ranges::any_of(state_.loaders, &Loader::splits_batches);
+    const int steps_per_update = splits ? 1 : state_.job->world->size();
     for (size_t index = 0; index < state_.schedulers.size(); ++index) {
       add_common(indexed_file(SCHEDULER_NAME, index),
                  describe_scheduler(*state_.schedulers[index], steps_per_update));

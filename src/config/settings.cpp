@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <limits>
 
+#include "base/home.hpp"
 #include "base/report.hpp"
 #include "base/text.hpp"
 #include "config/config.hpp"
@@ -243,6 +244,7 @@ TrackingSettings tracking_of(const Config& config, const Options& options) {
                             .log_level = choice_of<LogLevel>(config, "log_level")};
   if (tracking.logging_dir.empty())
     tracking.logging_dir = options.project_dir.value_or(config.text("project_dir")) / "logs";
+  tracking.logging_dir = expand_home(tracking.logging_dir);
   for (size_t index = 0; index < tracker_names.size(); ++index) {
     if (std::ranges::count(trackers_of(config), tracker_names.at(index)) > 0)
       tracking.log_with.push_back(static_cast<LoggerType>(index));

@@ -58,6 +58,7 @@ class Loader : public std::enable_shared_from_this<Loader> {
   /// Makes the pass under way go on from there, or else the next one.
   void move_to(const LoaderPosition& position);
   [[nodiscard]] bool is_pre_sharded() const;
+  [[nodiscard]] bool splits_batches() const { return options_.split_batches; }
 
   /// Collective with a sampler, `dispatch_batches` or `pre_sharded`.
   std::shared_ptr<Pass> start_pass();

@@ -132,6 +132,7 @@ void ManagedOptimizer::clip(TrainingStep& step) const {
 
 void ManagedOptimizer::step() {
   const auto step = lock_step(step_);
+  step->before_training();
   if (step->is_joining())
     step->announce({.kind = TrainingCall::Kind::Step, .object = serial_, .numbers = rates()});
   if (dynamic_cast<torch::optim::LBFGS*>(&optimizer_) != nullptr) {
@@ -203,6 +204,7 @@ at::Tensor ManagedOptimizer::step(const torch::optim::Optimizer::LossClosure& cl
     return {};
   }
   const auto step = lock_step(step_);
+  step->before_training();
   if (step->is_joining())
     fail("optimizer.step(closure) cannot be used inside join_uneven_inputs()");
   register_weights(*step, Arrival::BeforeForward);

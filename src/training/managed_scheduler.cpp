@@ -41,6 +41,7 @@ bool ManagedScheduler::has_only_skipped(const torch::optim::LRScheduler& schedul
 }
 
 void ManagedScheduler::advance() {
+  lock_step(step_)->before_training();
   lock_step(step_)->announce({.kind = TrainingCall::Kind::SchedulerStep, .object = serial_});
   torch::optim::LRScheduler& schedule = *std::get<torch::optim::LRScheduler*>(scheduler_);
   if (take_turn() && !has_only_skipped(schedule)) schedule.step();
@@ -56,6 +57,7 @@ bool ManagedScheduler::take_turn() {
 }
 
 double ManagedScheduler::mean_over_ranks(double metric) {
+  lock_step(step_)->before_training();
   Communicator& ranks = lock_step(step_)->engine().world();
   ranks.require_same("scheduler.step(metric)");
   return ranks.all_reduce_number(metric, ReduceOp::Mean);

@@ -134,6 +134,7 @@ void TrainingStep::backward(const at::Tensor& loss, std::optional<double> weight
     fail("backward() needs a loss with one element, but was given {}. Take its mean.",
          describe(loss));
   }
+  before_training();
   engine_.require_none_summoned("backward()");
   const auto hidden = engine_.hide_placeholders();
   warn_if_no_region_is_marked();
@@ -146,6 +147,7 @@ void TrainingStep::backward(const at::Tensor& loss, std::optional<double> weight
 
 void TrainingStep::backward_in_parts(std::optional<double> weight, const BatchInHand& batch,
                                      const std::function<void(double)>& work) {
+  before_training();
   engine_.require_none_summoned("backward()");
   const auto hidden = engine_.hide_placeholders();
   const double factor = open_backward({}, weight, batch);

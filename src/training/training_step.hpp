@@ -37,6 +37,9 @@ class TrainingStep {
   /// Collective.
   TrainingStep(const Job& job, const Settings& settings);
 
+  /// Called before each backward, and each step of an optimizer or scheduler.
+  std::function<void()> before_training = [] {};
+
   [[nodiscard]] DataParallel& engine() { return engine_; }
   [[nodiscard]] const Settings& settings() const { return settings_; }
   [[nodiscard]] const Window& window() const { return accumulation_.window(); }

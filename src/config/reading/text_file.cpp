@@ -85,6 +85,8 @@ void write_text_file(const std::filesystem::path& path, std::string_view text) {
   create_directories(target.parent_path(), ignored);
   const std::string draft = fmt::format("{}.{}.tmp", target.string(), getpid());
   const File file(open(draft.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666));
+  if (const auto earlier = status(target, ignored); file.get() >= 0 && is_regular_file(earlier))
+    permissions(draft, earlier.permissions(), ignored);
   if (file.get() >= 0 && write_all(file.get(), text) && fsync(file.get()) == 0 &&
       std::rename(draft.c_str(), target.c_str()) == 0) {
     return;
