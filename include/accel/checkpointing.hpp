@@ -37,6 +37,9 @@ struct LoadModelOptions {
   bool strict = true;
   /// Gives the model's name for a name in the files, or nothing to leave that tensor out.
   std::function<std::optional<std::string>(const std::string&)> rename{};
+  /// Takes only what lies below this key of the file, such as "ema" or "state_dict.generator". By
+  /// default a state dict is found under the usual keys, such as "model" and "state_dict".
+  std::string entry{};
 };
 
 struct IncompatibleKeys {
@@ -49,9 +52,9 @@ IncompatibleKeys load_weights(const ModelTensors& model, const std::filesystem::
                               const LoadModelOptions& options);
 }
 
-/// Loads a safetensors file, a state dict from Python's `torch.save`, an index of such files, or a
-/// folder from `save_model` or `save_state`. Values are converted to the model's dtypes. A mismatch
-/// or a malformed file throws before anything changes.
+/// Loads a safetensors file, a file from Python's `torch.save` or LibTorch's `torch::save`, an
+/// index of such files, or a folder with one. Values are converted to the model's dtypes. A
+/// mismatch or a malformed file throws before anything changes.
 ///
 /// `model` is a module, its holder or `shared_ptr`, or its prepared handle. For a prepared model
 /// the call is collective, and each rank reads only its own shards.

@@ -4,8 +4,6 @@
 
 #include <c10/util/ScopeExit.h>
 
-#include "checkpoint/formats/safetensors.hpp"
-#include "checkpoint/formats/torch_file.hpp"
 #include "checkpoint/verdict.hpp"
 
 namespace accel::detail {

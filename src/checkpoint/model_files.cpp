@@ -11,8 +11,9 @@
 namespace accel::detail {
 namespace {
 
-StoredTensors renamed(const StoredTensors& stored, const LoadModelOptions& options) {
-  if (!options.rename) return stored;
+StoredTensors renamed(const StoredTensors& stored, const ModelTensors& model,
+                      const LoadModelOptions& options) {
+  if (!options.rename) return with_model_names(stored, model);
   StoredTensors result;
   for (const auto& [name, tensor] : stored) {
     const auto own = options.rename(name);
@@ -68,19 +69,19 @@ IncompatibleKeys load_model_files(DataParallel* engine, const ModelTensors& mode
       fmt::format("{}, {} weights, strict={}", call, model.parameters.size(), options.strict),
       "Pass the same model and options on all ranks.");
   std::unique_ptr<StoredModel> stored;
-  on_all_ranks(ranks, call, [&] { stored = std::make_unique<StoredModel>(path); });
+  on_all_ranks(ranks, call, [&] { stored = std::make_unique<StoredModel>(path, options.entry); });
   run_checks(ranks, call, Readers(ranks, call, path), [&] { return stored->checks; });
 
   Differences differences;
   std::unique_ptr<WeightLoad> load;
   on_all_ranks(ranks, call, [&] {
     load = std::make_unique<WeightLoad>(live_tensors(model, engine),
-                                        renamed(stored->tensors, options), differences);
+                                        renamed(stored->tensors, model, options), differences);
     const Differences faults{.keys = options.strict ? differences.keys : IncompatibleKeys(),
                              .misshapen = differences.misshapen};
     faults.require_none(fmt::format("{} does not match the model", shown(path)),
-                        "The option `rename` can change or leave out the file's names, and without "
-                        "`strict` some may be absent.");
+                        "The option `entry` takes a part of the file, `rename` can change or leave "
+                        "out its names, and without `strict` some may be absent.");
     if (stored->checkpoint) load->require_present(*stored->checkpoint);
   });
   ranks.require_same(

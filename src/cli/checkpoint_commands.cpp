@@ -154,10 +154,16 @@ ListedFile write_recipe(const Stage& stage, const FileRecipe& recipe) {
 FileRecipe merged_model(const StoredCheckpoint& checkpoint, size_t index,
                         Serialization serialization) {
   NamedBytes tensors;
+  std::set<std::shared_ptr<const StoredTensor>> distinct;
   for (const auto& [name, tensor] : checkpoint.model(index)) {
     checkpoint.require_elements(*tensor, {.end = tensor->elements}, row_major(tensor->shape));
     tensors.emplace_back(name, tensor);
+    distinct.insert(tensor);
   }
+  reading(checkpoint.folder().path(), [&] {
+    if (!checkpoint.manifest())
+      require_proportionate(Datum::list({distinct.begin(), distinct.end()}));
+  });
   // Tied weights keep their entry under the name that had it.
   std::ranges::stable_partition(tensors, [](const auto& entry) {
     return dynamic_cast<const StoredTensor&>(*entry.second).entry_name == entry.first;

@@ -4,6 +4,7 @@
 
 #include <ATen/ops/empty.h>
 
+#include "checkpoint/state/tensor_layouts.hpp"
 #include "torch_internals/private_members.hpp"
 #include "torch_internals/tensors.hpp"
 
@@ -180,6 +181,10 @@ void fill(torch::serialize::OutputArchive& archive, const Datum& datum, c10::Dev
 void read_into(const at::Tensor& target, const StoredTensor& stored, Range elements,
                const Shape& order) {
   if (elements.size() == 0) return;
+  if (stored.sparse) {
+    target.copy_(read_sparse_as_dense(stored, order).slice(0, elements.begin, elements.end));
+    return;
+  }
   const auto dtype = scalar_type(stored.type);
   const bool is_direct = target.scalar_type() == dtype && target.is_cpu();
   const at::Tensor memory = is_direct ? target : at::empty({elements.size()}, dtype);

@@ -2,6 +2,9 @@
 
 #include <algorithm>
 
+#include "base/text.hpp"
+#include "checkpoint/formats/state_dicts.hpp"
+
 namespace accel::detail {
 namespace {
 
@@ -30,7 +33,7 @@ bool has_contents(const FolderView& folder, const ListedFile& file) {
 
 }  // namespace
 
-StoredModel::StoredModel(const Path& path) {
+StoredModel::StoredModel(const Path& path, std::string_view entry) {
   const auto add = [&](const std::vector<Check>& more) {
     checks.insert(checks.end(), more.begin(), more.end());
   };
@@ -45,14 +48,14 @@ StoredModel::StoredModel(const Path& path) {
       if (file.name.starts_with(SAFE_MODEL_NAME) || file.name.starts_with(MODEL_NAME))
         add(stored.checks_of(file));
     }
-    tensors = stored.model(0);
+    tensors = entry.empty() ? stored.model(0) : tensors_below(stored.model(0), entry);
+    if (!entry.empty() && tensors.empty())
+      fail("{} has no tensor below the entry '{}'", shown(path), printable(entry));
     return;
   }
-  const auto name = is_folder ? find_weights(folder) : whole.filename().string();
-  if (!name)
-    fail("{} has neither {} nor {}, nor an index of either", shown(path), SAFE_WEIGHTS_NAME,
-         WEIGHTS_NAME);
-  tensors = read_weights(folder, *name, [&](const InputFile& file) { add(own_checks(file)); });
+  tensors = read_weights(
+      folder, is_folder ? choose_weights(folder) : whole.filename().string(),
+      [&](const InputFile& file) { add(own_checks(file)); }, entry);
 }
 
 std::set<std::string> replaced_by_export(const Stage& stage, std::span<const ListedFile> files,

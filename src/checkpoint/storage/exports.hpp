@@ -7,8 +7,8 @@ namespace accel::detail {
 
 struct StoredModel {
   /// Takes a weight file, an index, a folder with either, or a checkpoint, of which it takes the
-  /// first model. Reads only headers.
-  explicit StoredModel(const Path& path);
+  /// first model. Reads only headers. `entry` is as in `LoadModelOptions`.
+  explicit StoredModel(const Path& path, std::string_view entry = {});
 
   /// Set if it is one of accel's.
   std::optional<StoredCheckpoint> checkpoint;

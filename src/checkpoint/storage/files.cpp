@@ -68,6 +68,7 @@ InputFile::InputFile(Path path, Keep keep)
     throw Damage(fmt::format("cannot read {}: it is not a regular file", shown(path_)));
   }
   size_ = status.st_size;
+  version_ = {size_, status.st_mtim.tv_sec, status.st_mtim.tv_nsec};
   if (keep == Keep::Closed) close(std::exchange(descriptor_, -1));
 }
 
@@ -82,7 +83,11 @@ void InputFile::require_within(int64_t offset, int64_t count) const {
 }
 
 void InputFile::read(int64_t offset, std::span<char> bytes) const {
-  if (descriptor_ < 0) return InputFile(path_).read(offset, bytes);
+  if (descriptor_ < 0) {
+    const InputFile again(path_);
+    if (again.version_ != version_) fail("{} was replaced while it was being read", shown(path_));
+    return again.read(offset, bytes);
+  }
   require_within(offset, std::ssize(bytes));
   while (!bytes.empty()) {
     const ssize_t count = pread(descriptor_, bytes.data(), bytes.size(), offset);

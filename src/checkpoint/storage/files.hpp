@@ -1,6 +1,7 @@
 // Every way in which checkpoints touch the file system.
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <filesystem>
 #include <functional>
@@ -51,7 +52,8 @@ uint32_t checksum(std::string_view bytes, uint32_t earlier = 0);
 /// A regular file. Any number of threads may read it.
 class InputFile {
  public:
-  /// `Closed` opens it anew for each read, since a process may have only so many files open.
+  /// `Closed` opens it anew for each read, since a process may have only so many files open. A read
+  /// then throws if the file has been replaced.
   enum class Keep : std::uint8_t { Open, Closed };
 
   /// Throws `Damage` if it is missing, and `Error` if it may not be read.
@@ -75,6 +77,7 @@ class InputFile {
   Path path_;
   int descriptor_;
   int64_t size_ = 0;
+  std::array<int64_t, 3> version_{};  // Its size, and the time of its last write.
 };
 
 /// A new file. It is durable once `finish` has returned and its folder has been synced.

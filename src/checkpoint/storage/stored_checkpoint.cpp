@@ -9,6 +9,10 @@
 namespace accel::detail {
 
 void Check::run() const {
+  if (inflated_bytes) {
+    read_zip_record(InputFile(path), {bytes, checksum, inflated_bytes});
+    return;
+  }
   uint32_t found = 0;
   InputFile(path).scan(bytes.begin, bytes.size(),
                        [&](std::string_view piece) { found = detail::checksum(piece, found); });
@@ -29,7 +33,8 @@ std::vector<Check> own_checks(const InputFile& file) {
   std::vector<Check> checks;
   if (!is_zip(file)) return checks;
   for (const auto& [name, record] : reading(file.path(), [&] { return read_zip(file); })) {
-    if (record.checksum != 0) checks.push_back({file.path(), record.bytes, record.checksum});
+    if (record.checksum != 0 || record.inflated_bytes)
+      checks.push_back({file.path(), record.bytes, record.checksum, record.inflated_bytes});
   }
   return checks;
 }
@@ -124,7 +129,10 @@ std::vector<Check> StoredCheckpoint::checks() const {
 }
 
 Datum StoredCheckpoint::read_torch_file(const std::string& name) const {
-  return detail::read_torch_file(folder_.open(name));
+  Datum datum = detail::read_torch_file(
+      folder_.open(name), manifest_ ? file_limits::own_pickle_values : file_limits::pickle_values);
+  if (!manifest_) require_proportionate(datum);
+  return datum;
 }
 
 StoredTensors StoredCheckpoint::model(size_t index) const {

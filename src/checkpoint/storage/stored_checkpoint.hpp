@@ -11,6 +11,8 @@ struct Check {
   Path path;
   Range bytes;
   uint32_t checksum = 0;
+  /// Set if they are a compressed record of a zip archive.
+  std::optional<int64_t> inflated_bytes{};
 
   /// Throws `Damage`.
   void run() const;
