@@ -142,6 +142,10 @@ OptimizerWeights::OptimizerWeights(Optimizer& optimizer, std::span<const ModelTe
     for (const at::Tensor& weight : group.params()) {
       if (!known.contains(identity(weight))) {
         loose.push_back({{fmt::format("#{}", loose.size())}, weight});
+        // A module that was replaced may have been sharded, or have masters.
+        for (Parameter* parameter : engine.parameters_of({&weight, 1})) {
+          if (parameter->master || parameter->sharded) loose.back().parameter = parameter;
+        }
         known.try_emplace(identity(weight), models.size(), loose.back());
       }
       owners.insert(known.at(identity(weight)).first);
