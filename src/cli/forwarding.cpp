@@ -18,9 +18,18 @@ namespace {
 constexpr const char* forward_variable = "ACCEL_FORWARD_ENV";
 
 bool configures_a_library(std::string_view name) {
-  constexpr std::array names{
-      "PATH", "LD_LIBRARY_PATH", "LD_PRELOAD",  "GLIBC_TUNABLES", "LANG",
-      "TZ",   "MASTER_ADDR",     "MASTER_PORT", "SSL_CERT_FILE",  "SSL_CERT_DIR"};
+  constexpr std::array names{"PATH",
+                             "LD_LIBRARY_PATH",
+                             "LD_PRELOAD",
+                             "GLIBC_TUNABLES",
+                             "LANG",
+                             "TZ",
+                             "MASTER_ADDR",
+                             "MASTER_PORT",
+                             "SSL_CERT_FILE",
+                             "SSL_CERT_DIR",
+                             "REQUESTS_CA_BUNDLE",
+                             "CURL_CA_BUNDLE"};
   constexpr std::array prefixes{"LC_",   "OMP_",    "GOMP_",    "KMP_",  "MKL_",    "OPENBLAS_",
                                 "DNNL_", "ONEDNN_", "ATEN_",    "CUDA_", "CUBLAS_", "CUDNN_",
                                 "NCCL_", "TORCH_",  "PYTORCH_", "UCX_",  "FI_",     "MLFLOW_"};

@@ -71,7 +71,7 @@ Section training() {
       effect(Boolean, "offload_optimizer=false offload_params=false",
              "Shards are kept and updated in host memory"),
       effect(Text, "project_dir=.", "Numbered checkpoints go to its folder `checkpoints`"),
-      effect(Count, "total_limit", "How many of them are kept; by default all"),
+      effect(Count, "total_limit", "How many of this run's are kept; by default all"),
       effect(Boolean, "save_on_each_node=false", "For hosts that do not share a disk"),
       effect(Choice, "state_dict_type=FULL_STATE_DICT",
              "With either of the others, each rank saves its own part")
