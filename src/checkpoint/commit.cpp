@@ -31,21 +31,28 @@ std::vector<std::string> published_ids(Communicator& ranks, std::string_view cal
 }
 
 std::vector<ListedFile> write_files(const Commit& commit, Verdict& verdict) {
+  const Stage& stage = commit.destination.stage;
   std::vector<ListedFile> written;
-  for (const auto& [recipe, is_own] : commit.files) {
-    if (!is_own) {
+  for (const PlannedFile& planned : commit.files) {
+    const FileRecipe& recipe = planned.recipe;
+    if (!planned.is_own) {
       recipe.write(nullptr);
       continue;
     }
     std::optional<OutputFile> file;
     ListedFile& listed = written.emplace_back(ListedFile{.name = recipe.name});
-    verdict.attempt([&] { file.emplace(commit.destination.stage.path() / listed.name); });
-    recipe.write([&](std::string_view bytes) {
+    verdict.attempt([&] {
+      file.emplace(stage.path() / listed.name);
+      stage.keep_permissions(listed.name);
+    });
+    const Sink sink = [&](std::string_view bytes) {
       verdict.attempt([&] {
         listed.append(bytes);
         if (file) file->write(bytes);
       });
-    });
+    };
+    // The ranks that help to gather must not be left waiting, and meet a recipe's error themselves.
+    planned.is_gathered ? recipe.write(sink) : verdict.attempt([&] { recipe.write(sink); });
     verdict.attempt([&] {
       if (file) file->finish();
     });
@@ -85,6 +92,7 @@ void seal(const Commit& commit, std::vector<ListedFile> files) {
   for (const std::string& name : others) {  // A hook wrote them.
     std::erase_if(files, [&](const ListedFile& remote) { return remote.name == name; });
     files.push_back(list_file(stage.path(), name));
+    stage.keep_permissions(name);
     sync_path(stage.path() / name);
   }
   stage.seal(commit.complete(stage, std::move(files)));
@@ -93,11 +101,12 @@ void seal(const Commit& commit, std::vector<ListedFile> files) {
 }  // namespace
 
 Destination open_destination(const Job& job, std::string_view call, const Path& target, Disks disks,
-                             const std::function<void()>& tidy) {
+                             const std::function<void()>& claim) {
   Communicator& ranks = *job.world;
   const std::string id = ranks.broadcast_bytes(make_stage_id(), 0);
   const auto kept =
       disks == Disks::EachNode ? published_ids(ranks, call, target) : std::vector<std::string>();
+  std::shared_ptr<FolderLock> lock;
   std::optional<Stage> created;
   auto discard = c10::make_scope_exit([&] {
     if (created) created->discard();
@@ -107,7 +116,12 @@ Destination open_destination(const Job& job, std::string_view call, const Path& 
     bool exists = false;
     on_all_ranks(ranks, call, [&] {
       if (!commits) return;
-      if (tidy) tidy();
+      if (claim) {
+        claim();
+      } else {
+        const std::string name = fmt::format(".{}{}", target.filename().string(), lock_name);
+        lock = std::make_shared<FolderLock>(target.parent_path() / name, target);
+      }
       exists = is_present(target);
       created.emplace(target, id, exists).create(kept);
     });
@@ -138,6 +152,7 @@ Destination open_destination(const Job& job, std::string_view call, const Path& 
     if (!disk.empty()) destination.stage = Stage(target, id, exists[destination.committer()] != 0);
   }
   discard.release();
+  destination.lock = std::move(lock);
   return destination;
 }
 

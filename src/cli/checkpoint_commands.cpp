@@ -83,6 +83,7 @@ bool report_damage(const std::function<void()>& work) try {
 bool list_files(const StoredCheckpoint& checkpoint, const Manifest& manifest) {
   fmt::print("  format version {}, {} layout, saved by {} rank(s)\n", manifest.version,
              manifest.is_sharded ? "sharded" : "full", manifest.ranks);
+  if (manifest.flaw != Flaw::None) fmt::print("  some values are NaN or infinite\n");
   bool is_whole = true;
   for (const ListedFile& file : manifest.files) {
     fmt::print("  {:>15} bytes  {}{}\n", file.bytes, printable(file.name),
@@ -138,8 +139,9 @@ bool inspect(const Path& path, bool each_tensor) {
   return report_damage(work) && is_whole;
 }
 
-ListedFile write_recipe(const Path& folder, const FileRecipe& recipe) {
-  OutputFile file(folder / recipe.name);
+ListedFile write_recipe(const Stage& stage, const FileRecipe& recipe) {
+  OutputFile file(stage.path() / recipe.name);
+  stage.keep_permissions(recipe.name);
   ListedFile listed{.name = recipe.name};
   recipe.write([&](std::string_view bytes) {
     listed.append(bytes);
@@ -152,10 +154,16 @@ ListedFile write_recipe(const Path& folder, const FileRecipe& recipe) {
 FileRecipe merged_model(const StoredCheckpoint& checkpoint, size_t index,
                         Serialization serialization) {
   NamedBytes tensors;
+  std::set<std::shared_ptr<const StoredTensor>> distinct;
   for (const auto& [name, tensor] : checkpoint.model(index)) {
     checkpoint.require_elements(*tensor, {.end = tensor->elements}, row_major(tensor->shape));
     tensors.emplace_back(name, tensor);
+    distinct.insert(tensor);
   }
+  reading(checkpoint.folder().path(), [&] {
+    if (!checkpoint.manifest())
+      require_proportionate(Datum::list({distinct.begin(), distinct.end()}));
+  });
   // Tied weights keep their entry under the name that had it.
   std::ranges::stable_partition(tensors, [](const auto& entry) {
     return dynamic_cast<const StoredTensor&>(*entry.second).entry_name == entry.first;
@@ -197,9 +205,9 @@ int merge_weights_command(Words words) {
   try {
     stage.create();
     for (size_t index = 0; index < checkpoint.models(); ++index) {
-      files.push_back(write_recipe(stage.path(), merged_model(checkpoint, index, serialization)));
+      files.push_back(write_recipe(stage, merged_model(checkpoint, index, serialization)));
     }
-    stage.seal(replaced_by_export(target, files, serialization));
+    stage.seal(replaced_by_export(stage, files, serialization));
     stage.commit();
   } catch (...) {
     stage.discard();

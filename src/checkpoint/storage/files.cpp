@@ -68,6 +68,7 @@ InputFile::InputFile(Path path, Keep keep)
     throw Damage(fmt::format("cannot read {}: it is not a regular file", shown(path_)));
   }
   size_ = status.st_size;
+  version_ = {size_, status.st_mtim.tv_sec, status.st_mtim.tv_nsec};
   if (keep == Keep::Closed) close(std::exchange(descriptor_, -1));
 }
 
@@ -82,7 +83,11 @@ void InputFile::require_within(int64_t offset, int64_t count) const {
 }
 
 void InputFile::read(int64_t offset, std::span<char> bytes) const {
-  if (descriptor_ < 0) return InputFile(path_).read(offset, bytes);
+  if (descriptor_ < 0) {
+    const InputFile again(path_);
+    if (again.version_ != version_) fail("{} was replaced while it was being read", shown(path_));
+    return again.read(offset, bytes);
+  }
   require_within(offset, std::ssize(bytes));
   while (!bytes.empty()) {
     const ssize_t count = pread(descriptor_, bytes.data(), bytes.size(), offset);
@@ -177,6 +182,13 @@ void rename_path(const Path& from, const Path& to) {
   fail_to(fmt::format("rename {} to", shown(from)), to, error);
 }
 
+void copy_permissions(const Path& from, const Path& to) {
+  struct stat status{};
+  if (stat(from.c_str(), &status) != 0 || !S_ISREG(status.st_mode)) return;
+  // Some file systems have one mode for all files, and refuse any change.
+  chmod(to.c_str(), status.st_mode & ACCESSPERMS);
+}
+
 void remove_path(const Path& path) {
   if (change({Remove, path}, [&] { return ::remove(path.c_str()); }) == 0) return;
   if (errno != ENOENT && errno != ENOTEMPTY) fail_to("remove", path);
@@ -194,6 +206,17 @@ bool is_present(const Path& path) {
   if (lstat(path.c_str(), &status) == 0) return true;
   if (errno != ENOENT && errno != ENOTDIR) fail_to("reach", path);
   return false;
+}
+
+void require_no_dangling_link(const Path& path) {
+  Path reached;
+  for (const Path& part : path) {
+    std::error_code ignored;
+    reached /= part;
+    if (!is_symlink(reached, ignored) || exists(reached, ignored)) continue;
+    fail("{} is a link to {}, which cannot be reached. Bring that back, or remove the link.",
+         shown(reached), shown(read_symlink(reached)));
+  }
 }
 
 std::vector<std::string> names_in(const Path& folder) {

@@ -1,6 +1,7 @@
 // Every way in which checkpoints touch the file system.
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <filesystem>
 #include <functional>
@@ -51,7 +52,8 @@ uint32_t checksum(std::string_view bytes, uint32_t earlier = 0);
 /// A regular file. Any number of threads may read it.
 class InputFile {
  public:
-  /// `Closed` opens it anew for each read, since a process may have only so many files open.
+  /// `Closed` opens it anew for each read, since a process may have only so many files open. A read
+  /// then throws if the file has been replaced.
   enum class Keep : std::uint8_t { Open, Closed };
 
   /// Throws `Damage` if it is missing, and `Error` if it may not be read.
@@ -75,6 +77,7 @@ class InputFile {
   Path path_;
   int descriptor_;
   int64_t size_ = 0;
+  std::array<int64_t, 3> version_{};  // Its size, and the time of its last write.
 };
 
 /// A new file. It is durable once `finish` has returned and its folder has been synced.
@@ -101,6 +104,8 @@ void make_folders(const Path& folder);
 /// Takes a file or a folder.
 void sync_path(const Path& path);
 void rename_path(const Path& from, const Path& to);
+/// Gives `to` the permissions of `from`, if that is a file.
+void copy_permissions(const Path& from, const Path& to);
 /// Takes a file or an empty folder. Does nothing if it is missing or a folder that is not empty.
 void remove_path(const Path& path);
 /// Follows no link.
@@ -108,6 +113,8 @@ void remove_tree(const Path& path);
 
 /// False only if it is known to be absent. Throws if that cannot be found out.
 bool is_present(const Path& path);
+/// Throws if the path, or a folder above it, is a link that leads nowhere.
+void require_no_dangling_link(const Path& path);
 /// Sorted. Empty if the folder is absent.
 std::vector<std::string> names_in(const Path& folder);
 /// Equal for all processes that reach the same file, and all but surely not for a copy.
