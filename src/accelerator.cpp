@@ -6,7 +6,7 @@
 
 #include "data/loader.hpp"
 #include "device/gpus.hpp"
-#include "optim/half_speed.hpp"
+#include "forwarding.hpp"
 #include "parallel/whole_weights.hpp"
 #include "runtime.hpp"
 #include "state/connection.hpp"
@@ -24,27 +24,6 @@ using detail::fail;
 
 Accelerator* current = nullptr;
 detail::Runtime* current_runtime = nullptr;
-
-void warn_if_slow(at::ScalarType dtype) {
-  constexpr double noticeable = 1.5;
-  const double slowdown = detail::slowdown_on_cpu(dtype);
-  if (slowdown < noticeable) return;
-  detail::warn(
-      fmt::format("matrix products take {:.0f} times as long in {} as in float32 on this CPU, so "
-                  "mixed_precision will slow training down",
-                  slowdown, detail::dtype_name(dtype)));
-}
-
-std::shared_ptr<const detail::ForwardMode> make_forward_mode(const detail::Runtime& runtime) {
-  const AcceleratorState& state = runtime.job.state;
-  const auto dtype = detail::dtype_of(state.mixed_precision);
-  if (dtype && state.device.is_cpu() && state.process_index == 0) warn_if_slow(*dtype);
-  const bool syncs = runtime.settings.sync_batch_norm && state.mesh.data_size() > 1;
-  return std::make_shared<detail::ForwardMode>(
-      detail::ForwardMode{.device = state.device.type(),
-                          .autocast = dtype,
-                          .batch_group = syncs ? runtime.step->batch_group() : nullptr});
-}
 
 std::unique_ptr<detail::Runtime> start(const Options& options, std::optional<int> communicator,
                                        detail::CallSite site) {
@@ -167,6 +146,7 @@ void Accelerator::backward(const at::Tensor& loss, const BackwardOptions& option
   const auto pass = runtime().passes->innermost();
   if (pass && !runtime().step->is_joining()) pass->require_even("backward()");
   runtime().follow_changes(detail::Arrival::AfterForward);
+  detail::require_mixed_precision(runtime(), loss);
   runtime().step->backward(loss, options.weight, options.retain_graph, runtime().batch_in_hand());
 }
 

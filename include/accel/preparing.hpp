@@ -62,6 +62,8 @@ class Preparing : public Saving {
     if constexpr (ModuleHandle<T>) {
       if constexpr (!std::same_as<T, torch::jit::Module>) {
         if (!object) throw Error("accel: prepare() was given an empty module");
+      } else {
+        run_as_written(object);
       }
       return register_model(tensors_of_any(object));
     } else {

@@ -150,13 +150,19 @@ void Communicator::require_same(std::string_view operation, std::string_view rem
   if (size() == 1) return;
   const Span span(Phase::Communication, name_of(operation));
   watch().note(name_of(operation));
-  if (before_operation_) before_operation_();
   const int64_t own = text_fingerprint(operation);
-  const bool agree = std::ranges::count(all_gather_number(own), own) == size();
-  watch().note_meeting();
-  if (agree) return;
+  std::vector<std::string> operations;
+  for (;; ++operations_) {
+    if (before_operation_) before_operation_();
+    const bool agree = std::ranges::count(all_gather_number(own), own) == size();
+    watch().note_meeting();
+    if (agree) return;
+    operations = all_gather_bytes(operation);
+    const Settlement settlement = settle_ ? settle_(operations) : Settlement::Refuse;
+    if (settlement == Settlement::GoAhead) return;
+    if (settlement == Settlement::Refuse) break;
+  }
 
-  const auto operations = all_gather_bytes(operation);
   const auto places = all_gather_bytes(Whereabouts::now().text());
   const bool same_call = std::ranges::all_of(
       operations, [&](const auto& other) { return name_of(other) == name_of(operation); });

@@ -139,6 +139,13 @@ class Communicator {
   /// before they can arrive.
   void before_each_operation(std::function<void()> work) { before_operation_ = std::move(work); }
 
+  enum class Settlement : std::uint8_t { Refuse, GoAhead, Retry };
+  /// Has `require_same` ask this, on all ranks, before it throws. It gets every rank's operation,
+  /// and may let some ranks go ahead while the others try again.
+  void on_mismatch(std::function<Settlement(const std::vector<std::string>&)> settle) {
+    settle_ = std::move(settle);
+  }
+
   /// Every rank's bytes, of any lengths.
   std::vector<std::string> all_gather_bytes(std::string_view bytes);
   std::string broadcast_bytes(std::string bytes, int root);
@@ -161,6 +168,7 @@ class Communicator {
   bool is_out_of_step_ = false;
   int64_t operations_ = 0;
   std::function<void()> before_operation_;
+  std::function<Settlement(const std::vector<std::string>&)> settle_;
   at::Tensor staging_;
 };
 

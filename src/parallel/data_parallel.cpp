@@ -49,15 +49,12 @@ void DataParallel::average_weights(const std::vector<Parameter*>& parameters) {
   for (const Parameter* parameter : parameters) {
     if (!parameter->weight.requires_grad()) continue;
     trainable.push_back(parameter);
-    values.push_back(parameter->exact_values());
+    values.push_back(untracked(parameter->weight));
   }
   ranks_->require_same(fmt::format("the averaging of weights, {} tensors", values.size()),
                        "Train the same weights on all ranks.");
   average_in_place(*ranks_, values);
-  for (const Parameter* parameter : trainable) {
-    bump_version(parameter->weight);
-    if (parameter->master) parameter->master->publish();
-  }
+  for (const Parameter* parameter : trainable) bump_version(parameter->weight);
 }
 
 void DataParallel::drop_gradients() {
@@ -145,14 +142,11 @@ void DataParallel::average_over_data(const std::function<void()>& backward, doub
 }
 
 void DataParallel::publish(std::span<const at::Tensor> weights) {
-  if (!sharding_ && !low_precision_) return;
+  if (!sharding_) return;
   auto updated = parameters_of(weights);
   std::erase_if(updated,
                 [](const Parameter* parameter) { return !parameter->weight.grad().defined(); });
-  for (const Parameter* parameter : updated) {
-    if (parameter->master) parameter->master->publish();
-  }
-  if (sharding_) sharding_->publish(updated, "optimizer.step()");
+  sharding_->publish(updated, "optimizer.step()");
 }
 
 void DataParallel::average_buffers() {

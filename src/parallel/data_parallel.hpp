@@ -67,7 +67,7 @@ class DataParallel {
   /// Collective. Drops every gradient, and whatever a failed step left under way.
   void drop_gradients();
 
-  /// Collective. Makes the program's tensors follow the masters or shards that a step has updated.
+  /// Collective. Makes the program's tensors follow the shards that a step has updated.
   void publish(std::span<const at::Tensor> weights);
   /// Collective. Does nothing with `broadcast_buffers` off.
   void average_buffers();
@@ -135,7 +135,8 @@ class DataParallel {
   std::atomic<bool> has_plain_gradients_ = false;
   c10::Device device_;
   bool inspects_gradients_;
-  /// What weights that are not sharded are kept in.
+  bool keeps_masters_ = false;
+  /// What a forward sees of weights that are not sharded.
   std::optional<at::ScalarType> low_precision_;
   std::unique_ptr<GradientReducer> reducer_;
   /// Set under every sharding strategy, so that one process finds the same mistakes as many.

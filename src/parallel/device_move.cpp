@@ -15,7 +15,7 @@ DeviceMove::DeviceMove(c10::Device device, const ModelTensors* model) : device_(
 void DeviceMove::operator()(const at::Tensor& tensor) {
   make_plain(tensor);
   if (tensor.device() == device_) return;
-  replace_data(tensor, moved(tensor), tensor.scalar_type());
+  replace_data(tensor, moved(tensor));
   if (at::Tensor& gradient = tensor.mutable_grad(); gradient.defined()) {
     gradient = gradient.to(device_);
   }

@@ -62,7 +62,7 @@ ModelTensors tensors_of(const torch::nn::Module& module) {
 ModelTensors tensors_of(const torch::jit::Module& module) {
   std::vector<ModuleName> modules;
   for (const auto& item : module.named_modules()) {
-    modules.push_back({.path = item.name, .type = item.value.type()->repr_str()});
+    modules.push_back({.path = item.name, .type = item.value.type()->str()});
   }
   return {.identity = module._ivalue().get(),
           .parameters = from_script(module.named_parameters()),

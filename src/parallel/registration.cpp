@@ -55,6 +55,7 @@ Sharding::Settings sharding_settings(const Job& job, const Settings& settings,
       .stage = stage,
       .shard_device = job.shard_device,
       .low_precision = lowers ? dtype_of(settings.mixed_precision) : std::nullopt,
+      .amp_level = settings.amp_level,
       .overlap = overlap,
       // On one host's CPUs there is little latency to hide, and a gradient is best sent from the
       // cache.
@@ -144,6 +145,8 @@ DataParallel::DataParallel(const Job& job, const Settings& settings)
   if (divides) model_parallel_ = std::make_unique<ModelParallel>(job, settings);
   reducer_ = std::make_unique<GradientReducer>(ranks_, of_replicas);
   if (settings.amp_level == AmpLevel::O2) low_precision_ = dtype_of(settings.mixed_precision);
+  keeps_masters_ = low_precision_ || (settings.mixed_precision != PrecisionType::NO &&
+                                      zero_stage(settings.sharding.strategy) == 3);
   if (settings.sharding.strategy != ShardingStrategy::NO_SHARD) {
     planner_.emplace(settings.sharding.units);
   }
@@ -159,7 +162,7 @@ DataParallel::~DataParallel() {
   for (Parameter* parameter : parameters()) {
     parameter->hook.reset();
     parameter->inspector.reset();
-    parameter->master.reset();
+    parameter->low_precision.reset();
     parameter->sharded.reset();
   }
 }
@@ -182,6 +185,7 @@ Replicas DataParallel::release_from_optimizers(const ModelTensors& model) {
 }
 
 std::shared_ptr<Replica> DataParallel::add_model(const ModelTensors& model) {
+  if (keeps_masters_) give_float32_masters(model);
   const Replicas optimizers =
       sharding_ || model_parallel_ ? release_from_optimizers(model) : Replicas();
   const auto division = model_parallel_ ? model_parallel_->divide(model) : nullptr;
@@ -193,10 +197,11 @@ std::shared_ptr<Replica> DataParallel::add_model(const ModelTensors& model) {
   const at::ScalarType dtype = *low_precision_;
   const auto lowerable = find_lowerable(model);
   for (Parameter* parameter : parameters()) {
-    if (parameter->sharded || parameter->master ||
+    if (parameter->sharded || parameter->low_precision ||
         !lowerable.contains(identity(parameter->original)))
       continue;
-    parameter->master = std::make_unique<MasterWeight>(parameter->original, dtype);
+    parameter->low_precision = std::make_unique<LowPrecisionForm>(parameter->original, dtype,
+                                                                  LowPrecisionForm::Readers::Most);
   }
   return replica;
 }

@@ -6,14 +6,6 @@
 
 namespace accel::detail {
 
-at::ScalarType Parameter::gradient_dtype() const {
-  return master ? at::kFloat : weight.scalar_type();
-}
-
-at::Tensor Parameter::exact_values() const {
-  return untracked(master ? master->current() : weight);
-}
-
 bool Parameter::has_local_gradient() const {
   return weight.grad().defined() && (touched || !weight.grad().is_same(slot));
 }

@@ -28,7 +28,7 @@ struct Parameter {
   std::unique_ptr<GradientHook> inspector;
   std::unique_ptr<GradientHook> hook;
   /// At most one of these is set.
-  std::unique_ptr<MasterWeight> master;
+  std::unique_ptr<LowPrecisionForm> low_precision;
   std::shared_ptr<ShardedWeight> sharded;
   /// The program has the original whole for now, whatever those two say.
   bool is_summoned = false;
@@ -52,9 +52,7 @@ struct Parameter {
   /// Under `debug`: when the inspector first saw one, on a clock for all weights; or else 0.
   int64_t spoiled_at = 0;
 
-  [[nodiscard]] at::ScalarType gradient_dtype() const;
-  /// The tensor that holds the exact values: the master, or else `weight`.
-  [[nodiscard]] at::Tensor exact_values() const;
+  [[nodiscard]] at::ScalarType gradient_dtype() const { return weight.scalar_type(); }
   /// Whether the gradient is something other than the result of the last reduction.
   [[nodiscard]] bool has_local_gradient() const;
   void drop_gradient();

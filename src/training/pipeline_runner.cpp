@@ -280,6 +280,8 @@ at::Tensor PipelineRunner::run(TrainingStep& step, const ForwardMode& mode, cons
   if (shape_ != shape) actions_ = plan_schedule(shape)[ranks.rank()];
   shape_ = shape;
 
+  // The loss's factor is settled before any forward, and alike on stages without BatchNorm.
+  if (mode.syncs_batch_norm) step.batch_group()->has_mixed = true;
   if (shape.trains) {
     step.backward_in_parts(
         call.options.weight ? std::optional(interpreter.total_weight()) : std::nullopt, batch,

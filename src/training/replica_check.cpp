@@ -49,7 +49,6 @@ void compare_copies(Communicator& ranks, const std::vector<Copy>& copies, bool i
           parameter->name, ranks.membership().job_ranks[0], *rank);
     }
     copy_from_rank(ranks, 0, {own});
-    if (parameter->master) parameter->master->publish();
   }
 }
 
@@ -89,8 +88,7 @@ void require_identical_replicas(DataParallel& engine, bool is_exact) {
   for (const Parameter* parameter : engine.parameters()) {
     const auto& sharded = parameter->sharded;
     const bool is_shard = sharded && !sharded->stays_whole();
-    const Copy copy{parameter, sharded && !is_shard ? untracked(parameter->original)
-                                                    : parameter->exact_values()};
+    const Copy copy{parameter, untracked(is_shard ? parameter->weight : parameter->original)};
     (is_shard ? shards : whole).push_back(copy);
     const auto placement = engine.placement_of(parameter->original);
     if (!placement || !placement->cut_dim) uncut.push_back(copy);

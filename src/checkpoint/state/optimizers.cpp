@@ -126,8 +126,7 @@ std::unordered_map<void*, std::pair<size_t, LiveTensor>> weights_of(
   }
   for (Parameter* parameter : engine.parameters()) {
     const auto found = known.find(identity(parameter->original));
-    if (found != known.end() && (parameter->master || parameter->sharded))
-      found->second.second.parameter = parameter;
+    if (found != known.end() && parameter->sharded) found->second.second.parameter = parameter;
   }
   return known;
 }
@@ -144,7 +143,7 @@ OptimizerWeights::OptimizerWeights(Optimizer& optimizer, std::span<const ModelTe
         loose.push_back({{fmt::format("#{}", loose.size())}, weight});
         // A module that was replaced may have been sharded, or have masters.
         for (Parameter* parameter : engine.parameters_of({&weight, 1})) {
-          if (parameter->master || parameter->sharded) loose.back().parameter = parameter;
+          if (parameter->sharded) loose.back().parameter = parameter;
         }
         known.try_emplace(identity(weight), models.size(), loose.back());
       }

@@ -52,7 +52,7 @@ const ShardLayout* LiveTensor::layout() const {
 at::Tensor LiveTensor::exact() const {
   if (!is_here()) return at::empty({0}, placement->dtype);
   if (parameter == nullptr) return tensor.detach();
-  return parameter->sharded ? untracked(parameter->sharded->current()) : parameter->exact_values();
+  return untracked(parameter->sharded->current());
 }
 
 std::vector<Range> LiveTensor::runs() const {
@@ -84,7 +84,7 @@ std::vector<LiveTensor> live_tensors(const ModelTensors& model, DataParallel* en
   std::unordered_map<void*, Parameter*> disguised;
   for (Parameter* parameter :
        engine != nullptr ? engine->parameters() : std::vector<Parameter*>()) {
-    if ((parameter->master || parameter->sharded) && !parameter->is_summoned) {
+    if (parameter->sharded && !parameter->is_summoned) {
       disguised[identity(parameter->original)] = parameter;
     }
   }
@@ -215,7 +215,6 @@ void WeightLoad::apply() const {
       assign_values(exact.layout() == at::kStrided ? exact : live.tensor,
                     stored->sparse ? read_sparse(*stored) : read_tensor(*stored));
     }
-    if (live.parameter != nullptr && live.parameter->master) live.parameter->master->publish();
     if (!live.tensor.is_inference()) bump_version(live.tensor);
   }
 }

@@ -151,13 +151,12 @@ void ModelParallel::place(const std::string& name, const at::Tensor& weight,
   }
   if (placement.is_here() && !placement.cut_dim && is_dense(weight)) return;
   weight.mutable_grad().reset();
-  if (placement.is_here()) return replace_data(weight, placement.slice_of(weight), placement.dtype);
+  if (placement.is_here()) return replace_data(weight, placement.slice_of(weight));
   const auto absent = std::make_shared<StorageGuard>(
       fmt::format("the weight {} is on another stage of the pipeline. Run the model with "
                   "pipeline_step(), and read its weights with get_state_dict().",
                   name));
-  replace_data(weight, absent->make_tensor(placement.sizes, placement.strides, weight.options()),
-               placement.dtype);
+  replace_data(weight, absent->make_tensor(placement.sizes, placement.strides, weight.options()));
 }
 
 std::shared_ptr<const Placement> ModelParallel::placement_of(const at::Tensor& weight) const {
