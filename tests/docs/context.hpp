@@ -9,6 +9,8 @@
 struct NetImpl : torch::nn::Module {
   explicit NetImpl(int shape = 0);
   torch::Tensor forward(const torch::Tensor& input);
+
+  torch::nn::Linear body, head;
 };
 TORCH_MODULE(Net);
 

@@ -1,0 +1,132 @@
+// Draws short programs from what users do, and holds each to accel's promise: the result of plain
+// LibTorch in one process, or a refusal that names the cause.
+//
+// DRAWN_SEEDS chooses the programs: one seed, as in 17, or a range, as in 0-1999.
+#include <fmt/ranges.h>
+
+#include "drawn/runs.hpp"
+#include "support/checks.hpp"
+
+namespace accel::tests::drawn {
+namespace {
+
+/// A refusal counts only if its message has the words and the program does what they name.
+struct Refusal {
+  const char* words;
+  bool (*applies_to)(const Program&);
+};
+
+bool restarts_after(const Program& program, bool (*holds)(const MicroBatch&)) {
+  return std::ranges::any_of(program.micro_batches, [&](const MicroBatch& batch) {
+    return holds(batch) && std::ranges::count(batch.then, Action::Kind::Restart, &Action::kind) > 0;
+  });
+}
+
+const std::array accepted_refusals{
+    Refusal{"save_state() was called inside an accumulation window",
+            [](const Program& program) {
+              return restarts_after(program, [](const MicroBatch& batch) { return !batch.closes; });
+            }},
+    Refusal{"save_state() was called between backward() and optimizer.step()",
+            [](const Program& program) {
+              return restarts_after(program,
+                                    [](const MicroBatch& batch) {
+                                      return batch.ending == Ending::SkipAndKeep;
+                                    }) ||
+                     (program.clears_first && restarts_after(program, [](const MicroBatch& batch) {
+                        return batch.ending == Ending::SkipAndClear;
+                      }));
+            }},
+    Refusal{"cleared inside an accumulation window", [](const Program& program) {
+              return program.clearing == Clearing::Module && program.accumulation_steps > 1;
+            }}};
+
+/// The error that rounding explains, as a part of `Expectation::scale`.
+double tolerance_of(const Program& program) {
+  if (program.is_exact()) return 1e-10;
+  return program.mixed_precision() == PrecisionType::BF16 ? 0.04 : 0.006;
+}
+
+/// A line for each value that is wrong.
+std::string differences(const Program& program, const Seen& seen, const Expected& expected) {
+  std::string text;
+  for (const auto& [label, value] : seen) {
+    if (!expected.contains(label)) text += fmt::format("{} should not exist\n", label);
+  }
+  for (const auto& [label, expectation] : expected) {
+    const auto found = seen.find(label);
+    const at::Tensor right = expectation.value.to(at::kDouble).flatten();
+    if (found == seen.end() || found->second.numel() != right.numel()) {
+      text += fmt::format("{} is missing, or has another size\n", label);
+      continue;
+    }
+    const auto error = right.dist(found->second.to(at::kDouble).flatten()).item<double>();
+    // The second term is for the rounding of the weights themselves.
+    const double allowed = (tolerance_of(program) * expectation.scale) +
+                           ((program.is_exact() ? 1e-14 : 3e-7) * right.norm().item<double>());
+    if (error <= allowed) continue;
+    text += fmt::format("{} is off by {:.3g}; rounding explains {:.3g}\n", label, error, allowed);
+  }
+  return text;
+}
+
+std::pair<uint64_t, uint64_t> chosen_seeds() {
+  const char* variable = std::getenv("DRAWN_SEEDS");
+  const std::string range = variable != nullptr ? variable : "0-59";
+  const size_t dash = range.find('-');
+  return {std::stoull(range),
+          std::stoull(dash == std::string::npos ? range : range.substr(dash + 1))};
+}
+
+class DrawnPrograms : public testing::TempDirTest {
+ protected:
+  /// Collective. Returns "matched", the refusal or "failed".
+  static std::string check(const Program& program, const std::filesystem::path& folder) {
+    SCOPED_TRACE(
+        fmt::format("to run it alone, set DRAWN_SEEDS={}\n{}", program.seed, text_of(program)));
+    try {
+      const Seen seen = run_with_accel(program, folder);
+      const std::string wrong = differences(program, seen, run_in_plain_libtorch(program));
+      if (wrong.empty()) return "matched";
+      ADD_FAILURE() << wrong;
+    } catch (const Error& error) {
+      for (const auto& [words, applies_to] : accepted_refusals) {
+        if (contains(error.what(), {words}) && applies_to(program))
+          return fmt::format("refused with \"{}\"", words);
+      }
+      ADD_FAILURE() << "accel refused it: " << error.what();
+    } catch (const c10::Error& error) {
+      ADD_FAILURE() << "LibTorch threw: " << error.what_without_backtrace();
+    }
+    return "failed";
+  }
+};
+
+TEST_F(DrawnPrograms, MatchPlainLibTorchOrAreRefusedByName) {
+  const std::filesystem::path folder = Accelerator().broadcast_object(temp_dir().string());
+  const auto [first, last] = chosen_seeds();
+  std::map<std::string, uint64_t> outcomes;
+  for (uint64_t seed = first; seed <= last; ++seed)
+    ++outcomes[check(draw_program(seed, detail::launched_ranks()), folder / std::to_string(seed))];
+  if (detail::launched_rank() == 0) {
+    for (const auto& [outcome, count] : outcomes) fmt::print("{:5} {}\n", count, outcome);
+  }
+  // Refusing everything is no way to pass.
+  EXPECT_GE(outcomes["matched"], (last - first + 1) * 3 / 4);
+}
+
+TEST_F(DrawnPrograms, WouldFailUnderEveryPrecisionIfGradientsWereATenthTooLarge) {
+  std::set<Precision> covered;
+  for (uint64_t seed = 0; covered.size() <= static_cast<size_t>(Precision::Fp16O2); ++seed) {
+    const Program program = draw_program(seed, detail::launched_ranks());
+    // Clipping undoes a gradient's scale.
+    if (program.clipping != Clipping::None || !covered.insert(program.precision).second) continue;
+    Seen faulty;
+    for (const auto& [label, expectation] : run_in_plain_libtorch(program, 1.1))
+      faulty[label] = expectation.value;
+    EXPECT_NE(differences(program, faulty, run_in_plain_libtorch(program)), "") << text_of(program);
+  }
+}
+
+}  // namespace
+}  // namespace accel::tests::drawn
