@@ -9,6 +9,7 @@
 #include "optim/half_speed.hpp"
 #include "parallel/whole_weights.hpp"
 #include "runtime.hpp"
+#include "state/connection.hpp"
 #include "torch_internals/autocast.hpp"
 #include "torch_internals/generators.hpp"
 #include "torch_internals/profiler.hpp"
@@ -60,6 +61,9 @@ std::unique_ptr<detail::Runtime> start(const Options& options, std::optional<int
   runtime->forward_mode = make_forward_mode(*runtime);
   runtime->checkpointer = std::make_unique<detail::Checkpointer>(runtime->settings.checkpoints,
                                                                  runtime->job.state.device);
+  runtime->step->before_training = [&live = *runtime] {
+    if (live.checkpointer->is_loading()) live.checkpointer->finish_loading(live.training_state());
+  };
   runtime->trackers = std::make_unique<detail::Trackers>(runtime->settings.tracking,
                                                          runtime->job.state.process_index == 0);
   runtime->skip_setup();
@@ -112,6 +116,7 @@ Accelerator::Accelerator(detail::LentCommunicator communicator, const Options& o
 }
 
 Accelerator::~Accelerator() {
+  if (detail::is_forked_child()) return;
   runtime().optimizers.for_each([](detail::ManagedOptimizer& optimizer) { optimizer.release(); });
   // The other ranks may be waiting for this one's part of a save.
   runtime().checkpointer.reset();

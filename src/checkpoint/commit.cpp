@@ -4,8 +4,6 @@
 
 #include <c10/util/ScopeExit.h>
 
-#include "checkpoint/formats/safetensors.hpp"
-#include "checkpoint/formats/torch_file.hpp"
 #include "checkpoint/verdict.hpp"
 
 namespace accel::detail {
@@ -32,24 +30,12 @@ std::vector<std::string> published_ids(Communicator& ranks, std::string_view cal
   return ranks.all_gather_bytes(id);
 }
 
-// Readers have limits that writers lack. This parses a file's structure, and none of its tensors.
-void require_readable(const Stage& stage, const std::string& name) try {
-  const auto file = std::make_shared<const InputFile>(stage.path() / name);
-  if (name.ends_with(".safetensors")) {
-    read_safetensors(file);
-  } else if (!name.ends_with(".json")) {
-    read_torch_file(file);
-  }
-} catch (const Error& error) {
-  fail("{} is not saved, because it could not be loaded again: {}", shown(stage.target()),
-       without_label(error.what()));
-}
-
 std::vector<ListedFile> write_files(const Commit& commit, Verdict& verdict) {
   const Stage& stage = commit.destination.stage;
   std::vector<ListedFile> written;
-  for (const auto& [recipe, is_own] : commit.files) {
-    if (!is_own) {
+  for (const PlannedFile& planned : commit.files) {
+    const FileRecipe& recipe = planned.recipe;
+    if (!planned.is_own) {
       recipe.write(nullptr);
       continue;
     }
@@ -59,15 +45,16 @@ std::vector<ListedFile> write_files(const Commit& commit, Verdict& verdict) {
       file.emplace(stage.path() / listed.name);
       stage.keep_permissions(listed.name);
     });
-    recipe.write([&](std::string_view bytes) {
+    const Sink sink = [&](std::string_view bytes) {
       verdict.attempt([&] {
         listed.append(bytes);
         if (file) file->write(bytes);
       });
-    });
+    };
+    // The ranks that help to gather must not be left waiting, and meet a recipe's error themselves.
+    planned.is_gathered ? recipe.write(sink) : verdict.attempt([&] { recipe.write(sink); });
     verdict.attempt([&] {
       if (file) file->finish();
-      require_readable(stage, listed.name);
     });
   }
   return written;

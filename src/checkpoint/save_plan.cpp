@@ -174,7 +174,8 @@ class SavePlanner {
   }
 
   void add_small_states() {
-    const int steps_per_update = state_.job->world->size();
+    const bool splits = std::ranges::any_of(state_.loaders, &Loader::splits_batches);
+    const int steps_per_update = splits ? 1 : state_.job->world->size();
     for (size_t index = 0; index < state_.schedulers.size(); ++index) {
       add_common(indexed_file(SCHEDULER_NAME, index),
                  describe_scheduler(*state_.schedulers[index], steps_per_update));
@@ -288,7 +289,8 @@ void add_gathered(std::vector<PlannedFile>& files, FileRecipe recipe,
            mesh.coordinate(Axis::Replicate);
   };
   if (std::ranges::any_of(destination.committers, is_neighbour)) {
-    files.push_back({.recipe = std::move(recipe), .is_own = destination.commits()});
+    files.push_back(
+        {.recipe = std::move(recipe), .is_own = destination.commits(), .is_gathered = true});
   }
 }
 

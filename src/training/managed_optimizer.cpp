@@ -132,6 +132,7 @@ void ManagedOptimizer::clip(TrainingStep& step) const {
 
 void ManagedOptimizer::step() {
   const auto step = lock_step(step_);
+  step->before_training();
   if (step->is_joining())
     step->announce({.kind = TrainingCall::Kind::Step, .object = serial_, .numbers = rates()});
   if (dynamic_cast<torch::optim::LBFGS*>(&optimizer_) != nullptr) {
@@ -203,6 +204,7 @@ at::Tensor ManagedOptimizer::step(const torch::optim::Optimizer::LossClosure& cl
     return {};
   }
   const auto step = lock_step(step_);
+  step->before_training();
   if (step->is_joining())
     fail("optimizer.step(closure) cannot be used inside join_uneven_inputs()");
   register_weights(*step, Arrival::BeforeForward);
@@ -280,12 +282,15 @@ namespace accel {
 void PreparedOptimizer::step(detail::CallSite site) const {
   const detail::AtCallSite here(site);
   optimizer_->step();
+  optimizer_->after_step();
 }
 
 at::Tensor PreparedOptimizer::step(const torch::optim::Optimizer::LossClosure& closure,
                                    detail::CallSite site) const {
   const detail::AtCallSite here(site);
-  return optimizer_->step(closure);
+  auto loss = optimizer_->step(closure);
+  optimizer_->after_step();
+  return loss;
 }
 
 void PreparedOptimizer::zero_grad(bool set_to_none, detail::CallSite site) const {
