@@ -11,6 +11,10 @@ namespace accel::detail {
 
 struct ForwardMode;
 
+/// Turns off TorchScript's optimiser for all of a model's methods. After a few calls it would
+/// replace operators, which changes the rounding of a resumed run and hides BatchNorm from accel.
+void run_as_written(const torch::jit::Module& model);
+
 /// Takes in what the program has added to its models and optimizers. Collective if there is any.
 void follow_changes_before_training();
 
