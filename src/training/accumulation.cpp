@@ -22,6 +22,12 @@ constexpr int64_t most_lost_windows = 16;
 
 }  // namespace
 
+// One that comes after a step takes part from the next micro-batch on.
+void Accumulation::add_optimizer(const torch::optim::Optimizer& optimizer) {
+  optimizers_[&optimizer] = {.micro_batch = current_.is_stepped ? micro_batches_ : -1,
+                             .backward_calls = current_.backward_calls};
+}
+
 Accumulation::Start Accumulation::find_start(const at::Tensor& loss, const BatchInHand& batch) {
   if (length_ == 1 || current_.start == Start::None) return Start::Found;
   if (current_.backward_calls == 0) return current_.is_stepped ? Start::Found : Start::None;
@@ -38,9 +44,10 @@ Accumulation::Start Accumulation::find_start(const at::Tensor& loss, const Batch
 
   // No optimizer has stepped. The loop has another loss, or skips the step, or accumulates by hand.
   if (window_.is_closed()) {
-    const bool was_skipped =
-        !has_batches && current_.backward_calls >= earlier_backward_calls_ && !has_gradients();
-    return has_next_batch || was_skipped ? Start::Found : Start::None;
+    if (has_batches) return has_next_batch ? Start::Found : Start::None;
+    if (current_.backward_calls < earlier_backward_calls_) return Start::None;
+    if (has_gradients()) refuse_unclear_loop(length_, "the loop went on without optimizer.step()");
+    return Start::Found;
   }
   if (has_next_batch && (current_.is_dropped || current_.has_question)) return Start::Found;
   if (has_next_batch || (!has_batches && current_.has_question && !current_.is_dropped))
@@ -197,7 +204,14 @@ void Accumulation::start_afresh() {
 }
 
 bool Accumulation::has_gradients() {
-  return std::ranges::any_of(engine_.parameters(), [](const Parameter* parameter) {
+  std::vector<at::Tensor> trained;
+  for (const auto& [optimizer, steps] : optimizers_) {
+    for (const auto& group : optimizer->param_groups())
+      trained.insert(trained.end(), group.params().begin(), group.params().end());
+  }
+  const auto parameters =
+      optimizers_.empty() ? engine_.parameters() : engine_.parameters_of(trained);
+  return std::ranges::any_of(parameters, [](const Parameter* parameter) {
     return !is_cleared(parameter->weight.grad()) ||
            (parameter->sharded && !is_cleared(parameter->original.grad()));
   });

@@ -24,7 +24,7 @@ class Accumulation {
   [[nodiscard]] const Window& window() const { return window_; }
   [[nodiscard]] bool has_used_scopes() const { return has_used_scopes_; }
 
-  void add_optimizer(const torch::optim::Optimizer& optimizer) { optimizers_[&optimizer] = {}; }
+  void add_optimizer(const torch::optim::Optimizer& optimizer);
   void remove_optimizer(const torch::optim::Optimizer& optimizer) { optimizers_.erase(&optimizer); }
 
   enum class Start : std::uint8_t {
@@ -54,7 +54,8 @@ class Accumulation {
   /// After the engine has dropped all gradients. The next micro-batch is a window's first.
   void start_afresh();
 
-  /// Whether this rank has a gradient that is not all zeros.
+  /// Whether this rank has a gradient that is not all zeros. Once there are prepared optimizers,
+  /// only their weights count, since their `zero_grad` reaches no others.
   [[nodiscard]] bool has_gradients();
 
  private:

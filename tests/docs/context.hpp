@@ -36,6 +36,7 @@ struct Context {
   std::vector<Batch> own_batches;
   accel::DataLoader<Batch> data, loader;
   accel::PreparedModel<Net> model;
+  accel::PreparedOptimizer optimizer;
   torch::Tensor x, y, mask;
   std::string prompt;
   MPI_Comm trainers;

@@ -160,8 +160,9 @@ class AccelRun {
     const bool freezes_critic = program_.optimizers == Optimizers::GanFreezingTheCritic;
     if (program_.clears_first) clear(net);
     if (freezes_critic) set_trainable(*objects_.critic, false);
-    Terms terms = objects_.loss(prediction, samples);
-    if (ending == Ending::Overflow && rank_ == 0) terms[0] = terms[0] * INFINITY;
+    const Terms terms = objects_.loss(prediction, samples);
+    if (ending == Ending::Overflow && rank_ == 0)
+      terms.back().register_hook([](const at::Tensor& gradient) { return gradient * INFINITY; });
     backward(terms, samples);
     if (freezes_critic) set_trainable(*objects_.critic, true);
     see("the type of the activations", at::tensor(static_cast<int>(net.computed_in)));
@@ -186,9 +187,7 @@ class AccelRun {
   }
 
   void step(const Mlp& model, const char* name) {
-    // In a GAN, it is step() that says which gradients zero_grad() must keep.
-    const bool asks = program_.asks_before_step && !program_.is_gan();
-    if (asks && !accelerator_.sync_gradients()) return;
+    if (program_.guarded != Guarded::Nothing && !accelerator_.sync_gradients()) return;
     const auto weights = objects_.weights_of(model);
     if (program_.clipping == Clipping::Value) accelerator_.clip_grad_value_(weights, value_limit);
     if (program_.clipping == Clipping::Norm || program_.clipping == Clipping::MaxNorm) {
@@ -201,6 +200,7 @@ class AccelRun {
   }
 
   void clear(const Mlp& model) const {
+    if (program_.guarded == Guarded::StepAndClearing && !accelerator_.sync_gradients()) return;
     if (program_.clearing == Clearing::Module) return models_.at(&model)->zero_grad();
     for (const PreparedOptimizer& optimizer : optimizers_of(model))
       optimizer.zero_grad(program_.clearing == Clearing::Optimizer);

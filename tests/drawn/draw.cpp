@@ -59,7 +59,9 @@ class Drawer {
     p.has_scheduler = one_in(3);
     p.calls_accumulate = !one_in(3);
     p.clears_first = one_in(2);
-    p.asks_before_step = one_in(4);
+    // In a GAN, it is step() that says which gradients zero_grad() must keep.
+    if (one_in(4) && !p.is_gan())
+      p.guarded = p.clears_first || p.seed % 3 == 0 ? Guarded::Step : Guarded::StepAndClearing;
     p.splits_loss = one_in(3);
     p.calls_forward = one_in(4);
     p.classifies = !p.is_gan() && p.feed != Feed::Weighted && !p.splits_loss && one_in(3);

@@ -4,6 +4,7 @@
 // DRAWN_SEEDS chooses the programs: one seed, as in 17, or a range, as in 0-1999.
 #include <fmt/ranges.h>
 
+#include <regex>  // DRAWN_SKIP
 #include "drawn/runs.hpp"
 #include "support/checks.hpp"
 
@@ -16,30 +17,46 @@ struct Refusal {
   bool (*applies_to)(const Program&);
 };
 
-bool restarts_after(const Program& program, bool (*holds)(const MicroBatch&)) {
-  return std::ranges::any_of(program.micro_batches, [&](const MicroBatch& batch) {
-    return holds(batch) && std::ranges::count(batch.then, Action::Kind::Restart, &Action::kind) > 0;
+bool restarts_after(const MicroBatch& batch) {
+  return std::ranges::count(batch.then, Action::Kind::Restart, &Action::kind) > 0;
+}
+
+bool saves_inside_a_window(const Program& program) {
+  return std::ranges::any_of(program.micro_batches, [](const MicroBatch& batch) {
+    return !batch.closes && restarts_after(batch);
   });
 }
 
-const std::array accepted_refusals{
-    Refusal{"save_state() was called inside an accumulation window",
-            [](const Program& program) {
-              return restarts_after(program, [](const MicroBatch& batch) { return !batch.closes; });
-            }},
-    Refusal{"save_state() was called between backward() and optimizer.step()",
-            [](const Program& program) {
-              return restarts_after(program,
-                                    [](const MicroBatch& batch) {
-                                      return batch.ending == Ending::SkipAndKeep;
-                                    }) ||
-                     (program.clears_first && restarts_after(program, [](const MicroBatch& batch) {
-                        return batch.ending == Ending::SkipAndClear;
-                      }));
-            }},
-    Refusal{"cleared inside an accumulation window", [](const Program& program) {
-              return program.clearing == Clearing::Module && program.accumulation_steps > 1;
-            }}};
+bool saves_unused_gradients(const Program& program) {
+  return std::ranges::any_of(program.micro_batches, [&](const MicroBatch& batch) {
+    const bool clears_later = batch.ending == Ending::SkipAndClear && program.clears_first;
+    return (clears_later || batch.ending == Ending::SkipAndKeep) && restarts_after(batch);
+  });
+}
+
+// Neither accumulate(), nor a loader, nor a call of step() ends some micro-batch.
+bool leaves_a_micro_batch_open(const Program& program) {
+  if (program.accumulation_steps == 1 || program.calls_accumulate || program.feed == Feed::Loader)
+    return false;
+  return program.guarded != Guarded::Nothing ||
+         std::ranges::any_of(program.micro_batches, [&](const MicroBatch& batch) {
+           return batch.ending == Ending::SkipAndKeep ||
+                  (batch.ending == Ending::SkipAndClear && program.is_gan());
+         });
+}
+
+// With two optimizers and two losses, that might be meant to keep one loss from one optimizer.
+bool clears_without_stepping(const Program& program) {
+  return program.accumulation_steps > 1 && program.guarded == Guarded::Step &&
+         program.optimizers != Optimizers::One && program.splits_loss;
+}
+
+constexpr std::array<Refusal, 4> accepted_refusals{
+    {{"save_state() was called inside an accumulation window", saves_inside_a_window},
+     {"save_state() was called between backward() and optimizer.step()", saves_unused_gradients},
+     {"it is not clear where a micro-batch ends", leaves_a_micro_batch_open},
+     {"zero_grad() was called inside an accumulation window but step() was not",
+      clears_without_stepping}}};
 
 /// The error that rounding explains, as a part of `Expectation::scale`.
 double tolerance_of(const Program& program) {
@@ -64,6 +81,9 @@ std::string differences(const Program& program, const Seen& seen, const Expected
     // The second term is for the rounding of the weights themselves.
     const double allowed = (tolerance_of(program) * expectation.scale) +
                            ((program.is_exact() ? 1e-14 : 3e-7) * right.norm().item<double>());
+    if (getenv("DRAWN_CAL") && error > 0.5 * allowed && error <= allowed)
+      fmt::print("CAL {} {} {:.2f} {}\n", program.seed, name_of(program.precision), error / allowed,
+                 label);
     if (error <= allowed) continue;
     text += fmt::format("{} is off by {:.3g}; rounding explains {:.3g}\n", label, error, allowed);
   }
@@ -84,6 +104,9 @@ class DrawnPrograms : public testing::TempDirTest {
   static std::string check(const Program& program, const std::filesystem::path& folder) {
     SCOPED_TRACE(
         fmt::format("to run it alone, set DRAWN_SEEDS={}\n{}", program.seed, text_of(program)));
+    if (getenv("DRAWN_SKIP") &&
+        std::regex_search(text_of(program), std::regex(getenv("DRAWN_SKIP"))))
+      return "skipped";
     try {
       const Seen seen = run_with_accel(program, folder);
       const std::string wrong = differences(program, seen, run_in_plain_libtorch(program));

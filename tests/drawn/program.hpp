@@ -27,6 +27,9 @@ enum class Clipping : uint8_t { None, Norm, MaxNorm, Value, ByOption };
 /// A copy of the model that follows it slowly. A target also enters the loss.
 enum class Average : uint8_t { None, Registered, Prepared, Target };
 
+/// What the loop does only `if (accelerator.sync_gradients())`.
+enum class Guarded : uint8_t { Nothing, Step, StepAndClearing };
+
 enum class Feed : uint8_t {
   Loader,    ///< The end of an epoch cuts a window short.
   Even,      ///< Each rank slices its own rows.
@@ -75,7 +78,7 @@ struct Action {
 /// What a window's last micro-batch does about the update.
 enum class Ending : uint8_t {
   Step,
-  Overflow,      ///< The loss is infinite on rank 0, so the scaler must skip the step.
+  Overflow,      ///< Gradients overflow on rank 0, so the scaler must skip the step.
   SkipAndClear,  ///< The program does not call `step`.
   SkipAndKeep,   ///< Nor `zero_grad`, so the next update has these gradients too.
 };
@@ -104,6 +107,7 @@ struct Program {
   Clearing clearing = Clearing::Optimizer;
   Clipping clipping = Clipping::None;
   Average average = Average::None;
+  Guarded guarded = Guarded::Nothing;
   bool has_batch_norm = false;
   /// The loss is a `cross_entropy` that ignores the samples without a label.
   bool classifies = false;
@@ -111,8 +115,6 @@ struct Program {
   bool calls_accumulate = true;
   /// `zero_grad` comes before `backward`, rather than after `step`.
   bool clears_first = false;
-  /// Clipping and `step` are under `if (accelerator.sync_gradients())`.
-  bool asks_before_step = false;
   /// Each of a loss's two terms has its own `backward`.
   bool splits_loss = false;
   /// `model->forward(x)`, rather than `model(x)`.

@@ -44,7 +44,8 @@ std::string text_of_loop(const Program& program) {
          words_if(program.splits_loss, ", two backward calls") +
          word_for(program.clipping, {"", ", clip_grad_norm_", ", clip_grad_norm_ of order infinity",
                                      ", clip_grad_value_", ", gradient_clipping"}) +
-         words_if(program.asks_before_step, ", step only if sync_gradients()") +
+         word_for(program.guarded, {"", ", step only if sync_gradients()",
+                                    ", step and clearing only if sync_gradients()"}) +
          word_for(program.clearing, {", optimizer.zero_grad()", ", optimizer.zero_grad(false)",
                                      ", model->zero_grad()"}) +
          (program.clears_first ? " before backward" : " after step");
@@ -74,8 +75,8 @@ std::string text_of(const Program& program) {
     text += fmt::format("{:3}: train on {} rows from sample {}", index++,
                         fmt::join(batch.rows, "+"), batch.first_sample);
     if (batch.closes) {
-      text += word_for(batch.ending, {"; update", "; the loss is infinite on rank 0",
-                                      "; skip step()", "; skip step() and zero_grad()"});
+      text += word_for(batch.ending, {"; update", "; gradients overflow on rank 0", "; skip step()",
+                                      "; skip step() and zero_grad()"});
     }
     text += '\n';
     for (const Action& action : batch.then) text += fmt::format("     {}\n", text_of(action));
