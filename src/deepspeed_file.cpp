@@ -11,6 +11,7 @@
 #include "base/text.hpp"
 #include "config/schema.hpp"
 #include "data/loader.hpp"
+#include "optim/initial_rates.hpp"
 #include "optim/optimizer_state.hpp"
 
 namespace accel::detail {
@@ -259,7 +260,7 @@ class DeepSpeedFollower {
       if (lambda == nullptr) continue;
       schedules.push_back(lambda);
       // A warm-up has scaled the optimizer's rates by the time that it is prepared.
-      std::ranges::copy(initial_rates(*lambda), std::back_inserter(rates));
+      std::ranges::copy(ScheduleAccess::initial_rates(*lambda), std::back_inserter(rates));
     }
     check_rate("optimizer.params.lr", rates);
     if (schedule_ || !claims_.states("scheduler.type")) return;

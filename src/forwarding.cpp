@@ -91,7 +91,8 @@ void require_mixed_precision(const Runtime& runtime, const at::Tensor& loss) {
   const ForwardMode& mode = *runtime.forward_mode;
   if (!mode.autocast || !loss.defined() || count_autocast_opt_outs() > mode.earlier_opt_outs)
     return;
-  if (++mode.losses > always_checked && !std::has_single_bit(mode.losses)) return;
+  ++mode.losses;
+  if (mode.losses > always_checked && !std::has_single_bit(mode.losses)) return;
 
   // Whether each weight that is in a matrix product or convolution is so only in float32.
   std::unordered_map<void*, bool> stays_wide;

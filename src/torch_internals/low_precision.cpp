@@ -102,28 +102,39 @@ bool LowPrecisionForm::answer_cast(Operation& operation) {
   return true;
 }
 
+struct LowPrecisionForm::Operands {
+  /// That of the weights with a form, if there are any.
+  std::optional<c10::DeviceType> device;
+  bool writes_weight = false;
+  bool has_rounded = false;
+  /// Among the other operands.
+  bool has_narrow = false;
+  bool has_wide = false;
+};
+
+LowPrecisionForm::Operands LowPrecisionForm::survey(const Operation& operation) {
+  Operands found;
+  const auto arguments = operation.arguments();
+  for (size_t index = 0; index < arguments.size(); ++index) {
+    for_each_tensor(arguments[index], [&](const at::Tensor& tensor) {
+      if (const LowPrecisionForm* form = of(tensor)) {
+        found.device = tensor.device().type();
+        found.writes_weight |= operation.writes(index);
+        found.has_rounded |= form->rounded_.defined();
+      } else if (tensor.is_floating_point() && tensor.dim() > 0) {
+        (tensor.element_size() == 2 ? found.has_narrow : found.has_wide) = true;
+      }
+    });
+  }
+  return found;
+}
+
 bool LowPrecisionForm::offer(Operation& operation) {
   if (form_table().size == 0) return false;
   const std::string_view name = operation.name();
   if (name == "aten::_to_copy") return autocast_is_casting && answer_cast(operation);
 
-  const auto arguments = operation.arguments();
-  std::optional<c10::DeviceType> device;
-  bool writes_weight = false;
-  bool has_rounded = false;
-  bool has_narrow = false;
-  bool has_wide = false;
-  for (size_t index = 0; index < arguments.size(); ++index) {
-    for_each_tensor(arguments[index], [&](const at::Tensor& tensor) {
-      if (const LowPrecisionForm* form = of(tensor)) {
-        device = tensor.device().type();
-        writes_weight = writes_weight || operation.writes(index);
-        has_rounded = has_rounded || form->rounded_.defined();
-      } else if (tensor.is_floating_point() && tensor.dim() > 0) {
-        (tensor.element_size() == 2 ? has_narrow : has_wide) = true;
-      }
-    });
-  }
+  const auto [device, writes_weight, has_rounded, has_narrow, has_wide] = survey(operation);
   if (!device || writes_weight || !at::autocast::is_autocast_enabled(*device)) return false;
 
   // TorchScript writes autocast's casts into its graph.
@@ -136,7 +147,7 @@ bool LowPrecisionForm::offer(Operation& operation) {
   }
   if (operation.needs_no_data() || operation.writes(0)) return false;
   if (name == "aten::embedding" || (has_narrow && !has_wide)) {
-    for (c10::IValue& value : arguments) {
+    for (c10::IValue& value : operation.arguments()) {
       if (!value.isTensor() || !value.toTensor().defined()) continue;
       const LowPrecisionForm* form = of(value.toTensor());
       if (form != nullptr && form->readers_ == Readers::Most)

@@ -40,6 +40,17 @@ class FormerMemory {
   std::vector<std::pair<c10::weak_intrusive_ptr<c10::StorageImpl>, std::string>> former_;
 };
 
+// Tells each unit that a forward gathers which ones lie around it.
+void nest_units(const ShardPlan& plan, std::span<const ShardedWeight::Keeping> units) {
+  const auto usual = [&](size_t index) -> Unit& {
+    return units[index].mixed ? *units[index].mixed : *units[index].home;
+  };
+  for (size_t index = 0; index < units.size(); ++index) {
+    for (const size_t outer : plan.units[index].enclosing)
+      usual(index).enclosing.push_back(usual(outer).id);
+  }
+}
+
 }  // namespace
 
 ShardPlan plan_shards(UnitPlanner& planner, const ModelTensors& model,
@@ -106,13 +117,7 @@ void Sharding::shard(Replica& replica, const ModelTensors& model, const ShardPla
                      .mixed = is_mixed ? group_->gatherer.make_unit() : nullptr,
                      .readers = readers});
   }
-  const auto usual = [&](size_t index) -> Unit& {
-    return units[index].mixed ? *units[index].mixed : *units[index].home;
-  };
-  for (size_t index = 0; stage() == 3 && index < units.size(); ++index) {
-    for (const size_t outer : plan.units[index].enclosing)
-      usual(index).enclosing.push_back(usual(outer).id);
-  }
+  if (stage() == 3) nest_units(plan, units);
 
   replica.shards = std::make_shared<Replica>();
   FormerMemory former;
