@@ -113,6 +113,8 @@ class Drawer {
     if (program_.feed != Feed::Weighted) return rows;
     for (int64_t& count : rows) count = below(8);
     rows[0] += 5;
+    // LibTorch's BatchNorm throws on a single row, before accel sees the call.
+    if (program_.has_batch_norm) std::ranges::replace(rows, 1, 2);
     return rows;
   }
 
@@ -145,6 +147,9 @@ class Drawer {
         break;
       case Kind::ReplaceHeadInNewGroup:
       case Kind::ReplaceHeadWithNewOptimizers:
+        // model->zero_grad() would not reach the old head, whose NaN would stop all later updates.
+        if (batch.ending == Ending::Overflow && program_.clearing == Clearing::Module)
+          return std::nullopt;
         frozen_.erase("head");
         has_new_head_ = true;
         action.prepares_again = one_in(2);

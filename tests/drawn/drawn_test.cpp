@@ -4,7 +4,6 @@
 // DRAWN_SEEDS chooses the programs: one seed, as in 17, or a range, as in 0-1999.
 #include <fmt/ranges.h>
 
-#include <regex>  // DRAWN_SKIP
 #include "drawn/runs.hpp"
 #include "support/checks.hpp"
 
@@ -81,21 +80,29 @@ std::string differences(const Program& program, const Seen& seen, const Expected
     // The second term is for the rounding of the weights themselves.
     const double allowed = (tolerance_of(program) * expectation.scale) +
                            ((program.is_exact() ? 1e-14 : 3e-7) * right.norm().item<double>());
-    if (getenv("DRAWN_CAL") && error > 0.5 * allowed && error <= allowed)
-      fmt::print("CAL {} {} {:.2f} {}\n", program.seed, name_of(program.precision), error / allowed,
-                 label);
     if (error <= allowed) continue;
     text += fmt::format("{} is off by {:.3g}; rounding explains {:.3g}\n", label, error, allowed);
   }
   return text;
 }
 
-std::pair<uint64_t, uint64_t> chosen_seeds() {
+std::vector<uint64_t> chosen_seeds() {
   const char* variable = std::getenv("DRAWN_SEEDS");
-  const std::string range = variable != nullptr ? variable : "0-59";
+  const std::string range = variable != nullptr ? variable : "0-47";
   const size_t dash = range.find('-');
-  return {std::stoull(range),
-          std::stoull(dash == std::string::npos ? range : range.substr(dash + 1))};
+  const uint64_t last = std::stoull(dash == std::string::npos ? range : range.substr(dash + 1));
+  std::vector<uint64_t> seeds;
+  for (uint64_t seed = std::stoull(range); seed <= last; ++seed) seeds.push_back(seed);
+  if (variable != nullptr) return seeds;
+  // On two ranks, these draw rare combinations that need code of their own.
+  seeds.insert(seeds.end(), {
+                                96,   // New optimizers in a loop without accumulate().
+                                114,  // A save with a replaced, sharded head in the optimizer.
+                                152,  // The scaler, two backward calls and an empty shard.
+                                204,  // A scheduler after a skipped window.
+                                684,  // A save after a skip, with a layer in no optimizer.
+                            });
+  return seeds;
 }
 
 class DrawnPrograms : public testing::TempDirTest {
@@ -104,9 +111,6 @@ class DrawnPrograms : public testing::TempDirTest {
   static std::string check(const Program& program, const std::filesystem::path& folder) {
     SCOPED_TRACE(
         fmt::format("to run it alone, set DRAWN_SEEDS={}\n{}", program.seed, text_of(program)));
-    if (getenv("DRAWN_SKIP") &&
-        std::regex_search(text_of(program), std::regex(getenv("DRAWN_SKIP"))))
-      return "skipped";
     try {
       const Seen seen = run_with_accel(program, folder);
       const std::string wrong = differences(program, seen, run_in_plain_libtorch(program));
@@ -127,15 +131,15 @@ class DrawnPrograms : public testing::TempDirTest {
 
 TEST_F(DrawnPrograms, MatchPlainLibTorchOrAreRefusedByName) {
   const std::filesystem::path folder = Accelerator().broadcast_object(temp_dir().string());
-  const auto [first, last] = chosen_seeds();
+  const auto seeds = chosen_seeds();
   std::map<std::string, uint64_t> outcomes;
-  for (uint64_t seed = first; seed <= last; ++seed)
+  for (const uint64_t seed : seeds)
     ++outcomes[check(draw_program(seed, detail::launched_ranks()), folder / std::to_string(seed))];
   if (detail::launched_rank() == 0) {
     for (const auto& [outcome, count] : outcomes) fmt::print("{:5} {}\n", count, outcome);
   }
   // Refusing everything is no way to pass.
-  EXPECT_GE(outcomes["matched"], (last - first + 1) * 3 / 4);
+  EXPECT_GE(outcomes["matched"], seeds.size() * 3 / 4);
 }
 
 TEST_F(DrawnPrograms, WouldFailUnderEveryPrecisionIfGradientsWereATenthTooLarge) {
