@@ -32,7 +32,7 @@ struct Context {
   torch::nn::ModuleList blocks;
   torch::optim::AdamW adamw;
   accel::CosineDecayLR cosine;
-  Batch dataset;
+  Batch dataset, batch;
   std::vector<Batch> own_batches;
   accel::DataLoader<Batch> data, loader;
   accel::PreparedModel<Net> model;
