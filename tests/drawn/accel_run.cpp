@@ -19,7 +19,7 @@ Options options_for(const Program& program, const Launch& launch,
                   .sharding_strategy = launch.strategy,
                   .project_dir = folder,
                   .async_save = launch.saves_asynchronously};
-  if (program.clipping == Clipping::ByOption) options.gradient_clipping = norm_limit;
+  if (program.clipping == Clipping::ByOption) options.gradient_clipping = max_norm;
   if (program.precision == Precision::Bf16O2 || program.precision == Precision::Fp16O2)
     options.amp_level = AmpLevel::O2;
   // The scale changes often, and stays too small to overflow by itself.
@@ -192,7 +192,7 @@ class AccelRun {
     if (program_.clipping == Clipping::Value) accelerator_.clip_grad_value_(weights, value_limit);
     if (program_.clipping == Clipping::Norm || program_.clipping == Clipping::MaxNorm) {
       const double order = program_.clipping == Clipping::Norm ? 2 : INFINITY;
-      const at::Tensor norm = accelerator_.clip_grad_norm_(weights, norm_limit, order);
+      const at::Tensor norm = accelerator_.clip_grad_norm_(weights, max_norm, order);
       const bool overflows = batch().ending == Ending::Overflow && &model == objects_.net.get();
       if (batch().closes && !overflows) see(fmt::format("the {}'s gradient norm", name), norm);
     }

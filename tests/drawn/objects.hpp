@@ -63,7 +63,7 @@ struct Objects {
 
 void set_trainable(const torch::nn::Module& module, bool is_trainable);
 
-constexpr double norm_limit = 0.7;
+constexpr double max_norm = 0.7;
 constexpr double value_limit = 0.15;
 
 }  // namespace accel::tests::drawn

@@ -82,7 +82,7 @@ class PlainRun {
     if (program_.clipping == Clipping::Value) clip_grad_value_(weights, value_limit);
     if (program_.clipping == Clipping::Norm || program_.clipping == Clipping::MaxNorm) {
       const double order = program_.clipping == Clipping::Norm ? 2 : INFINITY;
-      const double norm = clip_grad_norm_(weights, norm_limit, order);
+      const double norm = clip_grad_norm_(weights, max_norm, order);
       expect(fmt::format("the {}'s gradient norm", name), at::tensor(norm, at::kDouble), norm);
     }
     for (size_t index = 0; index < objects_.optimizers.size(); ++index) {
@@ -90,7 +90,7 @@ class PlainRun {
       std::vector<at::Tensor> own;
       for (const auto& group : objects_.optimizers[index]->param_groups())
         own.insert(own.end(), group.params().begin(), group.params().end());
-      if (program_.clipping == Clipping::ByOption) clip_grad_norm_(own, norm_limit);
+      if (program_.clipping == Clipping::ByOption) clip_grad_norm_(own, max_norm);
       objects_.optimizers[index]->step();
     }
   }
