@@ -234,7 +234,9 @@ class SavePlanner {
                                 {"differs_by_rank", different_}});
     if (!run_.name.empty()) extras.add("run_name", run_.name);
     if (run_.last_step) extras.add("last_logged_step", *run_.last_step);
-    add_common(state_file, std::move(extras));
+    // The weights of a replaced module may be sharded.
+    add_gathered(files_, torch_file(state_file, std::move(extras)), destination_,
+                 state_.job->state.mesh);
   }
 
   const TrainingState& state_;

@@ -161,22 +161,30 @@ void WindowGradient::watch() {
 }
 
 void WindowGradient::restore(double factor) {
+  const bool is_frozen = !parameter_.original.requires_grad();
+  is_only_restored_ = is_only_restored_ && is_frozen;
   const bool holds_any = sums_[0].seen.defined() || sums_[1].seen.defined();
-  if (!holds_any || find_clearing(/*is_open=*/false) == Clearing::None) return;
+  const Clearing clearing = holds_any ? find_clearing(/*is_open=*/false) : Clearing::None;
+  if (clearing == Clearing::None) return;
   for_each([&](at::Tensor& gradient, const Sums& sums) {
     if (sums.seen.defined()) gradient = sums.seen * factor;
   });
   parameter_.touched = true;
-  is_restored_ = true;
+  undone_ = clearing;
+  is_only_restored_ = is_frozen;
 }
 
 void WindowGradient::release() {
   sums_ = {};
-  has_unseen_ = has_spared_ = earlier_is_seen_ = is_restored_ = false;
+  has_unseen_ = has_spared_ = earlier_is_seen_ = is_only_restored_ = false;
+  undone_ = Clearing::None;
 }
 
 void WindowGradient::expire() {
-  if (is_restored_) hide();
+  if (undone_ == Clearing::Reset) hide();
+  for_each([&](const at::Tensor& gradient, const Sums& /*sums*/) {
+    if (undone_ == Clearing::Zeroed && gradient.defined()) gradient.zero_();
+  });
   release();
 }
 

@@ -52,6 +52,8 @@ class WindowGradient {
   [[nodiscard]] bool has_unseen() const { return has_unseen_; }
   /// Whether it holds a gradient that the program cleared, and that was spared.
   [[nodiscard]] bool has_spared() const { return has_spared_; }
+  /// Whether `grad()` is just what `restore` brought back, for a weight that has stayed frozen.
+  [[nodiscard]] bool is_only_restored() const { return is_only_restored_; }
 
  private:
   /// Recognises the tensor that the program was shown, without keeping its memory alive.
@@ -79,7 +81,8 @@ class WindowGradient {
   bool has_unseen_ = false;
   bool has_spared_ = false;
   bool earlier_is_seen_ = false;
-  bool is_restored_ = false;
+  Clearing undone_ = Clearing::None;  // By `restore`.
+  bool is_only_restored_ = false;
   bool is_stepped_inside_windows_ = false;
 };
 

@@ -212,6 +212,7 @@ bool Accumulation::has_gradients() {
   const auto parameters =
       optimizers_.empty() ? engine_.parameters() : engine_.parameters_of(trained);
   return std::ranges::any_of(parameters, [](const Parameter* parameter) {
+    if (parameter->window.is_only_restored()) return false;
     return !is_cleared(parameter->weight.grad()) ||
            (parameter->sharded && !is_cleared(parameter->original.grad()));
   });

@@ -230,8 +230,11 @@ double TrainingStep::open_backward(const at::Tensor& loss, std::optional<double>
   last_batch_ = batch;
 
   const bool was_closed = window().is_closed();
-  scaling_.scale(engine_);
+  // In a closed window the scaler goes last. Its write to a shard that is empty or all zeros would
+  // look like the program's clearing.
+  if (!was_closed) scaling_.scale(engine_);
   const double factor = accumulation_.before_backward(counted, exchanges(), scaling_.factor());
+  scaling_.scale(engine_);
   if (!was_closed) count_window();
   if (closure_losses_ != nullptr && loss.defined())
     closure_losses_->push_back({loss.detach(), factor});
