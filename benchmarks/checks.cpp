@@ -51,14 +51,17 @@ int main() try {
   });
   // Most updates compare nothing, so this takes the mean over a whole period.
   constexpr int period = 256;
-  const double replicas = median_milliseconds(9, [&] {
-    for (int update = 0; update < period; ++update) {
-      runtime.follow_changes(accel::detail::Arrival::BeforeForward);
-      runtime.follow_changes(accel::detail::Arrival::AfterForward);
-      runtime.step->check_before_update();
-      runtime.step->check_after_update();
-    }
-  }) / period;
+  const double replicas =
+      median_milliseconds(9,
+                          [&] {
+                            for (int update = 0; update < period; ++update) {
+                              runtime.follow_changes(accel::detail::Arrival::BeforeForward);
+                              runtime.follow_changes(accel::detail::Arrival::AfterForward);
+                              runtime.step->check_before_update();
+                              runtime.step->check_after_update();
+                            }
+                          }) /
+      period;
   fmt::print("step={} checks={} check={} threads={} replicas={} percent={}\n", step, checks, check,
              threads, replicas, 100 * ((checks * check) + threads + replicas) / step);
 } catch (const std::exception& error) {

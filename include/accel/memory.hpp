@@ -16,6 +16,8 @@ struct MemoryOptions {
   int64_t optimizer_states = 2;
   /// The elements of the largest unit. 0 leaves out `buffers`.
   int64_t largest_unit = 0;
+  /// Above 1, a micro-batch's gradients lie beside the window's sum until `step`.
+  int64_t gradient_accumulation_steps = 1;
 };
 
 /// Bytes per rank. Activations, which depend on the batch, come on top.

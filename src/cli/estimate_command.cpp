@@ -24,6 +24,8 @@ count of parameters, such as 124M or 7B, or safetensors files, or a folder of th
   --mixed_precision TYPE    no, fp16 or bf16 (no)
   --amp_level LEVEL         o1 or o2 (o1)
   --optimizer NAME          adamw, adam, momentum or sgd (adamw)
+  --gradient_accumulation_steps N
+                            The micro-batches of one update (1)
 )";
 
 struct ModelSize {
@@ -86,7 +88,7 @@ int64_t states_of(const std::string& optimizer) {
 
 MemoryOptions read_flags(Words words, std::vector<std::string>& models) {
   const std::vector<std::string> flags{"--num_processes", "--mixed_precision", "--amp_level",
-                                       "--optimizer"};
+                                       "--optimizer", "--gradient_accumulation_steps"};
   MemoryOptions options{.dp_shard_size = 2};
   Config config;
   for (size_t index = 0; index < words.size(); ++index) {
@@ -114,6 +116,7 @@ MemoryOptions read_flags(Words words, std::vector<std::string>& models) {
   fail_on(config.refusals());
   if (config.find("num_processes") != nullptr)
     options.dp_shard_size = config.integer("num_processes");
+  options.gradient_accumulation_steps = config.integer("gradient_accumulation_steps");
   options.mixed_precision = choice_of<PrecisionType>(config, "mixed_precision");
   options.amp_level = choice_of<AmpLevel>(config, "amp_level");
   return options;

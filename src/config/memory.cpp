@@ -25,6 +25,8 @@ MemoryEstimate estimate_memory(int64_t num_params, const MemoryOptions& options)
 
   MemoryEstimate estimate{.gradients = wide * (stage == 1 ? whole + part : part),
                           .optimizer_state = wide * part * options.optimizer_states};
+  if (options.gradient_accumulation_steps > 1)
+    estimate.gradients += wide * (stage >= 2 ? part : whole);
   if (stage == 3) {
     estimate.weights = wide * part;
     // The current unit, the one before it and a prefetched one.

@@ -58,7 +58,8 @@ WindowGradient::Clearing WindowGradient::find_clearing(bool is_open) {
         !shown || shown->storage != storage_identity(gradient) || (is_open && parameter_.touched);
     // A write through data() counts in no version, but moves a lazy copy to other memory.
     const bool may_differ = is_foreign || shown->writes.was_written() ||
-                            shown->data != data_of(gradient) || (!is_open && !parameter_.sharded);
+                            shown->data != data_of(gradient) ||
+                            (!is_open && !parameter_.sharded && !lacks_copy_);
     if (!may_differ) return;
     if (is_cleared(gradient)) {
       found = std::max(found, Clearing::Zeroed);
@@ -142,10 +143,12 @@ void WindowGradient::keep() {
   is_stepped_inside_windows_ = true;
 }
 
-void WindowGradient::close() {
+void WindowGradient::close(bool keeps_copy) {
   for_each([&](at::Tensor& gradient, Sums& sums) {
     move_into_sum(earlier_is_seen_ ? sums.seen : sums.unseen, sums.earlier);
-    if (sums.seen.defined()) gradient = std::exchange(sums.seen, sums.seen.clone());
+    gradient = std::exchange(sums.seen, {});
+    if (gradient.defined() && keeps_copy) sums.seen = gradient.clone();
+    lacks_copy_ = lacks_copy_ || (gradient.defined() && !keeps_copy);
     move_into_sum(gradient, sums.unseen);
     if (!gradient.defined()) return;
     own_memory(gradient);
@@ -163,9 +166,16 @@ void WindowGradient::watch() {
 void WindowGradient::restore(double factor) {
   const bool is_frozen = !parameter_.original.requires_grad();
   is_only_restored_ = is_only_restored_ && is_frozen;
-  const bool holds_any = sums_[0].seen.defined() || sums_[1].seen.defined();
+  const bool holds_any = lacks_copy_ || sums_[0].seen.defined() || sums_[1].seen.defined();
   const Clearing clearing = holds_any ? find_clearing(/*is_open=*/false) : Clearing::None;
   if (clearing == Clearing::None) return;
+  if (lacks_copy_) {
+    fail(
+        "the gradient of {} was cleared between two backward() calls in the last micro-batch of a "
+        "window, which has lost the earlier ones. Make the same calls in every micro-batch, or "
+        "take the first gradient with torch::autograd::grad().",
+        parameter_.name);
+  }
   for_each([&](at::Tensor& gradient, const Sums& sums) {
     if (sums.seen.defined()) gradient = sums.seen * factor;
   });
@@ -176,7 +186,7 @@ void WindowGradient::restore(double factor) {
 
 void WindowGradient::release() {
   sums_ = {};
-  has_unseen_ = has_spared_ = earlier_is_seen_ = is_only_restored_ = false;
+  has_unseen_ = has_spared_ = earlier_is_seen_ = lacks_copy_ = is_only_restored_ = false;
   undone_ = Clearing::None;
 }
 

@@ -36,12 +36,13 @@ class WindowGradient {
   /// For a `step` that leaves the window open.
   void keep();
 
-  /// After `hide`. Makes the whole sum the gradient.
-  void close();
+  /// After `hide`. Makes the whole sum the gradient. A copy for `restore` takes memory during the
+  /// closing backward, so it is made only on request.
+  void close(bool keeps_copy);
   /// After a backward that closed the window.
   void watch();
   /// Before another backward of the closing micro-batch. If the gradient has been cleared, brings
-  /// back what `step` saw in earlier micro-batches, times `factor`.
+  /// back what `step` saw in earlier micro-batches, times `factor`. Throws if it has no copy.
   void restore(double factor);
   /// When the gradient is used for an update, or dropped.
   void release();
@@ -81,6 +82,7 @@ class WindowGradient {
   bool has_unseen_ = false;
   bool has_spared_ = false;
   bool earlier_is_seen_ = false;
+  bool lacks_copy_ = false;
   Clearing undone_ = Clearing::None;  // By `restore`.
   bool is_only_restored_ = false;
   bool is_stepped_inside_windows_ = false;

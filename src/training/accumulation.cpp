@@ -128,11 +128,12 @@ void Accumulation::apply(const Window::Factors& factors, bool was_open, double l
   engine_.reducer().set_idle(window_.is_open());
   if (!was_open && !window_.is_open()) return;
   closing_scale_ = loss_scale;
+  const bool expects_more = optimizers_.size() > 1 || earlier_backward_calls_ > 1;
   for (Parameter* parameter : engine_.parameters()) {
     WindowGradient& gradient = parameter->window;
     was_open ? gradient.hide() : gradient.open();
     if (factors.accumulated != 1) gradient.scale(factors.accumulated);
-    if (!window_.is_open()) gradient.close();
+    if (!window_.is_open()) gradient.close(/*keeps_copy=*/expects_more);
   }
 }
 

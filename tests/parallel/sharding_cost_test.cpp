@@ -91,7 +91,7 @@ TEST_F(ShardingCost, EachStrategyHoldsWhatZeroSays) {
   for (const auto strategy :
        {NO_SHARD, SHARD_OPTIMIZER, SHARD_GRAD_OP, FULL_SHARD, HYBRID_SHARD, HYBRID_SHARD_ZERO2}) {
     SCOPED_TRACE(static_cast<int>(strategy));
-    use(strategy, {.gradient_accumulation_steps = 2});
+    use(strategy, {.gradient_accumulation_steps = 3});
     const int shards = accelerator->state().mesh.size(Axis::Shard);
     const double part = 1.0 / shards;
     const bool frees = strategy == FULL_SHARD || strategy == HYBRID_SHARD;
@@ -115,15 +115,31 @@ TEST_F(ShardingCost, EachStrategyHoldsWhatZeroSays) {
     EXPECT_NEAR(held() - before_backward, strategy <= SHARD_OPTIMIZER ? 1 : part, 0.03)
         << "gradients";
     micro_batch();
+    micro_batch();
     const double before_step = held();
     optimizer.step();
     EXPECT_NEAR(held() - before_step, 2 * part, 0.03) << "the optimizer's state";
     optimizer.zero_grad();
-    micro_batch();
-    const auto estimate = estimate_memory(
-        layers * layer_elements,
-        {.sharding_strategy = strategy, .dp_shard_size = shards, .largest_unit = layer_elements});
-    EXPECT_NEAR(held(), static_cast<double>(estimate.total()) / model_bytes, 0.1);
+    MemoryOptions options{
+        .sharding_strategy = strategy, .dp_shard_size = shards, .largest_unit = layer_elements};
+    const auto estimated = [&] {
+      return static_cast<double>(estimate_memory(layers * layer_elements, options).total()) /
+             model_bytes;
+    };
+    const double plain = estimated();
+    options.gradient_accumulation_steps = 3;
+    for (int index = 0; index < 3; ++index) {
+      micro_batch();
+      if (index == 1) {
+        EXPECT_NEAR(held(), estimated(), 0.1) << "between backward and step";
+      }
+      optimizer.step();
+      optimizer.zero_grad();
+      // Activations meet no more gradients than without accumulation.
+      if (index < 2) {
+        EXPECT_NEAR(held(), plain, 0.1) << "after the step of micro-batch " << index;
+      }
+    }
   }
 }
 
