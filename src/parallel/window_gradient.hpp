@@ -36,12 +36,13 @@ class WindowGradient {
   /// For a `step` that leaves the window open.
   void keep();
 
-  /// After `hide`. Makes the whole sum the gradient.
-  void close();
+  /// After `hide`. Makes the whole sum the gradient. A copy for `restore` takes memory during the
+  /// closing backward, so it is made only on request.
+  void close(bool keeps_copy);
   /// After a backward that closed the window.
   void watch();
   /// Before another backward of the closing micro-batch. If the gradient has been cleared, brings
-  /// back what `step` saw in earlier micro-batches, times `factor`.
+  /// back what `step` saw in earlier micro-batches, times `factor`. Throws if it has no copy.
   void restore(double factor);
   /// When the gradient is used for an update, or dropped.
   void release();
@@ -52,6 +53,8 @@ class WindowGradient {
   [[nodiscard]] bool has_unseen() const { return has_unseen_; }
   /// Whether it holds a gradient that the program cleared, and that was spared.
   [[nodiscard]] bool has_spared() const { return has_spared_; }
+  /// Whether `grad()` is just what `restore` brought back, for a weight that has stayed frozen.
+  [[nodiscard]] bool is_only_restored() const { return is_only_restored_; }
 
  private:
   /// Recognises the tensor that the program was shown, without keeping its memory alive.
@@ -79,7 +82,9 @@ class WindowGradient {
   bool has_unseen_ = false;
   bool has_spared_ = false;
   bool earlier_is_seen_ = false;
-  bool is_restored_ = false;
+  bool lacks_copy_ = false;
+  Clearing undone_ = Clearing::None;  // By `restore`.
+  bool is_only_restored_ = false;
   bool is_stepped_inside_windows_ = false;
 };
 
