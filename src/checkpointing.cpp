@@ -44,7 +44,7 @@ std::filesystem::path detail::Saving::save_state(const std::filesystem::path& ou
   const detail::AtCallSite here(site);
   const detail::Span span(detail::Phase::Checkpoints, "save_state");
   runtime().follow_changes(Arrival::BeforeForward);
-  runtime().step->check_before_save();
+  runtime().step->check_before_save("save_state()");
   return runtime().checkpointer->save(runtime().training_state(), output_dir, options);
 }
 
@@ -97,7 +97,7 @@ void detail::Saving::save_weights(const detail::ModelTensors& model,
                                   const SaveModelOptions& options) {
   const detail::Span span(detail::Phase::Checkpoints, "save_model");
   wait_for_save();
-  runtime().step->check_before_save();
+  runtime().step->check_before_save("save_model()");
   detail::save_model_files(runtime().job, runtime().step->engine(), model, folder, options,
                            runtime().settings.checkpoints.save_on_each_node);
 }

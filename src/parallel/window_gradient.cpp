@@ -138,6 +138,11 @@ void WindowGradient::keep() {
     }
     move_into_sum(sums.seen, sums.unseen);
   });
+  if (parameter_.sharded) {
+    // The program cannot read this copy, and its clearing would free it only at accel's next call.
+    parameter_.weight.mutable_grad().reset();
+    sums_[0].shown.reset();
+  }
   has_unseen_ = false;
   earlier_is_seen_ = true;
   is_stepped_inside_windows_ = true;

@@ -71,6 +71,7 @@ ManagedOptimizer::ManagedOptimizer(torch::optim::Optimizer& optimizer,
   step->engine().require_none_summoned("prepare(optimizer)");
   move_state_to_weights(optimizer_, step->engine());
   step->accumulation().add_optimizer(optimizer_);
+  step->histories()[&optimizer_] = {};
 }
 
 ManagedOptimizer::~ManagedOptimizer() {

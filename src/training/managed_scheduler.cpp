@@ -35,14 +35,10 @@ bool ManagedScheduler::has_only_skipped(const torch::optim::LRScheduler& schedul
   const int64_t since = std::exchange(update_clock_, step->update_clock());
   // Inside a window, only an update makes this a call per epoch: the last window may have closed
   // without one, if the program skipped its step.
-  if (!step->window().closes()) {
-    return std::ranges::none_of(step->histories(), [&](const auto& entry) {
-      return entry.second.applied_at > since && drives(scheduler, *entry.first);
-    });
-  }
+  const bool is_inside = !step->window().closes();
   return std::ranges::any_of(step->histories(), [&](const auto& entry) {
     const auto& [optimizer, history] = entry;
-    return history.skipped_at > since && history.applied_at <= since &&
+    return (is_inside || history.skipped_at > since) && history.applied_at <= since &&
            drives(scheduler, *optimizer);
   });
 }

@@ -32,9 +32,10 @@ struct Copy {
   at::Tensor values;
 };
 
-void compare_copies(Communicator& ranks, const std::vector<Copy>& copies, bool is_exact) {
+void compare_copies(Communicator& ranks, std::string_view call, const std::vector<Copy>& copies,
+                    bool is_exact) {
   if (ranks.size() == 1) return;
-  ranks.require_same(fmt::format("the comparison of replicas, {} weights", copies.size()));
+  ranks.require_same(fmt::format("{}, comparing {} weights", call, copies.size()));
   std::vector<at::Tensor> values;
   values.reserve(copies.size());
   for (const Copy& copy : copies) values.push_back(copy.values);
@@ -79,7 +80,7 @@ void require_same_position(const Communicator& ranks, std::span<const UpdateFact
 
 }  // namespace
 
-void require_identical_replicas(DataParallel& engine, bool is_exact) {
+void require_identical_replicas(DataParallel& engine, std::string_view call, bool is_exact) {
   const Job& job = engine.job();
   if (job.world->size() == 1 || engine.is_local()) return;
   std::vector<Copy> whole;
@@ -93,9 +94,9 @@ void require_identical_replicas(DataParallel& engine, bool is_exact) {
     const auto placement = engine.placement_of(parameter->original);
     if (!placement || !placement->cut_dim) uncut.push_back(copy);
   }
-  compare_copies(engine.ranks(), whole, is_exact);
-  if (job.replicate_ranks) compare_copies(*job.replicate_ranks, shards, is_exact);
-  if (engine.model_parallel() != nullptr) compare_copies(*job.tensor_ranks, uncut, is_exact);
+  compare_copies(engine.ranks(), call, whole, is_exact);
+  if (job.replicate_ranks) compare_copies(*job.replicate_ranks, call, shards, is_exact);
+  if (engine.model_parallel() != nullptr) compare_copies(*job.tensor_ranks, call, uncut, is_exact);
 }
 
 // The comparison precedes the update, since an update that ranks divide hides a difference.
@@ -115,12 +116,13 @@ void ReplicaCheck::before_update(DataParallel& engine, const BatchInHand& batch,
   // A loop that edits weights in every step, as for a moving average, is checked ever more rarely.
   const bool has_edits = std::ranges::any_of(all, std::identity(), &UpdateFacts::has_edits);
   const bool checks_edits = has_edits && is_due(++edited_updates_);
-  if (is_due(++updates_) || checks_edits || is_debug) require_identical_replicas(engine, is_debug);
+  if (is_due(++updates_) || checks_edits || is_debug)
+    require_identical_replicas(engine, "optimizer.step()", is_debug);
 }
 
 void ReplicaCheck::after_update(DataParallel& engine, bool is_debug) {
   if (engine.world().size() == 1) return;
-  if (is_debug) require_identical_replicas(engine, /*is_exact=*/true);
+  if (is_debug) require_identical_replicas(engine, "optimizer.step()", /*is_exact=*/true);
   versions_ = sum_of_versions(engine);
 }
 

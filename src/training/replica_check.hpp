@@ -8,7 +8,7 @@ namespace accel::detail {
 
 /// Collective. Throws if a weight differs between ranks that should hold the same values. Unless
 /// `is_exact`, a difference of rounding, as between unlike CPUs, is mended instead.
-void require_identical_replicas(DataParallel& engine, bool is_exact);
+void require_identical_replicas(DataParallel& engine, std::string_view call, bool is_exact);
 
 /// Decides which updates compare the replicas, so that this costs little on average.
 class ReplicaCheck {

@@ -94,7 +94,7 @@ void TrainingStep::start_afresh() {
 void TrainingStep::resume_after(int64_t closed_windows) {
   start_afresh();
   closed_windows_ = closed_windows;
-  histories_.clear();
+  for (auto& [optimizer, history] : histories_) history = {};
 }
 
 bool TrainingStep::awaits_update() {
@@ -343,9 +343,9 @@ void TrainingStep::check_before_update() {
                                settings_.debug);
 }
 
-void TrainingStep::check_before_save() {
+void TrainingStep::check_before_save(std::string_view call) {
   if (engine_.is_local()) return;
-  require_identical_replicas(engine_, settings_.debug);
+  require_identical_replicas(engine_, call, settings_.debug);
   engine_.average_buffers();
 }
 

@@ -49,7 +49,7 @@ class TrainingStep {
   [[nodiscard]] PowerSgdStates& compression() { return *compression_; }
   [[nodiscard]] const std::shared_ptr<BatchGroup>& batch_group() const { return batch_group_; }
 
-  /// Of each prepared optimizer that has stepped.
+  /// Of each prepared optimizer.
   [[nodiscard]] std::map<torch::optim::Optimizer*, UpdateHistory>& histories() {
     return histories_;
   }
@@ -108,7 +108,7 @@ class TrainingStep {
   void check_before_update();
   void check_after_update() { replica_check_.after_update(engine_, settings_.debug); }
   /// Collective. The same before a save, for which it also brings the buffers together.
-  void check_before_save();
+  void check_before_save(std::string_view call);
 
   /// A loss that `backward` was given, and what it was multiplied by before the ranks' average.
   struct WeightedLoss {
