@@ -92,7 +92,7 @@ void DataParallel::accumulate_gradients(const std::function<void()>& backward, b
 void DataParallel::add_stage_gradients(const std::function<void()>& work) {
   // The stages' mean will be taken, and must come out as the sum of their parts.
   const auto scale_tied = [&](double power) {
-    for (Parameter* parameter : model_parallel_ ? parameters() : std::vector<Parameter*>()) {
+    for (const Parameter* parameter : model_parallel_ ? parameters() : std::vector<Parameter*>()) {
       const auto ties = static_cast<double>(model_parallel_->ties_of(parameter->original));
       if (ties > 1) multiply_gradient(*parameter, std::pow(ties, power));
     }

@@ -85,6 +85,12 @@ std::unordered_set<void*> identities_of(const NamedTensors& tensors) {
 
 // Checks tensors as they come, and describes them for the ranks to compare.
 struct Intake {
+  void note_units(const ShardPlan& plan) {
+    for (size_t unit = 0; unit < plan.units.size(); ++unit) {
+      for (const at::Tensor& weight : plan.units[unit].weights) unit_of[identity(weight)] = unit;
+    }
+  }
+
   void take(const std::string& name, const at::Tensor& tensor) {
     if ((tensor.device() != device && !tensor.is_cpu()) || tensor.layout() != at::kStrided) {
       fail("{} needs dense tensors on {}, but {} is a {} tensor on {}", call, device.str(), name,
@@ -159,11 +165,16 @@ DataParallel::DataParallel(const Job& job, const Settings& settings)
 }
 
 DataParallel::~DataParallel() {
-  for (Parameter* parameter : parameters()) {
-    parameter->hook.reset();
-    parameter->inspector.reset();
-    parameter->low_precision.reset();
-    parameter->sharded.reset();
+  for (const auto& known : replicas_) {
+    const auto replica = known.lock();
+    for (const Replica* part = replica.get(); part != nullptr; part = part->shards.get()) {
+      for (const auto& parameter : part->parameters) {
+        parameter->hook.reset();
+        parameter->inspector.reset();
+        parameter->low_precision.reset();
+        parameter->sharded.reset();
+      }
+    }
   }
 }
 
@@ -279,10 +290,7 @@ std::shared_ptr<Replica> DataParallel::add(std::string_view call, const NamedTen
                        [&](const at::Tensor& weight) { return owners.contains(identity(weight)); });
   }
   Intake intake{.call = call, .device = device_};
-  for (size_t unit = 0; sharding_ && unit < plan.units.size(); ++unit) {
-    for (const at::Tensor& weight : plan.units[unit].weights)
-      intake.unit_of[identity(weight)] = unit;
-  }
+  if (sharding_) intake.note_units(plan);
 
   for (const auto& [name, weight] : weights) {
     const auto [entry, is_new] = owners.try_emplace(identity(weight), replica);
@@ -296,16 +304,17 @@ std::shared_ptr<Replica> DataParallel::add(std::string_view call, const NamedTen
       replica->owners.push_back(entry->second);
     }
   }
-  const NamedTensors buffers = model != nullptr ? model->buffers() : NamedTensors();
-  for (const auto& [name, buffer] : shares_buffers_ ? buffers : NamedTensors())
-    intake.take(name, buffer);
   if (model != nullptr) replica->model = *model;
+  NamedTensors own_buffers = replica->model.buffers();
+  if (shares_buffers_) {
+    for (const auto& [name, buffer] : std::exchange(own_buffers, {})) intake.take(name, buffer);
+  }
 
   ranks_->require_same(intake.signature, "Build the same model on all ranks.");
   if (arrival == Arrival::AfterForward) require_equal_values(*ranks_, *replica);
   DeviceMove to_device(device_, model);
   for (const at::Tensor& tensor : intake.replicated) to_device(tensor);
-  for (const auto& [name, buffer] : shares_buffers_ ? NamedTensors() : buffers) to_device(buffer);
+  for (const auto& [name, buffer] : own_buffers) to_device(buffer);
   copy_from_rank(*ranks_, 0, intake.replicated);
   if (model != nullptr && !intake.unit_of.empty()) sharding_->shard(*replica, *model, plan);
   replicas_.push_back(replica);

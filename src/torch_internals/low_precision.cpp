@@ -129,6 +129,15 @@ LowPrecisionForm::Operands LowPrecisionForm::survey(const Operation& operation) 
   return found;
 }
 
+void LowPrecisionForm::round_arguments(Operation& operation) {
+  for (c10::IValue& value : operation.arguments()) {
+    if (!value.isTensor() || !value.toTensor().defined()) continue;
+    const LowPrecisionForm* form = of(value.toTensor());
+    if (form != nullptr && form->readers_ == Readers::Most)
+      value = form->values_of(value.toTensor());
+  }
+}
+
 bool LowPrecisionForm::offer(Operation& operation) {
   if (form_table().size == 0) return false;
   const std::string_view name = operation.name();
@@ -147,12 +156,7 @@ bool LowPrecisionForm::offer(Operation& operation) {
   }
   if (operation.needs_no_data() || operation.writes(0)) return false;
   if (name == "aten::embedding" || (has_narrow && !has_wide)) {
-    for (c10::IValue& value : operation.arguments()) {
-      if (!value.isTensor() || !value.toTensor().defined()) continue;
-      const LowPrecisionForm* form = of(value.toTensor());
-      if (form != nullptr && form->readers_ == Readers::Most)
-        value = form->values_of(value.toTensor());
-    }
+    round_arguments(operation);
   }
   // An operation such as lstm or einsum calls others that autocast acts on.
   if (!has_rounded || !operation.is_composite() || *device != at::kCPU) return false;

@@ -35,6 +35,7 @@ class LowPrecisionForm {
   static const LowPrecisionForm* of(const at::Tensor& tensor);
   struct Operands;
   static Operands survey(const Operation& operation);
+  static void round_arguments(Operation& operation);
   static bool answer_cast(Operation& operation);
   /// The rounded values of the weight or of a view of it. Their gradient flows back to it.
   [[nodiscard]] at::Tensor values_of(const at::Tensor& view) const;

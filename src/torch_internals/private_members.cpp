@@ -16,16 +16,16 @@ struct OpenScheduler : LRScheduler {
 // An explicit instantiation may name private members. If one is renamed, this fails to compile.
 template <auto Best, auto BadEpochs, auto Cooldown, auto LastEpoch, auto Written, auto Read>
 struct Opener {
-  friend PlateauState open(Plateau& scheduler) {
+  friend PlateauState reveal(Plateau& scheduler) {
     return {&(scheduler.*Best), &(scheduler.*BadEpochs), &(scheduler.*Cooldown),
             &(scheduler.*LastEpoch)};
   }
-  friend torch::jit::Module& open(OutputArchive& archive) { return archive.*Written; }
-  friend torch::jit::Module& open(InputArchive& archive) { return archive.*Read; }
+  friend torch::jit::Module& reveal(OutputArchive& archive) { return archive.*Written; }
+  friend torch::jit::Module& reveal(InputArchive& archive) { return archive.*Read; }
 };
-PlateauState open(Plateau& scheduler);
-torch::jit::Module& open(OutputArchive& archive);
-torch::jit::Module& open(InputArchive& archive);
+PlateauState reveal(Plateau& scheduler);
+torch::jit::Module& reveal(OutputArchive& archive);
+torch::jit::Module& reveal(InputArchive& archive);
 
 template struct Opener<&Plateau::best, &Plateau::num_bad_epochs, &Plateau::cooldown_counter,
                        &Plateau::last_epoch, &OutputArchive::module_, &InputArchive::module_>;
@@ -38,8 +38,8 @@ std::vector<double> current_rates(const LRScheduler& scheduler) {
   return (scheduler.*&OpenScheduler::get_current_lrs)();
 }
 
-PlateauState state_of(Plateau& scheduler) { return open(scheduler); }
-torch::jit::Module& entries_of(OutputArchive& archive) { return open(archive); }
-torch::jit::Module& entries_of(InputArchive& archive) { return open(archive); }
+PlateauState state_of(Plateau& scheduler) { return reveal(scheduler); }
+torch::jit::Module& entries_of(OutputArchive& archive) { return reveal(archive); }
+torch::jit::Module& entries_of(InputArchive& archive) { return reveal(archive); }
 
 }  // namespace accel::detail

@@ -7,7 +7,7 @@
 namespace accel::detail {
 namespace {
 
-int64_t as_milliseconds(double seconds) { return std::llround(seconds * 1000); }
+int64_t whole_milliseconds(double seconds) { return std::llround(seconds * 1000); }
 
 std::string bytes_as_hex(std::string_view bytes) {
   constexpr std::string_view digits = "0123456789abcdef";
@@ -64,7 +64,7 @@ class MlflowTracker final : public Tracker {
     if (metrics.empty()) return;
     outbox_->add({{"metrics", std::move(metrics)},
                   {"step", record.step},
-                  {"time", as_milliseconds(record.time)}});
+                  {"time", whole_milliseconds(record.time)}});
   }
 
   void flush() override {
@@ -74,7 +74,7 @@ class MlflowTracker final : public Tracker {
   void finish(RunStatus status) override {
     if (!outbox_) open_outbox();
     outbox_->add({{"status", status == RunStatus::Finished ? "FINISHED" : "FAILED"},
-                  {"time", as_milliseconds(seconds_since_1970())}});
+                  {"time", whole_milliseconds(seconds_since_1970())}});
     close_outbox();
   }
 
@@ -96,7 +96,7 @@ class MlflowTracker final : public Tracker {
             {"experiment_id", settings.experiment_id},
             {"run", run_.run_name},
             {"run_id", run_id_for(settings.run_id, run_.run_name)},
-            {"time", as_milliseconds(seconds_since_1970())},
+            {"time", whole_milliseconds(seconds_since_1970())},
             {"tags", settings.tags},
             {"params", std::move(params)}});
     sender_->add(outbox_);

@@ -32,17 +32,19 @@ Accumulation::Start Accumulation::find_start(const at::Tensor& loss, const Batch
   if (length_ == 1 || current_.start == Start::None) return Start::Found;
   if (current_.backward_calls == 0) return current_.is_stepped ? Start::Found : Start::None;
   follow_clearing();
-  const bool has_batches = batch.loader != 0 && batch.loader == current_.batch.loader;
-  const bool has_next_batch = has_batches && batch.serial != current_.batch.serial;
   if (current_.is_stepped && !awaits_another_optimizer(loss)) return Start::Found;
   if (current_.start != Start::Found) {
     if (window_.is_open())
       refuse_unclear_loop(length_, "backward() was called both inside and outside accumulate()");
     return Start::Closing;
   }
-  if (current_.is_stepped) return Start::None;
+  return current_.is_stepped ? Start::None : find_start_without_step(batch);
+}
 
-  // No optimizer has stepped. The loop has another loss, or skips the step, or accumulates by hand.
+// The loop has another loss, or skips the step, or accumulates by hand.
+Accumulation::Start Accumulation::find_start_without_step(const BatchInHand& batch) {
+  const bool has_batches = batch.loader != 0 && batch.loader == current_.batch.loader;
+  const bool has_next_batch = has_batches && batch.serial != current_.batch.serial;
   if (window_.is_closed()) {
     if (has_batches) return has_next_batch ? Start::Found : Start::None;
     if (current_.backward_calls < earlier_backward_calls_) return Start::None;
@@ -59,17 +61,14 @@ Accumulation::Start Accumulation::find_start(const at::Tensor& loss, const Batch
 bool Accumulation::awaits_another_optimizer(const at::Tensor& loss) const {
   if (optimizers_.size() == 1 || !loss.defined()) return false;
   std::unordered_set<void*> waiting;
-  for (const bool has_stepped : {false, true}) {
-    for (const auto& [optimizer, steps] : optimizers_) {
-      if ((steps.micro_batch == micro_batches_) != has_stepped) continue;
-      for (const auto& group : optimizer->param_groups()) {
-        for (const at::Tensor& weight : group.params()) {
-          if (has_stepped) waiting.erase(identity(weight));
-          if (!has_stepped) waiting.insert(identity(weight));
-        }
-      }
+  std::unordered_set<void*> stepped;
+  for (const auto& [optimizer, steps] : optimizers_) {
+    auto& weights = steps.micro_batch == micro_batches_ ? stepped : waiting;
+    for (const auto& group : optimizer->param_groups()) {
+      for (const at::Tensor& weight : group.params()) weights.insert(identity(weight));
     }
   }
+  std::erase_if(waiting, [&](void* weight) { return stepped.contains(weight); });
   return !waiting.empty() && reaches_any(loss, waiting);
 }
 

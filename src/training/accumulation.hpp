@@ -74,6 +74,7 @@ class Accumulation {
     int64_t window = -1;
   };
 
+  [[nodiscard]] Start find_start_without_step(const BatchInHand& batch);
   void follow_clearing();
   void apply(const Window::Factors& factors, bool was_open, double loss_scale);
   [[nodiscard]] bool awaits_another_optimizer(const at::Tensor& loss) const;

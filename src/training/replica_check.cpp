@@ -27,18 +27,18 @@ int64_t sum_of_versions(DataParallel& engine) {
   return sum;
 }
 
-struct Copy {
+struct WeightCopy {
   const Parameter* parameter;
   at::Tensor values;
 };
 
-void compare_copies(Communicator& ranks, std::string_view call, const std::vector<Copy>& copies,
-                    bool is_exact) {
+void compare_copies(Communicator& ranks, std::string_view call,
+                    const std::vector<WeightCopy>& copies, bool is_exact) {
   if (ranks.size() == 1) return;
   ranks.require_same(fmt::format("{}, comparing {} weights", call, copies.size()));
   std::vector<at::Tensor> values;
   values.reserve(copies.size());
-  for (const Copy& copy : copies) values.push_back(copy.values);
+  for (const WeightCopy& copy : copies) values.push_back(copy.values);
   for (const size_t index : find_unequal(ranks, values)) {
     const auto& [parameter, own] = copies[index];
     if (const auto rank = find_rank_apart(ranks, own, is_exact ? 0 : 64)) {
@@ -83,13 +83,13 @@ void require_same_position(const Communicator& ranks, std::span<const UpdateFact
 void require_identical_replicas(DataParallel& engine, std::string_view call, bool is_exact) {
   const Job& job = engine.job();
   if (job.world->size() == 1 || engine.is_local()) return;
-  std::vector<Copy> whole;
-  std::vector<Copy> shards;
-  std::vector<Copy> uncut;
+  std::vector<WeightCopy> whole;
+  std::vector<WeightCopy> shards;
+  std::vector<WeightCopy> uncut;
   for (const Parameter* parameter : engine.parameters()) {
     const auto& sharded = parameter->sharded;
     const bool is_shard = sharded && !sharded->stays_whole();
-    const Copy copy{parameter, untracked(is_shard ? parameter->weight : parameter->original)};
+    const WeightCopy copy{parameter, untracked(is_shard ? parameter->weight : parameter->original)};
     (is_shard ? shards : whole).push_back(copy);
     const auto placement = engine.placement_of(parameter->original);
     if (!placement || !placement->cut_dim) uncut.push_back(copy);

@@ -55,19 +55,19 @@ AssertionResult failed_in_time(const Outcome& outcome, double seconds, Fragments
   return result ? left_no_process(outcome.folder) : result << "\nof:\n" << outcome.errors;
 }
 
-enum class Way : std::uint8_t { Plain, Sharded, InAStore, ShardedOverMpi };
+enum class JobWay : std::uint8_t { Plain, Sharded, InAStore, ShardedOverMpi };
 
 class Failures : public CommandTest {
  protected:
   /// Runs a shell script in a folder of its own, under RUN_SLOW once in each way. In it,
   /// `job FLAGS UPDATES FAULT` replaces the shell by a launcher of two ranks.
-  std::future<std::vector<Outcome>> start(Way way, const std::string& script) {
+  std::future<std::vector<Outcome>> start(JobWay way, const std::string& script) {
     auto running = std::async(std::launch::async, [=, this] { return in_ways(way, script); });
     if (detail::runs_slow_tests()) running.wait();
     return running;
   }
 
-  std::vector<Outcome> in_ways(Way way, const std::string& script, size_t slow_ways = 4) {
+  std::vector<Outcome> in_ways(JobWay way, const std::string& script, size_t slow_ways = 4) {
     constexpr std::array ways{std::pair("NO_SHARD", "auto"), std::pair("FULL_SHARD", "auto"),
                               std::pair("NO_SHARD", "store"), std::pair("FULL_SHARD", "mpi")};
     const auto run_way = [&](const char* strategy, std::string transport) {
@@ -108,8 +108,8 @@ class Failures : public CommandTest {
 };
 
 TEST_F(Failures, OfRanksThatDisagreeShowEachCallAndLineOnceEvenIfNothingCatchesThem) {
-  auto sharded = start(Way::Sharded, "job 9 uncaught");
-  for (const auto& outcomes : {in_ways(Way::InAStore, "job 9 uncaught"), sharded.get()}) {
+  auto sharded = start(JobWay::Sharded, "job 9 uncaught");
+  for (const auto& outcomes : {in_ways(JobWay::InAStore, "job 9 uncaught"), sharded.get()}) {
     for (const Outcome& outcome : outcomes) {
       EXPECT_TRUE(failed_in_time(outcome, 10, {"does not match across ranks"}));
       EXPECT_TRUE(contains(
@@ -121,9 +121,9 @@ TEST_F(Failures, OfRanksThatDisagreeShowEachCallAndLineOnceEvenIfNothingCatchesT
 }
 
 TEST_F(Failures, ByAnExceptionOrAKillPutTheCauseFirst) {
-  auto thrown = start(Way::ShardedOverMpi, "job 9 throw");
-  auto killed = start(Way::InAStore, "job 9 kill");
-  for (const Outcome& outcome : in_ways(Way::Plain, "ulimit -c 0; job 9 terminate")) {
+  auto thrown = start(JobWay::ShardedOverMpi, "job 9 throw");
+  auto killed = start(JobWay::InAStore, "job 9 kill");
+  for (const Outcome& outcome : in_ways(JobWay::Plain, "ulimit -c 0; job 9 terminate")) {
     EXPECT_TRUE(failed_in_time(outcome, 10, {"terminate called"}));
     EXPECT_TRUE(contains(outcome.errors, {"the planted cause", "accel: rank 1 on "}));
     EXPECT_FALSE(contains(outcome.errors, {"Process received signal"}));
@@ -138,9 +138,9 @@ TEST_F(Failures, ByAnExceptionOrAKillPutTheCauseFirst) {
 }
 
 TEST_F(Failures, OfARankThatJustEndsNameIt) {
-  auto absent = start(Way::Plain, "job 9 absent");
-  auto returned = start(Way::InAStore, "job 9 return");
-  for (const auto& outcomes : {in_ways(Way::Sharded, "job 9 exit"), returned.get()}) {
+  auto absent = start(JobWay::Plain, "job 9 absent");
+  auto returned = start(JobWay::InAStore, "job 9 return");
+  for (const auto& outcomes : {in_ways(JobWay::Sharded, "job 9 exit"), returned.get()}) {
     for (const Outcome& outcome : outcomes) {
       EXPECT_TRUE(failed_in_time(outcome, 10, {"rank 1 left the job", "while this rank waits"}));
       EXPECT_TRUE(contains(outcome.errors, {"rank 1: last did ", "optimizer.step() at "}));
@@ -152,20 +152,21 @@ TEST_F(Failures, OfARankThatJustEndsNameIt) {
 }
 
 TEST_F(Failures, IncludeARankThatHangsButNotOneThatIsSlowOrForks) {
-  auto slow = start(Way::InAStore, "job 4 slow");
-  for (const Outcome& outcome : in_ways(Way::Plain, "job --num_processes 3 --timeout 6 9 hang")) {
+  auto slow = start(JobWay::InAStore, "job 4 slow");
+  for (const Outcome& outcome :
+       in_ways(JobWay::Plain, "job --num_processes 3 --timeout 6 9 hang")) {
     EXPECT_TRUE(failed_in_time(outcome, 6 + 10, {"waited 6 s for rank 2 in "}));
     EXPECT_TRUE(
         contains(outcome.errors, {"rank 2: last did ", "optimizer.step() at ", ": waiting in "}));
     EXPECT_GT(outcome.seconds, 5);
   }
-  for (const auto& outcomes : {in_ways(Way::Plain, "job 4 fork"), slow.get()}) {
+  for (const auto& outcomes : {in_ways(JobWay::Plain, "job 4 fork"), slow.get()}) {
     for (const Outcome& outcome : outcomes) EXPECT_TRUE(succeeded(outcome));
   }
 }
 
 TEST_F(Failures, ASignalToARankOrTheLauncherSavesAndTheRunGoesOnExactly) {
-  const auto outcomes = in_ways(Way::Sharded, R"sh(
+  const auto outcomes = in_ways(JobWay::Sharded, R"sh(
       stop_by() {
         : > log; (job 99999 stoppable) >> log & launcher=$!
         until [ $(grep -c update= log) -ge 2 ]; do sleep 0.01; done
@@ -210,7 +211,7 @@ class InAContainer : public Failures {
     }
   }
 
-  std::vector<Outcome> contained(Way way, const std::string& script) {
+  std::vector<Outcome> contained(JobWay way, const std::string& script) {
     return in_ways(way,
                    fmt::format(R"(mkdir tmp; TMPDIR=$PWD/tmp exec unshare --mount bash -ec '
         mount -t tmpfs -o size=64m tmpfs /dev/shm
@@ -222,7 +223,7 @@ class InAContainer : public Failures {
 };
 
 TEST_F(InAContainer, EightRanksTrainOnTheCoresThatThereAre) {
-  for (const Outcome& outcome : contained(Way::Plain, "(job --num_processes 8 20 none)")) {
+  for (const Outcome& outcome : contained(JobWay::Plain, "(job --num_processes 8 20 none)")) {
     EXPECT_TRUE(succeeded(outcome));
     EXPECT_TRUE(contains(outcome.output, {"update=20", "digest="}));
   }
@@ -230,10 +231,10 @@ TEST_F(InAContainer, EightRanksTrainOnTheCoresThatThereAre) {
 
 TEST_F(InAContainer, RandomKillsChangeNothingAndLeaveNothing) {
   const int kills = detail::runs_slow_tests() ? 20 : 2;
-  for (const Outcome& outcome : contained(Way::Sharded, fmt::format(R"(
+  for (const Outcome& outcome : contained(JobWay::Sharded, fmt::format(R"(
         (job --project_dir other {1} none) | sed -n s/digest/undisturbed/p
         (KILLS={0} job --max_restarts {0} --total_limit 2 {1} random_kills))",
-                                                                    kills, (kills * 8) + 45))) {
+                                                                       kills, (kills * 8) + 45))) {
     ASSERT_TRUE(succeeded(outcome));
     EXPECT_TRUE(contains(outcome.errors, {fmt::format("restart {0} of {0}", kills)}));
     EXPECT_EQ(outcome.value_of("digest"), outcome.value_of("undisturbed"));

@@ -182,7 +182,7 @@ TEST_F(Optimizers, WithAClosureWeighEachOfItsLosses) {
       return multiple == 1 ? everywhere + on_first : everywhere * multiple + 100;
     };
   };
-  const double expected = ((2.0 * ranks + 1) / 3) + 2;
+  const double expected = (((2.0 * ranks) + 1) / 3) + 2;
   EXPECT_NEAR(optimizer.step(closure_returning(1)).item<double>(), expected, 1e-12);
   EXPECT_NEAR(weight.grad().item<double>(), expected, 1e-12);
   if (ranks == 1) return;

@@ -131,6 +131,15 @@ std::unordered_map<void*, std::pair<size_t, LiveTensor>> weights_of(
   return known;
 }
 
+// One of a module that was replaced may be sharded.
+LiveTensor loose_tensor(size_t number, const at::Tensor& weight, DataParallel& engine) {
+  LiveTensor live{{fmt::format("#{}", number)}, weight};
+  for (Parameter* parameter : engine.parameters_of({&weight, 1})) {
+    if (parameter->sharded) live.parameter = parameter;
+  }
+  return live;
+}
+
 }  // namespace
 
 OptimizerWeights::OptimizerWeights(Optimizer& optimizer, std::span<const ModelTensors> models,
@@ -140,11 +149,7 @@ OptimizerWeights::OptimizerWeights(Optimizer& optimizer, std::span<const ModelTe
   for (const auto& group : optimizer.param_groups()) {
     for (const at::Tensor& weight : group.params()) {
       if (!known.contains(identity(weight))) {
-        loose.push_back({{fmt::format("#{}", loose.size())}, weight});
-        // A module that was replaced may have been sharded, or have masters.
-        for (Parameter* parameter : engine.parameters_of({&weight, 1})) {
-          if (parameter->sharded) loose.back().parameter = parameter;
-        }
+        loose.push_back(loose_tensor(loose.size(), weight, engine));
         known.try_emplace(identity(weight), models.size(), loose.back());
       }
       owners.insert(known.at(identity(weight)).first);
