@@ -60,7 +60,7 @@ at::Tensor all_contributions(int ranks, int64_t count, at::ScalarType dtype) {
   return at::stack(parts);
 }
 
-class Transport : public ::testing::TestWithParam<const char*> {
+class Transports : public ::testing::TestWithParam<const char*> {
  protected:
   void SetUp() override {
     const std::string_view asked = GetParam();
@@ -81,7 +81,7 @@ class Transport : public ::testing::TestWithParam<const char*> {
   int size = 0;
 };
 
-TEST_P(Transport, IsTheOneThatWasAskedFor) {
+TEST_P(Transports, IsTheOneThatWasAskedFor) {
   const std::string_view asked = GetParam();
   std::string expected = asked == "Single" ? "none" : "MPI";
   if (asked == "SharedWindows" && size > 1) expected = "shared windows";
@@ -95,7 +95,7 @@ TEST_P(Transport, IsTheOneThatWasAskedFor) {
   EXPECT_EQ(size, asked == "Single" ? 1 : detail::launched_ranks());
 }
 
-TEST_P(Transport, GivesEachRankItsRowFromEveryRank) {
+TEST_P(Transports, GivesEachRankItsRowFromEveryRank) {
   const auto rows_of = [&](int source) {
     return contribution(source, int64_t{7} * size, at::kShort);
   };
@@ -106,7 +106,7 @@ TEST_P(Transport, GivesEachRankItsRowFromEveryRank) {
   }
 }
 
-TEST_P(Transport, GathersAndReducesListsOfUnevenParts) {
+TEST_P(Transports, GathersAndReducesListsOfUnevenParts) {
   std::vector<detail::PartedTensor> tensors;
   for (const auto dtype : {at::kFloat, at::kBFloat16, at::kComplexDouble}) {
     for (const int64_t count : {1, 0, 5, 700'001}) {
@@ -132,7 +132,7 @@ TEST_P(Transport, GathersAndReducesListsOfUnevenParts) {
   }
 }
 
-TEST_P(Transport, ReducesEveryDtypeWithEveryOperation) {
+TEST_P(Transports, ReducesEveryDtypeWithEveryOperation) {
   for (const auto dtype : {at::kByte, at::kChar, at::kShort, at::kInt, at::kLong, at::kHalf,
                            at::kBFloat16, at::kFloat, at::kDouble}) {
     for (const int64_t count : {0, 1, 5003}) {
@@ -152,7 +152,7 @@ TEST_P(Transport, ReducesEveryDtypeWithEveryOperation) {
   }
 }
 
-TEST_P(Transport, LetsNanWinAMinimumOrMaximum) {
+TEST_P(Transports, LetsNanWinAMinimumOrMaximum) {
   constexpr double nan = std::numeric_limits<double>::quiet_NaN();
   constexpr double infinity = std::numeric_limits<double>::infinity();
   const auto values_of = [&](int owner) {
@@ -176,14 +176,14 @@ TEST_P(Transport, LetsNanWinAMinimumOrMaximum) {
   }
 }
 
-TEST_P(Transport, ReducesMoreThanItsScratchMemoryHolds) {
+TEST_P(Transports, ReducesMoreThanItsScratchMemoryHolds) {
   constexpr int64_t count = 1'300'007;
   const auto tensor = contribution(rank, count, at::kFloat);
   group->all_reduce(tensor, ReduceOp::Sum);
   EXPECT_TRUE(close(tensor, all_contributions(size, count, at::kFloat).sum(0), 0));
 }
 
-TEST_P(Transport, ReducesASliceOfItsOwnMemoryAndNothingAroundIt) {
+TEST_P(Transports, ReducesASliceOfItsOwnMemoryAndNothingAroundIt) {
   const auto memory = group->allocate(9000, at::kDouble);
   EXPECT_TRUE(close(memory, at::zeros({9000}), 0));
   auto expected = memory.copy_(contribution(rank, 9000, at::kDouble)).clone();
@@ -194,7 +194,7 @@ TEST_P(Transport, ReducesASliceOfItsOwnMemoryAndNothingAroundIt) {
   EXPECT_TRUE(close(memory, expected, 0));
 }
 
-TEST_P(Transport, GivesAllRanksAndEveryRerunTheSameBits) {
+TEST_P(Transports, GivesAllRanksAndEveryRerunTheSameBits) {
   torch::manual_seed(rank);
   const auto own = on_device(at::randn({40001}));
   const auto first = own.clone();
@@ -207,12 +207,12 @@ TEST_P(Transport, GivesAllRanksAndEveryRerunTheSameBits) {
   EXPECT_TRUE(all.equal(first.expand_as(all)));
 }
 
-TEST_P(Transport, RefusesToAverageIntegers) {
+TEST_P(Transports, RefusesToAverageIntegers) {
   EXPECT_TRUE(refuses([&] { group->all_reduce(at::ones({2}, at::kLong), ReduceOp::Mean); },
                       {"cannot average int64[2]"}));
 }
 
-TEST_P(Transport, BroadcastsFromEachRankAndGathersInRankOrder) {
+TEST_P(Transports, BroadcastsFromEachRankAndGathersInRankOrder) {
   for (const int64_t count : {0, 1, 7, 8, 600, 70000}) {
     const auto all = on_device(at::empty({size, count}, at::kLong));
     group->all_gather(all, contribution(rank, count, at::kLong));
@@ -225,14 +225,14 @@ TEST_P(Transport, BroadcastsFromEachRankAndGathersInRankOrder) {
   }
 }
 
-TEST_P(Transport, KeepsManyQuickExchangesApart) {
+TEST_P(Transports, KeepsManyQuickExchangesApart) {
   for (int64_t round = 0; round < 100; ++round) {
     ASSERT_EQ(group->all_gather_number((round * 10) + rank),
               numbers_of(at::arange(size) + (round * 10)));
   }
 }
 
-TEST_P(Transport, GathersBytesOfAnyLength) {
+TEST_P(Transports, GathersBytesOfAnyLength) {
   const auto parts = group->all_gather_bytes(std::string(size_t{3} * rank, '\0'));
   ASSERT_EQ(std::ssize(parts), size);
   for (int other = 0; other < size; ++other) {
@@ -240,7 +240,7 @@ TEST_P(Transport, GathersBytesOfAnyLength) {
   }
 }
 
-TEST_P(Transport, DeliversMessagesInOrder) {
+TEST_P(Transports, DeliversMessagesInOrder) {
   if (size == 1) {
     EXPECT_TRUE(refuses([&] { connect("Single")->send_bytes("", 1); }, {"the only process"}));
     return;
@@ -261,7 +261,7 @@ TEST_P(Transport, DeliversMessagesInOrder) {
   }
 }
 
-TEST_P(Transport, SplitsIntoGroupsThatWorkApart) {
+TEST_P(Transports, SplitsIntoGroupsThatWorkApart) {
   const auto part = group->split(rank / 2);
   const int first = rank / 2 * 2;
   const int members = std::min(2, size - first);
@@ -273,7 +273,7 @@ TEST_P(Transport, SplitsIntoGroupsThatWorkApart) {
   EXPECT_EQ(numbers_of(tensor), Numbers(2, first));
 }
 
-TEST_P(Transport, LetsNoRankLeaveABarrierBeforeTheLastArrives) {
+TEST_P(Transports, LetsNoRankLeaveABarrierBeforeTheLastArrives) {
   const auto now = [] { return std::chrono::steady_clock::now().time_since_epoch().count(); };
   if (rank == size - 1) std::this_thread::sleep_for(std::chrono::milliseconds(50));
   const int64_t arrived = now();
@@ -282,7 +282,7 @@ TEST_P(Transport, LetsNoRankLeaveABarrierBeforeTheLastArrives) {
   EXPECT_GE(left, std::ranges::max(group->all_gather_number(arrived)));
 }
 
-INSTANTIATE_TEST_SUITE_P(, Transport,
+INSTANTIATE_TEST_SUITE_P(, Transports,
                          ::testing::Values("Single", "Mpi", "SharedWindows", "TwoHosts", "Store",
                                            "Backend", "Gpus"),
                          [](const auto& transport) { return transport.param; });

@@ -128,7 +128,7 @@ TEST_P(ChangedModels, ClipANewGroupByItsAveragedGradient) {
   const auto [model, optimizer] = accelerator->prepare(net, *sgd);
   const auto gain = at::ones({2}, at::kDouble).requires_grad_();
   sgd->add_param_group(Weights{gain});
-  accelerator->backward(gain.sum() * (2 * rank + 1));
+  accelerator->backward(gain.sum() * ((2 * rank) + 1));
   EXPECT_NEAR(accelerator->clip_grad_norm_({gain}, 1).item<double>(), ranks * std::sqrt(2), 1e-12);
 }
 

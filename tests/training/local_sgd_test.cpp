@@ -6,9 +6,9 @@ namespace {
 using LocalSgd = RankTest;
 
 // Every rank's model and optimizer, in one process.
-class Oracle {
+class LocalOracle {
  public:
-  Oracle(int ranks, const MakeOptimizer& make_optimizer) {
+  LocalOracle(int ranks, const MakeOptimizer& make_optimizer) {
     for (int rank = 0; rank < ranks; ++rank) {
       optimizers_.push_back(make_optimizer(models_.emplace_back(make_mlp())->parameters()));
     }
@@ -52,7 +52,7 @@ class Oracle {
 TEST_F(LocalSgd, AveragesEveryFewUpdatesAndThenTrainsTogetherAgain) {
   for (const MakeOptimizer& make_optimizer : std::vector<MakeOptimizer>{make_sgd, make_adamw}) {
     restart({.gradient_accumulation_steps = 2, .scaler = {.enabled = true}});
-    Oracle oracle(ranks, make_optimizer);
+    LocalOracle oracle(ranks, make_optimizer);
     auto net = make_mlp();
     const auto plain = make_optimizer(net->parameters());
     const auto model = accelerator->prepare(net);

@@ -334,7 +334,7 @@ TEST_F(LoopsWithoutScopes, EndAWindowWithTheEpochAndWithTheLastRankThatJoins) {
     optimizer.zero_grad();
   };
   for (const auto& row : accelerator->prepare(DataLoader(at::arange(3 * ranks), {})))
-    step(row.item<int64_t>() < 2 * ranks ? 1 : 10);
+    step(row.item<int64_t>() < int64_t{2} * ranks ? 1 : 10);
   EXPECT_EQ(weight.item<double>(), -11);
   accelerator->join_uneven_inputs([&] {
     for (int batch = 0; batch < (rank == 0 ? 4 : 1); ++batch) step(batch < 2 ? 100 : 1000);
