@@ -81,7 +81,7 @@ bool can_fuse(Optimizer& optimizer) {
       if (!weight.is_floating_point() || !is_dense(weight) || gradient.layout() != at::kStrided) {
         return false;
       }
-      // Up to LibTorch 2.13, this kernel leaves most elements as they are (pytorch issue 191763).
+      // Up to LibTorch 2.13, this kernel leaves most elements as they are (pytorch/pytorch#191763).
       if (typeid(optimizer) == typeid(SGD) && weight.is_cpu() && weight.element_size() == 2)
         return false;
     }

@@ -48,7 +48,8 @@ Accumulation::Start Accumulation::find_start_without_step(const BatchInHand& bat
   if (window_.is_closed()) {
     if (has_batches) return has_next_batch ? Start::Found : Start::None;
     if (current_.backward_calls < earlier_backward_calls_) return Start::None;
-    if (has_gradients()) refuse_unclear_loop(length_, "the loop went on without optimizer.step()");
+    if (holds_gradients(/*with_new_groups=*/false))
+      refuse_unclear_loop(length_, "the loop went on without optimizer.step()");
     return Start::Found;
   }
   if (has_next_batch && (current_.is_dropped || current_.has_question)) return Start::Found;
@@ -114,6 +115,7 @@ double Accumulation::before_backward(LossWeight weight, const Window::Ranks& ran
   const bool was_closed = window_.is_closed();
   const Window::Factors factors = window_.add_loss(weight, ranks);
   ++current_.backward_calls;
+  for (auto& [optimizer, steps] : optimizers_) steps.groups = optimizer->param_groups().size();
   current_.is_dropped = false;
   apply(factors, was_open, loss_scale);
   if (was_closed && window_.accumulates()) {
@@ -203,10 +205,12 @@ void Accumulation::start_afresh() {
   engine_.reducer().set_idle(false);
 }
 
-bool Accumulation::has_gradients() {
+bool Accumulation::holds_gradients(bool with_new_groups) {
   std::vector<at::Tensor> trained;
   for (const auto& [optimizer, steps] : optimizers_) {
-    for (const auto& group : optimizer->param_groups())
+    const std::span groups(optimizer->param_groups());
+    const size_t count = with_new_groups ? groups.size() : std::min(groups.size(), steps.groups);
+    for (const auto& group : groups.first(count))
       trained.insert(trained.end(), group.params().begin(), group.params().end());
   }
   const auto parameters =

@@ -56,7 +56,7 @@ class Accumulation {
 
   /// Whether this rank has a gradient that is not all zeros. Once there are prepared optimizers,
   /// only their weights count, since their `zero_grad` reaches no others.
-  [[nodiscard]] bool has_gradients();
+  [[nodiscard]] bool has_gradients() { return holds_gradients(/*with_new_groups=*/true); }
 
  private:
   struct MicroBatch {
@@ -72,9 +72,11 @@ class Accumulation {
     int64_t backward_calls = 0;
     int64_t windows_without_update = 0;
     int64_t window = -1;
+    size_t groups = 0;  ///< At the last backward.
   };
 
   [[nodiscard]] Start find_start_without_step(const BatchInHand& batch);
+  [[nodiscard]] bool holds_gradients(bool with_new_groups);
   void follow_clearing();
   void apply(const Window::Factors& factors, bool was_open, double loss_scale);
   [[nodiscard]] bool awaits_another_optimizer(const at::Tensor& loss) const;
