@@ -5,13 +5,12 @@
 #include <set>
 
 #include "data/loader.hpp"
-#include "device/gpus.hpp"
 #include "forwarding.hpp"
 #include "parallel/whole_weights.hpp"
+#include "randomness.hpp"
 #include "runtime.hpp"
 #include "state/connection.hpp"
 #include "torch_internals/autocast.hpp"
-#include "torch_internals/generators.hpp"
 #include "torch_internals/profiler.hpp"
 #include "torch_internals/tensors.hpp"
 #include "training/batch_size_search.hpp"
@@ -45,6 +44,11 @@ std::unique_ptr<detail::Runtime> start(const Options& options, std::optional<int
   };
   runtime->trackers = std::make_unique<detail::Trackers>(runtime->settings.tracking,
                                                          runtime->job.state.process_index == 0);
+  runtime->passes->are_ranks_in_step = [held = std::weak_ptr(runtime->step)] {
+    const auto step = held.lock();
+    return step && !step->is_joining() && step->local_steps() == 0;
+  };
+  detail::start_randomness(*runtime);
   runtime->skip_setup();
   current_runtime = runtime.get();
   return runtime;
@@ -96,6 +100,7 @@ Accelerator::Accelerator(detail::LentCommunicator communicator, const Options& o
 
 Accelerator::~Accelerator() {
   if (detail::is_forked_child()) return;
+  detail::stop_randomness();
   runtime().optimizers.for_each([](detail::ManagedOptimizer& optimizer) { optimizer.release(); });
   // The other ranks may be waiting for this one's part of a save.
   runtime().checkpointer.reset();
@@ -109,18 +114,9 @@ Accelerator& Accelerator::instance() {
   return *current;
 }
 
-void set_seed(uint64_t seed, SeedOptions options) {
-  if (options.device_specific) seed += Accelerator::instance().state().mesh.data_rank();
-  torch::manual_seed(seed);
-  for (int index = 0; detail::gpus() != nullptr && index < detail::gpus()->count(); ++index) {
-    detail::seed_generator({detail::gpus()->type(), static_cast<c10::DeviceIndex>(index)}, seed);
-  }
-  if (options.deterministic) at::globalContext().setDeterministicAlgorithms(true, false);
-}
-
 Scope Accelerator::accumulate(detail::CallSite site) {
   const detail::AtCallSite here(site);
-  runtime().step->enter_micro_batch(runtime().batch_in_hand());
+  runtime().step->enter_micro_batch(runtime().passes->begin_micro_batch());
   return Scope(leave_by(runtime().step, &detail::TrainingStep::leave_micro_batch));
 }
 
@@ -138,16 +134,16 @@ int64_t Accelerator::gradient_accumulation_steps() const {
   return runtime().settings.gradient_accumulation_steps;
 }
 
-bool Accelerator::end_of_dataloader() const { return runtime().batch_in_hand().is_last; }
+bool Accelerator::end_of_dataloader() const { return runtime().passes->batch_in_hand().is_last; }
 
 void Accelerator::backward(const at::Tensor& loss, const BackwardOptions& options,
                            detail::CallSite site) {
   const detail::AtCallSite here(site);
-  const auto pass = runtime().passes->innermost();
-  if (pass && !runtime().step->is_joining()) pass->require_even("backward()");
+  if (!runtime().step->is_joining()) runtime().passes->require_all_ranks("backward()");
   runtime().follow_changes(detail::Arrival::AfterForward);
   detail::require_mixed_precision(runtime(), loss);
-  runtime().step->backward(loss, options.weight, options.retain_graph, runtime().batch_in_hand());
+  runtime().step->backward(loss, options.weight, options.retain_graph,
+                           runtime().passes->train_on_batch());
 }
 
 void Accelerator::backward_from(const at::Tensor& output, const at::Tensor& gradient,
@@ -166,13 +162,14 @@ void Accelerator::backward_from(const at::Tensor& output, const at::Tensor& grad
 
 at::Tensor Accelerator::run_pipeline(const detail::Replica& model,
                                      const detail::PipelineCall& call) {
-  const auto pass = runtime().passes->innermost();
-  if (pass && at::GradMode::is_enabled()) pass->require_even("pipeline_step()");
+  const bool trains = at::GradMode::is_enabled();
+  if (trains) runtime().passes->require_all_ranks("pipeline_step()");
   if (runtime().step->is_joining())
     fail("pipeline_step() cannot be used inside join_uneven_inputs()");
   detail::follow_changes_before_training();
-  return runtime().pipeline.run(*runtime().step, *runtime().forward_mode, model, call,
-                                runtime().batch_in_hand());
+  return runtime().pipeline.run(
+      *runtime().step, *runtime().forward_mode, model, call,
+      trains ? runtime().passes->train_on_batch() : detail::BatchInHand());
 }
 
 at::Tensor Accelerator::clip_grad_norm_(const std::vector<at::Tensor>& parameters, double max_norm,

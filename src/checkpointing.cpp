@@ -43,6 +43,9 @@ std::filesystem::path detail::Saving::save_state(const std::filesystem::path& ou
                                                  SaveStateOptions options, detail::CallSite site) {
   const detail::AtCallSite here(site);
   const detail::Span span(detail::Phase::Checkpoints, "save_state");
+  runtime().step->announce({.kind = TrainingCall::Kind::SaveState,
+                            .flag = options.safe_serialization,
+                            .folder = output_dir.string()});
   runtime().follow_changes(Arrival::BeforeForward);
   runtime().step->check_before_save("save_state()");
   return runtime().checkpointer->save(runtime().training_state(), output_dir, options);

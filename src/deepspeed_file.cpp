@@ -244,8 +244,8 @@ class DeepSpeedFollower {
 
  private:
   void check_training(Runtime& runtime) const {
-    if (const auto pass = runtime.passes->innermost())
-      check_batch_size(claims_, runtime, pass->loader().batch_size_per_rank());
+    if (const auto pass = runtime.passes->training_pass())
+      check_batch_size(claims_, runtime, pass->loader().setup().batch_size_per_rank());
 
     std::vector<LambdaLR*> schedules;
     std::vector<double> rates = first_rates_;

@@ -58,6 +58,9 @@ class Follower {
       case ShouldStop:
         static_cast<void>(accelerator_.should_stop());
         break;
+      case SaveState:
+        accelerator_.save_state(call.folder, {.safe_serialization = call.flag});
+        break;
     }
   }
 
@@ -112,7 +115,9 @@ bool Accelerator::should_stop(detail::CallSite site) {
   enum Answer : std::uint8_t { GoesOn, Stops, AwaitsUpdate };
   Answer answer = detail::StopSignals::has_come() ? Stops : GoesOn;
   if (own.step->awaits_update()) answer = AwaitsUpdate;
-  return std::ranges::max(own.job.world->all_gather_number(answer)) == Stops;
+  const bool stops = std::ranges::max(own.job.world->all_gather_number(answer)) == Stops;
+  if (stops) own.passes->keep_places();
+  return stops;
 }
 
 }  // namespace accel

@@ -17,6 +17,9 @@ void follow_changes_before_training() {
 
 std::shared_ptr<Replica> Preparing::register_model(const ModelTensors& tensors) {
   runtime().step->engine().follow_models(Arrival::BeforeForward);
+  for (const ModuleName& module : tensors.modules) {
+    if (module.type.find("BatchNorm") != std::string::npos) runtime().passes->has_batch_norm = true;
+  }
   return runtime().enrol(runtime().models, tensors.identity,
                          [&] { return runtime().step->engine().add_model(tensors); });
 }
@@ -26,11 +29,18 @@ std::shared_ptr<const ForwardMode> Preparing::forward_mode() const {
 }
 
 void Preparing::prepare_loader(const LoaderHandle& loader) {
-  loader_of(loader)->prepare({.ranks = runtime().job.data_ranks,
-                              .readers_alike = runtime().job.model_ranks,
+  const Job& job = runtime().job;
+  std::vector<int> data_rank_of(job.world->size());
+  for (int rank = 0; rank < job.world->size(); ++rank)
+    data_rank_of[rank] = mesh_of(job.state.mesh, rank).data_rank();
+  loader_of(loader)->prepare({.world = job.world,
+                              .model_ranks = job.model_ranks,
+                              .data_rank_of = std::move(data_rank_of),
+                              .data_ranks = job.state.mesh.data_size(),
                               .upload = Upload(device()),
                               .passes = runtime().passes,
-                              .joined_batches = runtime().settings.joined_batches});
+                              .joined_batches = runtime().settings.joined_batches},
+                             runtime().step->closed_windows());
   runtime().enrol(runtime().loaders, loader_of(loader).get(), [&] { return loader_of(loader); });
 }
 

@@ -7,13 +7,55 @@
 #include "base/console.hpp"
 #include "base/integers.hpp"
 #include "comm/comparison.hpp"
-#include "comm/operations.hpp"
+#include "comm/differentiable.hpp"
 #include "data/metrics.hpp"
 #include "runtime.hpp"
 #include "state/connection.hpp"
-#include "torch_internals/tensors.hpp"
 
 namespace accel::detail {
+namespace {
+
+bool wants_gradients(const Leaves& leaves) {
+  return at::GradMode::is_enabled() &&
+         std::ranges::any_of(leaves.tensors, &at::Tensor::requires_grad);
+}
+
+// Whether the tensors are results of the batch, of which ranks that divide a model have copies.
+bool are_of_batch(const Runtime& runtime, const Leaves& leaves) {
+  const HeldBatch* batch = runtime.passes->newest_batch();
+  const auto has_its_rows = [&](const at::Tensor* tensor) {
+    return batch != nullptr && tensor->dim() > 0 &&
+           tensor->size(0) == batch->facts.rows + batch->facts.padding_rows;
+  };
+  const bool holds = wants_gradients(leaves) || std::ranges::all_of(leaves.tensors, has_its_rows);
+  runtime.job.world->require_same("gather()");
+  return runtime.job.world->all_reduce_number(holds ? 1 : 0, ReduceOp::Min) > 0;
+}
+
+// So that the plain mean over the ranks is that over their samples.
+void weigh_by_rows(const Leaves& leaves, const BatchInHand& batch) {
+  for (at::Tensor* tensor : leaves.tensors) {
+    if (!tensor->is_floating_point()) continue;
+    *tensor = batch.rows > 0 ? *tensor * (static_cast<double>(batch.rows) / batch.mean_rows)
+                             : tensor->masked_fill(at::ones_like(*tensor, at::kBool), 0);
+  }
+}
+
+void sum_models_once(const Job& job, const Leaves& leaves) {
+  reduce(*job.data_ranks, leaves, ReduceOp::Sum);
+  job.model_ranks->require_same(describe_call("reduce()", leaves));
+  for (const at::Tensor* sum : leaves.tensors) {
+    constexpr int roundings = 1024;
+    if (find_rank_apart(*job.model_ranks, *sum, roundings)) {
+      fail(
+          "reduce() counts the ranks that divide one model once, since they share a batch, but "
+          "they passed different values. To add up a value of each rank's own, use gather().");
+    }
+    job.model_ranks->broadcast(*sum, 0);
+  }
+}
+
+}  // namespace
 
 Processes::Processes(std::unique_ptr<Runtime> runtime) : runtime_(std::move(runtime)) {}
 
@@ -81,6 +123,7 @@ void Processes::run_first_on(bool goes_first, const std::function<void()>& work)
 }
 
 std::vector<int64_t> Processes::own_items(int64_t count, SplitOptions options) const {
+  runtime_->passes->forget_tallies();
   const Mesh& mesh = state().mesh;
   const Range own = even_part(count, mesh.data_size(), mesh.data_rank());
   std::vector<int64_t> items;
@@ -104,37 +147,53 @@ bool Processes::check_trigger(CallSite site) {
          0;
 }
 
-int64_t Processes::real_results(int64_t results) const {
-  const int rank = state().mesh.data_rank();
-  const auto keep = detail::real_results(runtime_->passes->innermost().get(), rank, results);
-  return keep.empty() ? results : keep[rank];
+Processes::Choice Processes::real_results(int64_t count) const {
+  runtime_->passes->require_all_ranks("gather_for_metrics()");
+  return detail::real_results(*runtime_->passes, count);
+}
+
+Processes::Choice Processes::order_of_results(const std::vector<int64_t>& counts) const {
+  return detail::order_of_results(*runtime_->passes, counts);
 }
 
 void Processes::gather_leaves(const Leaves& leaves) const {
-  detail::gather(*runtime_->job.world, leaves);
+  const Job& job = runtime_->job;
+  const bool counts_models_once = job.model_ranks->size() > 1 && are_of_batch(*runtime_, leaves);
+  const HeldBatch* batch = runtime_->passes->newest_batch();
+  const int64_t padding = batch != nullptr ? batch->facts.padding_rows : 0;
+  for (at::Tensor* tensor : leaves.tensors) {
+    if (padding > 0 && tensor->dim() > 0 && tensor->size(0) % padding == 0)
+      *tensor = tensor->narrow(0, 0, 0);
+  }
+  if (wants_gradients(leaves)) runtime_->step->batch_group()->may_have_mixed = true;
+  detail::gather(counts_models_once ? job.data_ranks : job.world, leaves,
+                 runtime_->passes->has_uneven_batch() ? FreeSizes::First : FreeSizes::None);
 }
 
 void Processes::gather_leaves_for_metrics(const Leaves& leaves) const {
-  detail::gather_for_metrics(*runtime_->job.data_ranks, runtime_->passes->innermost().get(), leaves,
-                             runtime_->about_padded_scalars);
+  runtime_->passes->require_all_ranks("gather_for_metrics()");
+  detail::gather_for_metrics(*runtime_->job.data_ranks, *runtime_->passes, leaves,
+                             runtime_->about_row_lengths);
 }
 
 void Processes::reduce_leaves(const Leaves& leaves, Reduction reduction) const {
   const Job& job = runtime_->job;
-  if (reduction != Reduction::Sum || job.model_ranks->size() == 1)
-    return detail::reduce(*job.world, leaves, reduce_op(reduction));
-  detail::reduce(*job.data_ranks, leaves, ReduceOp::Sum);
-  std::string signature = "reduce()";
-  for (const at::Tensor* sum : leaves.tensors) signature += ", " + describe(*sum);
-  job.model_ranks->require_same(signature);
-  for (const at::Tensor* sum : leaves.tensors) {
-    constexpr int roundings = 1024;
-    if (find_rank_apart(*job.model_ranks, *sum, roundings)) {
-      fail(
-          "reduce() counts the ranks that divide one model once, since they share a batch, but "
-          "they passed different values. To add up a value of each rank's own, use gather().");
-    }
-    job.model_ranks->broadcast(*sum, 0);
+  const HeldBatch* batch = runtime_->passes->newest_batch();
+  if (reduction == Reduction::Mean && batch != nullptr && batch->facts.is_uneven)
+    weigh_by_rows(leaves, batch->facts);
+  if (wants_gradients(leaves)) runtime_->step->batch_group()->may_have_mixed = true;
+  std::vector<at::Tensor> inputs;
+  inputs.reserve(leaves.tensors.size());
+  for (const at::Tensor* tensor : leaves.tensors) inputs.push_back(*tensor);
+
+  if (reduction == Reduction::Sum && job.model_ranks->size() > 1) {
+    sum_models_once(job, leaves);
+  } else {
+    detail::reduce(*job.world, leaves, reduce_op(reduction));
+  }
+  for (size_t index = 0; index < inputs.size(); ++index) {
+    at::Tensor& result = *leaves.tensors[index];
+    result = attach_reduction(job.data_ranks, result, inputs[index], reduce_op(reduction));
   }
 }
 

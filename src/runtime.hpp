@@ -9,7 +9,7 @@
 #include "base/stop_signals.hpp"
 #include "checkpoint/checkpointer.hpp"
 #include "config/settings.hpp"
-#include "data/pass.hpp"
+#include "data/active_passes.hpp"
 #include "state/job.hpp"
 #include "tracking/step_summary.hpp"
 #include "tracking/trackers.hpp"
@@ -75,7 +75,7 @@ struct Runtime {
   StepClock step_clock;
   PipelineRunner pipeline;
   bool trigger = false;
-  OneTimeWarning about_padded_scalars;
+  OneTimeWarning about_row_lengths;
   std::thread::id thread = std::this_thread::get_id();
 
   [[nodiscard]] TrainingState training_state() const;
@@ -84,11 +84,6 @@ struct Runtime {
   void follow_changes(Arrival arrival) const {
     step->engine().follow_models(arrival);
     optimizers.for_each([&](auto& optimizer) { optimizer.register_weights(*step, arrival); });
-  }
-
-  [[nodiscard]] BatchInHand batch_in_hand() const {
-    const auto pass = passes->innermost();
-    return pass ? pass->batch_in_hand() : BatchInHand();
   }
 
   void skip_setup() { step_clock.skip_setup(step->own_windows()); }

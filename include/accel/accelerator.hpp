@@ -15,6 +15,7 @@
 #include <accel/processes.hpp>
 #include <accel/progress.hpp>
 #include <accel/recompute.hpp>
+#include <accel/samplers.hpp>
 #include <accel/saving.hpp>
 #include <accel/schedules.hpp>
 #include <accel/scope.hpp>
@@ -78,12 +79,17 @@ class Accelerator : public detail::Preparing {
   /// Whether the innermost loop over a prepared loader is at its last batch.
   [[nodiscard]] bool end_of_dataloader() const;
 
+  /// Collective. Inside, all ranks draw the same random numbers, also in a loader's loop or a
+  /// model's call.
+  Scope shared_random(detail::CallSite site = detail::CallSite::current());
+
   /// Inside, `backward` only adds to this rank's gradients. The next `backward` outside, or else
   /// clipping or `step`, averages the sums.
   Scope no_sync();
 
   /// In place of `loss.backward()`. Collective when it closes a window, and always if gradients are
-  /// sharded. The gradient is then the average over the window's micro-batches and ranks, or for
+  /// sharded. The gradient is then the average over the window's micro-batches and ranks, each
+  /// weighted by the samples of its batch from a prepared loader, or for
   /// the result of `cross_entropy` or `nll_loss`, over all their counted targets. Calls within one
   /// micro-batch add up. If it throws, the window's gradients are dropped.
   void backward(const at::Tensor& loss, const BackwardOptions& options = {},
@@ -165,13 +171,13 @@ class Accelerator : public detail::Preparing {
 
   /// Collective. Runs `loop`, in which ranks may have different numbers of batches. One that has
   /// finished repeats the others' training calls without data, so each update averages the batches
-  /// that there are. From then on the others must make no further kind of collective call.
+  /// that there are. From then on the others may save, but make no further kind of collective call.
   void join_uneven_inputs(const std::function<void()>& loop,
                           detail::CallSite site = detail::CallSite::current());
 
   /// Collective. Whether any rank has had SIGTERM or SIGUSR1, which from the first call on no
   /// longer end the process. It is false from a window's first `backward` until its update, so
-  /// where it is true, `save_state` works.
+  /// where it is true, `save_state` works. A loader's loop that is then left keeps its place.
   [[nodiscard]] bool should_stop(detail::CallSite site = detail::CallSite::current());
 
   /// Collective. Calls `train` with ever smaller sizes, a tenth less each time, until no rank runs

@@ -34,7 +34,8 @@ struct Runtime;
 /// `Error` on all ranks if the ranks' calls differ. Leave out their last argument, `site`.
 ///
 /// The tensor collectives take a tensor, or tensors in nested vectors, maps, tuples and Examples.
-/// They return the same structure with new tensors, outside autograd.
+/// They return the same structure with new tensors. `gather`, `reduce` and `pad_across_processes`
+/// carry gradients. If one rank's loss uses such a result, all ranks' must.
 class Processes {
  public:
   Processes(const Processes&) = delete;
@@ -98,7 +99,9 @@ class Processes {
   /// Collective. Whether any rank has raised the flag, which it clears.
   [[nodiscard]] bool check_trigger(CallSite site = CallSite::current());
 
-  /// Collective. Concatenates the ranks' tensors, whose shapes must match, on dim 0.
+  /// Collective. Concatenates the ranks' tensors on dim 0. Their shapes must match, except in dim 0
+  /// while the ranks' batches differ in size. Ranks that divide one model count once if the tensors
+  /// need gradients, or have a row per sample of the batch in hand.
   template <typename T>
   [[nodiscard]] T gather(T value, CallSite site = CallSite::current()) const {
     const AtCallSite here(site);
@@ -106,15 +109,18 @@ class Processes {
     return value;
   }
 
-  /// Collective. Gathers results with one row per sample of the current batch, and drops the rows
-  /// that the loader added as padding. Also takes a vector of objects, one per sample. Of ranks
-  /// that divide one model, only one counts.
+  /// Collective. Gathers the results of the batch in hand, or after a loop those of its whole pass,
+  /// so that each sample counts once, in the order of the data. Shorter rows are filled up with
+  /// zeros. Also takes a vector of objects. Of ranks that divide one model, only one counts.
   template <typename T>
   [[nodiscard]] T gather_for_metrics(T value, CallSite site = CallSite::current()) const {
     const AtCallSite here(site);
     if constexpr (VectorType<T> && !holds_tensors<T>()) {
-      value.erase(value.begin() + real_results(std::ssize(value)), value.end());
-      return joined<T>(gather_bytes(encode(value), typeid(T), Among::DataRanks));
+      const auto real = real_results(std::ssize(value));
+      const T own = pick(std::move(value), real);
+      std::vector<int64_t> counts;
+      T all = joined<T>(gather_bytes(encode(own), typeid(T), Among::DataRanks), &counts);
+      return pick(std::move(all), order_of_results(counts));
     } else {
       gather_leaves_for_metrics(tensor_leaves(value));
       return value;
@@ -122,7 +128,8 @@ class Processes {
   }
 
   /// Collective. Sums of integers are int64, and their means float64. In a sum, the ranks that
-  /// divide one model count once, and must pass the same values.
+  /// divide one model count once, and must pass the same values. While the ranks' batches differ in
+  /// size, the mean of a floating tensor weighs each rank by its samples.
   template <typename T>
   [[nodiscard]] T reduce(T value, Reduction reduction = Reduction::Sum,
                          CallSite site = CallSite::current()) const {
@@ -185,13 +192,26 @@ class Processes {
   }
 
   template <typename Vector>
-  static Vector joined(const std::vector<std::string>& encoded) {
+  static Vector joined(const std::vector<std::string>& encoded,
+                       std::vector<int64_t>* counts = nullptr) {
     Vector all;
     for (const auto& bytes : encoded) {
       auto part = decode<Vector>(bytes);
       all.insert(all.end(), part.begin(), part.end());
+      if (counts != nullptr) counts->push_back(std::ssize(part));
     }
     return all;
+  }
+
+  /// Unset stands for all items, as they are.
+  using Choice = std::optional<std::vector<int64_t>>;
+
+  template <typename Vector>
+  static Vector pick(Vector items, const Choice& choice) {
+    if (!choice) return items;
+    Vector picked;
+    for (const int64_t index : *choice) picked.push_back(std::move(items[index]));
+    return picked;
   }
 
   enum class Among : std::uint8_t { AllRanks, DataRanks };
@@ -200,7 +220,8 @@ class Processes {
   void run_first_on(bool goes_first, const std::function<void()>& work) const;
   [[nodiscard]] std::vector<int64_t> own_items(int64_t count, SplitOptions options) const;
   [[nodiscard]] at::Tensor split_rows(const at::Tensor& rows, SplitOptions options) const;
-  [[nodiscard]] int64_t real_results(int64_t results) const;
+  [[nodiscard]] Choice real_results(int64_t count) const;
+  [[nodiscard]] Choice order_of_results(const std::vector<int64_t>& counts) const;
   void gather_leaves(const Leaves& leaves) const;
   void gather_leaves_for_metrics(const Leaves& leaves) const;
   void reduce_leaves(const Leaves& leaves, Reduction reduction) const;

@@ -54,8 +54,8 @@ struct AcceleratorState {
 };
 
 struct SeedOptions {
-  /// Adds the data rank to the seed, so that ranks draw different dropout masks. Needs an
-  /// `Accelerator`.
+  /// Adds the data rank to the seed, so that ranks draw different numbers everywhere, and not only
+  /// in a prepared model's call or a prepared loader's loop. Needs an `Accelerator`.
   bool device_specific = false;
   /// Also makes LibTorch refuse operations that have no deterministic implementation.
   bool deterministic = false;

@@ -14,6 +14,14 @@ constexpr int64_t round_up(int64_t value, int64_t multiple) {
   return divide_up(value, multiple) * multiple;
 }
 
+/// A seed that is unrelated to both arguments. It is the output function of SplitMix64.
+constexpr uint64_t mix_seed(uint64_t seed, uint64_t number) {
+  uint64_t value = seed + ((number + 1) * 0x9e3779b97f4a7c15);
+  value = (value ^ (value >> 30)) * 0xbf58476d1ce4e5b9;
+  value = (value ^ (value >> 27)) * 0x94d049bb133111eb;
+  return value ^ (value >> 31);
+}
+
 struct Range {
   int64_t begin = 0;
   int64_t end = 0;

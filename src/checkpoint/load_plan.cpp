@@ -5,6 +5,7 @@
 
 #include <numeric>
 
+#include "checkpoint/state/loaders.hpp"
 #include "checkpoint/state/randomness.hpp"
 #include "checkpoint/state/values.hpp"
 #include "checkpoint/verdict.hpp"
@@ -203,28 +204,24 @@ void LoadPlan::add_schedulers() {
 }
 
 void LoadPlan::add_loader(Loader& loader, size_t index) {
-  const Mesh& mesh = state_->job->state.mesh;
   const std::string file = indexed_file(SAMPLER_NAME, index);
   changes_.push_back(checkpoint_.read(file, [&](const Datum& saved) {
-    return plan_loader(loader, saved, mesh.data_rank(), mesh.data_size(),
-                       subject(file, "the loader"));
+    return plan_loader(loader, saved, subject(file, "the loader"));
   }));
 }
 
 // A loader over other data than any that was saved is a new one, and starts from its beginning.
 void LoadPlan::add_late_loader(Loader& loader) {
-  const Mesh& mesh = state_->job->state.mesh;
   const auto holds_everywhere = [&](bool holds) {
     return state_->job->world->all_reduce_number(holds ? 1 : 0, ReduceOp::Min) > 0;
   };
   const auto found = std::ranges::find_if(left_.loaders, [&](size_t index) {
     return holds_everywhere(
-        checkpoint_.read(indexed_file(SAMPLER_NAME, index), [&](const Datum& saved) {
-          return is_of_same_data(loader, saved, mesh.data_rank(), mesh.data_size());
-        }));
+        checkpoint_.read(indexed_file(SAMPLER_NAME, index),
+                         [&](const Datum& saved) { return is_of_same_data(loader, saved); }));
   });
   if (found == left_.loaders.end()) return;
-  if (!holds_everywhere(loader.position().place == 0)) {
+  if (!holds_everywhere(!loader.position().has_begun())) {
     fail(
         "a loader is in use, so it cannot take its position from {}. Prepare the optimizer before "
         "the loop.",
@@ -237,7 +234,6 @@ void LoadPlan::add_late_loader(Loader& loader) {
 void LoadPlan::add_progress() {
   TrainingStep& step = *state_->step;
   const Communicator& ranks = *state_->job->world;
-  const Mesh& mesh = state_->job->state.mesh;
   const std::string folder = shown(checkpoint_.folder().path());
   const auto add = [&](const std::string& file, const auto& plan) {
     changes_.push_back(checkpoint_.read(file, plan));
@@ -248,9 +244,10 @@ void LoadPlan::add_progress() {
     warnings_.push_back(
         fmt::format("{} has no {}, so the loss scale stays as it is", folder, SCALER_NAME));
   }
-  // Ranks that divide a layer need one stream, whatever mesh has saved.
-  changes_.push_back(plan_generators(checkpoint_, ranks.rank() - mesh.coordinate(Axis::Tensor),
-                                     step.engine().device()));
+  // Ranks that divide a model need one stream, whatever mesh has saved.
+  const Communicator& alike = *state_->job->model_ranks;
+  const int first_alike = alike.size() == 1 ? ranks.rank() : alike.membership().job_ranks[0];
+  changes_.push_back(plan_generators(checkpoint_, first_alike, step.engine().device()));
   checkpoint_.read(generator_file(0), [&](const Datum& state) {
     const Datum* count = state.find("step");
     if (count == nullptr || count->integer() % step.settings().gradient_accumulation_steps == 0)

@@ -5,6 +5,7 @@
 #include <torch/optim/sgd.h>
 
 #include "checkpoint/formats/torch_file.hpp"
+#include "checkpoint/state/loaders.hpp"
 #include "checkpoint/state/optimizers.hpp"
 #include "checkpoint/state/progress.hpp"
 #include "checkpoint/state/randomness.hpp"
@@ -41,19 +42,20 @@ class SavePlanner {
     if (engine.model_parallel() != nullptr) engine.model_parallel()->spread_buffers();
     for (const auto& managed : state_.optimizers)
       foreign_.push_back(outline_foreign_states(managed->optimizer(), engine));
-    std::vector<LoaderPosition> positions;
+    std::vector<std::string> positions;
     on_all_ranks(ranks, save_call, [&] {
       snapshot_.set_trained(true);
       for (size_t index = 0; index < state_.models.size(); ++index) add_model(index);
       for (size_t index = 0; index < state_.optimizers.size(); ++index) add_optimizer(index);
       snapshot_.set_trained(false);
       add_small_states();
-      for (const auto& loader : state_.loaders) positions.push_back(loader->position());
+      for (const auto& loader : state_.loaders)
+        positions.push_back(encode_position(loader->position()));
       run_ = state_.run();
     });
     state_.job->data_ranks->require_same(
         fmt::format("{}, of the sharded tensors{}", save_call, snapshot_.signature()));
-    add_loaders(state_.job->data_ranks->all_gather_bytes(encode(positions)));
+    add_loaders(ranks.all_gather_bytes(encode(positions)));
     add_generators(ranks.all_gather_bytes(generator_bytes(state_.job->state.device)));
     add_own_states(ranks.all_gather_bytes(encode(checksums_)));
     return std::move(files_);
@@ -174,7 +176,8 @@ class SavePlanner {
   }
 
   void add_small_states() {
-    const bool splits = std::ranges::any_of(state_.loaders, &Loader::splits_batches);
+    const bool splits = std::ranges::any_of(
+        state_.loaders, [](const auto& loader) { return loader->setup().options().split_batches; });
     const int steps_per_update = splits ? 1 : state_.job->world->size();
     for (size_t index = 0; index < state_.schedulers.size(); ++index) {
       add_common(indexed_file(SCHEDULER_NAME, index),
@@ -194,14 +197,16 @@ class SavePlanner {
   }
 
   void add_loaders(const std::vector<std::string>& by_rank) {
+    if (!destination_.commits()) return;
     std::vector<std::vector<LoaderPosition>> positions(state_.loaders.size());
     for (const std::string& bytes : by_rank) {
-      const auto own = decode<std::vector<LoaderPosition>>(bytes);
-      for (size_t index = 0; index < own.size(); ++index) positions[index].push_back(own[index]);
+      const auto own = decode<std::vector<std::string>>(bytes);
+      for (size_t index = 0; index < own.size(); ++index)
+        positions[index].push_back(decode_position(own[index]));
     }
     for (size_t index = 0; index < positions.size(); ++index) {
       add_common(indexed_file(SAMPLER_NAME, index),
-                 describe_loader(*state_.loaders[index], positions[index]));
+                 describe_loader(std::move(positions[index]), snapshot_));
     }
   }
 

@@ -16,35 +16,8 @@ std::optional<int64_t> wrap_dim(const at::Tensor& tensor, int64_t dim) {
   return dim < 0 ? dim + tensor.dim() : dim;
 }
 
-// "gather(), float32[8, 128]". The size of `free_dim` may differ between ranks and shows as "*".
-std::string signature(std::string_view call, const Leaves& leaves,
-                      std::optional<int64_t> free_dim = {}) {
-  std::string text(call);
-  for (const at::Tensor* tensor : leaves.tensors) {
-    if (tensor->layout() != at::kStrided) {
-      fail("{} takes no sparse tensors. Call to_dense() first.", call);
-    }
-    std::vector<std::string> sizes;
-    for (const int64_t size : tensor->sizes()) sizes.push_back(std::to_string(size));
-    if (const auto dim = free_dim ? wrap_dim(*tensor, *free_dim) : std::nullopt) sizes[*dim] = "*";
-    text += fmt::format(", {}[{}]", dtype_name(tensor->scalar_type()), fmt::join(sizes, ", "));
-    // A GPU's tensors take another transport.
-    if (!tensor->is_cpu()) text += " on " + c10::DeviceTypeName(tensor->device().type(), true);
-  }
-  return leaves.structure == "T" ? text : fmt::format("{} in {}", text, leaves.structure);
-}
-
 at::Tensor dense_copy(const at::Tensor& tensor) {
   return at::empty(tensor.sizes(), tensor.options()).copy_(tensor.detach());
-}
-
-at::Tensor concatenated(Communicator& ranks, const at::Tensor& tensor) {
-  const auto part = dense_copy(at::atleast_1d(tensor));
-  auto sizes = part.sizes().vec();
-  sizes[0] *= ranks.size();
-  auto whole = at::empty(sizes, part.options());
-  ranks.all_gather(whole, part);
-  return whole;
 }
 
 at::Tensor padded(const at::Tensor& tensor, int64_t size, const Padding& padding) {
@@ -52,7 +25,7 @@ at::Tensor padded(const at::Tensor& tensor, int64_t size, const Padding& padding
   sizes[padding.dim] = size;
   auto result = at::full(sizes, padding.value, tensor.options());
   const int64_t own = tensor.size(padding.dim);
-  result.narrow(padding.dim, padding.in_front ? size - own : 0, own).copy_(tensor.detach());
+  result.narrow(padding.dim, padding.in_front ? size - own : 0, own).copy_(tensor);
   return result;
 }
 
@@ -65,34 +38,59 @@ at::ScalarType reduction_dtype(const at::Tensor& tensor, ReduceOp op) {
 
 }  // namespace
 
-void gather(Communicator& ranks, const Leaves& leaves) {
-  ranks.require_same(
-      signature("gather()", leaves),
-      "Use pad_across_processes() first, or gather_for_metrics() inside a loader's loop.");
-  for (at::Tensor* tensor : leaves.tensors) *tensor = concatenated(ranks, *tensor);
+std::string describe_call(std::string_view call, const Leaves& leaves, FreeSizes free) {
+  std::string text(call);
+  for (const at::Tensor* tensor : leaves.tensors) {
+    if (tensor->layout() != at::kStrided) {
+      fail("{} takes no sparse tensors. Call to_dense() first.", call);
+    }
+    std::vector<std::string> sizes;
+    for (const int64_t size : tensor->sizes()) {
+      const bool is_free = free == FreeSizes::All || (free == FreeSizes::First && sizes.empty());
+      sizes.push_back(is_free ? "*" : std::to_string(size));
+    }
+    text += fmt::format(", {}[{}]", dtype_name(tensor->scalar_type()), fmt::join(sizes, ", "));
+    // A GPU's tensors take another transport.
+    if (!tensor->is_cpu()) text += " on " + c10::DeviceTypeName(tensor->device().type(), true);
+  }
+  return leaves.structure == "T" ? text : fmt::format("{} in {}", text, leaves.structure);
 }
 
-void gather_rows(Communicator& ranks, const Leaves& leaves, std::span<const int64_t> keep) {
-  ranks.require_same(signature("gather_for_metrics()", leaves, 0),
-                     "Use pad_across_processes() on the dims that differ.");
-  for (at::Tensor* tensor : leaves.tensors) {
-    auto own = at::atleast_1d(*tensor);
-    if (!keep.empty()) own = own.slice(0, 0, keep[ranks.rank()]);
-    const auto counts = ranks.all_gather_number(own.size(0));
-    const int64_t most = std::ranges::max(counts);
-    const auto whole = concatenated(ranks, padded(own, most, {}));
-    std::vector<at::Tensor> parts;
-    parts.reserve(counts.size());
-    for (const int64_t count : counts)
-      parts.push_back(whole.narrow(0, std::ssize(parts) * most, count));
-    *tensor = at::cat(parts);
-  }
+Gathered concatenate(Communicator& ranks, const at::Tensor& tensor, FreeSizes free) {
+  const auto own = at::tensor(tensor.sizes(), at::kLong);
+  const auto shapes = own.repeat({ranks.size(), 1});
+  if (free != FreeSizes::None) ranks.all_gather(shapes, own);
+  const auto counts = shapes.select(1, 0).contiguous();
+  // The other sizes of a rank without rows mean nothing.
+  const auto filled = counts.any().item<bool>() ? shapes.index({counts > 0}) : shapes;
+  const auto largest = filled.amax(0);
+  std::vector<int64_t> sizes(largest.const_data_ptr<int64_t>(),
+                             largest.const_data_ptr<int64_t>() + tensor.dim());
+  Gathered gathered{
+      .whole = {},
+      .rows = {counts.const_data_ptr<int64_t>(), counts.const_data_ptr<int64_t>() + ranks.size()},
+      .is_padded = sizes[0] > 0 && (filled != largest).slice(1, 1).any().item<bool>()};
+
+  const auto part =
+      tensor.sizes() == sizes ? dense_copy(tensor) : at::zeros(sizes, tensor.options());
+  if (tensor.sizes() != sizes && tensor.numel() > 0)
+    part.as_strided(tensor.sizes(), part.strides()).copy_(tensor.detach());
+  const int64_t most = std::exchange(sizes[0], sizes[0] * ranks.size());
+  gathered.whole = at::empty(sizes, part.options());
+  ranks.all_gather(gathered.whole, part);
+  if (std::ranges::min(gathered.rows) == most) return gathered;
+  std::vector<at::Tensor> parts;
+  parts.reserve(gathered.rows.size());
+  for (const int64_t count : gathered.rows)
+    parts.push_back(gathered.whole.narrow(0, std::ssize(parts) * most, count));
+  gathered.whole = at::cat(parts);
+  return gathered;
 }
 
 void reduce(Communicator& ranks, const Leaves& leaves, ReduceOp op) {
   constexpr std::array names{"sum", "mean", "min", "max"};
   ranks.require_same(
-      signature(fmt::format("reduce(), {}", names.at(static_cast<size_t>(op))), leaves),
+      describe_call(fmt::format("reduce(), {}", names.at(static_cast<size_t>(op))), leaves),
       "Pass the same reduction, shapes and dtypes on all ranks.");
   for (at::Tensor* tensor : leaves.tensors) {
     const auto result = dense_copy(tensor->to(reduction_dtype(*tensor, op)));
@@ -139,7 +137,7 @@ void check_root(const Communicator& ranks, std::string_view operation, int root)
 }
 
 void broadcast(Communicator& ranks, const Leaves& leaves, int root) {
-  ranks.require_same(signature(fmt::format("broadcast(), from rank {}", root), leaves),
+  ranks.require_same(describe_call(fmt::format("broadcast(), from rank {}", root), leaves),
                      "Use broadcast_object() where only the sender knows the shapes.");
   check_root(ranks, "broadcast()", root);
   for (at::Tensor* tensor : leaves.tensors) {

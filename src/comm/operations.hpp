@@ -1,23 +1,32 @@
 // The collectives that users call. Each first checks that the ranks agree, and then replaces the
-// tensors in `leaves` by new ones, detached from autograd. Inputs are never written to.
+// tensors in `leaves` by new ones. Inputs are never written to.
 #pragma once
 
 #include <accel/processes.hpp>
-
-#include <span>
 
 #include "comm/communicator.hpp"
 
 namespace accel::detail {
 
-/// Concatenates the ranks' tensors on dim 0. A scalar counts as one row.
-void gather(Communicator& ranks, const Leaves& leaves);
+/// Which sizes of a tensor may differ between ranks.
+enum class FreeSizes : std::uint8_t { None, First, All };
+/// What ranks compare before a collective, such as "gather(), float32[*, 128]".
+std::string describe_call(std::string_view call, const Leaves& leaves,
+                          FreeSizes free = FreeSizes::None);
 
-/// Like `gather` for tensors that differ in dim 0. Of rank r's rows, at most `keep[r]` are kept, or
-/// all if `keep` is empty.
-void gather_rows(Communicator& ranks, const Leaves& leaves, std::span<const int64_t> keep);
+struct Gathered {
+  at::Tensor whole;
+  /// From each rank.
+  std::vector<int64_t> rows;
+  /// Some rank's rows were shorter than another's, and have been filled up with zeros.
+  bool is_padded = false;
+};
+/// The ranks' tensors, joined on dim 0 and detached. The caller has compared `describe_call`.
+Gathered concatenate(Communicator& ranks, const at::Tensor& tensor,
+                     FreeSizes free = FreeSizes::All);
 
 ReduceOp reduce_op(Reduction reduction);
+/// The results are detached, and so are those of `broadcast`.
 void reduce(Communicator& ranks, const Leaves& leaves, ReduceOp op);
 void broadcast(Communicator& ranks, const Leaves& leaves, int root);
 

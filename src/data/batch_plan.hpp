@@ -1,4 +1,6 @@
-// Which rank gets which samples. Pure arithmetic on places in an epoch's order.
+// Which rank gets which samples, and who reads them. Pure arithmetic.
+//
+// A *round* is one batch for each data rank. Together they are the batch of one process.
 #pragma once
 
 #include <cstdint>
@@ -6,38 +8,45 @@
 
 namespace accel::detail {
 
-/// One rank's batch: `rows` consecutive places from `first`. Places past the epoch's end wrap
-/// around to its start, and are padding; the first `real` rows are not.
-struct Share {
-  int64_t first = 0;
-  int64_t rows = 0;
-  int64_t real = 0;
-
-  bool operator==(const Share&) const = default;
+/// What happens to the data's last round when it is not full.
+enum class Tail : std::uint8_t {
+  Spread,  ///< Ranks get about as many samples each. One that gets none has an empty batch.
+  Pad,     ///< The first ranks get full batches. One that gets none repeats their samples.
+  Keep,    ///< The first ranks get full batches. One that gets none has no batch.
+  Drop,
 };
 
-/// What happens to an epoch's last round when it is not full.
-enum class Tail : std::uint8_t { Pad, Drop, Keep };
-
-/// Cuts an epoch into batches and deals them out in turn: batch k goes to rank k mod `ranks`. A
-/// round is one batch for each rank.
 struct BatchPlan {
-  int64_t samples = 0;
   int64_t ranks = 1;
   int64_t batch_size = 1;
-  Tail tail = Tail::Pad;
-  /// The place at which the pass starts.
-  int64_t start = 0;
-  /// Where each batch ends, if a sampler made batches of several sizes. Padding then repeats whole
-  /// batches.
-  std::vector<int64_t> batch_ends{};
+  Tail tail = Tail::Spread;
+  /// `Spread` then leaves no rank with exactly one row, which LibTorch's BatchNorm would refuse.
+  bool avoids_single_rows = false;
 
-  [[nodiscard]] int64_t rounds() const;
-  /// Rounds past the last one hold only padding, or with a tail other than `Pad`, nothing.
-  [[nodiscard]] Share share(int64_t round, int64_t rank) const;
-  [[nodiscard]] int64_t batches_of(int64_t rank) const;
-  /// The place that the pass has reached after `rounds` rounds.
-  [[nodiscard]] int64_t place_after(int64_t rounds) const;
+  [[nodiscard]] int64_t round_size() const { return ranks * batch_size; }
+  /// Each rank's rows in a round of `samples`, which they take in order. Empty if there is no such
+  /// round.
+  [[nodiscard]] std::vector<int64_t> deal(int64_t samples) const;
+  /// The batches that a rank gets from data of so many samples.
+  [[nodiscard]] int64_t batches_of(int64_t rank, int64_t samples) const;
 };
+
+/// One rank's view of who reads for whom. The data are in one part, or if they are pre-sharded, in
+/// one part for each data rank of the job that began to read them.
+struct ReadingPlan {
+  /// For each rank, its data rank, and the rank that builds its batches.
+  std::vector<int> data_rank_of{0};
+  std::vector<int> reader_of{0};
+  int data_ranks = 1;
+  /// The parts that this rank reads, and the data ranks that it cuts them for. Empty if it reads
+  /// none.
+  std::vector<int64_t> parts{};
+  std::vector<int> served{};
+  /// Every rank cuts the same rounds, so none needs to be told of them.
+  bool is_local = true;
+};
+
+/// With `sends`, only the first of the ranks that share a part reads it.
+ReadingPlan plan_readers(std::vector<int> data_rank_of, int rank, int64_t parts, bool sends);
 
 }  // namespace accel::detail

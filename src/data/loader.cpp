@@ -1,278 +1,311 @@
 #include "data/loader.hpp"
 
-#include <c10/util/ScopeExit.h>
-
 #include <algorithm>
+#include <numeric>
 
 #include "base/report.hpp"
-#include "torch_internals/generators.hpp"
+#include "data/active_passes.hpp"
+#include "state/random_streams.hpp"
 #include "torch_internals/profiler.hpp"
 
 namespace accel::detail {
 namespace {
 
-void validate(const DataLoaderOptions& options, bool is_stream) {
-  const auto require_at_least = [](std::string_view name, int64_t value, int64_t least) {
-    if (value < least)
-      fail("the DataLoader's {} is {}, but must be {} or more", name, value, least);
-  };
-  require_at_least("batch_size", options.batch_size, 1);
-  require_at_least("num_workers", options.num_workers, 0);
-  require_at_least("prefetch_factor", options.prefetch_factor, 1);
-  if (is_stream && (options.shuffle || options.sampler)) {
-    fail(
-        "a stream has no random access, so its DataLoader takes neither shuffle nor a sampler. "
-        "Shuffle inside the stream.");
-  }
-  if (options.shuffle && options.sampler) {
-    fail("a DataLoader takes shuffle or a sampler, not both: the sampler decides the order");
-  }
-  if (options.pre_sharded && options.dispatch_batches) {
-    fail(
-        "a DataLoader takes pre_sharded or dispatch_batches, not both: either each rank reads its "
-        "own data, or rank 0 reads all of it");
-  }
-  if (options.pre_sharded && options.split_batches && options.sampler) {
-    fail(
-        "a pre-sharded DataLoader with a sampler cannot split_batches. Give the batch_size per "
-        "rank.");
-  }
+constexpr std::string_view load_failure = "a DataLoader's failure, ";
+
+int64_t backward_calls_of(const LoaderContext& context) {
+  return context.passes ? context.passes->backward_calls() : 0;
 }
 
 }  // namespace
 
 Loader::Loader(Source source, DataLoaderOptions options)
-    : source_(std::move(source)),
-      options_(std::move(options)),
-      seed_(options_.seed.value_or(global_seed())) {
-  validate(options_, is_stream());
-  if (options_.dispatch_batches && source_.encode == nullptr) {
-    fail(
-        "dispatch_batches cannot send this type of batch. Collate into tensors, numbers and "
-        "strings, in vectors, maps, tuples or Examples.");
-  }
+    : setup_(std::move(source), std::move(options)),
+      at_{.seed = setup_.options().seed.value_or(shared_seed())} {}
+
+void Loader::prepare(LoaderContext context, int64_t updates) {
+  if (context.passes == setup_.context().passes) return;
+  if (const auto pass = pass_.lock()) pass->close();
+  settle();
+  setup_.join(std::move(context));
+  if (feed_ || at_.parts != setup_.parts()) rewind();
+  choose_seeds(updates);
+  number_ = setup_.context().passes->add_loader(weak_from_this());
+  setup_.agree_on_size(at_);
 }
 
-bool Loader::dispatches() const { return options_.dispatch_batches && context_.ranks->size() > 1; }
-bool Loader::is_pre_sharded() const { return options_.pre_sharded && context_.ranks->size() > 1; }
-
-void Loader::prepare(LoaderContext context) {
-  if (context.passes == context_.passes) return;
-  Communicator& ranks = *context.ranks;
-  const bool same_data = !options_.pre_sharded && !options_.dispatch_batches;
-  const auto samples = same_data ? source_.size() : std::nullopt;
-  ranks.require_same(
-      fmt::format("prepare(DataLoader), samples={} batch_size={} shuffle={} drop_last={} "
-                  "even_batches={} split_batches={} dispatch_batches={} pre_sharded={} sampler={}",
-                  samples ? std::to_string(*samples) : "any", options_.batch_size, options_.shuffle,
-                  options_.drop_last, options_.even_batches, options_.split_batches,
-                  options_.dispatch_batches, options_.pre_sharded, options_.sampler != nullptr),
-      "Give all ranks the same data and options, or set pre_sharded if each has its own data.");
-  if (options_.split_batches && options_.batch_size % ranks.size() != 0) {
-    fail("split_batches cannot divide a batch_size of {} among {} ranks. Use a multiple of {}.",
-         options_.batch_size, ranks.size(), ranks.size());
-  }
-  if (options_.sampler && !options_.pre_sharded && divides_among_ranks(*options_.sampler)) {
-    fail(
-        "a DistributedSampler already picks one rank's samples, and the DataLoader would divide "
-        "them again. Set pre_sharded, or use shuffle in place of the sampler.");
-  }
-  seed_ = decode<uint64_t>(ranks.broadcast_bytes(encode(options_.seed.value_or(global_seed())), 0));
-  context.readers_alike->require_same("prepare(DataLoader)");
-  seed_ = decode<uint64_t>(context.readers_alike->broadcast_bytes(encode(seed_), 0));
-  options_.batch_size = options_.batch_size / context_.joined_batches * context.joined_batches;
-  context_ = std::move(context);
-  number_ = context_.passes->make_number();
-  agree_on_size();
-}
-
-uint64_t Loader::own_seed() const {
-  return is_pre_sharded() ? mix_seed(seed_, context_.ranks->rank()) : seed_;
-}
-
-Order Loader::own_order() const {
-  if (is_stream() || !reads_data()) return {};
-  return make_order(options_, source_.size(), own_seed(), epoch_);
-}
-
-BatchPlan Loader::plan_for(const Order& order) const {
-  const int ranks = context_.ranks->size();
-  Tail tail = options_.even_batches && ranks > 1 ? Tail::Pad : Tail::Keep;
-  if (options_.drop_last) tail = Tail::Drop;
-  return {.samples = order.samples,
-          .ranks = is_pre_sharded() ? 1 : ranks,
-          .batch_size = options_.batch_size / (options_.split_batches ? ranks : 1),
-          .tail = tail,
-          .batch_ends = order.batch_ends};
-}
-
-std::optional<BatchPlan> Loader::whole_plan() const {
-  if (options_.sampler) return plan_for(own_order());
-  const auto samples = source_.size();
-  if (!samples) return std::nullopt;
-  return plan_for({.samples = static_cast<int64_t>(*samples)});
-}
-
-void Loader::agree_on_size() {
-  agreed_size_.reset();
-  Communicator& ranks = *context_.ranks;
-  if (!dispatches() && !is_pre_sharded()) return;
-  const auto plan = reads_data() ? whole_plan() : std::nullopt;
-  if (dispatches()) {
-    std::vector<int64_t> sizes(ranks.size(), -1);
-    for (int rank = 0; plan && rank < ranks.size(); ++rank) sizes[rank] = plan->batches_of(rank);
-    agreed_size_ = decode<decltype(sizes)>(ranks.broadcast_bytes(encode(sizes), 0))[ranks.rank()];
-  } else if (const Tail tail = plan_for({}).tail; tail != Tail::Keep) {
-    const auto [least, most] =
-        std::ranges::minmax(ranks.all_gather_number(plan ? plan->rounds() : -1));
-    agreed_size_ = tail == Tail::Drop || least < 0 ? least : most;
-  }
+// Loaders that are alive together must not move in step. One that is made anew for each epoch keeps
+// the seed of its order, but gets new random numbers for its samples.
+void Loader::choose_seeds(int64_t updates) {
+  const auto& chosen = setup_.options().seed;
+  const uint64_t base = chosen.value_or(shared_seed());
+  const auto others =
+      chosen ? std::vector<std::shared_ptr<Loader>>() : setup_.context().passes->loaders();
+  std::pair<uint64_t, uint64_t> seeds(base, mix_seed(~base, chosen ? 0 : updates));
+  auto& [order, draws] = seeds;
+  const auto has_order = [&](const auto& other) {
+    return other->setup_.has_random_order() && other->at_.seed == seeds.first;
+  };
+  const auto has_draws = [&](const auto& other) { return other->at_.draw_seed == seeds.second; };
+  while (setup_.has_random_order() && std::ranges::any_of(others, has_order))
+    order = mix_seed(order, 0);
+  while (std::ranges::any_of(others, has_draws)) draws = mix_seed(draws, 0);
+  std::tie(at_.seed, at_.draw_seed) =
+      decode<decltype(seeds)>(setup_.context().world->broadcast_bytes(encode(seeds), 0));
 }
 
 int64_t Loader::size() const {
-  int64_t size = agreed_size_.value_or(-1);
-  if (const auto plan = agreed_size_ ? std::nullopt : whole_plan()) {
-    size = plan->batches_of(is_pre_sharded() ? 0 : context_.ranks->rank());
+  LoaderPosition start = at_;
+  start.parts = setup_.parts();
+  const int64_t size = setup_.count_batches(start, feed_.get());
+  if (size < 0) {
+    fail(
+        "this DataLoader has no size(), because its data do not say how long they are, or do not "
+        "end. Set steps_per_epoch.");
   }
-  if (size < 0) fail("this DataLoader has no size(), because its data does not say how long it is");
   return size;
+}
+
+bool Loader::is_in_pass() const {
+  const auto pass = pass_.lock();
+  return pass && pass->is_open();
 }
 
 void Loader::set_epoch(int64_t epoch) {
   if (epoch < 0) fail("set_epoch() was given {}, but epochs count from 0", epoch);
-  if (std::exchange(epoch_, epoch) != epoch) loaded_.reset();
+  settle();
+  if (epoch == at_.epoch && (feed_ || at_.has_begun() || at_.is_at_end)) return;
+  if (epoch != at_.epoch) at_.sweep = epoch;
+  at_.restarts = 0;
+  if (std::exchange(at_.epoch, epoch) == epoch) return;
+  if (is_in_pass()) {
+    has_chosen_epoch_ = true;
+    return;
+  }
+  at_.steps = 0;
+  if (!setup_.cannot_start_over()) rewind();
 }
 
 int64_t Loader::real_rows() const {
   const auto pass = pass_.lock();
-  if (!pass || !pass->is_open()) fail("real_rows() must be called inside the loop over the loader");
-  return pass->shares().at(context_.ranks->rank()).real;
+  const HeldBatch* held = pass ? pass->look() : nullptr;
+  if (held == nullptr) fail("real_rows() must be called inside the loop over the loader");
+  return held->facts.rows;
 }
 
 void Loader::skip_first_batches(int64_t batches) {
   if (batches < 0) fail("skip_first_batches() was given {}, but must get 0 or more", batches);
-  batches_to_skip_ = batches;
-  loaded_.reset();
-}
-
-int64_t Loader::first_place(const BatchPlan& plan) const {
-  if (loaded_) return loaded_->place;
-  return is_stream() ? batches_to_skip_ * plan.ranks * plan.batch_size
-                     : plan.place_after(batches_to_skip_);
-}
-
-LoaderPosition Loader::position() const {
-  LoaderPosition position{.seed = seed_, .epoch = epoch_};
-  const auto pass = pass_.lock();
-  if (loaded_) {
-    position = *loaded_;
-  } else if (pass && pass->is_open()) {
-    position.is_at_end = pass->at_last_batch();
-    for (int rank = 0; rank < std::ssize(pass->shares()); ++rank) {
-      const Share& share = pass->shares()[rank];
-      if (!is_pre_sharded() || rank == context_.ranks->rank())
-        position.place = share.first + share.rows;
-    }
-  } else if (batches_to_skip_ > 0 && reads_data()) {
-    position.place = first_place(plan_for(own_order()));
+  if (setup_.options().steps_per_epoch) {
+    fail(
+        "skip_first_batches() cannot find an epoch's start under steps_per_epoch. load_state() "
+        "restores the loader's position by itself.");
   }
-  const auto samples = reads_data() ? source_.size() : std::nullopt;
-  position.samples = samples ? static_cast<int64_t>(*samples) : -1;
+  settle();
+  if (!is_in_pass() && !setup_.cannot_start_over()) rewind();
+  batches_to_skip_ = batches;
+}
+
+void Loader::settle() {
+  if (is_in_pass()) return;
+  if (std::exchange(backward_calls_at_peek_, {}) == backward_calls_of(setup_.context()))
+    at_ = pass_start_;
+  if (batches_to_skip_ == 0 || feed_) return;
+  if (at_.has_begun() || at_.is_at_end) rewind();
+  at_.cursors = setup_.own_cursors(at_);
+  for (Cursor& cursor : at_.cursors) setup_.skip_rounds(cursor, batches_to_skip_);
+  batches_to_skip_ = 0;
+}
+
+LoaderPosition Loader::position() {
+  settle();
+  LoaderPosition position = at_;
+  position.samples = setup_.samples().value_or(-1);
+  position.cursors = feed_ ? feed_->cursors() : setup_.own_cursors(at_);
+  const auto stateful = setup_.own_state(at_);
+  if (feed_ && at_.is_at_end) {
+    feed_->pause();
+    for (Cursor& cursor : position.cursors) {
+      cursor = {.part = cursor.part,
+                .place = cursor.place,
+                .is_done = true,
+                .state = stateful ? copy_state_of(*stateful) : c10::IValue()};
+    }
+  } else if (!feed_ && stateful && position.cursors.size() == 1) {
+    Cursor& cursor = position.cursors[0];
+    if (cursor.first_state.isNone() && !cursor.is_done)
+      cursor.first_state = copy_state_of(*stateful);
+  }
   return position;
 }
 
-void Loader::move_to(const LoaderPosition& position) {
-  seed_ = position.seed;
-  epoch_ = position.epoch;
+void Loader::move_to(LoaderPosition position) {
+  feed_.reset();
+  fetched_.reset();
+  unagreed_.reset();
+  if (!position.draw_seed) position.draw_seed = at_.draw_seed;
+  at_ = std::move(position);
   batches_to_skip_ = 0;
-  loaded_ = position;
-  if (const auto pass = pass_.lock()) pass->change_course();
+  has_chosen_epoch_ = false;
+  backward_calls_at_peek_.reset();
+}
+
+// A stream or sampler keeps the state that it has after the batches that the program had.
+void Loader::rewind() {
+  std::vector<Cursor> cursors = setup_.own_cursors(at_);
+  if (feed_)
+    cursors = setup_.is_stream() && !at_.is_at_end ? feed_->cursors() : decltype(cursors)();
+  at_.cursors.clear();
+  if (cursors.size() == 1 && at_.parts == setup_.parts()) {
+    const Cursor& last = cursors[0];
+    const bool is_exact = last.is_done || (setup_.is_stream() && last.state_place == last.place);
+    if (last.place == 0 && !last.is_done) {
+      at_.cursors = {{.part = last.part, .first_state = last.first_state}};
+    } else if (is_exact || !feed_) {
+      at_.cursors = {{.part = last.part, .first_state = last.state}};
+    }
+  }
+  feed_.reset();
+  fetched_.reset();
+  unagreed_.reset();
+  at_.parts = setup_.parts();
+  at_.is_at_end = false;
+  if (!setup_.options().steps_per_epoch) at_.steps = 0;
+}
+
+void Loader::end_sweep() {
+  if (feed_) at_.is_at_end = true;
+  rewind();
+  ++at_.sweep;
+  at_.restarts = 0;
 }
 
 std::shared_ptr<Pass> Loader::start_pass() {
-  if (const auto earlier = pass_.lock()) earlier->close();
-  auto pass = std::make_shared<Pass>(shared_from_this(), context_.ranks->rank());
+  const auto earlier = pass_.lock();
+  if (earlier) earlier->close();
+  settle();
+  may_end_unevenly_ = setup_.may_end_unevenly();
+  auto pass = std::make_shared<Pass>(shared_from_this(), earlier.get());
   pass_ = pass;
-  if (context_.passes) context_.passes->add(pass);
+  if (const auto& passes = setup_.context().passes) passes->add(pass);
+  pass->fetch();
+  // A stream without reset() that is under way can only skip by reading.
+  for (auto left = std::exchange(batches_to_skip_, 0); left > 0 && pass->is_open(); --left)
+    pass->advance();
+  if (pass->is_open()) {
+    pass_start_ = at_;
+    pass_start_.cursors = feed_->cursors();
+  }
   return pass;
 }
 
-Pass::Course Loader::open_course() {
-  Communicator& ranks = *context_.ranks;
-  const auto only_once = c10::make_scope_exit([&] {
-    batches_to_skip_ = 0;
-    loaded_.reset();
-  });
-  if (loaded_ && loaded_->is_at_end) {
-    return {make_local_feed(std::make_unique<Prefetcher>([] { return std::nullopt; }, 0, 0),
-                            ranks.size())};
+bool Loader::has_round() {
+  const auto& steps = setup_.options().steps_per_epoch;
+  if (steps ? at_.steps >= *steps : at_.is_at_end) return false;
+  if (!feed_ && !at_.is_at_end) feed_ = setup_.open(at_);
+  if (!steps || (feed_ && feed_->has_round())) return feed_->has_round();
+  end_sweep();
+  feed_ = setup_.open(at_);
+  if (!feed_->has_round()) {
+    fail(
+        "this DataLoader's data have run out after {} of its {} steps_per_epoch, and give no "
+        "batch when they start over",
+        at_.steps, *steps);
   }
-  const bool shares_sampler = options_.sampler && !dispatches() && !is_pre_sharded();
-  if (shares_sampler || dispatches()) {
-    ranks.require_same(fmt::format("a pass over a DataLoader, epoch {}", epoch_));
-  }
-  Order order = own_order();
-  // A sampler may have a source of randomness that accel cannot seed.
-  const auto share_order = [&](Communicator& among) {
-    auto fields = std::tuple(order.samples, order.indices, order.batch_ends);
-    std::tie(order.samples, order.indices, order.batch_ends) =
-        decode<decltype(fields)>(among.broadcast_bytes(encode(fields), 0));
-  };
-  if (shares_sampler && ranks.size() > 1) share_order(ranks);
-  if (options_.sampler && context_.readers_alike->size() > 1) {
-    context_.readers_alike->require_same("a pass over a DataLoader");
-    share_order(*context_.readers_alike);
-  }
-
-  BatchPlan plan = plan_for(order);
-  plan.start = first_place(plan);
-  const Tail tail = plan.tail;
-  const bool known_even = !is_stream() && !dispatches() && !is_pre_sharded() &&
-                          plan.batches_of(0) == plan.batches_of(plan.ranks - 1);
-
-  std::unique_ptr<Prefetcher> prefetcher;
-  if (reads_data()) {
-    const int64_t own = is_pre_sharded() ? 0 : ranks.rank();
-    RoundRequest request{.source = &source_,
-                         .plan = std::move(plan),
-                         .builds = {.begin = own, .end = dispatches() ? ranks.size() : own + 1},
-                         .endless = is_pre_sharded() && tail == Tail::Pad};
-    prefetcher = std::make_unique<Prefetcher>(
-        with_uploads(is_stream() ? stream_rounds(std::move(request))
-                                 : indexed_rounds(std::move(request), std::move(order.indices),
-                                                  mix_seed(own_seed(), epoch_))),
-        options_.num_workers, options_.num_workers * options_.prefetch_factor);
-  }
-  std::unique_ptr<Feed> feed;
-  if (dispatches()) {
-    feed = make_dispatching_feed(std::move(prefetcher), context_.ranks, source_);
-  } else if (is_pre_sharded()) {
-    feed = make_pre_sharded_feed(std::move(prefetcher), context_.ranks, tail);
-  } else {
-    feed = make_local_feed(std::move(prefetcher), ranks.size());
-  }
-
-  return {.feed = std::move(feed),
-          .may_be_uneven = tail == Tail::Keep && ranks.size() > 1 && !known_even};
+  return true;
 }
 
-Rounds Loader::with_uploads(Rounds rounds) const {
-  if (!context_.upload || options_.num_workers == 0) return rounds;
-  return [rounds = std::move(rounds), upload = *context_.upload, leaves = source_.leaves] {
-    auto round = rounds();
-    if (!round) return round;
-    round->build = [build = std::move(round->build), upload, leaves] {
-      auto batches = build();
-      if (batches.front()) upload.start(leaves(batches.front()));  // Any others are dispatched.
-      return batches;
-    };
-    return round;
-  };
+Erased Loader::fetch() {
+  if (!fetched_ && has_round()) {
+    fetched_ = feed_->take();
+    unagreed_ =
+        fmt::format("the next batch of a DataLoader, batch {} of epoch {} of loader #{}{}",
+                    at_.steps, at_.epoch, number_,
+                    at_.restarts > 0 ? fmt::format(" after {} break(s)", at_.restarts) : "");
+    if (fetched_->error || !fetched_->own.batch) agree();
+    if (const auto& upload = setup_.context().upload; upload && fetched_->own.batch)
+      upload->finish(setup_.source().leaves(fetched_->own.batch));
+  }
+  return fetched_ ? fetched_->own.batch : nullptr;
 }
 
-void Loader::hand_out(const Erased& batch) {
-  ++batches_handed_out_;
-  if (context_.upload) context_.upload->finish(source_.leaves(batch));
+void Loader::complete_epoch() {
+  if (!setup_.options().steps_per_epoch) end_sweep();
+  ++at_.epoch;
+  at_.steps = 0;
+  has_chosen_epoch_ = false;
+}
+
+void Loader::agree() {
+  const auto place = std::exchange(unagreed_, {});
+  if (!place) return;
+  const std::exception_ptr error = fetched_ ? fetched_->error : nullptr;
+  Communicator& ranks = feed_->ranks();
+  const auto& passes = setup_.context().passes;
+  try {
+    if (passes && passes->are_ranks_in_step()) {
+      ranks.require_same(
+          error ? fmt::format("{}rank {}: {}", load_failure,
+                              ranks.membership().job_ranks[ranks.rank()], reason_of(error))
+                : *place,
+          "The ranks are at different positions in their DataLoaders. All must begin and leave "
+          "each loop together, and call set_epoch() alike.");
+    }
+  } catch (const Mismatch& mismatch) {
+    const auto failure = std::ranges::find_if(
+        *mismatch.operations, [](const auto& call) { return call.starts_with(load_failure); });
+    if (failure == mismatch.operations->end()) throw;
+    if (!error) fail("a DataLoader has failed on {}", failure->substr(load_failure.size()));
+  }
+  if (error) std::rethrow_exception(error);
+}
+
+HeldBatch Loader::consume() {
+  Delivery delivery = std::exchange(fetched_, {}).value_or(Delivery());
+  feed_->commit();
+  ++at_.steps;
+  const auto& steps = setup_.options().steps_per_epoch;
+  at_.is_at_end = !steps && !feed_->has_round();
+  const auto& rows = delivery.rows;
+  const auto [least, most] = std::ranges::minmax(rows);
+  const BatchInHand facts{
+      .loader = number_,
+      .serial = ++batches_handed_out_,
+      .is_last = steps ? at_.steps >= *steps : !feed_->has_own_batch(),
+      .rows = rows[feed_->data_rank()],
+      .mean_rows =
+          std::accumulate(rows.begin(), rows.end(), 0.0) / static_cast<double>(rows.size()),
+      .is_uneven = least != most,
+      .padding_rows = delivery.own.padding_rows,
+      .first_with_rows = static_cast<int>(
+          std::ranges::find_if(rows, [](int64_t count) { return count > 0; }) - rows.begin())};
+  const bool lacks_ranks = least == 0 && setup_.options().even_batches == false;
+  return {.facts = facts,
+          .rows = std::move(delivery.rows),
+          .may_lack_ranks = may_end_unevenly_ || lacks_ranks};
+}
+
+void Loader::leave(Leaving how) {
+  unagreed_.reset();
+  const bool has_chosen_epoch = std::exchange(has_chosen_epoch_, false);
+  if (!feed_) return;  // A load has moved the loader.
+  const bool has_steps = setup_.options().steps_per_epoch.has_value();
+  const bool goes_on = setup_.cannot_start_over() || (has_steps && !has_chosen_epoch);
+  const bool can_return =
+      !has_chosen_epoch && (!setup_.cannot_start_over() || setup_.source().state);
+  if (how == Leaving::Peek && can_return) {
+    backward_calls_at_peek_ = backward_calls_of(setup_.context());
+    at_.cursors = feed_->cursors();
+  }
+  if (how != Leaving::Stop || has_chosen_epoch) at_.steps = 0;
+  if (how == Leaving::Error || (!goes_on && (how != Leaving::Stop || has_chosen_epoch))) {
+    rewind();
+    if (!has_chosen_epoch) ++at_.restarts;
+  } else if (backward_calls_at_peek_) {
+    feed_.reset();
+    fetched_.reset();
+  } else if (!has_steps) {
+    feed_->pause();
+  }
 }
 
 LoaderHandle::LoaderHandle(Source source, DataLoaderOptions options)
@@ -288,9 +321,12 @@ std::shared_ptr<Pass> LoaderHandle::start_pass() const {
   return loader_->start_pass();
 }
 
-Erased LoaderHandle::next_batch(Pass& pass) {
+void LoaderHandle::advance(Pass& pass) {
   const Span span(Phase::Data, "DataLoader");
-  return pass.next();
+  pass.advance();
 }
+
+bool LoaderHandle::has_ended(Pass& pass) { return pass.has_ended(); }
+void* LoaderHandle::batch_of(Pass& pass) { return pass.batch(); }
 
 }  // namespace accel::detail

@@ -1,5 +1,7 @@
 #include "data/metrics.hpp"
 
+#include <ATen/Functions.h>
+
 #include <algorithm>
 
 #include "comm/operations.hpp"
@@ -7,45 +9,58 @@
 namespace accel::detail {
 namespace {
 
-// Each rank's real rows, or nothing if the current round has no padding.
-std::vector<int64_t> real_rows(const Pass* pass) {
-  if (pass == nullptr) return {};
-  pass->require_even("gather_for_metrics()");
-  const auto& shares = pass->shares();
-  if (std::ranges::all_of(shares, [](const Share& share) { return share.real == share.rows; })) {
-    return {};
-  }
-  std::vector<int64_t> rows(shares.size());
-  std::ranges::transform(shares, rows.begin(), &Share::real);
-  return rows;
+at::Tensor rows_at(const at::Tensor& tensor, const std::vector<int64_t>& rows) {
+  return tensor.index_select(0, at::tensor(rows, at::kLong).to(tensor.device()));
 }
 
 }  // namespace
 
-std::vector<int64_t> real_results(const Pass* pass, int rank, int64_t results) {
-  auto rows = real_rows(pass);
-  if (!rows.empty() && results != pass->shares()[rank].rows) {
-    fail(
-        "gather_for_metrics() was given {} rows for a batch of {} samples, so it cannot tell which "
-        "are padding. Reshape to one row per sample, or use the loader's real_rows() and gather().",
-        results, pass->shares()[rank].rows);
+std::optional<std::vector<int64_t>> real_results(const ActivePasses& passes, int64_t count) {
+  const HeldBatch* batch = passes.newest_batch();
+  const int64_t padding = batch != nullptr ? batch->facts.padding_rows : 0;
+  if (padding == count) return std::vector<int64_t>();
+  for (const Tally* tally : passes.tallies()) {
+    if (tally->own_rows() != count) continue;
+    if (tally->has_padding() && (batch == nullptr || padding > 0)) return tally->own_real_rows();
+    break;
   }
-  return rows;
+  return padding > 0 ? std::optional(std::vector<int64_t>()) : std::nullopt;
 }
 
-void gather_for_metrics(Communicator& ranks, const Pass* pass, const Leaves& leaves,
-                        OneTimeWarning& about_scalars) {
-  const auto keep = real_rows(pass);
-  for (const at::Tensor* tensor : leaves.tensors) {
-    if (tensor->dim() > 0) {
-      real_results(pass, ranks.rank(), tensor->size(0));
-    } else if (!keep.empty() && pass->shares()[ranks.rank()].rows > 1) {
-      about_scalars(
-          "gather_for_metrics() was given one number for a batch that includes padding. Pass a "
-          "value per sample, or compute it on the loader's real_rows().");
-    }
+std::optional<std::vector<int64_t>> order_of_results(const ActivePasses& passes,
+                                                     std::span<const int64_t> counts) {
+  const HeldBatch* batch = passes.newest_batch();
+  if (batch != nullptr && std::ranges::equal(batch->rows, counts)) return {};
+  const auto tallies = passes.tallies();
+  for (const Tally* tally : tallies) {
+    // Inside a loop, only its own results can have been collected so far.
+    if (batch != nullptr && (tally != tallies.front() || !batch->facts.is_last)) break;
+    if (auto order = tally->data_order(counts); !order.empty()) return order;
   }
-  gather_rows(ranks, leaves, keep);
+  return {};
+}
+
+void gather_for_metrics(Communicator& ranks, const ActivePasses& passes, const Leaves& leaves,
+                        OneTimeWarning& about_lengths) {
+  ranks.require_same(describe_call("gather_for_metrics()", leaves, FreeSizes::All),
+                     "Pass tensors of the same dtypes and numbers of dims on all ranks.");
+  const HeldBatch* batch = passes.newest_batch();
+  for (at::Tensor* tensor : leaves.tensors) {
+    at::Tensor own = at::atleast_1d(tensor->detach());
+    if (tensor->dim() == 0) {
+      if (batch != nullptr && batch->facts.rows == 0) own = own.slice(0, 0, 0);
+    } else if (const auto real = real_results(passes, own.size(0))) {
+      own = rows_at(own, *real);
+    }
+    const Gathered gathered = concatenate(ranks, own);
+    if (gathered.is_padded) {
+      about_lengths(
+          "gather_for_metrics() was given rows of different lengths, and has filled them up with "
+          "zeros. For another value, call pad_across_processes() first.");
+    }
+    const auto order = tensor->dim() == 0 ? std::nullopt : order_of_results(passes, gathered.rows);
+    *tensor = order ? rows_at(gathered.whole, *order) : gathered.whole;
+  }
 }
 
 }  // namespace accel::detail

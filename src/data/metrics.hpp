@@ -1,20 +1,25 @@
-// Gathering per-sample results without the padding of an epoch's last round.
+// Gathering per-sample results so that each sample counts once, in the order of the data.
 #pragma once
 
 #include <accel/detail/leaves.hpp>
 
 #include "base/report.hpp"
 #include "comm/communicator.hpp"
-#include "data/pass.hpp"
+#include "data/active_passes.hpp"
 
 namespace accel::detail {
 
-/// How many of each rank's results to keep, given that this rank has `results`, one per row of its
-/// batch. Empty if all count. Throws if there is padding and `results` is not the number of rows.
-std::vector<int64_t> real_results(const Pass* pass, int rank, int64_t results);
+/// Which of this rank's `count` results are of real samples. Unset if all are. The results are
+/// taken to be of the batch in hand or of a whole pass, whichever their number fits.
+std::optional<std::vector<int64_t>> real_results(const ActivePasses& passes, int64_t count);
 
-/// `pass` may be null. `about_scalars` is raised when a per-rank figure includes padding.
-void gather_for_metrics(Communicator& ranks, const Pass* pass, const Leaves& leaves,
-                        OneTimeWarning& about_scalars);
+/// The order in which one process would have the ranks' results, laid end to end. Unset if they are
+/// in it, or if their `counts` are not those of a pass.
+std::optional<std::vector<int64_t>> order_of_results(const ActivePasses& passes,
+                                                     std::span<const int64_t> counts);
+
+/// Collective. `about_lengths` is raised when rows are padded to one length.
+void gather_for_metrics(Communicator& ranks, const ActivePasses& passes, const Leaves& leaves,
+                        OneTimeWarning& about_lengths);
 
 }  // namespace accel::detail

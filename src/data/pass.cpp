@@ -1,79 +1,117 @@
 #include "data/pass.hpp"
 
 #include "base/report.hpp"
+#include "data/active_passes.hpp"
 #include "data/loader.hpp"
 
 namespace accel::detail {
 
-Pass::Pass(std::shared_ptr<Loader> loader, int rank) : loader_(std::move(loader)), rank_(rank) {
-  take_course();
+Pass::Pass(std::shared_ptr<Loader> loader, Pass* earlier)
+    : loader_(std::move(loader)),
+      passes_(loader_->setup().context().passes),
+      begun_at_(passes_ ? passes_->clock() : 0) {
+  if (earlier == nullptr || !earlier->held_) return;
+  if (!earlier->is_loop_) hold(*earlier->held_);
+  earlier->let_go();
 }
 
-void Pass::take_course() {
+Pass::~Pass() {
   close();
-  needs_course_ = false;
-  Course course = loader_->open_course();
-  upcoming_ = course.feed->peek();
-  feed_ = std::move(course.feed);
-  may_be_uneven_ = course.may_be_uneven;
+  let_go();
 }
 
-bool Pass::has_rows(const std::vector<Share>& shares) const {
-  return !shares.empty() && shares[rank_].rows > 0;
+template <typename Work>
+void Pass::close_on_error(Work work) {
+  try {
+    work();
+  } catch (...) {
+    state_ = State::Closed;
+    loader_->leave(Loader::Leaving::Error);
+    let_go();
+    throw;
+  }
 }
 
-Erased Pass::next() {
-  if (finished_) return nullptr;
+void Pass::fetch() {
+  batch_.reset();
+  is_taken_ = false;
+  close_on_error([&] { batch_ = loader_->fetch(); });
+  if (batch_) return;
+  if (loader_->has_fetched()) tally_.add(loader_->consume().rows, 0, 0);  // Only others have rows.
+  state_ = State::Finished;
+  loader_->complete_epoch();
+}
+
+void Pass::close() {
+  if (!is_open()) return;
+  state_ = State::Closed;
+  using enum Loader::Leaving;
+  const auto how = is_loop_ || has_advanced_ ? Break : Peek;
+  loader_->leave(keeps_place_ ? Stop : how);
+}
+
+void Pass::hold(HeldBatch held) {
+  const bool is_empty = held.facts.rows == 0 && held.facts.padding_rows == 0;
+  held_ = std::move(held);
+  if (!passes_) return;
+  if (!is_empty) empty_batch_.reset();
+  if (is_empty && !empty_batch_) empty_batch_.emplace();
+  if (own_numbers_) return RandomScope::renew();
+  own_numbers_.emplace(RandomScope::Kind::Batch);
+}
+
+void Pass::let_go() {
+  held_.reset();
+  own_numbers_.reset();
+  empty_batch_.reset();
+  if (passes_ && (is_loop_ || has_advanced_)) passes_->note_end(std::exchange(tally_, {}));
+}
+
+const HeldBatch* Pass::look() {
+  if (is_open() && !is_taken_ && !loader_->has_fetched()) fetch();  // After a load.
+  if (!is_open() || is_taken_) return held();
+  is_taken_ = true;
+  HeldBatch taken = loader_->consume();
+  taken.taken_at = passes_ ? passes_->tick() : 0;
+  tally_.add(taken.rows, taken.facts.rows, taken.facts.padding_rows);
+  hold(std::move(taken));
+  return held();
+}
+
+void Pass::advance() {
+  is_used_ = true;
+  if (state_ == State::Finished) return;
   if (!is_open()) {
     fail(
         "this pass over a DataLoader was ended by an error or by a newer pass over the same "
         "loader. A nested loop needs a loader of its own.");
   }
-  if (needs_course_) take_course();
-  if (at_last_batch()) {
-    finished_ = true;
-    close();
-    loader_->complete_epoch();
-    return nullptr;
+  close_on_error([&] { loader_->agree(); });
+  look();
+  if (!is_open()) return;
+  has_advanced_ = true;
+  if (passes_ && is_loop_) passes_->note_step_of(*this);
+  fetch();
+  close_on_error([&] { loader_->agree(); });
+}
+
+// The first batch is agreed on here and not at `begin()`, so that one rank may peek at it.
+bool Pass::has_ended() {
+  if (!std::exchange(is_used_, true)) is_loop_ = !passes_ || passes_->clock() == begun_at_;
+  if (is_open() && !is_taken_ && !loader_->has_fetched()) fetch();
+  if (is_open()) close_on_error([&] { loader_->agree(); });
+  if (is_loop_) {
+    look();
+    if (state_ == State::Finished) let_go();
   }
-  try {
-    Erased batch = feed_->take();
-    current_ = std::exchange(upcoming_, feed_->peek());
-    loader_->hand_out(batch);
-    return batch;
-  } catch (...) {
-    close();
-    throw;
-  }
+  return state_ == State::Finished;
 }
 
-BatchInHand Pass::batch_in_hand() const {
-  const bool has_one_position = !current_.empty() && !may_be_uneven_ && !loader_->is_pre_sharded();
-  return {.loader = loader_->number(),
-          .serial = loader_->batches_handed_out(),
-          .epoch = loader_->epoch(),
-          .first_sample = has_one_position ? current_.front().first : -1,
-          .is_last = at_last_batch()};
-}
-
-void Pass::require_even(std::string_view operation) const {
-  if (!may_be_uneven_) return;
-  fail(
-      "{} needs every rank, but with even_batches=false this DataLoader can give ranks different "
-      "numbers of batches. Set even_batches or drop_last, or train inside join_uneven_inputs().",
-      operation);
-}
-
-void ActivePasses::add(const std::shared_ptr<Pass>& pass) {
-  std::erase_if(passes_, [](const auto& known) { return known.expired(); });
-  passes_.push_back(pass);
-}
-
-std::shared_ptr<const Pass> ActivePasses::innermost() const {
-  for (size_t index = passes_.size(); index-- > 0;) {
-    if (auto pass = passes_[index].lock(); pass && pass->is_open()) return pass;
-  }
-  return nullptr;
+void* Pass::batch() {
+  is_used_ = true;
+  look();
+  if (!batch_) fail("this iterator over a DataLoader is at its end, so it has no batch");
+  return batch_.get();
 }
 
 }  // namespace accel::detail

@@ -1,73 +1,93 @@
 #pragma once
 
+#include <accel/detail/source.hpp>
+
 #include <memory>
-#include <string>
+#include <optional>
 #include <vector>
 
 #include "data/batch_in_hand.hpp"
-#include "data/feeds.hpp"
+#include "data/tally.hpp"
+#include "state/random_streams.hpp"
+#include "torch_internals/empty_tensors.hpp"
 
 namespace accel::detail {
 
+class ActivePasses;
 class Loader;
 
-/// One loop over a loader. It looks one round ahead, to know when a batch is the last.
-class Pass {
- public:
-  /// The rounds that are left.
-  struct Course {
-    std::unique_ptr<Feed> feed;
-    bool may_be_uneven = false;
-  };
-
-  Pass(std::shared_ptr<Loader> loader, int rank);
-
-  /// Makes `next` ask the loader for a new course.
-  void change_course() { needs_course_ = true; }
-
-  /// This rank's next batch, or null at the end, which completes the loader's epoch.
-  Erased next();
-  /// Stops the workers. `next` throws from then on.
-  void close() { feed_.reset(); }
-
-  [[nodiscard]] const Loader& loader() const { return *loader_; }
-  [[nodiscard]] bool is_open() const { return feed_ != nullptr; }
-  [[nodiscard]] bool at_last_batch() const { return !has_rows(upcoming_); }
-  /// Every rank's share of the current round.
-  [[nodiscard]] const std::vector<Share>& shares() const { return current_; }
-
-  [[nodiscard]] BatchInHand batch_in_hand() const;
-
-  /// Throws if some ranks may leave the loop before others, so that a collective in it could hang.
-  void require_even(std::string_view operation) const;
-
- private:
-  void take_course();
-  [[nodiscard]] bool has_rows(const std::vector<Share>& shares) const;
-
-  std::shared_ptr<Loader> loader_;  // Before the feed, whose workers use its dataset.
-  std::unique_ptr<Feed> feed_;
-  int rank_;
-  bool may_be_uneven_ = false;
-  bool needs_course_ = false;
-  bool finished_ = false;
-  std::vector<Share> current_;
-  std::vector<Share> upcoming_;
+/// The last batch that the program took from a pass.
+struct HeldBatch {
+  BatchInHand facts;
+  /// The samples of each data rank, or only this one's if each rank goes on alone.
+  std::vector<int64_t> rows;
+  /// Some ranks may have left the loop, so that a collective in it could hang.
+  bool may_lack_ranks = false;
+  /// When it was taken, on the clock of `ActivePasses`.
+  int64_t taken_at = 0;
+  bool was_trained_on = false;
 };
 
-/// The passes over prepared loaders that are under way. An evaluation loop inside a training loop
-/// hides the outer pass only while it runs.
-class ActivePasses {
+/// What an iterator over a loader points to.
+///
+/// A pass is a *loop* if the program first compares it with `end()`, as `for` does. A loop's batch
+/// is in hand from that comparison to the next. Otherwise the program draws from it by hand, and
+/// the batch in hand is the last one that it dereferenced.
+class Pass {
  public:
-  void add(const std::shared_ptr<Pass>& pass);
-  /// The pass started last among those still open, or null.
-  [[nodiscard]] std::shared_ptr<const Pass> innermost() const;
-  /// For a loader that is being prepared.
-  int64_t make_number() { return ++loaders_; }
+  /// If the program draws by hand, it still holds the batch of the `earlier` pass, which may be
+  /// null.
+  Pass(std::shared_ptr<Loader> loader, Pass* earlier);
+  Pass(const Pass&) = delete;
+  Pass& operator=(const Pass&) = delete;
+  ~Pass();
+
+  /// Gets the batch that the iterator points to, or completes the loader's epoch.
+  void fetch();
+  /// The iterator's operators.
+  void advance();
+  [[nodiscard]] bool has_ended();
+  [[nodiscard]] void* batch();
+
+  /// Takes the iterator's batch in hand, if the pass is open. Returns `held()`.
+  const HeldBatch* look();
+  /// Ends the pass early. `advance` throws from then on.
+  void close();
+  /// Makes the next pass go on from where this one is left.
+  void keep_place() { keeps_place_ = true; }
+  /// It has outlasted a step of an outer loop, so it is no inner loop.
+  void treat_as_drawn_by_hand() { is_loop_ = false; }
+
+  [[nodiscard]] const Loader& loader() const { return *loader_; }
+  [[nodiscard]] bool is_open() const { return state_ == State::Open; }
+  [[nodiscard]] bool is_loop() const { return is_loop_; }
+  /// Null if no batch is in hand.
+  [[nodiscard]] HeldBatch* held() { return held_ ? &*held_ : nullptr; }
+  [[nodiscard]] const Tally& tally() const { return tally_; }
 
  private:
-  int64_t loaders_ = 0;
-  std::vector<std::weak_ptr<Pass>> passes_;
+  enum class State : std::uint8_t { Open, Finished, Closed };
+
+  template <typename Work>
+  void close_on_error(Work work);
+  void hold(HeldBatch held);
+  void let_go();
+
+  std::shared_ptr<Loader> loader_;
+  std::shared_ptr<ActivePasses> passes_;  // Null unless the loader is prepared.
+  State state_ = State::Open;
+  Erased batch_;
+  bool is_taken_ = false;  // Of `batch_`.
+  int64_t begun_at_ = 0;
+  bool is_used_ = false;
+  bool is_loop_ = false;
+  bool has_advanced_ = false;
+  bool keeps_place_ = false;
+  Tally tally_;
+
+  std::optional<HeldBatch> held_;
+  std::optional<RandomScope> own_numbers_;
+  std::optional<EmptyBatchMode> empty_batch_;
 };
 
 }  // namespace accel::detail

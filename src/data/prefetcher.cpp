@@ -4,72 +4,75 @@
 
 namespace accel::detail {
 
-Prefetcher::Prefetcher(Rounds rounds, int64_t workers, int64_t depth)
-    : rounds_(std::move(rounds)), depth_(depth) {
-  for (int64_t worker = 0; worker < workers; ++worker) {
-    workers_.emplace_back([this](const std::stop_token& stop) { work(stop); });
-  }
+bool Prefetcher::has_room() const {
+  return !has_ended_ && !is_cutting_ && std::ssize(queue_) < options_.depth;
 }
 
-std::packaged_task<std::vector<Erased>()> Prefetcher::cut_next() {
-  Slot slot;
-  std::packaged_task<std::vector<Erased>()> task;
+void Prefetcher::cut(std::unique_lock<std::mutex>& lock) {
+  is_cutting_ = true;
+  lock.unlock();
+  auto round = cutter_.next();
+  lock.lock();
+  is_cutting_ = false;
+  has_ended_ = !round;
+  if (round) queue_.push_back({.round = *std::move(round)});
+  has_work_.notify_one();
+  has_result_.notify_one();
+}
+
+void Prefetcher::build(Slot& slot, std::unique_lock<std::mutex>& lock) {
+  slot.is_claimed = true;
+  lock.unlock();
   try {
-    if (auto round = rounds_()) {
-      slot.shares = std::move(round->shares);
-      task = decltype(task)(std::move(round->build));
-    }
+    slot.batches = build_(slot.round);
   } catch (...) {
-    task = decltype(task)([error = std::current_exception()]() -> std::vector<Erased> {
-      std::rethrow_exception(error);
-    });
+    slot.error = std::current_exception();
   }
-  const std::scoped_lock lock(mutex_);
-  ended_ = !slot.shares;
-  if (task.valid()) {
-    slot.batches = task.get_future();
-    queue_.push_back(std::move(slot));
-  }
-  changed_.notify_all();
-  return task;
+  lock.lock();
+  slot.is_built = true;
+  has_result_.notify_one();
 }
 
 void Prefetcher::work(const std::stop_token& stop) {
   at::init_num_threads();  // Otherwise each worker's operations would use every core.
-  while (true) {
-    std::unique_lock turn(cutting_);
-    {
-      std::unique_lock lock(mutex_);
-      changed_.wait(lock, stop, [&] { return ended_ || queue_.size() < depth_; });
-      if (ended_ || stop.stop_requested()) return;
-    }
-    auto task = cut_next();
-    turn.unlock();
-    if (task.valid()) task();
+  std::unique_lock lock(mutex_);
+  const auto unclaimed = [&] { return std::ranges::find(queue_, false, &Slot::is_claimed); };
+  const auto has_work = [&] {
+    return unclaimed() != queue_.end() || (options_.cuts_on_workers && has_room());
+  };
+  while (has_work_.wait(lock, stop, has_work) && !stop.stop_requested()) {
+    const auto slot = unclaimed();
+    slot != queue_.end() ? build(*slot, lock) : cut(lock);
   }
 }
 
-Prefetcher::~Prefetcher() {
-  // All at once: a worker may be waiting for its turn behind one that is waiting for room.
+void Prefetcher::start_workers() {
+  while (std::ssize(workers_) < options_.workers)
+    workers_.emplace_back([this](const std::stop_token& stop) { work(stop); });
+}
+
+void Prefetcher::pause() {
   for (auto& worker : workers_) worker.request_stop();
+  workers_.clear();
 }
 
-std::vector<Share> Prefetcher::peek(int64_t ranks) {
-  if (workers_.empty() && queue_.empty() && !ended_) unbuilt_ = cut_next();
+std::vector<int64_t> Prefetcher::peek() {
+  start_workers();
   std::unique_lock lock(mutex_);
-  changed_.wait(lock, [&] { return ended_ || !queue_.empty(); });
-  if (queue_.empty()) return {};
-  return queue_.front().shares.value_or(std::vector(ranks, Share{.rows = 1, .real = 1}));
+  while ((workers_.empty() || !options_.cuts_on_workers) && has_room()) cut(lock);
+  has_result_.wait(lock, [&] { return has_ended_ || !queue_.empty(); });
+  return queue_.empty() ? std::vector<int64_t>() : queue_.front().round.rows;
 }
 
-std::vector<Erased> Prefetcher::take() {
+Prefetcher::Slot Prefetcher::take() {
+  start_workers();
   std::unique_lock lock(mutex_);
-  auto batches = std::move(queue_.front().batches);
+  if (workers_.empty()) build(queue_.front(), lock);
+  has_result_.wait(lock, [&] { return queue_.front().is_built; });
+  Slot slot = std::move(queue_.front());
   queue_.pop_front();
-  changed_.notify_all();
-  lock.unlock();
-  if (workers_.empty()) unbuilt_();
-  return batches.get();
+  if (options_.cuts_on_workers) has_work_.notify_one();
+  return slot;
 }
 
 }  // namespace accel::detail

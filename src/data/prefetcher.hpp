@@ -2,7 +2,6 @@
 
 #include <condition_variable>
 #include <deque>
-#include <future>
 #include <mutex>
 #include <thread>
 #include <vector>
@@ -11,41 +10,65 @@
 
 namespace accel::detail {
 
+/// One data rank's batch.
+struct Built {
+  Erased batch{};
+  /// Set if the batch only repeats other ranks' samples.
+  int64_t padding_rows = 0;
+};
+
 /// Builds rounds ahead on worker threads, or with none on demand, and hands them over in order.
-/// What a dataset throws comes out of the `take` for the round that it was thrown in.
 class Prefetcher {
  public:
-  Prefetcher(Rounds rounds, int64_t workers, int64_t depth);
-  Prefetcher(const Prefetcher&) = delete;
-  Prefetcher& operator=(const Prefetcher&) = delete;
-  /// Waits for the batches that workers are building.
-  ~Prefetcher();
+  struct Options {
+    int64_t workers = 0;
+    /// The most rounds that wait.
+    int64_t depth = 1;
+    /// Otherwise only the thread that calls `peek` uses the cutter.
+    bool cuts_on_workers = false;
+  };
+  using Build = std::function<std::vector<Built>(const Round&)>;
 
-  /// The next round's shares, without building it; empty at the end. If cutting that round failed,
-  /// `Share{.rows = 1, .real = 1}` stands in, so that the loop goes on to the error.
-  std::vector<Share> peek(int64_t ranks);
-
-  /// The batches of the round that `peek` has just described.
-  std::vector<Erased> take();
-
- private:
   struct Slot {
-    std::optional<std::vector<Share>> shares;  // Unset if cutting failed.
-    std::future<std::vector<Erased>> batches;
+    Round round;
+    std::vector<Built> batches{};
+    /// What building them threw.
+    std::exception_ptr error{};
+    bool is_claimed = false;
+    bool is_built = false;
   };
 
-  /// Queues the next round. Returns its `batches`, or nothing at the end.
-  std::packaged_task<std::vector<Erased>()> cut_next();
-  void work(const std::stop_token& stop);
+  /// The cutter must outlive it.
+  Prefetcher(Cutter& cutter, Build build, Options options)
+      : cutter_(cutter), build_(std::move(build)), options_(options) {}
+  Prefetcher(const Prefetcher&) = delete;
+  Prefetcher& operator=(const Prefetcher&) = delete;
+  ~Prefetcher() { pause(); }
 
-  Rounds rounds_;
-  size_t depth_;
-  std::mutex cutting_;  // Held while `rounds_` runs, which for a stream may take long.
-  std::mutex mutex_;    // Guards the queue and `ended_`.
-  std::condition_variable_any changed_;
+  /// The next round's rows, without waiting for its batches. Empty at the end.
+  std::vector<int64_t> peek();
+  /// The round that `peek` has just described.
+  Slot take();
+  /// Waits for what the workers are doing, and ends them until the next call. Nothing is lost.
+  void pause();
+
+ private:
+  void start_workers();
+  void work(const std::stop_token& stop);
+  [[nodiscard]] bool has_room() const;
+  // They unlock for as long as they work.
+  void cut(std::unique_lock<std::mutex>& lock);
+  void build(Slot& slot, std::unique_lock<std::mutex>& lock);
+
+  Cutter& cutter_;
+  Build build_;
+  Options options_;
+  std::mutex mutex_;
+  std::condition_variable_any has_work_;
+  std::condition_variable has_result_;
   std::deque<Slot> queue_;
-  bool ended_ = false;
-  std::packaged_task<std::vector<Erased>()> unbuilt_;  // Only without workers.
+  bool is_cutting_ = false;
+  bool has_ended_ = false;
   std::vector<std::jthread> workers_;
 };
 

@@ -1,128 +1,139 @@
 #include "data/rounds.hpp"
 
-#include <deque>
-#include <memory>
+#include <ATen/ops/randperm.h>
+#include <fmt/ranges.h>
+
+#include <limits>
 
 #include "base/report.hpp"
 #include "torch_internals/generators.hpp"
+#include "torch_internals/random_operators.hpp"
 
 namespace accel::detail {
 namespace {
 
-std::optional<std::vector<Share>> shares_of(const RoundRequest& request, int64_t round) {
-  if (round >= request.plan.rounds() && !request.endless) return std::nullopt;
-  std::vector<Share> shares(request.plan.ranks);
-  for (int64_t rank = 0; rank < request.plan.ranks; ++rank) {
-    shares[rank] = request.plan.share(round, rank);
-  }
-  return shares;
-}
-
-class StreamCutter {
+// Gives each sample random numbers that depend only on its place in the sweep.
+class DatasetReading final : public Reading {
  public:
-  explicit StreamCutter(RoundRequest request)
-      : request_(std::move(request)),
-        round_size_(request_.plan.ranks * request_.plan.batch_size),
-        limit_(request_.source->size()) {
-    request_.source->restart();
+  DatasetReading(uint64_t generator_seed, std::optional<uint64_t> sample_seed,
+                 std::vector<int64_t> places)
+      : generator_seed_(generator_seed), places_(std::move(places)) {
+    if (sample_seed) redirected_.emplace([this, seed = *sample_seed] { return implicit(seed); });
   }
 
-  std::optional<Round> operator()() {
-    // The plan is cut as if the stream ended with this round, which it then does or does not.
-    const int64_t begin = request_.plan.start + (round_ * round_size_);
-    read_until(begin, begin + round_size_);
-    request_.plan.samples = read_;
-    auto shares = shares_of(request_, round_++);
-    if (!shares) return std::nullopt;
+  void turn_to(std::optional<size_t> row) override { row_ = row; }
+  [[nodiscard]] std::optional<size_t> row() const { return row_; }
 
-    std::vector<std::vector<Erased>> samples;
-    for (int64_t rank = request_.builds.begin; rank < request_.builds.end; ++rank) {
-      const Share& share = (*shares)[rank];
-      auto& own = samples.emplace_back();
-      for (int64_t place = share.first; place < share.first + share.rows; ++place) {
-        own.push_back(place < read_ ? buffer_[place - (read_ - std::ssize(buffer_))]
-                                    : head_[(place - read_) % head_.size()]);
-      }
-    }
-    const auto build = [source = request_.source, samples = std::move(samples)] {
-      std::vector<Erased> batches;
-      batches.reserve(samples.size());
-      for (const auto& own : samples)
-        batches.push_back(own.empty() ? nullptr : source->collate(own));
-      return batches;
-    };
-    return Round{.shares = std::move(*shares), .build = build};
+  [[nodiscard]] at::Generator generator_of(size_t row) const override {
+    return make_generator(mix_seed(generator_seed_, places_[row]));
   }
 
  private:
-  // Afterwards the buffer holds the places from `begin` on, up to `end` at least or the stream's
-  // end.
-  void read_until(int64_t begin, int64_t end) {
-    while (true) {
-      while (!buffer_.empty() && read_ - std::ssize(buffer_) < begin) buffer_.pop_front();
-      if (ended_ || read_ >= end) return;
-      // ChunkDataset insists on the batch size that it was built with.
-      auto count = static_cast<size_t>(request_.plan.batch_size);
-      if (limit_) count = std::min<size_t>(count, *limit_ - std::min<size_t>(*limit_, read_));
-      const auto samples = count > 0 ? request_.source->read(count) : std::vector<Erased>();
-      ended_ = samples.empty();
-      for (const Erased& sample : samples) {
-        if (std::ssize(head_) < round_size_) head_.push_back(sample);
-        buffer_.push_back(sample);
-        ++read_;
-      }
-    }
+  // The last one is the whole batch's.
+  at::Generator implicit(uint64_t seed) {
+    generators_.resize(places_.size() + 1);
+    at::Generator& generator = generators_[row_.value_or(places_.size())];
+    if (!generator.defined())
+      generator =
+          make_generator(row_ ? mix_seed(seed, places_[*row_]) : mix_seed(~seed, places_[0]));
+    return generator;
   }
 
-  RoundRequest request_;
-  int64_t round_size_;
-  std::optional<size_t> limit_;
-  int64_t round_ = 0;
-  int64_t read_ = 0;
-  bool ended_ = false;
-  std::vector<Erased> head_;  // The first round, from which padding is taken.
-  std::deque<Erased> buffer_;
+  uint64_t generator_seed_;
+  std::vector<int64_t> places_;
+  std::optional<size_t> row_;
+  std::vector<at::Generator> generators_;
+  std::optional<ThreadGenerator> redirected_;
+};
+
+class OrderedCutter final : public Cutter {
+ public:
+  explicit OrderedCutter(CutterRequest request)
+      : request_(std::move(request)), cursor_(request_.start.cursors.at(0)) {
+    const auto size = request_.source->size();
+    if (!size) fail("the dataset's size() is unknown. Give the DataLoader a sampler.");
+    samples_ = static_cast<int64_t>(*size);
+    if (!request_.options->shuffle || cursor_.is_done) return;
+    // The order is the same in both dtypes.
+    const bool is_small = samples_ <= std::numeric_limits<int32_t>::max();
+    order_ = at::randperm(samples_, make_generator(request_.start.order_seed(cursor_.part)),
+                          is_small ? at::kInt : at::kLong);
+  }
+
+  std::optional<Round> next() override {
+    const int64_t left = cursor_.is_done ? 0 : samples_ - cursor_.place;
+    const int64_t count = std::clamp<int64_t>(left, 0, request_.plan.round_size());
+    auto rows = request_.plan.deal(count);
+    if (rows.empty()) return std::nullopt;
+    const int64_t first = std::exchange(cursor_.place, cursor_.place + count);
+    std::vector<size_t> indices(count);
+    for (int64_t row = 0; row < count; ++row) indices[row] = index_at(first + row);
+    return Round{.rows = std::move(rows),
+                 .make = read_indices(request_, first, std::move(indices)),
+                 .reached = {cursor_}};
+  }
+
+ private:
+  [[nodiscard]] size_t index_at(int64_t place) const {
+    if (!order_.defined()) return place;
+    return order_.scalar_type() == at::kInt ? order_.const_data_ptr<int32_t>()[place]
+                                            : order_.const_data_ptr<int64_t>()[place];
+  }
+
+  CutterRequest request_;
+  Cursor cursor_;
+  int64_t samples_ = 0;
+  at::Tensor order_;
 };
 
 }  // namespace
 
-uint64_t mix_seed(uint64_t seed, uint64_t number) {
-  // The output function of SplitMix64.
-  uint64_t value = seed + ((number + 1) * 0x9e3779b97f4a7c15);
-  value = (value ^ (value >> 30)) * 0xbf58476d1ce4e5b9;
-  value = (value ^ (value >> 27)) * 0x94d049bb133111eb;
-  return value ^ (value >> 31);
+std::unique_ptr<Cutter> cut_in_order(CutterRequest request) {
+  return std::make_unique<OrderedCutter>(std::move(request));
 }
 
-Rounds indexed_rounds(RoundRequest request, std::vector<size_t> order, uint64_t sample_seed) {
-  const auto fetch = [source = request.source, samples = request.plan.samples, sample_seed,
-                      order = std::make_shared<const std::vector<size_t>>(std::move(order))](
-                         const Share& share) -> Erased {
-    if (share.rows == 0) return nullptr;
-    std::vector<size_t> indices(share.rows);
-    for (int64_t row = 0; row < share.rows; ++row) {
-      const auto place = static_cast<size_t>((share.first + row) % samples);
-      indices[row] = order->empty() ? place : (*order)[place];
+MakeBatch read_indices(const CutterRequest& request, int64_t place, std::vector<size_t> indices) {
+  const int64_t part = request.start.cursors.at(0).part;
+  return [source = request.source, generator_seed = request.start.generator_seed(part),
+          sample_seed = request.start.sample_seed(part), place,
+          indices = std::move(indices)](std::span<const int64_t> rows) {
+    std::vector<size_t> chosen(rows.size());
+    std::vector<int64_t> places(rows.size());
+    for (size_t row = 0; row < rows.size(); ++row) {
+      chosen[row] = indices[rows[row]];
+      places[row] = place + rows[row];
     }
-    return source->fetch(indices, [&](size_t row) {
-      return make_generator(mix_seed(sample_seed, share.first + row));
-    });
+    DatasetReading reading(generator_seed, sample_seed, std::move(places));
+    try {
+      return source->fetch(chosen, reading);
+    } catch (...) {
+      const auto row = reading.row();
+      fail_to_read(row ? fmt::format("cannot read sample {}", chosen[*row])
+                       : fmt::format("cannot make a batch of the samples {}", chosen));
+    }
   };
-  return
-      [request = std::move(request), fetch, round = int64_t{0}]() mutable -> std::optional<Round> {
-        auto shares = shares_of(request, round++);
-        if (!shares) return std::nullopt;
-        const auto build = [fetch, own = std::vector(shares->begin() + request.builds.begin,
-                                                     shares->begin() + request.builds.end)] {
-          std::vector<Erased> batches;
-          batches.reserve(own.size());
-          for (const Share& share : own) batches.push_back(fetch(share));
-          return batches;
-        };
-        return Round{.shares = std::move(*shares), .build = build};
-      };
 }
 
-Rounds stream_rounds(RoundRequest request) { return StreamCutter(std::move(request)); }
+Round failed_round(const BatchPlan& plan) {
+  return {.rows = std::vector<int64_t>(plan.ranks, 1),
+          .make = [error = std::current_exception()](std::span<const int64_t> /*rows*/) -> Erased {
+            std::rethrow_exception(error);
+          }};
+}
+
+void fail_to_read(std::string_view what) {
+  std::string reason = "an exception that is no std::exception";
+  try {
+    throw;
+  } catch (const std::bad_alloc&) {
+    throw;  // For find_executable_batch_size.
+  } catch (const c10::Error& error) {
+    reason = error.what_without_backtrace();
+  } catch (const std::exception& error) {
+    reason = without_label(error.what());
+  } catch (...) {  // NOLINT(*-empty-catch): it is nested below.
+  }
+  std::throw_with_nested(Error(labelled(fmt::format("{}: {}", what, reason))));
+}
 
 }  // namespace accel::detail

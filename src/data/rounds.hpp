@@ -1,44 +1,76 @@
 // Cutting a dataset or a stream into rounds, without building their batches yet.
 #pragma once
 
-#include <accel/detail/source.hpp>
+#include <accel/data_loader.hpp>
 
 #include <functional>
 #include <optional>
+#include <span>
 #include <vector>
 
-#include "base/integers.hpp"
+#include "comm/communicator.hpp"
 #include "data/batch_plan.hpp"
+#include "data/position.hpp"
 
 namespace accel::detail {
 
+/// Builds a batch from some of a round's samples, counted from 0. Any thread may call it.
+using MakeBatch = std::function<Erased(std::span<const int64_t> rows)>;
+
 struct Round {
-  std::vector<Share> shares;  ///< By rank.
-  /// Makes the batches of the ranks that were asked for, null where one has no rows. Any thread may
-  /// call it.
-  std::function<std::vector<Erased>()> build;
+  /// For each data rank that the cutter serves. They take the round's samples in order.
+  std::vector<int64_t> rows;
+  MakeBatch make;
+  /// Where the cutter's parts stand once the program has had this round.
+  std::vector<Cursor> reached{};
 };
 
-/// Yields a pass's rounds in order, and then nothing. One thread at a time may call it.
-using Rounds = std::function<std::optional<Round>()>;
+/// Yields the rest of a sweep. One thread at a time may use it.
+class Cutter {
+ public:
+  virtual ~Cutter() = default;
 
-struct RoundRequest {
+  /// Nothing at the end. What a stream or sampler throws comes out of the last round's `make`.
+  virtual std::optional<Round> next() = 0;
+  /// Adds to a round's `reached` what only a checkpoint needs.
+  virtual void complete(std::vector<Cursor>& /*cursors*/) const {}
+  /// A rank's batches in the whole sweep, if only the cutter can count them now. Negative if there
+  /// seems to be no end.
+  virtual std::optional<int64_t> count_batches(int64_t /*rank*/) { return std::nullopt; }
+};
+
+struct CutterRequest {
+  /// They must outlive the cutter and its rounds.
   const Source* source = nullptr;
-  /// For a stream, `samples` is not known and is ignored.
+  const DataLoaderOptions* options = nullptr;
+  /// For the data ranks that are served.
   BatchPlan plan;
-  /// The ranks whose batches are built.
-  Range builds;
-  /// Goes on after the last round with rounds of padding, for as long as another rank has data.
-  bool endless = false;
+  /// It has a cursor for each part to read. Only a stream takes several.
+  LoaderPosition start;
 };
 
-/// `order` maps places to the dataset's indices; if it is empty they are equal.
-Rounds indexed_rounds(RoundRequest request, std::vector<size_t> order, uint64_t sample_seed);
+/// A dataset in its own order, or shuffled.
+std::unique_ptr<Cutter> cut_in_order(CutterRequest request);
 
-/// Reads the whole stream, one round at a time.
-Rounds stream_rounds(RoundRequest request);
+/// In the order of the sampler of rank 0 of `ranks`. `next` is collective among them.
+std::unique_ptr<Cutter> cut_by_sampler(CutterRequest request, std::shared_ptr<Communicator> ranks);
 
-/// A seed that is unrelated to both arguments.
-uint64_t mix_seed(uint64_t seed, uint64_t number);
+/// Several parts take turns on the one stream object.
+std::unique_ptr<Cutter> cut_stream(CutterRequest request);
+
+/// For the dataset's samples at `indices`, the first of which has `place` in the sweep's order.
+MakeBatch read_indices(const CutterRequest& request, int64_t place, std::vector<size_t> indices);
+
+/// Call it inside a `catch`. The round's `make` throws that exception.
+Round failed_round(const BatchPlan& plan);
+
+/// Call it inside a `catch`. Throws an `Error` that starts with `what`, and holds that exception.
+[[noreturn]] void fail_to_read(std::string_view what);
+
+/// Unset for a sampler whose order a loader can draw again more cheaply than store.
+std::optional<Stateful> state_of_sampler(torch::data::samplers::Sampler<>& sampler);
+
+/// Whether the sampler picks one rank's samples by itself.
+bool divides_among_ranks(const torch::data::samplers::Sampler<>& sampler);
 
 }  // namespace accel::detail

@@ -21,6 +21,17 @@ at::Tensor stack_samples(const std::vector<at::Tensor>& samples) {
   return first.defined() ? at::stack(samples) : first;
 }
 
+bool make_empty_tensor(at::Tensor& one, const at::Tensor& two) {
+  if (!one.defined() || !two.defined()) return one.defined() == two.defined();
+  if (one.dim() != two.dim()) return false;
+  for (int64_t dim = 0; dim < one.dim(); ++dim) {
+    const int64_t size = (2 * one.size(dim)) - two.size(dim);
+    if (size < 0 || size > one.size(dim)) return false;
+    if (size < one.size(dim)) one = one.narrow_copy(dim, 0, size);
+  }
+  return true;
+}
+
 size_t count_rows(const Leaves& leaves) {
   if (leaves.tensors.empty()) fail("the DataLoader's data holds no tensor");
   const at::Tensor& first = *leaves.tensors.front();

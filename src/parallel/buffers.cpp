@@ -48,16 +48,17 @@ void average_buffers(Communicator& ranks, const std::vector<at::Tensor>& buffers
     distances.push_back(floating.emplace_back(stored_values(buffer)).clone());
   }
   copy_from_rank(ranks, sources.leader, changed);
+  const double share =
+      sources.are_uneven ? sources.weight / ranks.all_reduce_number(sources.weight, ReduceOp::Mean)
+                         : 1;
   for (size_t index = 0; index < floating.size(); ++index) {
     const auto is_equal = distances[index] == floating[index];
     distances[index].sub_(floating[index]).masked_fill_(is_equal, 0);
-    if (!sources.has_data) distances[index].zero_();
+    if (sources.weight == 0) distances[index].zero_();
+    if (share != 1) distances[index].mul_(share);
   }
   average_in_place(ranks, distances);
-  const double share =
-      sources.are_uneven ? ranks.all_reduce_number(sources.has_data ? 1 : 0, ReduceOp::Mean) : 1;
-  for (size_t index = 0; index < floating.size(); ++index)
-    floating[index].add_(distances[index], 1 / share);
+  for (size_t index = 0; index < floating.size(); ++index) floating[index].add_(distances[index]);
 }
 
 }  // namespace accel::detail

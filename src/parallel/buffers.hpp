@@ -6,11 +6,11 @@
 
 namespace accel::detail {
 
-/// Whose buffers count, when some ranks have run out of data.
+/// How much each rank's buffers count, when some ranks have less data or none.
 struct BufferSources {
   /// A rank that has data.
   int leader = 0;
-  bool has_data = true;
+  double weight = 1;
   bool are_uneven = false;
 };
 

@@ -9,6 +9,7 @@
 #include <set>
 
 #include "base/report.hpp"
+#include "comm/differentiable.hpp"
 #include "torch_internals/autocast.hpp"
 #include "torch_internals/autograd.hpp"
 #include "torch_internals/tensors.hpp"
@@ -208,7 +209,8 @@ at::Tensor normalise(const std::shared_ptr<BatchGroup>& group, const BatchNormIn
   }
   const auto plain = suspend_autocast(input.device().type());
   const auto wide = input.element_size() == 2 ? input.to(at::kFloat) : input;
-  const Moments all = all_moments(group, own_moments(wide), layer ? layer->name : "a layer");
+  const auto real = group->holds_padding() ? wide.narrow(0, 0, 0) : wide;
+  const Moments all = all_moments(group, own_moments(real), layer ? layer->name : "a layer");
   // On other devices this check would make the host wait.
   if (all.count.is_cpu() && all.count.item<double>() < 2) {
     fail("BatchNorm needs more than one value per channel over all ranks when training");
@@ -259,7 +261,7 @@ at::Tensor sync_batch_norm(const std::shared_ptr<BatchGroup>& group,
 }
 
 void backward_for_other_ranks(const at::Tensor& loss, bool retain_graph) {
-  backward_from_nodes(loss, "SumOverRanks", retain_graph);
+  backward_from_nodes(loss, exchange_node_mark, retain_graph);
 }
 
 SyncBatchNormScope::SyncBatchNormScope() { ++open_batch_norm_scopes; }

@@ -22,6 +22,10 @@ struct BatchGroup {
   std::shared_ptr<Communicator> ranks;
   /// Some forward has mixed the ranks' batches, so each rank's loss has gradients on all of them.
   bool has_mixed = false;
+  /// `gather` or `reduce` has been given a tensor that needs a gradient.
+  bool may_have_mixed = false;
+  /// Whether this rank's batch only repeats other ranks' samples.
+  std::function<bool()> holds_padding{};
 
   /// The layer that holds a call's weight or running mean.
   std::function<std::optional<PreparedLayer>(const BatchNormInputs&)> find_layer{};

@@ -113,6 +113,14 @@ SavedTensorScope::Unpack SavedTensorScope::save(const at::Tensor& tensor) {
   return newest->pack_(data);
 }
 
+bool has_node(const at::Tensor& loss, std::string_view name) {
+  bool is_found = false;
+  walk_graph(loss, [&](const torch::autograd::Edge& edge) {
+    is_found = is_found || edge.function->name().find(name) != std::string::npos;
+  });
+  return is_found;
+}
+
 void backward_from_nodes(const at::Tensor& loss, std::string_view name, bool retain_graph) {
   torch::autograd::edge_list roots;
   torch::autograd::variable_list gradients;

@@ -33,6 +33,9 @@ class SavedTensorScope {
   bool was_multithreaded_ = c10::AutogradState::get_tls_state().get_multithreading_enabled();
 };
 
+/// Whether a node behind `loss` has `name` in its own.
+bool has_node(const at::Tensor& loss, std::string_view name);
+
 /// Runs backward with zero gradients from each node behind `loss` that has `name` in its own.
 void backward_from_nodes(const at::Tensor& loss, std::string_view name, bool retain_graph);
 

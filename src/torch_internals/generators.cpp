@@ -7,7 +7,23 @@
 
 namespace accel::detail {
 
-uint64_t global_seed() { return at::detail::getDefaultCPUGenerator().current_seed(); }
+CpuGeneratorState CpuGeneratorState::current() {
+  auto& generator = *at::detail::getDefaultCPUGenerator().get<at::CPUGeneratorImpl>();
+  const std::scoped_lock lock(generator.mutex_);
+  return {.engine = generator.engine().data(),
+          .next_float_normal = generator.next_float_normal_sample(),
+          .next_double_normal = generator.next_double_normal_sample()};
+}
+
+void CpuGeneratorState::install() const {
+  auto& generator = *at::detail::getDefaultCPUGenerator().get<at::CPUGeneratorImpl>();
+  const std::scoped_lock lock(generator.mutex_);
+  at::mt19937 replacement = generator.engine();
+  replacement.set_data(engine);
+  generator.set_engine(replacement);
+  generator.set_next_float_normal_sample(next_float_normal);
+  generator.set_next_double_normal_sample(next_double_normal);
+}
 
 at::Generator make_generator(uint64_t seed) { return at::detail::createCPUGenerator(seed); }
 

@@ -2,12 +2,20 @@
 #pragma once
 
 #include <ATen/core/Generator.h>
+#include <ATen/core/MT19937RNGEngine.h>
 #include <ATen/core/Tensor.h>
 
 namespace accel::detail {
 
-/// The seed last given to `torch::manual_seed`.
-uint64_t global_seed();
+/// All that the CPU's global generator holds. To copy it takes no tensor.
+struct CpuGeneratorState {
+  static CpuGeneratorState current();
+  void install() const;
+
+  at::mt19937_data_pod engine;
+  std::optional<float> next_float_normal{};
+  std::optional<double> next_double_normal{};
+};
 
 at::Generator make_generator(uint64_t seed);
 

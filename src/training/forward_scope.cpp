@@ -1,10 +1,13 @@
 #include "training/forward_scope.hpp"
 
 #include "parallel/recomputation.hpp"
+#include "state/random_streams.hpp"
 #include "torch_internals/autocast.hpp"
 
 namespace accel::detail {
 namespace {
+
+thread_local bool is_member_statement = false;
 
 at::Tensor widened(const at::Tensor& tensor) {
   const bool narrow = tensor.defined() && tensor.is_floating_point() && tensor.element_size() == 2;
@@ -35,14 +38,16 @@ c10::IValue widened(const c10::IValue& value) {
 }  // namespace
 
 struct ForwardScope::Active {
+  RandomScope own_numbers{RandomScope::Kind::Call};
   std::optional<AutocastScope> autocast;
   std::optional<SyncBatchNormScope> batch_norm;
+  bool was_member_statement = false;
 };
 
-ForwardScope::ForwardScope(const ForwardMode& mode) {
+ForwardScope::ForwardScope(const ForwardMode& mode, Use use) : active_(std::make_unique<Active>()) {
   restart_segments();
-  if (!mode.autocast && !mode.syncs_batch_norm) return;
-  active_ = std::make_unique<Active>();
+  active_->was_member_statement =
+      std::exchange(is_member_statement, use == Use::Member && at::GradMode::is_enabled());
   if (mode.autocast && !AutocastState::current(mode.device).forbidden) {
     active_->autocast.emplace(AutocastState{
         .device = mode.device, .enabled = true, .dtype = *mode.autocast, .caches = true});
@@ -50,15 +55,17 @@ ForwardScope::ForwardScope(const ForwardMode& mode) {
   if (mode.syncs_batch_norm) active_->batch_norm.emplace();
 }
 
-ForwardScope::~ForwardScope() = default;
+ForwardScope::~ForwardScope() { is_member_statement = active_->was_member_statement; }
+
+bool is_in_member_statement() { return is_member_statement; }
 
 void ForwardScope::widen(const Leaves& result) const {
-  if (!active_ || !active_->autocast) return;
+  if (!active_->autocast) return;
   for (at::Tensor* tensor : result.tensors) *tensor = widened(*tensor);
 }
 
 void ForwardScope::widen(c10::IValue& result) const {
-  if (active_ && active_->autocast) result = widened(result);
+  if (active_->autocast) result = widened(result);
 }
 
 }  // namespace accel::detail

@@ -19,4 +19,8 @@ struct ForwardMode {
   mutable uint64_t losses = 0;
 };
 
+/// Whether this thread is in a statement that reaches into a prepared model with `->`, and began it
+/// with gradients on.
+bool is_in_member_statement();
+
 }  // namespace accel::detail

@@ -8,18 +8,10 @@
 namespace accel::detail {
 namespace {
 
-auto fields_in(auto& call) {
-  return std::tie(call.kind, call.object, call.flag, call.numbers, call.parameters,
-                  call.in_micro_batch);
-}
-
-using CallFields =
-    std::tuple<TrainingCall::Kind, int64_t, bool, std::vector<double>, std::vector<int64_t>, bool>;
-
 std::string call_name(const TrainingCall& call) {
   constexpr std::array names{"accumulate()",       "backward()",       "clip_grad_norm_()",
                              "clip_grad_value_()", "optimizer.step()", "optimizer.zero_grad()",
-                             "scheduler.step()",   "should_stop()"};
+                             "scheduler.step()",   "should_stop()",    "save_state()"};
   const char* name = names.at(static_cast<size_t>(call.kind));
   return call.object == 0 ? name : fmt::format("{} of prepared object #{}", name, call.object);
 }
@@ -38,14 +30,12 @@ const TrainingCall* Join::follow() {
 
 bool Join::exchange(const TrainingCall* own) {
   ranks_.require_same("a training call or the end of join_uneven_inputs()");
-  const auto posted =
-      ranks_.all_gather_bytes(own != nullptr ? encode(CallFields(fields_in(*own))) : "");
+  const auto posted = ranks_.all_gather_bytes(own != nullptr ? encode(*own) : "");
   std::map<int, std::string> names;
   bool differ = false;
   for (int rank = 0; rank < ranks_.size(); ++rank) {
     if (posted[rank].empty()) continue;
-    TrainingCall call;
-    fields_in(call) = decode<CallFields>(posted[rank]);
+    const auto call = decode<TrainingCall>(posted[rank]);
     if (names.empty()) std::tie(agreed_, leader_) = std::pair(call, rank);
     names[rank] = call_name(call);
     differ = differ || names[rank] != names[leader_];

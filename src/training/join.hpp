@@ -18,19 +18,22 @@ struct TrainingCall {
     ZeroGrad,
     SchedulerStep,
     ShouldStop,
+    SaveState,
   };
 
   Kind kind{};
   /// The serial number of the optimizer or scheduler.
   int64_t object = 0;
   /// For `Accumulate` and `Backward`, whether the loader is at its end; for `ZeroGrad`,
-  /// `set_to_none`.
+  /// `set_to_none`; for `SaveState`, `safe_serialization`.
   bool flag = false;
   /// Clipping's limit and order, a step's rates, or a backward's `Accumulation::Start`.
   std::vector<double> numbers{};
   /// Places among the engine's parameters: those to clip, or those without a gradient.
   std::vector<int64_t> parameters{};
   bool in_micro_batch = false;
+  /// For `SaveState`.
+  std::string folder{};
 };
 
 /// One call of `join_uneven_inputs`.

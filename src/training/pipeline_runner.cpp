@@ -8,6 +8,7 @@
 #include <cmath>
 
 #include "parallel/model/model_parallel.hpp"
+#include "state/random_streams.hpp"
 #include "torch_internals/loss_graph.hpp"
 #include "torch_internals/tensors.hpp"
 
@@ -21,9 +22,9 @@ struct MicroBatch {
 };
 
 std::vector<MicroBatch> split_batch(const PipelineCall& call, int64_t most) {
-  const int64_t rows = call.target.defined() && call.target.dim() > 0 ? call.target.size(0) : 0;
+  const int64_t rows = call.target.defined() && call.target.dim() > 0 ? call.target.size(0) : -1;
   for (const at::Tensor& input : tensors_in(call.data)) {
-    if (rows > 0 && input.defined() && input.dim() > 0 && input.size(0) == rows) continue;
+    if (input.defined() && input.dim() > 0 && input.size(0) == rows) continue;
     fail("pipeline_step() divides a batch by its rows, but the data is {} and the target {}",
          describe(input), describe(call.target));
   }
@@ -282,6 +283,7 @@ at::Tensor PipelineRunner::run(TrainingStep& step, const ForwardMode& mode, cons
 
   // The loss's factor is settled before any forward, and alike on stages without BatchNorm.
   if (mode.syncs_batch_norm) step.batch_group()->has_mixed = true;
+  const RandomScope own_numbers(RandomScope::Kind::Stage);
   if (shape.trains) {
     step.backward_in_parts(
         call.options.weight ? std::optional(interpreter.total_weight()) : std::nullopt, batch,

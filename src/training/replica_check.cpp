@@ -6,7 +6,6 @@
 
 #include "base/report.hpp"
 #include "comm/comparison.hpp"
-#include "comm/diagnosis.hpp"
 #include "comm/operations.hpp"
 #include "torch_internals/tensors.hpp"
 
@@ -44,38 +43,13 @@ void compare_copies(Communicator& ranks, std::string_view call,
     if (const auto rank = find_rank_apart(ranks, own, is_exact ? 0 : 64)) {
       fail(
           "the weight {} differs between rank {} and rank {}. Each rank has written its own values "
-          "to it: by an initialisation after prepare(), by an Embedding with max_norm, or by "
+          "to it: with random numbers of its own, by an Embedding with max_norm, or by "
           "changing its gradient or optimizer on some ranks only. Make the same change on all "
-          "ranks, from the same data and random numbers.",
+          "ranks, from the same data, and draw for it inside accelerator.shared_random().",
           parameter->name, ranks.membership().job_ranks[0], *rank);
     }
     copy_from_rank(ranks, 0, {own});
   }
-}
-
-struct UpdateFacts {
-  int64_t has_edits;
-  int64_t loader;
-  int64_t epoch;
-  int64_t first_sample;
-};
-
-void require_same_position(const Communicator& ranks, std::span<const UpdateFacts> all) {
-  const auto disagrees = [&](const UpdateFacts& facts) {
-    return facts.loader == all[0].loader && facts.first_sample >= 0 && all[0].first_sample >= 0 &&
-           (facts.epoch != all[0].epoch || facts.first_sample != all[0].first_sample);
-  };
-  if (std::ranges::none_of(all, disagrees)) return;
-  std::map<int, std::string> positions;
-  for (int rank = 0; rank < ranks.size(); ++rank) {
-    positions[ranks.membership().job_ranks[rank]] =
-        fmt::format("epoch {}, sample {}", all[rank].epoch, all[rank].first_sample);
-  }
-  fail(
-      "the ranks are at different positions in one DataLoader\n{}Some have left its loop, as after "
-      "a read error that the program caught, or have called set_epoch() alone. Handle read errors "
-      "inside the dataset, or leave the loop on all ranks.",
-      lines_by_rank(positions));
 }
 
 }  // namespace
@@ -100,21 +74,12 @@ void require_identical_replicas(DataParallel& engine, std::string_view call, boo
 }
 
 // The comparison precedes the update, since an update that ranks divide hides a difference.
-void ReplicaCheck::before_update(DataParallel& engine, const BatchInHand& batch, bool is_debug) {
+void ReplicaCheck::before_update(DataParallel& engine, bool is_debug) {
   Communicator& ranks = engine.world();
   if (ranks.size() == 1 || engine.is_local()) return;
-  UpdateFacts own{.has_edits = sum_of_versions(engine) != versions_ ? 1 : 0,
-                  .loader = batch.loader,
-                  .epoch = batch.epoch,
-                  .first_sample = batch.first_sample};
-  std::vector<UpdateFacts> all(ranks.size());
-  constexpr auto fields = static_cast<int64_t>(sizeof(UpdateFacts) / sizeof(int64_t));
-  ranks.all_gather(at::from_blob(all.data(), {fields * ranks.size()}, at::kLong),
-                   at::from_blob(&own, {fields}, at::kLong));
-  require_same_position(ranks, all);
-
   // A loop that edits weights in every step, as for a moving average, is checked ever more rarely.
-  const bool has_edits = std::ranges::any_of(all, std::identity(), &UpdateFacts::has_edits);
+  const bool has_edits =
+      std::ranges::max(ranks.all_gather_number(sum_of_versions(engine) != versions_ ? 1 : 0)) > 0;
   const bool checks_edits = has_edits && is_due(++edited_updates_);
   if (is_due(++updates_) || checks_edits || is_debug)
     require_identical_replicas(engine, "optimizer.step()", is_debug);

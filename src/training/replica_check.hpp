@@ -1,7 +1,6 @@
 // Finds ranks that no longer train one model.
 #pragma once
 
-#include "data/batch_in_hand.hpp"
 #include "parallel/data_parallel.hpp"
 
 namespace accel::detail {
@@ -13,8 +12,8 @@ void require_identical_replicas(DataParallel& engine, std::string_view call, boo
 /// Decides which updates compare the replicas, so that this costs little on average.
 class ReplicaCheck {
  public:
-  /// Collective. Also throws if the ranks trained on different parts of one loader's data.
-  void before_update(DataParallel& engine, const BatchInHand& batch, bool is_debug);
+  /// Collective.
+  void before_update(DataParallel& engine, bool is_debug);
   void after_update(DataParallel& engine, bool is_debug);
 
  private:

@@ -6,8 +6,10 @@
 #include <algorithm>
 #include <numeric>
 
+#include "comm/differentiable.hpp"
 #include "parallel/recomputation.hpp"
 #include "torch_internals/autocast.hpp"
+#include "torch_internals/autograd.hpp"
 #include "torch_internals/loss_graph.hpp"
 #include "torch_internals/tensors.hpp"
 #include "training/debug_checks.hpp"
@@ -20,8 +22,8 @@ double mean_weight(Communicator& ranks, LossWeight total) {
   ranks.require_same(
       "backward(), with a weight, a cross_entropy or at the end of an accumulation window",
       "Give all ranks the same kind of loss, or pass backward() a weight on all.");
-  // The sign tells counts of micro-batches from counts of items.
-  double own = total.kind == LossWeight::Kind::Equal ? -total.value : total.value;
+  // The sign tells counts of micro-batches or samples from counts of items.
+  double own = total.counts_items() ? total.value : -total.value;
   std::vector<double> all(ranks.size());
   ranks.all_gather(at::from_blob(all.data(), {ranks.size()}, at::kDouble),
                    at::from_blob(&own, {1}, at::kDouble));
@@ -65,7 +67,7 @@ TrainingCall TrainingStep::announce(TrainingCall call) {
   call.in_micro_batch = in_micro_batch_;
   call = join_->announce(call);
   engine_.set_buffer_sources(
-      {.leader = join_->leader(), .has_data = !join_->is_following(), .are_uneven = true});
+      {.leader = join_->leader(), .weight = join_->is_following() ? 0. : 1., .are_uneven = true});
   return call;
 }
 
@@ -194,18 +196,30 @@ bool TrainingStep::averages_losses() const {
   return engine_.gradient_ranks().size() > 1 || settings_.gradient_accumulation_steps > 1;
 }
 
-LossWeight TrainingStep::weight_of(const at::Tensor& loss, std::optional<double> given) const {
+LossWeight TrainingStep::weight_of(const at::Tensor& loss, std::optional<double> given,
+                                   const BatchInHand& batch) const {
+  using enum LossWeight::Kind;
   const bool may_exchange = no_sync_depth_ == 0 || !window().closes();
   if (given && !may_exchange) {
     fail("backward() cannot weigh a loss across ranks under no_sync(). Use accumulate() instead.");
   }
-  if (given) return {.kind = LossWeight::Kind::Given, .value = *given};
+  const auto own_rows = static_cast<double>(batch.rows);
+  const auto rows = batch.loader != 0 ? std::optional(own_rows) : std::nullopt;
+  const bool is_padding = batch.padding_rows > 0;
+  if (given) return {.kind = Given, .value = is_padding ? 0 : *given, .rows = rows};
   const auto targets =
       loss.defined() && may_exchange && averages_losses() ? count_targets(loss) : std::nullopt;
-  if (!targets) return {};
-  return {.kind = LossWeight::Kind::Counted,
-          .value = targets->count,
-          .is_partial = targets->is_partial};
+  if (targets) {
+    return {.kind = Counted,
+            .value = is_padding ? 0 : targets->count,
+            .is_partial = targets->is_partial,
+            .rows = rows};
+  }
+  return {.kind = rows ? Rows : Equal,
+          .value = own_rows,
+          .rows = rows,
+          .mean = engine_.is_local() ? own_rows : batch.mean_rows,
+          .is_uniform = !batch.is_uneven};
 }
 
 void TrainingStep::warn_if_no_region_is_marked() {
@@ -220,14 +234,20 @@ double TrainingStep::open_backward(const at::Tensor& loss, std::optional<double>
                                    const BatchInHand& batch) {
   engine_.settle_plain_gradients();
   begin_micro_batch_if_due(loss, batch);
-  const LossWeight counted = weight_of(loss, weight);
+  const LossWeight counted = weight_of(loss, weight, batch);
+  if (batch_group_->may_have_mixed && !batch_group_->has_mixed && loss.defined())
+    batch_group_->has_mixed = has_node(loss, exchange_node_mark);
+  if (!is_joining()) {
+    engine_.set_buffer_sources({.leader = batch.first_with_rows,
+                                .weight = static_cast<double>(batch.rows),
+                                .are_uneven = batch.is_uneven});
+  }
   // A rank that is still in forward joins exchanges, but has not got its window ready for the
   // gradients that they would bring.
   const bool sends = no_sync_depth_ == 0 && (window().closes() || engine_.mixes_early());
   if (sends && engine_.sharding() != nullptr) engine_.ranks().require_same("backward()");
   restart_segments();
   awaits_update_ = true;
-  last_batch_ = batch;
 
   const bool was_closed = window().is_closed();
   // In a closed window the scaler goes last. Its write to a shard that is empty or all zeros would
@@ -303,6 +323,7 @@ void TrainingStep::reduce(const std::function<void()>& backward) {
   if (settings_.debug && !settings_.scaler.enabled) require_finite_gradients(engine_);
   scaling_.unscale(engine_);
   if (!engine_.is_local()) engine_.average_buffers();
+  if (!is_joining()) engine_.set_buffer_sources({});
   owes_reduction_ = false;
   ++reductions_;
 }
@@ -336,11 +357,6 @@ void TrainingStep::finish_gradients(int64_t& last_seen) {
     reduce([] {});
   }
   last_seen = reductions_;
-}
-
-void TrainingStep::check_before_update() {
-  replica_check_.before_update(engine_, is_joining() ? BatchInHand() : last_batch_,
-                               settings_.debug);
 }
 
 void TrainingStep::check_before_save(std::string_view call) {

@@ -105,7 +105,7 @@ class TrainingStep {
   void finish_gradients(int64_t& last_seen);
 
   /// Collective. Throws if the ranks have stopped training one model.
-  void check_before_update();
+  void check_before_update() { replica_check_.before_update(engine_, settings_.debug); }
   void check_after_update() { replica_check_.after_update(engine_, settings_.debug); }
   /// Collective. The same before a save, for which it also brings the buffers together.
   void check_before_save(std::string_view call);
@@ -127,7 +127,8 @@ class TrainingStep {
 
  private:
   [[nodiscard]] Window::Ranks exchanges();
-  [[nodiscard]] LossWeight weight_of(const at::Tensor& loss, std::optional<double> given) const;
+  [[nodiscard]] LossWeight weight_of(const at::Tensor& loss, std::optional<double> given,
+                                     const BatchInHand& batch) const;
   /// Gets the window ready, and returns what the loss is multiplied by.
   double open_backward(const at::Tensor& loss, std::optional<double> weight,
                        const BatchInHand& batch);
@@ -152,7 +153,6 @@ class TrainingStep {
   int64_t local_steps_ = 0;
   std::atomic<bool> has_marked_region_ = false;
   bool in_micro_batch_ = false;
-  BatchInHand last_batch_;
   std::vector<WeightedLoss>* closure_losses_ = nullptr;
   int no_sync_depth_ = 0;
   bool owes_reduction_ = false;

@@ -56,7 +56,9 @@ LossWeight Window::fit_to_window(LossWeight weight) const {
         weight_->value, weight.value);
   }
   if (weight.kind == *kind_) return weight;
-  return {.kind = *kind_, .value = weight.value == 0 ? 0 : usual_weight_};
+  const double share = weight.rows && usual_.rows > 0 ? *weight.rows / *usual_.rows : 1;
+  return {
+      .kind = *kind_, .value = weight.value == 0 ? 0 : usual_.value * share, .rows = weight.rows};
 }
 
 Window::Factors Window::add_loss(LossWeight weight, const Ranks& ranks) {
@@ -68,12 +70,13 @@ Window::Factors Window::add_loss(LossWeight weight, const Ranks& ranks) {
   kind_ = weight.kind;
   weight_ = weight;
   const double value = weight.value;
-  if (value > 0) usual_weight_ = value;
-  const bool ranks_differ = weight.kind != LossWeight::Kind::Equal || ranks.are_uneven;
+  if (value > 0) usual_ = weight;
+  const bool ranks_differ = !weight.is_uniform || ranks.are_uneven;
 
   if (closes_) {
+    const bool is_known = weight.mean && !accumulates() && !ranks.are_uneven;
     const LossWeight total{.kind = weight.kind, .value = earlier_weight_ + value};
-    return close_with(ranks_differ || accumulates() ? ranks.mean(total) : total.value, value);
+    return close_with(is_known ? *weight.mean : ranks.mean(total), value);
   }
   // The scale assumes that all micro-batches weigh as much as this one. It shrinks when a much
   // heavier one comes, so that no loss is multiplied by more than 2 and fp16 cannot overflow.
@@ -95,7 +98,8 @@ Window::Factors Window::rescale(double scale, double weight) {
 }
 
 Window::Factors Window::close_with(double total, double weight) {
-  const Factors factors = rescale(total > 0 ? 1 / total : 0, weight);
+  Factors factors = rescale(total > 0 ? 1 / total : 0, weight);
+  if (total > 0) factors.loss = weight / total;  // Exactly 1 where they are equal.
   scale_.reset();
   closed_ = true;
   return factors;

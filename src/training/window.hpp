@@ -11,6 +11,7 @@ namespace accel::detail {
 struct LossWeight {
   enum class Kind : std::uint8_t {
     Equal,    ///< As much as any other.
+    Rows,     ///< By the samples of the batch in hand.
     Counted,  ///< By the targets of its `cross_entropy`.
     Given,    ///< By what the program passed to `backward`.
   };
@@ -18,6 +19,14 @@ struct LossWeight {
   double value = 1;
   /// Of a counted one: it ignores some targets, or weighs them by class.
   bool is_partial = false;
+  /// The samples of the batch in hand, if there is one.
+  std::optional<double> rows{};
+  /// The mean of `value` over the ranks, where that is known without an exchange.
+  std::optional<double> mean{};
+  /// Whether all ranks are known to have this `value`.
+  bool is_uniform = false;
+
+  [[nodiscard]] bool counts_items() const { return kind == Kind::Counted || kind == Kind::Given; }
 };
 
 /// Counts micro-batches into windows and weighs their losses.
@@ -88,7 +97,7 @@ class Window {
   bool weight_is_seen_ = false;
   double earlier_weight_ = 0;
   double seen_weight_ = 0;  // Among the earlier.
-  double usual_weight_ = 1;
+  LossWeight usual_;        // The last one that was not 0.
   std::optional<double> scale_;
 };
 

@@ -67,7 +67,7 @@ TEST(Generators, AScopedSeedLeavesTheGlobalStreamAsItWas) {
     const ScopedGlobalSeed scope(3);
     EXPECT_TRUE(at::rand({4}).equal(at::rand({4}, make_generator(3))));
   }
-  EXPECT_EQ(global_seed(), 11U);
+  EXPECT_EQ(CpuGeneratorState::current().engine.seed_, 11U);
   EXPECT_TRUE(at::rand({4}).equal(expected));
 }
 

@@ -12,20 +12,20 @@ template <typename T>
 concept PlainBytes = std::is_trivially_copyable_v<T> && !std::is_pointer_v<T> &&
                      !requires(T view) { view.data() + view.size(); };
 
-template <typename T>
+/// `Outer` lists the types that hold this one, so that a tree's type is not followed for ever.
+template <typename T, typename... Outer>
 consteval bool is_encodable() {
-  if constexpr (std::is_void_v<T> || TensorType<T> || std::same_as<T, std::string>) {
+  if constexpr (TensorType<T> || std::same_as<T, std::string> || (std::same_as<T, Outer> || ...)) {
     return true;
-  } else if constexpr (ExampleType<T>) {
-    return is_encodable<typename T::DataType>() && is_encodable<typename T::TargetType>();
-  } else if constexpr (TupleType<T>) {
-    return []<size_t... Index>(std::index_sequence<Index...>) {
-      return (is_encodable<std::tuple_element_t<Index, T>>() && ...);
-    }(std::make_index_sequence<std::tuple_size_v<T>>());
+  } else if constexpr (HasMembers<T>) {
+    return []<typename... Members>(std::type_identity<std::tuple<Members&...>>) {
+      return (is_encodable<std::remove_const_t<Members>, T, Outer...>() && ...);
+    }(std::type_identity<decltype(members_of(std::declval<T&>()))>());
   } else if constexpr (MapType<T>) {
-    return is_encodable<typename T::key_type>() && is_encodable<typename T::mapped_type>();
+    return is_encodable<typename T::key_type>() &&
+           is_encodable<typename T::mapped_type, Outer...>();
   } else if constexpr (VectorType<T> || OptionalType<T>) {
-    return is_encodable<typename T::value_type>();
+    return is_encodable<typename T::value_type, Outer...>();
   } else {
     return PlainBytes<T>;
   }
@@ -37,7 +37,7 @@ class Encoder {
   void put(const T& value) {
     if constexpr (TensorType<T>) {
       put_tensor(value);
-    } else if constexpr (ExampleType<T> || TupleType<T>) {
+    } else if constexpr (HasMembers<T>) {
       for_each_member(value, [this](const auto& member) { this->put(member); });
     } else if constexpr (OptionalType<T>) {
       put(value.has_value());
@@ -68,7 +68,7 @@ class Decoder {
     T value{};
     if constexpr (TensorType<T>) {
       value = get_tensor();
-    } else if constexpr (ExampleType<T> || TupleType<T>) {
+    } else if constexpr (HasMembers<T>) {
       for_each_member(value,
                       [this]<typename Member>(Member& member) { member = this->get<Member>(); });
     } else if constexpr (OptionalType<T>) {
@@ -100,8 +100,8 @@ template <typename T>
 std::string encode(const T& value) {
   static_assert(
       is_encodable<T>(),
-      "accel sends numbers, plain structs, std::string and tensors between ranks, alone or "
-      "in vectors, maps, tuples, optionals and Examples");
+      "accel sends numbers, std::string and tensors between ranks, alone or in vectors, maps, "
+      "tuples, optionals, Examples and structs of up to 8 public fields");
   Encoder encoder;
   encoder.put(value);
   return std::move(encoder.bytes);

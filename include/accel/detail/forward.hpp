@@ -20,7 +20,9 @@ void follow_changes_before_training();
 
 class ForwardScope {
  public:
-  explicit ForwardScope(const ForwardMode& mode);
+  enum class Use : std::uint8_t { Call, Member };
+
+  explicit ForwardScope(const ForwardMode& mode, Use use = Use::Call);
   ForwardScope(const ForwardScope&) = delete;
   ForwardScope& operator=(const ForwardScope&) = delete;
   ~ForwardScope();
@@ -38,7 +40,8 @@ class ForwardScope {
 template <typename Module>
 class ModuleAccess {
  public:
-  ModuleAccess(Module* module, const ForwardMode& mode) : module_(module), scope_(mode) {}
+  ModuleAccess(Module* module, const ForwardMode& mode)
+      : module_(module), scope_(mode, ForwardScope::Use::Member) {}
   Module* operator->() const { return module_; }
 
  private:

@@ -22,7 +22,7 @@ struct Leaves {
       if (value.defined()) tensors.push_back(&value);
     } else if constexpr (OptionalType<T>) {
       if (value) add(*value);
-    } else if constexpr (ExampleType<T> || TupleType<T>) {
+    } else if constexpr (HasMembers<T>) {
       structure += '(';
       for_each_member(value, [this](auto& member) { this->add(member); });
       structure += ')';

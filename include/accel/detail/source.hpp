@@ -3,9 +3,14 @@
 
 #include <accel/detail/codec.hpp>
 #include <accel/detail/collate.hpp>
+#include <accel/detail/empty_batch.hpp>
 #include <accel/detail/leaves.hpp>
+#include <accel/detail/stateful.hpp>
+#include <accel/stream.hpp>
 
 #include <ATen/core/Generator.h>
+#include <torch/data/datasets/map.h>
+#include <torch/data/datasets/shared.h>
 
 #include <functional>
 #include <memory>
@@ -16,18 +21,47 @@ namespace accel::detail {
 /// A sample or a batch. Unlike `std::any` it also holds what cannot be copied.
 using Erased = std::shared_ptr<void>;
 
+/// Follows the reading of one batch.
+class Reading {
+ public:
+  /// Until the next call, random draws and errors belong to this row, or else to the whole batch.
+  virtual void turn_to(std::optional<size_t> row) = 0;
+  /// For a dataset's `get(index, generator)`.
+  [[nodiscard]] virtual at::Generator generator_of(size_t row) const = 0;
+
+  /// Returns `make(row)` for each row.
+  template <typename Make>
+  auto for_each_row(size_t rows, Make make) {
+    std::vector<std::remove_cvref_t<decltype(make(rows))>> samples;
+    samples.reserve(rows);
+    for (size_t row = 0; row < rows; ++row) {
+      turn_to(row);
+      samples.push_back(make(row));
+    }
+    turn_to(std::nullopt);
+    return samples;
+  }
+
+ protected:
+  ~Reading() = default;
+};
+
 struct Source {
-  /// Datasets with random access have `fetch`, which workers call at the same time. Its second
-  /// argument makes the generator of the batch's n-th sample.
-  std::function<Erased(std::span<const size_t>, const std::function<at::Generator(size_t)>&)> fetch;
+  /// Datasets with random access have `fetch`, which workers call at the same time.
+  std::function<Erased(std::span<const size_t>, Reading&)> fetch;
   std::function<std::optional<size_t>()> size;
 
   /// Streams have these instead. `read` returns about as many samples as asked, or none at the end.
-  std::function<void()> restart;
   std::function<std::vector<Erased>(size_t)> read;
   std::function<Erased(const std::vector<Erased>&)> collate;
+  /// Empty for a stream that cannot start over.
+  std::function<void(const StreamContext&)> restart;
+  bool takes_context = false;
+  /// Set for a stream that can save where it is.
+  std::optional<Stateful> state;
 
   Leaves (*leaves)(const Erased& batch) = nullptr;
+  bool (*make_empty)(const Erased& one, const Erased& two) = nullptr;
   /// Null where the batch's type cannot be sent to another rank.
   std::string (*encode)(const Erased& batch) = nullptr;
   Erased (*decode)(std::string_view bytes) = nullptr;
@@ -38,16 +72,19 @@ struct TypedSource : Source {
   using BatchType = Batch;
 
   TypedSource() {
-    leaves = [](const Erased& batch) { return leaves_of(*static_cast<Batch*>(batch.get())); };
+    leaves = [](const Erased& batch) { return leaves_of(typed(batch)); };
+    make_empty = [](const Erased& one, const Erased& two) {
+      return detail::make_empty(typed(one), typed(two));
+    };
     if constexpr (is_encodable<Batch>()) {
-      encode = [](const Erased& batch) {
-        return detail::encode(*static_cast<Batch*>(batch.get()));
-      };
+      encode = [](const Erased& batch) { return detail::encode(typed(batch)); };
       decode = [](std::string_view bytes) -> Erased {
         return std::make_shared<Batch>(detail::decode<Batch>(bytes));
       };
     }
   }
+
+  static Batch& typed(const Erased& batch) { return *static_cast<Batch*>(batch.get()); }
 };
 
 template <typename T>
@@ -91,24 +128,39 @@ auto finish_batch(T batch, Collate& collate) {
   }
 }
 
+/// Whether `get_batch` is LibTorch's, which only calls `get` for each index.
 template <typename Data>
-auto fetch_from(Data& data, std::span<const size_t> indices,
-                const std::function<at::Generator(size_t)>& generator_of) {
-  if constexpr (requires(at::Generator generator) { data.get(size_t{}, generator); }) {
-    std::vector<decltype(data.get(size_t{}, std::declval<at::Generator&>()))> samples;
-    samples.reserve(indices.size());
-    for (const size_t index : indices) {
-      at::Generator generator = generator_of(samples.size());
-      samples.push_back(data.get(index, generator));
+concept GetsOneByOne =
+    is_instance<std::remove_pointer_t<decltype(declaring_class(&Data::get_batch))>,
+                torch::data::datasets::Dataset>;
+
+template <typename Data>
+auto fetch_from(Data& data, std::span<const size_t> indices, Reading& reading) {
+  if constexpr (is_instance<Data, torch::data::datasets::MapDataset>) {
+    // NOLINTBEGIN(*-const-cast): the accessors add const to members that get_batch changes.
+    auto& inner = const_cast<Data::DatasetType&>(data.dataset());
+    auto& transform = const_cast<Data::TransformType&>(data.transform());
+    // NOLINTEND(*-const-cast)
+    auto batch = fetch_from(inner, indices, reading);
+    if constexpr (requires { transform.apply(std::move(batch[0])); }) {
+      if (batch.size() == indices.size()) {
+        return reading.for_each_row(
+            batch.size(), [&](size_t row) { return transform.apply(std::move(batch[row])); });
+      }
     }
-    return samples;
-  } else if constexpr (requires { data.get_batch(std::vector<size_t>()); }) {
+    return transform.apply_batch(std::move(batch));
+  } else if constexpr (requires(at::Generator generator) { data.get(size_t{}, generator); }) {
+    return reading.for_each_row(indices.size(), [&](size_t row) {
+      at::Generator generator = reading.generator_of(row);
+      return data.get(indices[row], generator);
+    });
+  } else if constexpr (!GetsOneByOne<Data> && requires { data.get_batch(std::vector<size_t>()); }) {
     return data.get_batch(std::vector(indices.begin(), indices.end()));
   } else if constexpr (requires { data.get(size_t{}); }) {
-    std::vector<decltype(data.get(size_t{}))> samples;
-    samples.reserve(indices.size());
-    for (const size_t index : indices) samples.push_back(data.get(index));
-    return samples;
+    return reading.for_each_row(indices.size(), [&](size_t row) { return data.get(indices[row]); });
+  } else if constexpr (GetsOneByOne<Data>) {  // Its get() is private.
+    return reading.for_each_row(
+        indices.size(), [&](size_t row) { return std::move(data.get_batch(indices[row])[0]); });
   } else {
     static_assert(never<Data>,
                   "accel::DataLoader takes tensors, a dataset with get(size_t) or "
@@ -135,22 +187,43 @@ template <typename Data>
 concept Stream = requires(Data data) { data.next().has_value(); } ||
                  std::same_as<typename Data::BatchRequestType, size_t>;
 
+/// The dataset under any number of `map` calls.
+template <typename Data>
+auto& unmapped(Data& data) {
+  if constexpr (is_instance<Data, torch::data::datasets::MapDataset>) {
+    return unmapped(const_cast<Data::DatasetType&>(data.dataset()));  // NOLINT(*-const-cast)
+  } else {
+    return data;
+  }
+}
+
+/// `stream` must outlive the source.
+template <typename Data>
+void connect_stream(Source& source, Data& stream) {
+  if constexpr (requires { stream.reset(StreamContext()); }) {
+    source.restart = [&stream](const StreamContext& context) { stream.reset(context); };
+    source.takes_context = true;
+  } else if constexpr (requires { stream.reset(); }) {
+    // A SharedBatchDataset declares reset() even where its source has none.
+    if constexpr (!requires {
+                    requires is_instance<Data, torch::data::datasets::SharedBatchDataset>;
+                    requires !Data::is_stateful;
+                  }) {
+      source.restart = [&stream](const StreamContext& /*context*/) { stream.reset(); };
+    }
+  }
+  // A ChunkDataset's state leaves out the chunks that its own threads have read ahead.
+  if constexpr (SavesItself<Data> && !requires { stream.chunk_sampler(); }) {
+    source.state = make_stateful(stream);
+  }
+}
+
 template <typename Data, typename Collate>
 auto make_stream_source(const std::shared_ptr<Data>& data, Collate collate) {
   using Samples = decltype(read_from(*data, 0));
   using Sample = Samples::value_type;
   TypedSource<std::invoke_result_t<Collate&, Samples>> source;
-  source.restart = [data] {
-    // MapDataset declares reset() even where its source has none.
-    if constexpr (requires {
-                    requires !Data::is_stateful;
-                    typename Data::DatasetType;
-                  }) {
-      return;
-    } else if constexpr (requires { (*data).reset(); }) {
-      (*data).reset();
-    }
-  };
+  connect_stream(source, unmapped(*data));
   source.size = [data]() -> std::optional<size_t> {
     // A stateful dataset says itself when it has ended.
     if constexpr (requires { requires !Data::is_stateful; }) return data->size();
@@ -163,6 +236,7 @@ auto make_stream_source(const std::shared_ptr<Data>& data, Collate collate) {
   };
   source.collate = [collate](const std::vector<Erased>& erased) mutable {
     Samples samples;
+    samples.reserve(erased.size());
     for (const Erased& sample : erased) samples.push_back(*static_cast<Sample*>(sample.get()));
     return make_erased(collate(std::move(samples)));
   };
@@ -183,7 +257,7 @@ template <typename Data, typename Collate>
 auto make_tensor_source(Data data, Collate collate) {
   TypedSource<decltype(fetch_rows(data, {}, collate))> source;
   source.size = [rows = count_rows(leaves_of(data))] { return rows; };
-  source.fetch = [data, collate](auto rows, const auto& /*generator_of*/) mutable {
+  source.fetch = [data, collate](std::span<const size_t> rows, Reading& /*reading*/) mutable {
     return make_erased(fetch_rows(data, rows, collate));
   };
   return source;
@@ -198,10 +272,11 @@ auto make_source(Data data, Collate collate) {  // NOLINT(*-value-param): some b
   } else if constexpr (Stream<typename Data::element_type>) {
     return make_stream_source(data, std::move(collate));
   } else {
-    TypedSource<decltype(finish_batch(fetch_from(*data, {}, {}), collate))> source;
+    TypedSource<decltype(finish_batch(fetch_from(*data, {}, std::declval<Reading&>()), collate))>
+        source;
     source.size = [data] { return data->size(); };
-    source.fetch = [data, collate](auto indices, const auto& generator_of) mutable {
-      return make_erased(finish_batch(fetch_from(*data, indices, generator_of), collate));
+    source.fetch = [data, collate](std::span<const size_t> indices, Reading& reading) mutable {
+      return make_erased(finish_batch(fetch_from(*data, indices, reading), collate));
     };
     return source;
   }

@@ -58,18 +58,30 @@ Stateful plain_stateful(T& object) {
 }
 
 template <typename T>
+concept HasStateDict =
+    requires(T& object) { object.load_state_dict(StateDict(object.state_dict())); };
+
+template <typename T>
+concept HasArchive =
+    requires(T& object, torch::serialize::OutputArchive& out, torch::serialize::InputArchive& in) {
+      object.save(out);
+      object.load(in);
+    };
+
+template <typename T>
+concept SavesItself =
+    HasStateDict<T> || (HasArchive<T> && !std::derived_from<T, torch::nn::Module>);
+
+template <typename T>
 Stateful make_stateful(T& object) {
   using namespace torch::serialize;
-  if constexpr (requires { object.load_state_dict(StateDict(object.state_dict())); }) {
+  if constexpr (HasStateDict<T>) {
     return {
         .state_dict = [&object] { return object.state_dict(); },
         .load_state_dict = [&object](const StateDict& state) { object.load_state_dict(state); }};
   } else if constexpr (std::derived_from<T, torch::nn::Module> || ModuleHandle<T>) {
     return {.model = [&object] { return tensors_of_any(object); }};
-  } else if constexpr (requires(OutputArchive& out, InputArchive& in) {
-                         object.save(out);
-                         object.load(in);
-                       }) {
+  } else if constexpr (HasArchive<T>) {
     static_assert(
         !has_unsaved_members<T>(),
         "this optimizer has members that it does not save. Implement its save() and load().");

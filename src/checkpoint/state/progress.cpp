@@ -152,60 +152,6 @@ Change plan_scaler(TrainingStep& step, const Datum& saved) {
   return [&step, state] { step.scaling().restore(state); };
 }
 
-Datum describe_loader(const Loader& loader, std::span<const LoaderPosition> positions) {
-  if (!loader.is_pre_sharded()) positions = positions.first(1);
-  Datum places = Datum::list();
-  Datum samples = Datum::list();
-  for (const LoaderPosition& position : positions) {
-    places.add(position.place);
-    samples.add(position.samples);
-  }
-  return Datum::dict({{"seed", static_cast<int64_t>(positions[0].seed)},
-                      {"epoch", positions[0].epoch},
-                      {"at_end", std::ranges::all_of(positions, &LoaderPosition::is_at_end)},
-                      {"places", places},
-                      {"samples", samples}});
-}
-
-bool is_of_same_data(const Loader& loader, const Datum& saved, int rank, int ranks) {
-  const Shape samples = shape_of(saved.at("samples"));
-  const size_t parts = loader.is_pre_sharded() ? ranks : 1;
-  if (samples.size() != parts) return false;
-  const int64_t now = loader.position().samples;
-  // Under dispatch_batches only the first rank knows.
-  return samples[rank % parts] == now || (now < 0 && rank > 0);
-}
-
-Change plan_loader(Loader& loader, const Datum& saved, int rank, int ranks,
-                   std::string_view subject) {
-  LoaderPosition position{.seed = static_cast<uint64_t>(saved.at("seed").integer()),
-                          .epoch = read_count<int>(saved, "epoch"),
-                          .is_at_end = saved.at("at_end").integer() != 0};
-  const Shape places = shape_of(saved.at("places"));
-  const Shape samples = shape_of(saved.at("samples"));
-  constexpr int64_t furthest = int64_t{1} << 60;
-  if (places.empty() || places.size() != samples.size() || std::ranges::min(places) < 0 ||
-      std::ranges::max(places) > furthest) {
-    throw Malformed("its places are impossible");
-  }
-  if (!position.is_at_end && std::ranges::max(places) > 0) {
-    constexpr std::string_view remedy =
-        "To begin an epoch afresh, prepare the loader after the load.";
-    const size_t parts = loader.is_pre_sharded() ? ranks : 1;
-    if (places.size() != parts) {
-      fail("{}: it stopped in the middle of data in {} part(s), but this is in {}. {}", subject,
-           places.size(), parts, remedy);
-    }
-    const int64_t then = samples[rank % parts];
-    if (const int64_t now = loader.position().samples; then >= 0 && now >= 0 && then != now) {
-      fail("{}: it stopped in the middle of {} samples, but there are now {}. {}", subject, then,
-           now, remedy);
-    }
-    position.place = places[rank % parts];
-  }
-  return [&loader, position] { loader.move_to(position); };
-}
-
 Datum describe_compression(TrainingStep& step, Snapshot& snapshot) {
   const auto hold_all = [&](const std::vector<at::Tensor>& tensors) {
     Datum list = Datum::list();

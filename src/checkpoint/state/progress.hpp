@@ -6,7 +6,6 @@
 
 #include "checkpoint/snapshot.hpp"
 #include "checkpoint/storage/stored_checkpoint.hpp"
-#include "data/loader.hpp"
 #include "training/managed_optimizer.hpp"
 #include "training/managed_scheduler.hpp"
 
@@ -28,14 +27,6 @@ Change plan_scheduler(ManagedScheduler& scheduler, const Datum& saved,
 
 Datum describe_scaler(TrainingStep& step);
 Change plan_scaler(TrainingStep& step, const Datum& saved);
-
-/// `positions` has one for each rank.
-Datum describe_loader(const Loader& loader, std::span<const LoaderPosition> positions);
-/// Whether the loader has as many samples and parts as the one that was saved, as far as this rank
-/// knows.
-bool is_of_same_data(const Loader& loader, const Datum& saved, int rank, int ranks);
-Change plan_loader(Loader& loader, const Datum& saved, int rank, int ranks,
-                   std::string_view subject);
 
 /// None if there is no state.
 Datum describe_compression(TrainingStep& step, Snapshot& snapshot);

@@ -5,6 +5,7 @@
 #include <random>
 
 #include "checkpoint/state/values.hpp"
+#include "state/random_streams.hpp"
 #include "torch_internals/generators.hpp"
 
 namespace accel::detail {
@@ -60,13 +61,15 @@ at::Tensor choose_state(const StoredCheckpoint& checkpoint, int rank, c10::Devic
   if (rank < saved_ranks) return state;
   // A rank that is new shares the stream of the others if they share one, and else gets its own.
   const at::Tensor last = read_generator(checkpoint, saved_ranks - 1, device);
-  if (last.defined() && state.equal(last)) return state;
+  if (last.defined() && (device.is_cpu() ? share_one_stream(state, last) : state.equal(last)))
+    return state;
   return state_from_seed(device, mix_seed(checksum_of_state(state), rank));
 }
 
 }  // namespace
 
 std::string generator_bytes(c10::Device device) {
+  const SharedStreamView shared;
   return encode(GeneratorStates(present_state(at::kCPU),
                                 device.is_cpu() ? at::Tensor() : present_state(device),
                                 device.index()));
@@ -103,6 +106,7 @@ Change plan_generators(const StoredCheckpoint& checkpoint, int rank, c10::Device
     states.emplace_back(default_generator(device), choose_state(checkpoint, rank, device));
   }
   return [states] {
+    const RandomScope shared(RandomScope::Kind::Shared);
     for (const GeneratorState& state : states) state.restore();
   };
 }

@@ -1,11 +1,9 @@
-// An archive is stored as data and not as LibTorch would write it, since reading that runs any
-// TorchScript code in the file.
 #include "checkpoint/state/values.hpp"
 
 #include <ATen/ops/empty.h>
 
 #include "checkpoint/state/tensor_layouts.hpp"
-#include "torch_internals/private_members.hpp"
+#include "torch_internals/archives.hpp"
 #include "torch_internals/tensors.hpp"
 
 namespace accel::detail {
@@ -18,8 +16,6 @@ using Kind = Datum::Kind;
 constexpr const char* empty_list_key = "accel.empty_list";
 // LBFGS keeps such tensors in a list.
 constexpr const char* undefined_key = "accel.undefined_tensor";
-// Ends the key of an archive inside another, which would otherwise pass for a dict.
-constexpr char archive_mark = '/';
 
 std::vector<c10::TypePtr> item_types() {
   return {c10::IntType::get(), c10::FloatType::get(), c10::BoolType::get(), c10::StringType::get(),
@@ -67,18 +63,6 @@ Datum from_value(const IValue& value, Snapshot& snapshot, int depth) {
   for (const auto& entry : value.toGenericDict()) {
     dict.add(from_value(entry.key(), snapshot, depth + 1),
              from_value(entry.value(), snapshot, depth + 1));
-  }
-  return dict;
-}
-
-Datum from_entries(const torch::jit::Module& module, Snapshot& snapshot) {
-  Datum dict = Datum::dict();
-  for (const auto& entry : module.named_attributes(/*recurse=*/false)) {
-    if (entry.value.isModule()) {
-      dict.add(entry.name + archive_mark, from_entries(entry.value.toModule(), snapshot));
-    } else {
-      dict.add(entry.name, from_value(entry.value, snapshot));
-    }
   }
   return dict;
 }
@@ -152,30 +136,6 @@ IValue to_value(const Datum& datum) {
   }
 }
 
-// An optimizer's load() takes tensors as they come.
-IValue moved_to(c10::Device device, const IValue& value) {
-  if (value.isTensor() && value.toTensor().defined()) return value.toTensor().to(device);
-  if (!value.isList()) return value;
-  auto list = value.toList();
-  for (size_t index = 0; index < list.size(); ++index)
-    list.set(index, moved_to(device, list.get(index)));
-  return list;
-}
-
-void fill(torch::serialize::OutputArchive& archive, const Datum& datum, c10::Device device) {
-  for (size_t index = 0; index < datum.keys().size(); ++index) {
-    const std::string& key = datum.keys()[index].text();
-    const Datum& item = datum.items()[index];
-    if (!key.ends_with(archive_mark) || item.kind() != Kind::Dict) {
-      archive.write(key, moved_to(device, to_value(item)));
-      continue;
-    }
-    torch::serialize::OutputArchive inner(archive.compilation_unit());
-    fill(inner, item, device);
-    archive.write(key.substr(0, key.size() - 1), inner);
-  }
-}
-
 }  // namespace
 
 void read_into(const at::Tensor& target, const StoredTensor& stored, Range elements,
@@ -205,7 +165,18 @@ Datum to_datum(const StateDict& state, Snapshot& snapshot) {
 }
 
 Datum to_datum(torch::serialize::OutputArchive& archive, Snapshot& snapshot) {
-  return from_entries(entries_of(archive), snapshot);
+  return from_value(archive_as_dict(archive), snapshot);
+}
+
+Datum value_to_datum(const IValue& value, Snapshot& snapshot) {
+  return from_value(value, snapshot);
+}
+
+IValue datum_to_entries(const Datum& datum) {
+  const c10::impl::GenericDict entries(c10::StringType::get(), c10::AnyType::get());
+  for (size_t index = 0; index < datum.keys().size(); ++index)
+    entries.insert(datum.keys()[index].text(), to_value(datum.items()[index]));
+  return entries;
 }
 
 StateDict to_state_dict(const Datum& datum) {
@@ -217,11 +188,7 @@ StateDict to_state_dict(const Datum& datum) {
 }
 
 std::shared_ptr<torch::serialize::InputArchive> to_archive(const Datum& datum, c10::Device device) {
-  torch::serialize::OutputArchive written;
-  fill(written, datum, device);
-  auto archive = std::make_shared<torch::serialize::InputArchive>();
-  entries_of(*archive) = entries_of(written);
-  return archive;
+  return dict_as_archive(datum_to_entries(datum).toGenericDict(), device);
 }
 
 }  // namespace accel::detail

@@ -20,9 +20,12 @@ at::Tensor read_tensor(const StoredTensor& stored);
 /// These throw if there is something other than what a `StateDict` may hold.
 Datum to_datum(const StateDict& state, Snapshot& snapshot);
 Datum to_datum(torch::serialize::OutputArchive& archive, Snapshot& snapshot);
+Datum value_to_datum(const c10::IValue& value, Snapshot& snapshot);
 
 /// These read all tensors, and throw `Malformed`.
 StateDict to_state_dict(const Datum& datum);
+/// A dict whose keys are strings.
+c10::IValue datum_to_entries(const Datum& datum);
 std::shared_ptr<torch::serialize::InputArchive> to_archive(const Datum& datum,
                                                            c10::Device device = c10::kCPU);
 

@@ -1,0 +1,215 @@
+#include "data/feed.hpp"
+
+#include <ATen/ops/from_blob.h>
+
+#include <algorithm>
+#include <numeric>
+
+#include "base/report.hpp"
+
+namespace accel::detail {
+namespace {
+
+// In place of a data rank's rows: its reader has not even a sample to make an empty batch from.
+constexpr int64_t no_sample = -1;
+
+struct BatchMessage {
+  std::optional<std::string> batch{};
+  int64_t padding_rows = 0;
+  std::string error{};
+};
+
+}  // namespace
+
+std::string reason_of(const std::exception_ptr& error) {
+  try {
+    std::rethrow_exception(error);
+  } catch (const std::exception& exception) {
+    return std::string(without_label(exception.what()));
+  } catch (...) {
+    return "an exception that is no std::exception";
+  }
+}
+
+Feed::Feed(Setup setup)
+    : setup_(std::move(setup)),
+      last_round_(std::move(setup_.spare)),
+      taken_(setup_.start),
+      reached_(setup_.start) {
+  for (int rank = 0; rank < ranks().size(); ++rank) {
+    if (rank != ranks().rank() && setup_.readers.reader_of[rank] == ranks().rank())
+      receivers_.push_back(rank);
+  }
+  if (setup_.cutter) {
+    prefetcher_.emplace(
+        *setup_.cutter, [this](const Round& round) { return build(round, /*has_samples=*/true); },
+        setup_.prefetching);
+  }
+  if (!setup_.readers.is_local) ranks().require_same("the start of a pass over a DataLoader");
+  look_ahead();
+}
+
+void Feed::pause() {
+  if (prefetcher_) prefetcher_->pause();
+}
+
+void Feed::look_ahead() {
+  const ReadingPlan& readers = setup_.readers;
+  const auto own = prefetcher_ ? prefetcher_->peek() : std::vector<int64_t>();
+  has_own_round_ = !own.empty();
+  if (readers.is_local) {
+    upcoming_ = own;
+    return;
+  }
+  upcoming_.assign(readers.data_ranks, no_sample);
+  for (size_t slot = 0; slot < readers.served.size() && (has_own_round_ || last_round_); ++slot)
+    upcoming_[readers.served[slot]] = has_own_round_ ? own[slot] : 0;
+  ranks().all_reduce(at::from_blob(upcoming_.data(), {readers.data_ranks}, at::kLong),
+                     ReduceOp::Max);
+  const auto [least, most] = std::ranges::minmax(upcoming_);
+  if ((setup_.plan.tail == Tail::Drop ? least : most) <= 0) upcoming_.clear();
+}
+
+bool Feed::has_own_batch() const {
+  return has_round() && (setup_.plan.tail != Tail::Keep || upcoming_[data_rank()] > 0);
+}
+
+size_t Feed::slot_of(int rank) const {
+  const auto& served = setup_.readers.served;
+  return std::ranges::lower_bound(served, setup_.readers.data_rank_of[rank]) - served.begin();
+}
+
+bool Feed::gets_batch_from_reader(int rank) const {
+  return upcoming_[setup_.readers.data_rank_of[rank]] >= (setup_.plan.tail == Tail::Keep ? 1 : 0);
+}
+
+// Padding has two rows at least, since BatchNorm refuses one.
+Built Feed::make_filler(const Round& round) const {
+  const bool pads = setup_.plan.tail == Tail::Pad;
+  std::vector<int64_t> rows(pads ? setup_.plan.batch_size : 2);
+  const int64_t samples = std::accumulate(round.rows.begin(), round.rows.end(), int64_t{0});
+  for (int64_t row = 0; pads && row < std::ssize(rows); ++row) rows[row] = row % samples;
+  Built padding{.batch = round.make(rows), .padding_rows = std::ssize(rows)};
+  if (pads) return padding;
+  const Erased emptied = round.make(std::span(rows).first(1));
+  return setup_.source->make_empty(emptied, padding.batch) ? Built{.batch = emptied} : padding;
+}
+
+std::vector<Built> Feed::build(const Round& round, bool has_samples) const {
+  std::vector<Built> batches(setup_.readers.served.size());
+  const size_t own = slot_of(ranks().rank());
+  int64_t first = 0;
+  for (size_t slot = 0; slot < batches.size(); ++slot) {
+    const int64_t count = has_samples ? round.rows[slot] : 0;
+    first += count;
+    if (slot != own && receivers_.empty()) continue;
+    std::vector<int64_t> rows(count);
+    std::iota(rows.begin(), rows.end(), first - count);  // NOLINT(*-use-ranges): not before C++23.
+    if (count > 0) {
+      batches[slot].batch = round.make(rows);
+    } else if (setup_.plan.tail != Tail::Keep) {
+      batches[slot] = make_filler(round);
+    }
+  }
+  const auto shares_own = [&](int rank) { return slot_of(rank) == own; };
+  if (setup_.upload && setup_.prefetching.workers > 0 && batches[own].batch &&
+      std::ranges::none_of(receivers_, shares_own)) {
+    setup_.upload->start(setup_.source->leaves(batches[own].batch));
+  }
+  return batches;
+}
+
+std::vector<Built> Feed::take_own_round(Delivery& delivery) {
+  std::vector<Built> batches;
+  if (has_own_round_) {
+    Prefetcher::Slot slot = prefetcher_->take();
+    if (!slot.error) taken_ = slot.round.reached;
+    last_round_ = std::move(slot.round);
+    delivery.error = slot.error;
+    batches = std::move(slot.batches);
+  } else if (last_round_) {
+    try {
+      batches = build(*last_round_, /*has_samples=*/false);
+    } catch (...) {
+      delivery.error = std::current_exception();
+    }
+  }
+  batches.resize(setup_.readers.served.size());
+  return batches;
+}
+
+void Feed::send(const Built& built, int rank, Delivery& delivery) const {
+  BatchMessage message{.padding_rows = built.padding_rows};
+  try {
+    if (!delivery.error) message.batch = setup_.source->encode(built.batch);
+  } catch (...) {
+    delivery.error = std::current_exception();
+  }
+  if (delivery.error) message.error = reason_of(delivery.error);
+  ranks().send_bytes(encode(message), rank);
+}
+
+void Feed::receive(int rank, Delivery& delivery) const {
+  const auto message = decode<BatchMessage>(ranks().receive_bytes(rank));
+  if (message.batch) {
+    delivery.own = {.batch = setup_.source->decode(*message.batch),
+                    .padding_rows = message.padding_rows};
+  } else {
+    delivery.error = std::make_exception_ptr(
+        Error(labelled(fmt::format("rank {} could not load a batch: {}",
+                                   ranks().membership().job_ranks[rank], message.error))));
+  }
+}
+
+void Feed::lend(Delivery& delivery) const {
+  const ReadingPlan& readers = setup_.readers;
+  const auto borrower = std::ranges::find(upcoming_, no_sample);
+  if (borrower == upcoming_.end()) return;
+  if (setup_.source->encode == nullptr) {
+    fail(
+        "data rank {} of a pre-sharded DataLoader has no sample to make an empty batch from, and "
+        "this type of batch cannot be sent to it. Collate into tensors, numbers and strings.",
+        borrower - upcoming_.begin());
+  }
+  const auto has_rows = [&](int data_rank) { return upcoming_[data_rank] > 0; };
+  const int lender = readers.reader_of[std::ranges::find_if(readers.data_rank_of, has_rows) -
+                                       readers.data_rank_of.begin()];
+  if (upcoming_[data_rank()] == no_sample) return receive(lender, delivery);
+  if (lender != ranks().rank() || !last_round_) return;
+  Built filler;
+  try {
+    if (!delivery.error) filler = make_filler(*last_round_);
+  } catch (...) {
+    delivery.error = std::current_exception();
+  }
+  for (int rank = 0; rank < ranks().size(); ++rank) {
+    if (upcoming_[readers.data_rank_of[rank]] == no_sample) send(filler, rank, delivery);
+  }
+}
+
+Delivery Feed::take() {
+  if (!setup_.readers.is_local) ranks().require_same("the sending of a DataLoader's batches");
+  Delivery delivery{.rows = upcoming_};
+  for (int64_t& rows : delivery.rows) rows = std::max<int64_t>(rows, 0);
+  const int own = ranks().rank();
+  if (prefetcher_) {
+    const auto batches = take_own_round(delivery);
+    for (const int rank : receivers_) {
+      if (gets_batch_from_reader(rank)) send(batches[slot_of(rank)], rank, delivery);
+    }
+    delivery.own = batches[slot_of(own)];
+  } else if (gets_batch_from_reader(own)) {
+    receive(setup_.readers.reader_of[own], delivery);
+  }
+  lend(delivery);
+  look_ahead();
+  return delivery;
+}
+
+std::vector<Cursor> Feed::cursors() const {
+  auto cursors = reached_;
+  if (setup_.cutter) setup_.cutter->complete(cursors);
+  return cursors;
+}
+
+}  // namespace accel::detail

@@ -1,0 +1,16 @@
+// LibTorch's archives as plain dicts. To read an archive as LibTorch writes it would run any
+// TorchScript code in the file.
+#pragma once
+
+#include <torch/serialize/archive.h>
+
+namespace accel::detail {
+
+/// The dict shares the archive's tensors. An archive inside it is a dict whose key ends in '/'.
+c10::impl::GenericDict archive_as_dict(torch::serialize::OutputArchive& archive);
+
+/// The reverse. It moves tensors to `device`, since an optimizer's `load` takes them as they come.
+std::shared_ptr<torch::serialize::InputArchive> dict_as_archive(
+    const c10::impl::GenericDict& dict, std::optional<c10::Device> device = {});
+
+}  // namespace accel::detail
