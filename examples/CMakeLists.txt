@@ -15,3 +15,8 @@ if(ACCEL_HAS_MPI)
 endif()
 
 accel_add_program(parallel_gpt_example parallel_gpt parallel_gpt.cpp)
+
+accel_add_program(contrastive_example contrastive contrastive.cpp)
+
+accel_add_program(text_stream_example text_stream text_stream.cpp)
+target_compile_definitions(text_stream_example PRIVATE DEFAULT_FOLDER="${PROJECT_SOURCE_DIR}/docs")
