@@ -41,13 +41,15 @@ class BucketedLines {
     seed_ = context.seed;
     std::ranges::sort(files_);  // The order must not depend on earlier epochs.
     std::ranges::shuffle(files_, std::mt19937_64(seed_));
-    open(0);
-    read_pool();
+    go_to(0, 0, 0);
   }
 
   std::optional<std::string> next() {
-    if (taken_ == std::ssize(pool_)) read_pool();
-    if (pool_.empty()) return std::nullopt;
+    while (taken_ >= std::ssize(pool_)) {
+      if (current_ == std::ssize(files_)) return std::nullopt;
+      taken_ -= std::ssize(pool_);
+      read_pool();
+    }
     return pool_[taken_++];
   }
 
@@ -59,13 +61,20 @@ class BucketedLines {
   void load_state_dict(const accel::StateDict& state) {
     if (state.at("bytes").toInt() != bytes_)
       throw std::runtime_error("the text files have changed since the checkpoint was saved");
-    open(state.at("file").toInt());
-    file_.seekg(state.at("offset").toInt());
-    read_pool();
-    taken_ = state.at("taken").toInt();
+    go_to(state.at("file").toInt(), state.at("offset").toInt(), state.at("taken").toInt());
   }
 
  private:
+  // Leaves it to `next` to read the pool that starts there.
+  void go_to(int64_t file, int64_t offset, int64_t taken) {
+    open(file);
+    if (offset > 0) file_.seekg(offset);
+    pool_.clear();
+    pool_file_ = file;
+    pool_offset_ = offset;
+    taken_ = taken;
+  }
+
   void open(int64_t index) {
     current_ = index;
     file_ = std::ifstream();
@@ -106,7 +115,6 @@ class BucketedLines {
     pool_ = lines;
     for (size_t row = 0; row < starts.size() * sizes_.batch; ++row)
       pool_[row] = lines[starts[row / sizes_.batch] + (row % sizes_.batch)];
-    taken_ = 0;
   }
 
   std::vector<std::filesystem::path> files_;

@@ -59,7 +59,7 @@ torch::Tensor contrastive_loss(const Pairs& embedded) {
 }
 
 // Prints how many images are closer to their own caption than to any other.
-void evaluate_retrieval(accel::Accelerator& accelerator,
+void evaluate_retrieval(const accel::Accelerator& accelerator,
                         const accel::PreparedModel<TwoTowers>& model,
                         const accel::DataLoader<Pairs>& loader, int64_t epoch) {
   const torch::NoGradGuard no_grad;
