@@ -4,6 +4,7 @@ if(TARGET surrogate_example AND "examples" MATCHES "${ACCEL_SUITES}")
   add_dependencies(accel_tests surrogate_example)
   target_compile_definitions(accel_tests PRIVATE SURROGATE_EXAMPLE="$<TARGET_FILE:surrogate_example>")
 endif()
+add_suite(data_examples LAUNCHES USES contrastive_example text_stream_example)
 add_suite(gpt2 LAUNCHES USES gpt2_example LABELS gpt2)
 if(TARGET gpt2_example AND "gpt2" MATCHES "${ACCEL_SUITES}")
   # Its slow test runs apart, as one of the few that CI runs.
