@@ -7,6 +7,8 @@ target_include_directories(divided_step_benchmark PRIVATE "${PROJECT_SOURCE_DIR}
 accel_add_program(checkpoint_benchmark checkpoint checkpoint.cpp)
 target_include_directories(checkpoint_benchmark PRIVATE "${PROJECT_SOURCE_DIR}/examples")
 
+accel_add_program(loader_benchmark loader loader.cpp)
+
 accel_add_program(recompute_benchmark recompute recompute.cpp)
 target_include_directories(recompute_benchmark PRIVATE "${PROJECT_SOURCE_DIR}/examples")
 

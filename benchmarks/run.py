@@ -184,6 +184,32 @@ class Bench:
             speed = median_of(rounds, one), ratio_of(rounds, one, "Accelerate")
             print_row(one, *speed, f"{peak:.0f}", f"{peak / peaks[0]:.2f}")
 
+    def loader(self) -> None:
+        print_header("Batches/s per rank", "Workers", "accel", "Accelerate", "Speed-up")
+        with tempfile.TemporaryDirectory(dir=self.build) as folder:
+            for index in range(16384):
+                Path(folder, str(index)).write_bytes(os.urandom(1 + 3 * 32 * 32))
+            os.sync()
+            for source, *place in (("memory",), ("files", folder)):
+                for workers in ("0", "2"):
+                    ours = self.launch("benchmarks/loader", source, workers, *place)
+                    theirs = peer("loader.py", source, workers, *place)
+                    rounds = [
+                        {"accel": 1e3 / measure(ours)["ms"], "peer": 1e3 / measure(theirs)["ms"]}
+                        for _ in range(self.rounds)
+                    ]
+                    rates = (median_of(rounds, name) for name in ("accel", "peer"))
+                    print_row(source, workers, *rates, ratio_of(rounds, "accel", "peer"))
+
+    def resume(self) -> None:
+        command = [str(self.build / "benchmarks/loader"), "resume", "100000000"]
+        with tempfile.TemporaryDirectory(dir=self.build) as folder:
+            rounds = [measure(command, folder=folder) for _ in range(self.rounds)]
+        print_header("Resume", "Samples read again", "To the first batch ms", "Bytes per sample")
+        read_again = f"{max(figures['read_again'] for figures in rounds):.0f}"
+        figures = (median_of(rounds, name) for name in ("ms", "bytes_per_sample"))
+        print_row("100 million samples", read_again, *figures)
+
     def checks(self) -> None:
         columns = "Step ms", "Checks per step", "One check ms", "Threads ms", "Replicas ms", "%"
         print_header("Checks", *columns)
@@ -302,6 +328,8 @@ BENCHMARKS: dict[str, Callable[[Bench], None]] = {
     "gpu_step": Bench.gpu_step,
     "divided_step": Bench.divided_step,
     "gpt2": Bench.gpt2,
+    "loader": Bench.loader,
+    "resume": Bench.resume,
     "checks": Bench.checks,
     "memory": Bench.memory,
     "checkpoint": Bench.checkpoint,
