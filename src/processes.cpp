@@ -20,16 +20,9 @@ bool wants_gradients(const Leaves& leaves) {
          std::ranges::any_of(leaves.tensors, &at::Tensor::requires_grad);
 }
 
-// Whether the tensors are results of the batch, of which ranks that divide a model have copies.
-bool are_of_batch(const Runtime& runtime, const Leaves& leaves) {
-  const HeldBatch* batch = runtime.passes->newest_batch();
-  const auto has_its_rows = [&](const at::Tensor* tensor) {
-    return batch != nullptr && tensor->dim() > 0 &&
-           tensor->size(0) == batch->facts.rows + batch->facts.padding_rows;
-  };
-  const bool holds = wants_gradients(leaves) || std::ranges::all_of(leaves.tensors, has_its_rows);
-  runtime.job.world->require_same("gather()");
-  return runtime.job.world->all_reduce_number(holds ? 1 : 0, ReduceOp::Min) > 0;
+bool all_want_gradients(Communicator& ranks, const Leaves& leaves) {
+  ranks.require_same("gather()");
+  return ranks.all_reduce_number(wants_gradients(leaves) ? 1 : 0, ReduceOp::Min) > 0;
 }
 
 // So that the plain mean over the ranks is that over their samples.
@@ -158,7 +151,8 @@ Processes::Choice Processes::order_of_results(const std::vector<int64_t>& counts
 
 void Processes::gather_leaves(const Leaves& leaves) const {
   const Job& job = runtime_->job;
-  const bool counts_models_once = job.model_ranks->size() > 1 && are_of_batch(*runtime_, leaves);
+  const bool counts_models_once =
+      job.model_ranks->size() > 1 && all_want_gradients(*job.world, leaves);
   const HeldBatch* batch = runtime_->passes->newest_batch();
   const int64_t padding = batch != nullptr ? batch->facts.padding_rows : 0;
   for (at::Tensor* tensor : leaves.tensors) {

@@ -101,7 +101,7 @@ class Processes {
 
   /// Collective. Concatenates the ranks' tensors on dim 0. Their shapes must match, except in dim 0
   /// while the ranks' batches differ in size. Ranks that divide one model count once if the tensors
-  /// need gradients, or have a row per sample of the batch in hand.
+  /// need gradients.
   template <typename T>
   [[nodiscard]] T gather(T value, CallSite site = CallSite::current()) const {
     const AtCallSite here(site);

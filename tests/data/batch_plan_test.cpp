@@ -1,5 +1,6 @@
 #include "data/batch_plan.hpp"
 
+#include <numeric>
 #include <random>
 
 #include "support/checks.hpp"
@@ -10,59 +11,65 @@ namespace {
 using detail::BatchPlan;
 using detail::Tail;
 
-std::string batches_of(const BatchPlan& plan) {
-  std::string text;
-  for (int64_t rank = 0; rank < plan.ranks; ++rank) {
-    if (rank > 0) text += " | ";
-    for (int64_t round = 0; round < plan.batches_of(rank); ++round) {
-      const auto share = plan.share(round, rank);
-      for (int64_t row = 0; row < share.rows; ++row) {
-        text += fmt::format("{}{}", row == 0 ? "[" : ",", (share.first + row) % plan.samples);
-      }
-      text += "]";
-    }
-  }
-  return text;
+int64_t draw_between(std::mt19937& random, int64_t least, int64_t most) {
+  return std::uniform_int_distribution(least, most)(random);
 }
 
-TEST(BatchPlan, DealsBatchesAsAccelerateDoes) {
-  EXPECT_EQ(batches_of({7, 2, 3}), "[0,1,2][6,0,1] | [3,4,5][2,3,4]");
-  EXPECT_EQ(batches_of({7, 2, 3, Tail::Keep}), "[0,1,2][6] | [3,4,5]");
-  EXPECT_EQ(batches_of({11, 2, 3}), "[0,1,2][6,7,8] | [3,4,5][9,10,0]");
-  EXPECT_EQ(batches_of({11, 2, 3, Tail::Drop}), "[0,1,2] | [3,4,5]");
-  EXPECT_EQ(batches_of({2, 2, 3}), "[0,1,0] | [1,0,1]");
-  EXPECT_EQ(batches_of({9, 2, 2}), "[0,1][4,5][8,0] | [2,3][6,7][1,2]");
-  EXPECT_EQ(batches_of({9, 2, 2, Tail::Keep}), "[0,1][4,5][8] | [2,3][6,7]");
+TEST(BatchPlan, DealsTheLastRoundAsTheManualSays) {
+  EXPECT_EQ((BatchPlan{4, 2, Tail::Spread}.deal(2)), (Numbers{1, 1, 0, 0}));
+  EXPECT_EQ((BatchPlan{4, 2, Tail::Pad}.deal(3)), (Numbers{2, 1, 0, 0}));
+  EXPECT_EQ((BatchPlan{4, 2, Tail::Keep}.deal(2)), (Numbers{2, 0, 0, 0}));
+  EXPECT_EQ((BatchPlan{4, 2, Tail::Drop}.deal(7)), Numbers());
+  EXPECT_EQ((BatchPlan{4, 2, Tail::Spread, /*avoids_single_rows=*/true}.deal(5)),
+            (Numbers{3, 2, 0, 0}));
 }
 
-TEST(BatchPlan, PadsASamplersBatchesWithWholeEarlyOnes) {
-  EXPECT_EQ(batches_of({.samples = 6, .ranks = 2, .batch_ends = {1, 4, 6}}),
-            "[0][4,5] | [1,2,3][0]");
-}
-
-TEST(BatchPlan, CountsEverySampleFromItsStartOnceOnUpTo1024Ranks) {
+TEST(BatchPlan, CountsEverySampleOnceOnUpTo1024Ranks) {
   std::mt19937 random(3);
-  const auto between = [&](int64_t least, int64_t most) {
-    return std::uniform_int_distribution(least, most)(random);
-  };
   for (int trial = 0; trial < 600; ++trial) {
-    BatchPlan plan{.samples = between(0, 20000),
-                   .ranks = trial % 2 == 0 ? between(1, 8) : between(1, 1024),
-                   .batch_size = between(1, 16),
-                   .tail = static_cast<Tail>(trial % 3)};
-    plan.start = trial % 5 == 0 ? between(0, plan.samples) : 0;
-    int64_t next = plan.start;
-    for (int64_t round = 0; round < plan.rounds(); ++round) {
-      ASSERT_EQ(plan.place_after(round), next);
+    const BatchPlan plan{.ranks = draw_between(random, 1, trial % 2 == 0 ? 8 : 1024),
+                         .batch_size = draw_between(random, 1, 16),
+                         .tail = static_cast<Tail>(draw_between(random, 0, 3)),
+                         .avoids_single_rows = trial % 3 == 0};
+    const int64_t samples = draw_between(random, 0, 5 * plan.round_size());
+    int64_t left = samples;
+    Numbers batches(plan.ranks);
+    for (Numbers rows; !(rows = plan.deal(std::min(left, plan.round_size()))).empty();) {
+      const int64_t dealt = std::accumulate(rows.begin(), rows.end(), int64_t{0});
+      ASSERT_EQ(dealt, std::min(left, plan.round_size()));
+      left -= dealt;
+      const bool pairs =
+          plan.tail == Tail::Spread && plan.avoids_single_rows && plan.batch_size > 1;
       for (int64_t rank = 0; rank < plan.ranks; ++rank) {
-        const auto share = plan.share(round, rank);
-        ASSERT_EQ(share.rows, plan.tail == Tail::Keep ? share.real : plan.batch_size);
-        ASSERT_TRUE(share.real == 0 || share.first == next);
-        next += share.real;
+        ASSERT_LE(rows[rank], pairs ? std::max<int64_t>(plan.batch_size, 3) : plan.batch_size);
+        ASSERT_FALSE(pairs && dealt > 1 && rows[rank] == 1);
+        batches[rank] += plan.tail != Tail::Keep || rows[rank] > 0 ? 1 : 0;
       }
     }
-    const int64_t dropped = (plan.samples - plan.start) % (plan.ranks * plan.batch_size);
-    ASSERT_EQ(next, plan.samples - (plan.tail == Tail::Drop ? dropped : 0));
+    ASSERT_EQ(left, plan.tail == Tail::Drop ? samples % plan.round_size() : 0);
+    const int64_t rank = draw_between(random, 0, plan.ranks - 1);
+    ASSERT_EQ(plan.batches_of(rank, samples), batches[rank]);
+  }
+}
+
+TEST(ReadingPlan, GivesEachPartOneReaderAndEachRankAReaderThatServesIt) {
+  std::mt19937 random(5);
+  for (int trial = 0; trial < 200; ++trial) {
+    const int64_t data_ranks = draw_between(random, 1, 12);
+    const int64_t tensor = draw_between(random, 1, 3);
+    const int64_t parts = draw_between(random, 1, 16);
+    std::vector<int> data_rank_of(data_ranks * tensor * draw_between(random, 1, 2));
+    for (int rank = 0; rank < std::ssize(data_rank_of); ++rank)
+      data_rank_of[rank] = static_cast<int>(rank / tensor % data_ranks);
+    Numbers read;
+    for (int rank = 0; rank < std::ssize(data_rank_of); ++rank) {
+      const auto own = detail::plan_readers(data_rank_of, rank, parts, /*sends=*/true);
+      read.insert(read.end(), own.parts.begin(), own.parts.end());
+      const auto reader = detail::plan_readers(data_rank_of, own.reader_of[rank], parts, true);
+      ASSERT_EQ(std::ranges::count(reader.served, data_rank_of[rank]), 1);
+    }
+    std::ranges::sort(read);
+    ASSERT_EQ(read, count_to(parts));
   }
 }
 

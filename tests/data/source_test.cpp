@@ -1,4 +1,6 @@
 // The kinds of dataset, sampler and collate function that a loader takes.
+#include <set>
+
 #include "support/loading.hpp"
 
 namespace accel::tests {
@@ -6,7 +8,6 @@ namespace {
 
 using Source = LoaderTest;
 using torch::data::Example;
-namespace samplers = torch::data::samplers;
 
 struct Squares : torch::data::Dataset<Squares> {
   Example<> get(size_t index) override {
@@ -16,18 +17,9 @@ struct Squares : torch::data::Dataset<Squares> {
   [[nodiscard]] std::optional<size_t> size() const override { return 10; }
 };
 
-struct Counter {
-  int64_t end = 0;
-  int64_t position = 0;
-  std::optional<int64_t> next() {
-    return position < end ? std::optional(position++) : std::nullopt;
-  }
-  void reset() { position = 0; }
-};
-
 struct Noisy {
   static int64_t get(size_t index, at::Generator& generator) {
-    if (index == 50) throw Error("sample 50 is corrupt");
+    if (index == 50) throw std::out_of_range("it is corrupt");
     return at::randint(1 << 30, {}, generator, at::kLong).item<int64_t>();
   }
   size_t length = 20;
@@ -65,23 +57,100 @@ TEST_F(Source, WithSamplesOfSeveralShapesAsksForACollateFunction) {
   EXPECT_TRUE(refuses([&] { own_pass(prepare(Ragged(), {.batch_size = 2})); }, {"collate"}));
 }
 
-TEST_F(Source, MayBeAStreamThatAllRanksReadOrRankZeroAlone) {
-  for (const int64_t length : {0, 1, 24, 29}) {
-    for (const bool dispatch : {false, true}) {
-      const auto loader =
-          prepare(Counter{.end = dispatch && rank > 0 ? 0 : length},
-                  {.batch_size = 2, .dispatch_batches = dispatch, .num_workers = 1});
-      EXPECT_EQ(whole_pass(loader), count_to(length));
-      EXPECT_EQ(whole_pass(loader), count_to(length));
-      EXPECT_TRUE(refuses([&] { (void)loader.size(); }, {"has no size()"}));
-    }
+struct Graphs {
+  at::Tensor time_major;
+  std::vector<std::string> names;
+  std::optional<at::Tensor> offsets;
+  int64_t count = 0;
+};
+
+class Opaque {
+ public:
+  explicit Opaque(Numbers numbers) : numbers_(std::move(numbers)) {}
+  [[nodiscard]] const Numbers& numbers() const { return numbers_; }
+
+ private:
+  Numbers numbers_;
+};
+
+TEST_F(Source, GivesARankWithoutSamplesAnEmptyBatchOfAnyLayout) {
+  const auto collate = [](const std::vector<at::Tensor>& samples) {
+    return Graphs{.time_major = at::stack(samples, 1),
+                  .names = std::vector<std::string>(samples.size(), "x"),
+                  .offsets = at::arange(std::ssize(samples) + 1),
+                  .count = std::ssize(samples)};
+  };
+  for (const bool dispatch : {false, true}) {
+    const DataLoader loader(at::ones({1, 5}), {.dispatch_batches = dispatch}, collate);
+    const Graphs batch = *accelerator->prepare(loader).begin();
+    const int64_t rows = rank == 0 ? 1 : 0;
+    EXPECT_EQ(batch.time_major.sizes(), (Numbers{5, rows}));
+    EXPECT_EQ(std::ssize(batch.names), rows);
+    EXPECT_EQ(batch.offsets.value_or(at::Tensor()).numel(), rows + 1);
+    EXPECT_EQ(batch.count, rows);
   }
 }
 
-TEST_F(Source, ThatEndsEarlyOnOneRankDoesNotHangTheOthers) {
-  const auto loader =
-      prepare(Counter{.end = rank == 0 ? 3 : 9}, {.batch_size = 2, .pre_sharded = true});
-  EXPECT_EQ(std::ssize(whole_pass(loader)), 3 + (9 * (ranks - 1)));
+TEST_F(Source, PadsABatchThatItCannotEmptyAndDoesNotCountIt) {
+  const auto collate = [](const Weights& samples) {
+    return Opaque(numbers_of(at::stack(samples)));
+  };
+  Numbers seen;
+  for (const Opaque& batch : accelerator->prepare(DataLoader(at::arange(13), {}, collate))) {
+    EXPECT_FALSE(batch.numbers().empty());
+    seen = seen + accelerator->gather_for_metrics(batch.numbers());
+  }
+  EXPECT_EQ(seen, count_to(13));
+  EXPECT_TRUE(refuses([&] { DataLoader(at::arange(1), {.dispatch_batches = true}, collate); },
+                      {"cannot send"}));
+}
+
+struct Augmented : torch::data::Dataset<Augmented> {
+  Example<> get(size_t /*index*/) override {
+    return {at::randint(1 << 20, {}, at::kLong), at::zeros({})};
+  }
+  [[nodiscard]] std::optional<size_t> size() const override { return 20; }
+};
+
+struct WithGenerator : torch::data::Dataset<WithGenerator> {
+  Example<> get(size_t /*index*/) override { throw Error("the generator was dropped"); }
+  static Example<> get(size_t /*index*/, at::Generator& generator) {
+    return {at::randint(1 << 20, {}, generator, at::kLong), at::zeros({})};
+  }
+  [[nodiscard]] std::optional<size_t> size() const override { return 20; }
+};
+
+TEST_F(Source, AugmentsEachSampleAlikeWithAnyWorkersRanksAndTransforms) {
+  const auto expect_exact = [&](auto dataset) {
+    namespace transforms = torch::data::transforms;
+    const transforms::TensorLambda<> shift(
+        [](const at::Tensor& x) { return x + at::randperm(9)[0]; });
+    const auto run = [&](int data_ranks, int64_t workers, bool resumes) {
+      restart_on(data_ranks);
+      set_seed(3);
+      const auto loader = accelerator->prepare(
+          DataLoader(dataset.map(shift).map(transforms::Stack<>()),
+                     {.batch_size = 12, .split_batches = true, .num_workers = workers}));
+      if (resumes) accelerator->resume();
+      Numbers seen;
+      while (loader.epoch() < 2) {
+        for (const auto& batch : loader) {
+          seen = seen + numbers_of(accelerator->gather_for_metrics(batch.data));
+          if (seen.size() == 12) accelerator->save_state();
+        }
+      }
+      const auto after = at::rand({});
+      set_seed(3);
+      EXPECT_TRUE(close(after, at::rand({}), 0));
+      return seen;
+    };
+    const Numbers alone = run(1, 0, false);
+    EXPECT_EQ(std::set(alone.begin(), alone.end()).size(), 40U);
+    EXPECT_EQ(run(ranks, 2, false), alone);
+    EXPECT_EQ(run(ranks, 1, true), Numbers(alone.begin() + 12, alone.end()));
+  };
+  expect_exact(Augmented());
+  expect_exact(WithGenerator());
 }
 
 TEST_F(Source, GetsTheSameGeneratorsWithAnyNumberOfWorkers) {
@@ -98,45 +167,33 @@ TEST_F(Source, ThrowsIntoTheLoopAtTheBatchThatFailed) {
       const DataLoader loader(Noisy{.length = 99}, {.batch_size = 10, .num_workers = workers});
       for ([[maybe_unused]] const auto& batch : loader) ++batches;
     };
-    EXPECT_TRUE(refuses(loop, {"sample 50 is corrupt"}));
+    EXPECT_TRUE(refuses(loop, {"cannot read sample 50: it is corrupt"}));
     EXPECT_EQ(batches, 5);
   }
 }
 
-TEST_F(Source, ThatFailsOnTheDispatchingRankFailsOnAll) {
-  const auto loader = prepare(Noisy{.length = 99}, {.batch_size = 5, .dispatch_batches = true});
-  EXPECT_TRUE(refuses([&] { own_pass(loader); }, {"sample 50 is corrupt"}));
-}
-
-// Draws from a source that accel cannot seed, and that differs between ranks.
-struct Rotation : samplers::SequentialSampler {
-  Rotation(size_t size, size_t shift) : SequentialSampler(size), length(size), offset(shift) {}
-  std::optional<std::vector<size_t>> next(size_t batch_size) override {
-    auto batch = SequentialSampler::next(batch_size);
-    if (batch) {
-      for (size_t& index : *batch) index = (index + offset) % length;
-    }
-    return batch;
+TEST_F(Source, ThatFailsOnOneRankFailsOnAllAtTheSameBatch) {
+  for (const bool dispatch : {false, true}) {
+    const auto loader = prepare(Noisy{.length = 99},
+                                {.batch_size = 5, .dispatch_batches = dispatch, .num_workers = 2});
+    int batches = 0;
+    int has_cause = 0;
+    const auto loop = [&] {
+      try {
+        for ([[maybe_unused]] const auto& batch : loader) ++batches;
+      } catch (const Error& error) {
+        try {
+          std::rethrow_if_nested(error);
+        } catch (const std::out_of_range&) {
+          has_cause = 1;
+        }
+        throw;
+      }
+    };
+    EXPECT_TRUE(refuses(loop, {"cannot read sample 50: it is corrupt"}));
+    EXPECT_EQ(batches, 10 / ranks);
+    EXPECT_EQ(accelerator->reduce(at::tensor(has_cause)).item<int>(), 1);
   }
-  size_t length, offset;
-};
-
-TEST_F(Source, IsOrderedByRankZerosSampler) {
-  const auto sampler = std::make_shared<Rotation>(10, 3 + rank);
-  EXPECT_EQ(whole_pass(prepare(at::arange(10), {.batch_size = 2, .sampler = sampler})),
-            numbers_of(at::arange(10).roll(-3)));
-  EXPECT_TRUE(refuses([&] { own_pass(prepare(at::arange(4), {.sampler = sampler})); },
-                      {"the sampler chose index", "4 samples"}));
-}
-
-TEST_F(Source, WithADistributedSamplerIsNotSplitTwice) {
-  const auto sampler = std::make_shared<samplers::DistributedRandomSampler>(24, ranks, rank);
-  EXPECT_TRUE(refuses([&] { prepare(at::arange(24), {.sampler = sampler}); }, {"pre_sharded"}));
-  const auto loader =
-      prepare(at::arange(24), {.batch_size = 2, .pre_sharded = true, .sampler = sampler});
-  const Numbers first_epoch = whole_pass(loader);
-  EXPECT_EQ(sorted(first_epoch), count_to(24));
-  EXPECT_NE(whole_pass(loader), first_epoch);
 }
 
 }  // namespace

@@ -78,8 +78,8 @@ TEST_F(Drift, OfALoadersPositionNamesBoth) {
       }
     }
   };
-  EXPECT_TRUE(refuses(loop, {"different positions", fmt::format("epoch 0, sample {}", ranks),
-                             "rank 1", "epoch 0, sample 0"}));
+  EXPECT_TRUE(refuses(loop, {"different positions", "batch 2 of epoch 0", "rank 1",
+                             "batch 0 of epoch 0 of loader #1 after 1 break"}));
 }
 
 }  // namespace
