@@ -143,6 +143,12 @@ class Bench:
             ours = self.launch("benchmarks/divided_step", flags=flags)
             self.compare(axis, ours, peer("divided_step.py", axis))
 
+    def sparse_step(self) -> None:
+        print_header("Sparse step", "accel ms", "DDP ms", "Speed-up")
+        for kind in ("sgd", "sparse_adam"):
+            ours = self.launch("benchmarks/sparse_step", kind)
+            self.compare(kind, ours, peer("sparse_step.py", kind))
+
     def compare(self, label: str, ours: Command, theirs: Command) -> None:
         rounds = [
             {"accel": measure(ours)["ms"], "peer": measure(theirs)["ms"]}
@@ -301,6 +307,7 @@ BENCHMARKS: dict[str, Callable[[Bench], None]] = {
     "sharded_step": Bench.sharded_step,
     "gpu_step": Bench.gpu_step,
     "divided_step": Bench.divided_step,
+    "sparse_step": Bench.sparse_step,
     "gpt2": Bench.gpt2,
     "checks": Bench.checks,
     "memory": Bench.memory,

@@ -19,6 +19,7 @@
 #include <accel/schedules.hpp>
 #include <accel/scope.hpp>
 #include <accel/sharding.hpp>
+#include <accel/sparse_adam.hpp>
 #include <accel/state.hpp>
 #include <accel/sync_batch_norm.hpp>
 #include <accel/tensor_parallel.hpp>

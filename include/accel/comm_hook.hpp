@@ -47,7 +47,8 @@ class GradBucket {
 };
 
 /// Replaces a bucket's gradients by their mean over the ranks, or by an estimate of it that is the
-/// same on all ranks. When reductions overlap backward, it runs on another thread.
+/// same on all ranks. When reductions overlap backward, it runs on another thread. Sparse
+/// gradients are in no bucket, and get their exact mean.
 using CommHook = std::function<void(const GradBucket&)>;
 
 }  // namespace accel

@@ -76,8 +76,8 @@ class RowParallelLinearImpl : public detail::Divisible<torch::nn::LinearImpl> {
 };
 TORCH_MODULE(RowParallelLinear);
 
-/// Each rank holds a share of the rows, and all get the whole output. `max_norm`,
-/// `scale_grad_by_freq` and `sparse` cannot be divided.
+/// Each rank holds a share of the rows, and all get the whole output. `max_norm` and
+/// `scale_grad_by_freq` cannot be divided. With `sparse` it stays whole on every rank.
 class VocabParallelEmbeddingImpl : public detail::Divisible<torch::nn::EmbeddingImpl> {
  public:
   using Divisible::Divisible;

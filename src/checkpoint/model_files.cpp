@@ -2,6 +2,7 @@
 
 #include "base/text.hpp"
 #include "checkpoint/save_plan.hpp"
+#include "checkpoint/state/sparse_entries.hpp"
 #include "checkpoint/state/weights.hpp"
 #include "checkpoint/storage/exports.hpp"
 #include "checkpoint/verdict.hpp"
@@ -76,7 +77,8 @@ IncompatibleKeys load_model_files(DataParallel* engine, const ModelTensors& mode
   std::unique_ptr<WeightLoad> load;
   on_all_ranks(ranks, call, [&] {
     load = std::make_unique<WeightLoad>(live_tensors(model, engine),
-                                        renamed(stored->tensors, model, options), differences);
+                                        renamed(join_sparse(stored->tensors), model, options),
+                                        differences);
     const Differences faults{.keys = options.strict ? differences.keys : IncompatibleKeys(),
                              .misshapen = differences.misshapen};
     faults.require_none(fmt::format("{} does not match the model", shown(path)),

@@ -83,11 +83,7 @@ class SavePlanner {
 
   // The ranks that write to this disk and hold the same values divide them.
   TensorPart own_share(const HeldTensor& tensor, bool is_buffer) {
-    if (is_buffer) {
-      TensorPart part = snapshot_.share_of(tensor, 1, 0);
-      if (!destination_.commits()) part.values = snapshot_.hold(tensor.values.narrow(0, 0, 0));
-      return part;
-    }
+    if (is_buffer) return snapshot_.share_of(tensor, 1, 0);
     if (tensor.placement && !tensor.placement->is_here()) return snapshot_.share_of(tensor, 1, 0);
     int64_t holders = 0;
     int64_t before = 0;
@@ -105,6 +101,8 @@ class SavePlanner {
     std::vector<TensorPart> parts;
     const TensorBytes* last = nullptr;
     for (const auto& [name, tensor] : tensors) {
+      // One rank writes a buffer, whose shape may differ on the others, as a sparse one's parts do.
+      if (buffers.contains(name) && !destination_.commits()) continue;
       if (std::exchange(last, tensor.get()) != tensor.get()) {
         parts.push_back(
             own_share(dynamic_cast<const HeldTensor&>(*tensor), buffers.contains(name)));
@@ -120,16 +118,17 @@ class SavePlanner {
     auto tensors = live_tensors(state_.models[index], &state_.step->engine());
     const NamedBytes held = hold_tensors(tensors, snapshot_);
     std::erase_if(tensors, [](const LiveTensor& tensor) { return !tensor.is_buffer; });
+    const NamedBytes held_buffers = hold_tensors(tensors, snapshot_);
     if (layout_.is_sharded) {
       std::set<std::string> buffers;
-      for (const LiveTensor& buffer : tensors) buffers.insert(buffer.names[0]);
+      for (const auto& [name, buffer] : held_buffers) buffers.insert(name);
       add_parts(FSDP_MODEL_NAME, index, held, buffers);
     } else {
       const std::string name = model_file(index, layout_.serialization);
       add_gathered(files_, weights_file(name, held, layout_.serialization), destination_,
                    state_.job->state.mesh);
     }
-    add_if_different(buffers_key(index), dict_of(hold_tensors(tensors, snapshot_)));
+    add_if_different(buffers_key(index), dict_of(held_buffers));
   }
 
   void add_optimizer(size_t index) {

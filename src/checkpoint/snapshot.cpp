@@ -117,7 +117,7 @@ std::shared_ptr<const HeldTensor> Snapshot::hold(const at::Tensor& tensor) {
 std::shared_ptr<const HeldTensor> Snapshot::hold(const at::Tensor& part, const ShardLayout* layout,
                                                  std::shared_ptr<const Placement> placement) {
   if (layout == nullptr && !placement) return hold(part);
-  at::Tensor values = untracked(part);
+  at::Tensor values = untracked(part.is_sparse() ? part.to_dense() : part);
   if (layout == nullptr && placement->is_here()) {
     if (!is_dense(values) || values.strides() != placement->strides)
       values =

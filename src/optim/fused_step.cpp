@@ -77,7 +77,8 @@ bool can_fuse(Optimizer& optimizer) {
   for (const auto& group : optimizer.param_groups()) {
     for (const auto& weight : group.params()) {
       const at::Tensor& gradient = weight.grad();
-      if (!gradient.defined()) continue;
+      if (!gradient.defined() || (gradient.is_sparse() && typeid(optimizer) == typeid(SGD)))
+        continue;
       if (!weight.is_floating_point() || !is_dense(weight) || gradient.layout() != at::kStrided) {
         return false;
       }
@@ -94,7 +95,7 @@ std::vector<std::vector<WeightUpdate>> begin_fused_step(Optimizer& optimizer) {
   std::unordered_map<void*, size_t> listings;
   for (size_t group = 0; group < optimizer.param_groups().size(); ++group) {
     for (const auto& weight : optimizer.param_groups()[group].params()) {
-      if (!weight.grad().defined()) continue;
+      if (!weight.grad().defined() || weight.grad().is_sparse()) continue;
       bump_version(weight);
       const size_t round = listings[identity(weight)]++;
       WeightUpdate update{.weight = weight,

@@ -26,11 +26,12 @@ struct WeightUpdate {
 bool has_fused_kernel(const torch::optim::Optimizer& optimizer);
 
 /// Whether there is a kernel, and all weights and gradients are dense and real, as it needs.
-/// SGD has none for 16-bit weights on a CPU.
+/// SGD has none for 16-bit weights on a CPU, and may have sparse gradients besides.
 bool can_fuse(torch::optim::Optimizer& optimizer);
 
 /// Counts a step in the optimizer's state and lists its work, in rounds. There is one round unless
-/// a tied weight is listed several times, which LibTorch then updates as often.
+/// a tied weight is listed several times, which LibTorch then updates as often. It leaves out
+/// sparse gradients, which are for `step_sparse_weights`.
 std::vector<std::vector<WeightUpdate>> begin_fused_step(torch::optim::Optimizer& optimizer);
 
 /// Updates some elements, counted in memory order, of some of `updates`.

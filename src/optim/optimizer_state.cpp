@@ -1,6 +1,7 @@
 #include "optim/optimizer_state.hpp"
 
 #include <accel/sharding.hpp>
+#include <accel/sparse_adam.hpp>
 
 #include <c10/util/ScopeExit.h>
 #include <torch/optim.h>
@@ -80,6 +81,12 @@ void load_archive(Optimizer& optimizer, torch::serialize::InputArchive& archive)
 OptionFields fields_of(OptimizerOptions& options) {
   if (auto* adam = dynamic_cast<AdamOptions*>(&options)) return adam_options(*adam);
   if (auto* adamw = dynamic_cast<AdamWOptions*>(&options)) return adam_options(*adamw);
+  if (auto* sparse = dynamic_cast<SparseAdamOptions*>(&options)) {
+    return {{"lr", &sparse->lr()},
+            {"betas", &sparse->betas()},
+            {"eps", &sparse->eps()},
+            {"maximize", &sparse->maximize()}};
+  }
   if (auto* sgd = dynamic_cast<SGDOptions*>(&options)) {
     return {{"lr", &sgd->lr()},
             {"momentum", &sgd->momentum()},
@@ -108,6 +115,9 @@ OptionFields fields_of(OptimizerOptions& options) {
 StateFields fields_of(OptimizerParamState& state) {
   if (auto* adam = dynamic_cast<AdamParamState*>(&state)) return adam_state(*adam);
   if (auto* adamw = dynamic_cast<AdamWParamState*>(&state)) return adam_state(*adamw);
+  if (auto* sparse = dynamic_cast<SparseAdamParamState*>(&state))
+    return {&sparse->step(),
+            {{"exp_avg", &sparse->exp_avg()}, {"exp_avg_sq", &sparse->exp_avg_sq()}}};
   if (auto* sgd = dynamic_cast<SGDParamState*>(&state))
     return {nullptr, {{"momentum_buffer", &sgd->momentum_buffer()}}};
   if (auto* adagrad = dynamic_cast<AdagradParamState*>(&state))
@@ -123,6 +133,7 @@ StateFields fields_of(OptimizerParamState& state) {
 
 std::vector<const char*> needed_fields(OptimizerOptions& options) {
   if (dynamic_cast<AdagradOptions*>(&options) != nullptr) return {"sum"};
+  if (dynamic_cast<SparseAdamOptions*>(&options) != nullptr) return {"exp_avg", "exp_avg_sq"};
   std::vector<const char*> needed;
   if (const auto* rmsprop = dynamic_cast<RMSpropOptions*>(&options)) {
     needed = {"square_avg"};
@@ -142,6 +153,7 @@ std::unique_ptr<OptimizerParamState> make_state(const Optimizer& optimizer) {
   if (type == typeid(SGD)) return std::make_unique<SGDParamState>();
   if (type == typeid(Adam)) return std::make_unique<AdamParamState>();
   if (type == typeid(AdamW)) return std::make_unique<AdamWParamState>();
+  if (type == typeid(SparseAdam)) return std::make_unique<SparseAdamParamState>();
   if (type == typeid(Adagrad)) return std::make_unique<AdagradParamState>();
   if (type == typeid(RMSprop)) return std::make_unique<RMSpropParamState>();
   return nullptr;

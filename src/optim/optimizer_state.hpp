@@ -9,11 +9,11 @@
 
 namespace accel::detail {
 
-/// Whether the class is exactly SGD, Adam, AdamW, Adagrad or RMSprop, since a subclass may step
-/// differently, or says that it is element-wise too.
+/// Whether the class is exactly SGD, Adam, AdamW, SparseAdam, Adagrad or RMSprop, since a subclass
+/// may step differently, or says that it is element-wise too.
 bool is_element_wise(const torch::optim::Optimizer& optimizer);
 
-/// The defined tensors of the state of one of those five, each with one value per element of its
+/// The defined tensors of the state of one of those six, each with one value per element of its
 /// weight. Empty for other kinds of state.
 std::vector<at::Tensor*> tensors_in(torch::optim::OptimizerParamState& state);
 
@@ -24,7 +24,7 @@ std::optional<double> rate_of(const torch::optim::OptimizerOptions& options);
 /// the state stays.
 void load_archive(torch::optim::Optimizer& optimizer, torch::serialize::InputArchive& archive);
 
-// What follows knows only those five, and calls their fields as Python does.
+// What follows knows only those six, and calls their fields as Python does.
 
 using OptionField = std::variant<double*, bool*, std::tuple<double, double>*>;
 std::vector<std::pair<const char*, OptionField>> fields_of(torch::optim::OptimizerOptions& options);
@@ -37,7 +37,7 @@ StateFields fields_of(torch::optim::OptimizerParamState& state);
 /// The tensors without which a step with these options fails.
 std::vector<const char*> needed_fields(torch::optim::OptimizerOptions& options);
 
-/// Empty state for one weight. Null unless the class is exactly one of the five.
+/// Empty state for one weight. Null unless the class is exactly one of the six.
 std::unique_ptr<torch::optim::OptimizerParamState> make_state(
     const torch::optim::Optimizer& optimizer);
 

@@ -6,6 +6,7 @@
 
 #include "base/report.hpp"
 #include "comm/operations.hpp"
+#include "parallel/sparse_buffers.hpp"
 #include "torch_internals/tensors.hpp"
 
 namespace accel::detail {
@@ -152,13 +153,16 @@ void DataParallel::publish(std::span<const at::Tensor> weights) {
 void DataParallel::average_buffers() {
   if (!shares_buffers_ || ranks_->size() == 1) return;
   std::vector<at::Tensor> buffers;
+  std::vector<at::Tensor> sparse;
   std::unordered_set<void*> listed;
   for (const auto& replica : replicas()) {
     for (const auto& [name, buffer] : replica->model.buffers()) {
-      if (listed.insert(identity(buffer)).second) buffers.push_back(buffer);
+      if (listed.insert(identity(buffer)).second)
+        (buffer.layout() == at::kStrided ? buffers : sparse).push_back(buffer);
     }
   }
   detail::average_buffers(*ranks_, buffers, buffer_sources_);
+  average_sparse_buffers(*ranks_, sparse, buffer_sources_);
 }
 
 bool DataParallel::has_local_gradients() {

@@ -10,6 +10,7 @@
 #include "base/phases.hpp"
 #include "base/report.hpp"
 #include "parallel/plans.hpp"
+#include "parallel/sparse_gradients.hpp"
 #include "torch_internals/tensors.hpp"
 
 namespace accel::detail {
@@ -29,7 +30,8 @@ void for_each_parameter(const Replicas& replicas, Function function) {
 // What holds for a parameter on any rank.
 struct GradientReducer::Usage {
   uint8_t trainable = 0;
-  uint8_t has_gradient = 0;
+  uint8_t has_dense = 0;
+  uint8_t has_sparse = 0;
   uint8_t unreduced = 0;
 };
 
@@ -94,10 +96,13 @@ void GradientReducer::on_gradient(Parameter& parameter) {
 
 void GradientReducer::start(Bucket& bucket) {
   for (Parameter* member : bucket.members) {
+    // A sparse gradient waits until it is known whether another rank's is dense.
+    at::Tensor& gradient = member->weight.mutable_grad();
+    at::Tensor waiting = member->has_sparse_gradient() ? std::exchange(gradient, {}) : at::Tensor();
     member->fill_slot();
+    member->touched = member->touched && waiting.defined();
     // Should backward come by again, it must not write into memory that is being reduced.
-    member->weight.mutable_grad().reset();
-    member->touched = false;
+    gradient = std::move(waiting);
   }
   bucket.in_flight = true;
   flights_.push_back({&bucket, background_->start(averaging(bucket))});
@@ -127,10 +132,12 @@ void GradientReducer::finish() {
 
   std::vector<Usage> usage;
   for_each_parameter(replicas_, [&](const Parameter& parameter) {
-    usage.push_back(
-        {.trainable = static_cast<uint8_t>(parameter.weight.requires_grad()),
-         .has_gradient = static_cast<uint8_t>(parameter.sent || parameter.weight.grad().defined()),
-         .unreduced = static_cast<uint8_t>(parameter.has_local_gradient())});
+    const bool is_sparse = parameter.has_sparse_gradient();
+    const bool is_strided = parameter.weight.grad().defined() && !is_sparse;
+    usage.push_back({.trainable = static_cast<uint8_t>(parameter.weight.requires_grad()),
+                     .has_dense = static_cast<uint8_t>(parameter.sent || is_strided),
+                     .has_sparse = static_cast<uint8_t>(is_sparse),
+                     .unreduced = static_cast<uint8_t>(parameter.has_local_gradient())});
   });
   ranks_->require_same(fmt::format("backward(), over {} prepared parameters", usage.size()),
                        "Prepare the same objects, and keep their handles, on all ranks.");
@@ -138,6 +145,7 @@ void GradientReducer::finish() {
       at::from_blob(usage.data(), {std::ssize(usage) * int64_t{sizeof(Usage)}}, at::kByte),
       ReduceOp::Max);
 
+  const auto sparse = reduce_sparse(usage);
   for (const Bucket* bucket : started) {
     for (Parameter* member : bucket->members) member->take_back_slot();
   }
@@ -146,7 +154,52 @@ void GradientReducer::finish() {
     reduce_rest(*replica, rest.first(replica->parameters.size()), started);
     rest = rest.subspan(replica->parameters.size());
   }
+  for (Parameter* parameter : sparse) parameter->weight.mutable_grad() = parameter->sparse_mean;
+  if (!sparse.empty()) {
+    for (const auto& replica : replicas_) part_from_sparse(*replica);
+  }
   replicas_.clear();
+}
+
+std::vector<Parameter*> GradientReducer::reduce_sparse(std::span<Usage> usage) {
+  std::vector<Parameter*> sparse;
+  size_t index = 0;
+  for_each_parameter(replicas_, [&](Parameter& parameter) {
+    Usage& facts = usage[index++];
+    if (facts.has_sparse == 0) return;
+    parameter.may_be_sparse = true;
+    if (facts.has_dense != 0) {  // In one process, too, their sum would be dense.
+      facts.unreduced = 1;
+      return;
+    }
+    at::Tensor gradient = std::exchange(parameter.weight.mutable_grad(), {});
+    if (facts.unreduced != 0) {
+      gradient = average_sparse(
+          *ranks_, gradient.defined() ? gradient : sparse_zeros_like(parameter.weight));
+    }
+    parameter.sparse_mean = std::move(gradient);
+    parameter.touched = false;
+    facts = {};
+    sparse.push_back(&parameter);
+  });
+  return sparse;
+}
+
+void GradientReducer::part_from_sparse(Replica& replica) {
+  std::vector<Parameter*> others;
+  std::erase_if(replica.buckets, [&](const auto& bucket) {
+    const auto& members = bucket->members;
+    if (members.size() == 1 || std::ranges::none_of(members, &Parameter::may_be_sparse))
+      return false;
+    for (Parameter* member : members) {
+      member->bucket = nullptr;
+      member->memory = member->slot = at::Tensor();
+      if (!member->has_sparse_gradient()) others.push_back(member);
+    }
+    return true;
+  });
+  add_buckets(replica, others);
+  for (Parameter* parameter : others) parameter->move_gradient_to_slot();
 }
 
 void GradientReducer::reduce_now(const Bucket& bucket) {
@@ -167,7 +220,8 @@ void GradientReducer::reduce_rest(Replica& replica, std::span<const Usage> usage
     usage_of[&parameter] = usage[index];
     if (parameter.bucket != nullptr) continue;
     const bool unreduced = usage[index].unreduced != 0;
-    if (usage[index].trainable != 0 || unreduced) unplaced.push_back(&parameter);
+    if (unreduced || (usage[index].trainable != 0 && !parameter.may_be_sparse))
+      unplaced.push_back(&parameter);
     needs_buckets = needs_buckets || unreduced;
   }
   // A model that is only evaluated never gets buckets, and a weight thawed later gets new ones.
@@ -181,24 +235,28 @@ void GradientReducer::reduce_rest(Replica& replica, std::span<const Usage> usage
     const bool unreduced = any_member(&Usage::unreduced);
     if (unreduced) reduce_now(*bucket);
     const bool took_part = unreduced || std::ranges::count(started, bucket.get()) > 0;
-    const bool needed = took_part && any_member(&Usage::has_gradient);
+    const bool needed = took_part && any_member(&Usage::has_dense);
     bucket->regular = needed && bucket->reduced_last_time;
     bucket->reduced_last_time = needed;
     for (Parameter* member : bucket->members) {
       member->touched = false;
       if (!took_part) continue;
-      member->expected = usage_of[member].has_gradient != 0;
+      member->expected = usage_of[member].has_dense != 0;
       member->weight.mutable_grad() = member->expected ? member->slot : at::Tensor();
     }
   }
 }
 
 void GradientReducer::add_buckets(Replica& replica, const std::vector<Parameter*>& parameters) {
-  std::map<at::ScalarType, std::vector<Parameter*>> by_dtype;
+  // By dtype, and by a number that only a weight which may be sparse has.
+  std::map<std::pair<at::ScalarType, int64_t>, std::vector<Parameter*>> kinds;
+  int64_t loners = 0;
   for (auto* const parameter : parameters) {
-    by_dtype[parameter->gradient_dtype()].push_back(parameter);
+    const int64_t loner = parameter->may_be_sparse ? ++loners : 0;
+    kinds[{parameter->gradient_dtype(), loner}].push_back(parameter);
   }
-  for (const auto& [dtype, members] : by_dtype) {
+  for (const auto& [kind, members] : kinds) {
+    const at::ScalarType dtype = kind.first;
     // Transports know only real numbers.
     const int64_t width = at::isComplexType(dtype) ? 2 : 1;
     const auto real_dtype = c10::toRealValueType(dtype);

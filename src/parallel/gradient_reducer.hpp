@@ -22,6 +22,8 @@ using Replicas = std::vector<std::shared_ptr<Replica>>;
 /// Ranks tell each other which gradients they have, so a weight may be used on some ranks only, and
 /// one that no rank used keeps no gradient. Averaging what is already equal changes nothing, which
 /// is why further backward calls can simply add to a reduced gradient and reduce again.
+///
+/// A gradient that is sparse on every rank that has one stays sparse, and bypasses the buckets.
 class GradientReducer {
  public:
   struct Settings {
@@ -70,6 +72,11 @@ class GradientReducer {
   /// Can run on the background thread, for as long as the bucket lives.
   [[nodiscard]] std::function<void(Communicator&)> averaging(const Bucket& bucket) const;
   void add_buckets(Replica& replica, const std::vector<Parameter*>& parameters);
+  /// Takes the gradients that stay sparse off their weights and out of `usage`, and returns the
+  /// parameters whose `sparse_mean` is to be their gradient.
+  std::vector<Parameter*> reduce_sparse(std::span<Usage> usage);
+  /// Gives new buckets to the weights that share one with a weight that has turned out sparse.
+  void part_from_sparse(Replica& replica);
   void reduce_now(const Bucket& bucket);
   void reduce_rest(Replica& replica, std::span<const Usage> usage,
                    const std::vector<Bucket*>& started);

@@ -2,6 +2,7 @@
 
 #include "base/report.hpp"
 #include "parallel/replica.hpp"
+#include "parallel/sparse_buffers.hpp"
 #include "torch_internals/storage_guard.hpp"
 
 namespace accel::detail {
@@ -10,7 +11,7 @@ namespace {
 // LibTorch's optimizers and clipping write through data(), which no version counter sees.
 uint64_t digest_if_readable(const at::Tensor& tensor) {
   if (!tensor.defined() || guard_of(tensor)) return 0;
-  return digest(tensor.is_sparse() ? tensor.to_dense() : tensor);
+  return digest_any_layout(tensor.is_sparse() ? tensor.detach().coalesce() : tensor);
 }
 
 }  // namespace

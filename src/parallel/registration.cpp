@@ -8,6 +8,8 @@
 #include "comm/operations.hpp"
 #include "parallel/data_parallel.hpp"
 #include "parallel/device_move.hpp"
+#include "parallel/sparse_buffers.hpp"
+#include "parallel/sparse_gradients.hpp"
 #include "torch_internals/tensors.hpp"
 
 namespace accel::detail {
@@ -91,14 +93,19 @@ struct Intake {
     }
   }
 
+  [[noreturn]] void refuse(const std::string& name, const at::Tensor& tensor) const {
+    fail("{} needs dense weights, and dense or sparse buffers, on {}, but {} is a {} tensor on {}",
+         call, device.str(), name, c10::str(tensor.layout()), tensor.device().str());
+  }
+
   void take(const std::string& name, const at::Tensor& tensor) {
-    if ((tensor.device() != device && !tensor.is_cpu()) || tensor.layout() != at::kStrided) {
-      fail("{} needs dense tensors on {}, but {} is a {} tensor on {}", call, device.str(), name,
-           c10::str(tensor.layout()), tensor.device().str());
-    }
+    if ((tensor.device() != device && !tensor.is_cpu()) || tensor.is_mkldnn()) refuse(name, tensor);
     signature += fmt::format(", {} {}", name, describe(tensor));
-    // Gradients travel in memory order.
-    if (!tensor.is_contiguous()) signature += c10::str(" strides ", tensor.strides());
+    if (tensor.layout() != at::kStrided) {
+      signature += c10::str(" ", tensor.layout(), " in ", tensor.sparse_dim(), " dims");
+    } else if (!tensor.is_contiguous()) {  // Gradients travel in memory order.
+      signature += c10::str(" strides ", tensor.strides());
+    }
     if (const auto unit = unit_of.find(identity(tensor)); unit != unit_of.end()) {
       signature += fmt::format(" in unit {}", unit->second);
     } else {
@@ -113,6 +120,7 @@ struct Intake {
           "Module::to() rather than Tensor::to() on a parameter.",
           call, name);
     }
+    if (weight.layout() != at::kStrided) refuse(name, weight);
     take(name, weight);
   }
 
@@ -284,10 +292,13 @@ std::shared_ptr<Replica> DataParallel::add(std::string_view call, const NamedTen
     const auto placement = placement_of(weight);
     if (placement && !placement->is_here()) owners.try_emplace(identity(weight), replica);
   }
+  // These stay whole, since a shard's gradient is dense and would not tell which rows were used.
+  const auto tables = model != nullptr ? find_sparse_tables(*model) : std::unordered_set<void*>();
   ShardPlan plan;
   if (planner_ && model != nullptr) {
-    plan = plan_shards(*planner_, *model,
-                       [&](const at::Tensor& weight) { return owners.contains(identity(weight)); });
+    plan = plan_shards(*planner_, *model, [&](const at::Tensor& weight) {
+      return owners.contains(identity(weight)) || tables.contains(identity(weight));
+    });
   }
   Intake intake{.call = call, .device = device_};
   if (sharding_) intake.note_units(plan);
@@ -315,9 +326,12 @@ std::shared_ptr<Replica> DataParallel::add(std::string_view call, const NamedTen
   DeviceMove to_device(device_, model);
   for (const at::Tensor& tensor : intake.replicated) to_device(tensor);
   for (const auto& [name, buffer] : own_buffers) to_device(buffer);
-  copy_from_rank(*ranks_, 0, intake.replicated);
+  copy_any_layout_from_rank(*ranks_, 0, intake.replicated);
   if (model != nullptr && !intake.unit_of.empty()) sharding_->shard(*replica, *model, plan);
   replicas_.push_back(replica);
+  for (Parameter* parameter : parameters()) {
+    if (tables.contains(identity(parameter->original))) parameter->may_be_sparse = true;
+  }
   return replica;
 }
 

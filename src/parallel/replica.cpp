@@ -7,13 +7,20 @@
 namespace accel::detail {
 
 bool Parameter::has_local_gradient() const {
-  return weight.grad().defined() && (touched || !weight.grad().is_same(slot));
+  const at::Tensor& gradient = weight.grad();
+  return gradient.defined() &&
+         (touched || !(gradient.is_same(slot) || gradient.is_same(sparse_mean)));
+}
+
+bool Parameter::has_sparse_gradient() const {
+  return weight.grad().defined() && weight.grad().is_sparse();
 }
 
 void Parameter::drop_gradient() {
   window.hide();
   window.release();
   plain_backward = {};
+  sparse_mean.reset();
   touched = false;
   spoiled_at = 0;
 }
@@ -34,6 +41,10 @@ void Parameter::make_slot_writable() {
 }
 
 void Parameter::move_gradient_to_slot() {
+  if (!has_sparse_gradient()) copy_gradient_to_slot();
+}
+
+void Parameter::copy_gradient_to_slot() {
   at::Tensor& gradient = weight.mutable_grad();
   if (!gradient.defined() || gradient.is_same(slot)) return;
   make_slot_writable();
@@ -48,7 +59,7 @@ void Parameter::move_gradient_to_slot() {
 }
 
 void Parameter::fill_slot() {
-  move_gradient_to_slot();
+  copy_gradient_to_slot();
   if (weight.grad().defined()) {
     sent = true;
   } else {

@@ -39,6 +39,12 @@ struct Parameter {
   /// `memory` in the weight's shape. After a reduction this tensor is `weight.grad()`.
   at::Tensor slot;
 
+  /// It is a sparse embedding's, or some rank's gradient has been sparse. It then gets a bucket
+  /// only once a gradient is dense, and shares that with no other weight.
+  bool may_be_sparse = false;
+  /// The result of its last reduction, if that was sparse.
+  at::Tensor sparse_mean;
+
   /// Backward has added to the gradient since it was last sent.
   bool touched = false;
   /// Some rank's backward reached it in the last reduction, so an overlapped one waits for it.
@@ -55,16 +61,18 @@ struct Parameter {
   [[nodiscard]] at::ScalarType gradient_dtype() const { return weight.scalar_type(); }
   /// Whether the gradient is something other than the result of the last reduction.
   [[nodiscard]] bool has_local_gradient() const;
+  [[nodiscard]] bool has_sparse_gradient() const;
   void drop_gradient();
-  /// Makes `slot` the gradient, if there is one.
+  /// Makes `slot` the gradient, if there is one and it is not sparse.
   void move_gradient_to_slot();
-  /// Makes `slot` hold this rank's contribution: the gradient, or zeros.
+  /// Makes `slot` hold this rank's contribution: the gradient, even a sparse one, or zeros.
   void fill_slot();
   /// After an overlapped reduction: adds what backward produced too late for it.
   void take_back_slot();
 
  private:
   void make_slot_writable();
+  void copy_gradient_to_slot();
 };
 
 /// Gradients that are reduced in one call.

@@ -24,6 +24,17 @@ const void* data_of(const at::Tensor& gradient) {
   return gradient.has_storage() ? gradient.const_data_ptr() : nullptr;
 }
 
+// A sparse tensor has no storage.
+const void* holder_of(const at::Tensor& gradient) {
+  return gradient.is_sparse() ? identity(gradient) : storage_identity(gradient);
+}
+
+// Clipping would replace a sparse copy that is not coalesced.
+at::Tensor copy_to_show(at::Tensor& sum) {
+  if (sum.is_sparse()) sum = sum.coalesce();
+  return lazy_copy(sum);
+}
+
 }  // namespace
 
 bool is_cleared(const at::Tensor& gradient) {
@@ -32,7 +43,7 @@ bool is_cleared(const at::Tensor& gradient) {
 }
 
 WindowGradient::Shown::Shown(const at::Tensor& gradient)
-    : storage(storage_identity(gradient)), data(data_of(gradient)), writes(gradient) {}
+    : storage(holder_of(gradient)), data(data_of(gradient)), writes(gradient) {}
 
 template <typename Visit>
 void WindowGradient::for_each(Visit visit) {
@@ -55,7 +66,7 @@ WindowGradient::Clearing WindowGradient::find_clearing(bool is_open) {
       return;
     }
     const bool is_foreign =
-        !shown || shown->storage != storage_identity(gradient) || (is_open && parameter_.touched);
+        !shown || shown->storage != holder_of(gradient) || (is_open && parameter_.touched);
     // A write through data() counts in no version, but moves a lazy copy to other memory.
     const bool may_differ = is_foreign || shown->writes.was_written() ||
                             shown->data != data_of(gradient) ||
@@ -115,9 +126,9 @@ void WindowGradient::collect() {
     has_unseen_ = has_unseen_ || gradient.defined();
     move_into_sum(sums.unseen, gradient);
     if (sums.unseen.defined()) {
-      gradient = lazy_copy(sums.unseen);
+      gradient = copy_to_show(sums.unseen);
     } else if (sums.earlier.defined() && !earlier_is_seen_) {
-      gradient = lazy_copy(sums.earlier);
+      gradient = copy_to_show(sums.earlier);
     }
   });
   parameter_.touched = false;

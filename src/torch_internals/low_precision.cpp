@@ -155,6 +155,13 @@ bool LowPrecisionForm::offer(Operation& operation) {
     return true;
   }
   if (operation.needs_no_data() || operation.writes(0)) return false;
+  if (name == "aten::embedding" && !has_rounded && operation.arguments()[4].toBool()) {
+    // To round a sparse table's rows gives the same values, and does not read the whole table.
+    const at::ScalarType dtype = of(operation.arguments()[0].toTensor())->dtype_;
+    operation.pass_on();
+    operation.results()[0] = operation.results()[0].toTensor().to(dtype);
+    return true;
+  }
   if (name == "aten::embedding" || (has_narrow && !has_wide)) {
     round_arguments(operation);
   }

@@ -1,5 +1,6 @@
 #include "torch_internals/tensors.hpp"
 
+#include <ATen/SparseCsrTensorUtils.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/from_blob.h>
 #include <fmt/ranges.h>
@@ -76,6 +77,11 @@ uint64_t digest(const at::Tensor& tensor) {
 void replace_data(const at::Tensor& leaf, const at::Tensor& data) {
   auto gradient = std::exchange(leaf.mutable_grad(), {});
   leaf.set_data(data);
+  if (at::sparse_csr::is_sparse_compressed(data)) {  // set_data() keeps the old indices and values.
+    const auto* parts = at::sparse_csr::get_sparse_csr_impl(data);
+    at::sparse_csr::get_sparse_csr_impl(leaf)->set_member_tensors(
+        parts->compressed_indices(), parts->plain_indices(), parts->values(), data.sizes());
+  }
   set_intercepted(leaf, guard_of(data) != nullptr);
   leaf.mutable_grad() = std::move(gradient);
 }

@@ -11,6 +11,7 @@
 
 #include "optim/fused_step.hpp"
 #include "optim/optimizer_state.hpp"
+#include "optim/sparse_step.hpp"
 #include "torch_internals/autocast.hpp"
 #include "torch_internals/profiler.hpp"
 #include "training/clipping.hpp"
@@ -174,11 +175,13 @@ void ManagedOptimizer::update(TrainingStep& step) {
 
 void ManagedOptimizer::run_optimizer(TrainingStep& step) {
   const OnMasters on_masters(optimizer_, step.engine());
+  prepare_sparse_step(optimizer_);
   if (!can_fuse(optimizer_)) {
     shared_update_.stop_sharing();
     optimizer_.step();
     return;
   }
+  step_sparse_weights(optimizer_);
   HostGroup* host = on_masters.has_shards() ? nullptr : step.engine().gradient_ranks().host_group();
   for (const auto& updates : begin_fused_step(optimizer_)) {
     if (host != nullptr && shared_update_.apply(*host, optimizer_, updates)) continue;

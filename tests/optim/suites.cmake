@@ -1,1 +1,2 @@
 add_suite(optim/optim)
+add_suite(optim/sparse_adam)

@@ -10,6 +10,8 @@ add_suite(parallel/recomputation RANKS 2 SLOW_RANKS 1 3 4 ON_GPUS)
 add_suite(parallel/sharded_access RANKS 3 SLOW_RANKS 2 4 ON_GPUS)
 add_suite(parallel/sharded_training RANKS 4 SLOW_RANKS 2 3 ON_GPUS)
 add_suite(parallel/sharding_cost RANKS 2 SLOW_RANKS 3 4 NEEDS_MPI)
+add_suite(parallel/sparse RANKS 2 3 SLOW_RANKS 4)
+add_suite(parallel/sparse_buffers RANKS 3 SLOW_RANKS 2)
 add_suite(parallel/sync_batch_norm RANKS 3 SLOW_RANKS 1 2 4 ON_GPUS)
 add_suite(parallel/unit_planner)
 

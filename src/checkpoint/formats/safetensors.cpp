@@ -211,16 +211,15 @@ void write_parts(std::span<const TensorPart> parts, const Sink& sink) {
 
 StoredTensors read_parts(std::span<const std::shared_ptr<const InputFile>> files) {
   std::map<std::string, std::shared_ptr<StoredTensor>> wholes;
-  Header header;
+  StoredTensors tensors;
   for (const auto& file : files) {
     reading(file->path(), [&] {
-      header = read_header(file);
+      const Header header = read_header(file);
       add_parts(wholes, header, file);
+      for (const auto& [name, entry] : header.entries) tensors[name] = wholes.at(name);
+      add_aliases(tensors, header);
     });
   }
-  // Every file lists every tensor and alias.
-  StoredTensors tensors(wholes.begin(), wholes.end());
-  add_aliases(tensors, header);
   return tensors;
 }
 

@@ -2,6 +2,7 @@
 
 #include <accel/detail/codec.hpp>
 #include <accel/detail/stateful.hpp>
+#include <accel/sparse_adam.hpp>
 
 #include <ATen/Functions.h>
 #include <torch/optim.h>
@@ -28,7 +29,8 @@ std::string apart_name(std::string_view field, std::string_view weight) {
 }
 
 Datum describe_options(OptimizerOptions& options) {
-  Datum group = Datum::dict({{"maximize", false}});
+  const bool is_sparse_adam = typeid(options) == typeid(SparseAdamOptions);
+  Datum group = is_sparse_adam ? Datum::dict() : Datum::dict({{"maximize", false}});
   for (const auto& [name, field] : fields_of(options)) {
     if (const auto* pair = std::get_if<std::tuple<double, double>*>(&field)) {
       group.add(name, Datum::tuple({std::get<0>(**pair), std::get<1>(**pair)}));
@@ -37,7 +39,7 @@ Datum describe_options(OptimizerOptions& options) {
       group.add(name, flag != nullptr ? Datum(**flag) : Datum(*std::get<double*>(field)));
     }
   }
-  if (group.find("betas") != nullptr)
+  if (group.find("betas") != nullptr && !is_sparse_adam)
     group.add("decoupled_weight_decay", typeid(options) == typeid(AdamWOptions));
   return group;
 }
@@ -58,6 +60,10 @@ std::shared_ptr<OptimizerOptions> read_options(const OptimizerOptions& present, 
       *std::get<double*>(field) = value->number();
     }
   }
+  if (typeid(present) == typeid(SparseAdamOptions)) {
+    if (group.find("weight_decay") == nullptr) return options;
+    fail("{}: it has a weight_decay, so it is another kind of optimizer's", subject);
+  }
   if (const Datum* flag = group.find("maximize"); flag != nullptr && flag->integer() != 0) {
     fail("{}: it maximizes, which LibTorch's optimizers cannot", subject);
   }
@@ -74,7 +80,9 @@ Datum describe_state(OptimizerParamState& state, const LiveTensor& weight, Snaps
                      NamedBytes* apart) {
   const StateFields fields = fields_of(state);
   Datum described = Datum::dict();
-  if (fields.step != nullptr) {
+  if (typeid(state) == typeid(SparseAdamParamState)) {
+    described.add("step", *fields.step);  // Python keeps only this one's as a number.
+  } else if (fields.step != nullptr) {
     // Python counts in float32, which is exact only so far.
     const auto dtype = *fields.step <= (int64_t{1} << 24) ? at::kFloat : at::kDouble;
     described.add("step", snapshot.hold(at::scalar_tensor(*fields.step, dtype)));

@@ -22,7 +22,7 @@ struct OptimizerWeights {
   std::vector<LiveTensor> loose;
 };
 
-/// Whether it is exactly one of the five whose state accel knows. Any other is saved by its own
+/// Whether it is exactly one of the six whose state accel knows. Any other is saved by its own
 /// `save()`.
 bool has_known_state(const torch::optim::Optimizer& optimizer);
 

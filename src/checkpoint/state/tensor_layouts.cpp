@@ -1,16 +1,17 @@
 #include "checkpoint/state/tensor_layouts.hpp"
 
-#include <ATen/core/grad_mode.h>
 #include <ATen/ops/_validate_sparse_compressed_tensor_args.h>
 #include <ATen/ops/_validate_sparse_coo_tensor_args.h>
 #include <ATen/ops/empty_strided.h>
 #include <ATen/ops/sparse_compressed_tensor.h>
 #include <ATen/ops/sparse_coo_tensor.h>
+#include <ATen/ops/zeros.h>
 
 #include <array>
 
 #include "base/text.hpp"
 #include "checkpoint/state/values.hpp"
+#include "parallel/sparse_buffers.hpp"
 #include "torch_internals/tensors.hpp"
 
 namespace accel::detail {
@@ -27,12 +28,15 @@ at::Tensor without_repeats(at::Tensor tensor, const at::Tensor& like) {
 at::Tensor in_sparse_layout(const at::Tensor& values, const at::Tensor& like) {
   const at::Layout layout = like.layout();
   const bool has_blocks = layout == at::kSparseBsr || layout == at::kSparseBsc;
-  if (values.layout() == layout && !has_blocks) return values;
+  const auto block_size = [](const at::Tensor& sparse) {
+    const auto blocks = sparse.values();
+    return blocks.sizes().slice(blocks.dim() - sparse.dense_dim() - 2, 2).vec();
+  };
+  if (values.layout() == layout && (!has_blocks || block_size(values) == block_size(like)))
+    return values;
   if (layout == at::kSparse) return values.to_dense().to_sparse(like.sparse_dim());
   if (!has_blocks) return values.to_dense().to_sparse(layout, std::nullopt, like.dense_dim());
-  const auto blocks = like.values();
-  return values.to_dense().to_sparse(
-      layout, blocks.sizes().slice(blocks.dim() - like.dense_dim() - 2, 2), like.dense_dim());
+  return values.to_dense().to_sparse(layout, block_size(like), like.dense_dim());
 }
 
 }  // namespace
@@ -54,7 +58,11 @@ at::Tensor read_sparse(const StoredTensor& stored) {
     const auto options = parts.back().options().layout(layout);
     if (layout == at::kSparse) {
       at::_validate_sparse_coo_tensor_args(parts[0], parts[1], stored.shape);
-      return at::sparse_coo_tensor(parts[0], parts[1], stored.shape, options);
+      // A program can read indices() only if the tensor is marked as coalesced again.
+      const at::Tensor listed = at::sparse_coo_tensor(parts[0], parts[1], stored.shape, options);
+      const at::Tensor places = at::sparse_coo_tensor(parts[0], at::zeros({listed._nnz()}),
+                                                      listed.sizes().slice(0, listed.sparse_dim()));
+      return listed._coalesced_(places.coalesce()._indices().equal(parts[0]));
     }
     at::_validate_sparse_compressed_tensor_args(parts[0], parts[1], parts[2], stored.shape, layout);
     return at::sparse_compressed_tensor(parts[0], parts[1], parts[2], stored.shape, options);
@@ -90,12 +98,8 @@ bool can_hold(const at::Tensor& target, const at::Tensor& values) {
 
 void assign_values(const at::Tensor& target, const at::Tensor& values) {
   if (target.layout() != at::kStrided) {
-    const at::Tensor sparse =
-        in_sparse_layout(values, target).to(target.device(), target.scalar_type());
-    const at::NoGradGuard no_grad;
-    if (target.layout() != at::kSparse) target.resize_as_sparse_(sparse);
-    target.copy_(sparse);
-    return;
+    return assign_sparse(
+        target, in_sparse_layout(values, target).to(target.device(), target.scalar_type()));
   }
   const at::Tensor dense = values.layout() == at::kStrided ? values : values.to_dense();
   without_repeats(target.detach(), target).copy_(without_repeats(dense, target));

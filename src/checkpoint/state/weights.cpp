@@ -6,8 +6,10 @@
 
 #include "base/text.hpp"
 #include "checkpoint/formats/state_dicts.hpp"
+#include "checkpoint/state/sparse_entries.hpp"
 #include "checkpoint/state/tensor_layouts.hpp"
 #include "checkpoint/state/values.hpp"
+#include "parallel/sparse_buffers.hpp"
 #include "torch_internals/storage_guard.hpp"
 #include "torch_internals/tensors.hpp"
 
@@ -27,7 +29,7 @@ bool takes_raw_bytes(const at::Tensor& tensor) {
 }
 
 uint64_t checksum_of(const StoredTensor& tensor) {
-  if (tensor.sparse) return digest(read_tensor(tensor));
+  if (tensor.sparse) return digest_any_layout(read_sparse(tensor).to_sparse().coalesce());
   uint32_t sum = 0;
   tensor.stream([&](std::string_view bytes) { sum = checksum(bytes, sum); });
   return sum;
@@ -108,8 +110,12 @@ std::vector<LiveTensor> live_tensors(const ModelTensors& model, DataParallel* en
 NamedBytes hold_tensors(std::span<const LiveTensor> tensors, Snapshot& snapshot) {
   NamedBytes held;
   for (const LiveTensor& live : tensors) {
-    const auto tensor = snapshot.hold(live.exact(), live.layout(), live.placement);
-    for (const std::string& name : live.names) held.emplace_back(name, tensor);
+    const at::Tensor exact = live.exact();
+    const bool is_sparse = exact.layout() != at::kStrided && !exact.is_mkldnn();
+    for (const auto& [suffix, part] : is_sparse ? split_sparse(exact) : NamedTensors{{"", exact}}) {
+      const auto tensor = snapshot.hold(part, live.layout(), live.placement);
+      for (const std::string& name : live.names) held.emplace_back(name + suffix, tensor);
+    }
   }
   return held;
 }
@@ -165,8 +171,9 @@ void Differences::require_none(std::string_view subject, std::string_view remedy
   if (!lists.empty()) fail("{}{}{}{}", subject, lists, remedy.empty() ? "" : "\n", remedy);
 }
 
-WeightLoad::WeightLoad(std::vector<LiveTensor> tensors, const StoredTensors& stored,
+WeightLoad::WeightLoad(std::vector<LiveTensor> tensors, const StoredTensors& entries,
                        Differences& differences) {
+  const StoredTensors stored = join_sparse(entries);
   std::set<const StoredTensor*> used;
   for (LiveTensor& live : tensors) {
     std::shared_ptr<const StoredTensor> source;

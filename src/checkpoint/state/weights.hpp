@@ -38,6 +38,7 @@ struct LiveTensor {
 
 /// `engine` may be null for a model that is not prepared.
 std::vector<LiveTensor> live_tensors(const ModelTensors& model, DataParallel* engine);
+/// A sparse tensor becomes several entries, as `split_sparse` names them.
 NamedBytes hold_tensors(std::span<const LiveTensor> tensors, Snapshot& snapshot);
 
 /// Gives the model's names to stored tensors that have none of them, where only one reading is
@@ -59,7 +60,7 @@ struct Differences {
 /// Checks all when it is made, and changes nothing until it is applied.
 class WeightLoad {
  public:
-  WeightLoad(std::vector<LiveTensor> tensors, const StoredTensors& stored,
+  WeightLoad(std::vector<LiveTensor> tensors, const StoredTensors& entries,
              Differences& differences);
 
   /// Throws unless this host has all that this rank needs.

@@ -11,6 +11,8 @@
 #include "comm/operations.hpp"
 #include "parallel/device_move.hpp"
 #include "parallel/sharding/sharded_weight.hpp"
+#include "parallel/sparse_buffers.hpp"
+#include "parallel/sparse_gradients.hpp"
 #include "torch_internals/generators.hpp"
 #include "torch_internals/storage_guard.hpp"
 #include "torch_internals/tensors.hpp"
@@ -50,17 +52,34 @@ void share_generators(Communicator& ranks, c10::Device device) {
 void average_gradients(Communicator& ranks, std::string_view what,
                        const std::vector<Parameter*>& parameters) {
   std::vector<at::Tensor> gradients;
+  std::vector<Parameter*> sparse;
+  std::string sparse_shapes;
   int64_t elements = 0;
-  for (const Parameter* parameter : parameters) {
-    at::Tensor& gradient = parameter->weight.mutable_grad();
-    if (!gradient.defined()) continue;
-    if (gradient.is_sparse()) gradient = gradient.to_dense();
-    elements += gradients.emplace_back(gradient).numel();
+  for (Parameter* parameter : parameters) {
+    if (parameter->has_sparse_gradient()) {
+      sparse_shapes += ", and a sparse " + describe(sparse.emplace_back(parameter)->weight);
+    } else if (parameter->weight.grad().defined()) {
+      elements += gradients.emplace_back(parameter->weight.grad()).numel();
+    }
   }
-  ranks.require_same(fmt::format("backward(), with {} gradients of {} and {} elements",
-                                 gradients.size(), what, elements),
+  ranks.require_same(fmt::format("backward(), with {} gradients of {} and {} elements{}",
+                                 gradients.size(), what, elements, sparse_shapes),
                      "Ranks that divide a model must train the same weights.");
   average_in_place(ranks, gradients);
+  for (Parameter* parameter : sparse) {
+    parameter->sparse_mean = average_sparse(ranks, parameter->weight.grad());
+    parameter->weight.mutable_grad() = parameter->sparse_mean;
+  }
+}
+
+// In the order in which a sum of two takes the later kind.
+enum class GradientKind : std::uint8_t { None, Sparse, Dense };
+
+GradientKind kind_of_gradient(const Parameter* parameter) {
+  if (parameter->sharded && parameter->weight.grad().defined()) return GradientKind::Dense;
+  const at::Tensor& gradient = parameter->original.grad();
+  if (!gradient.defined()) return GradientKind::None;
+  return gradient.is_sparse() ? GradientKind::Sparse : GradientKind::Dense;
 }
 
 }  // namespace
@@ -114,6 +133,7 @@ std::shared_ptr<Division> ModelParallel::divide(const ModelTensors& model) {
   std::vector<at::Tensor> buffers;
   for (const auto& [name, buffer] : model.buffers()) {
     signature += fmt::format(", {} {}", name, describe(buffer));
+    if (buffer.layout() != at::kStrided) signature += c10::str(" ", buffer.layout());
     const auto& own = holders[identity(buffers.emplace_back(buffer))];
     division->buffers[own.empty() ? 0 : *own.begin()].push_back(buffer);
   }
@@ -138,7 +158,7 @@ std::shared_ptr<Division> ModelParallel::divide(const ModelTensors& model) {
 void ModelParallel::adopt(const std::vector<at::Tensor>& tensors, Communicator& among) const {
   DeviceMove to_device(job_.state.device);
   for (const at::Tensor& tensor : tensors) to_device(tensor);
-  copy_from_rank(among, 0, tensors);
+  copy_any_layout_from_rank(among, 0, tensors);
 }
 
 void ModelParallel::place(const std::string& name, const at::Tensor& weight,
@@ -196,20 +216,21 @@ void ModelParallel::fill_tied_gradients(const std::vector<Parameter*>& parameter
   for (const auto& [holders, ranks] : ties_) {
     const auto tied = ranks ? tied_on(holders, parameters) : std::vector<Parameter*>();
     if (tied.empty()) continue;
-    const auto has_any = [](const Parameter* parameter) {
-      return parameter->weight.grad().defined() || parameter->original.grad().defined();
-    };
-    std::vector<int64_t> flags(tied.size());
-    std::ranges::transform(tied, flags.begin(), has_any);
+    std::vector<GradientKind> kinds(tied.size());
+    std::ranges::transform(tied, kinds.begin(), kind_of_gradient);
     ranks->require_same(fmt::format("backward(), with {} weights tied across stages", tied.size()));
-    ranks->all_reduce(at::from_blob(flags.data(), {std::ssize(flags)}, at::kLong), ReduceOp::Max);
+    ranks->all_reduce(at::from_blob(kinds.data(), {std::ssize(kinds)}, at::kByte), ReduceOp::Max);
     for (size_t index = 0; index < tied.size(); ++index) {
-      if (flags[index] == 0 || has_any(tied[index])) continue;
+      if (kinds[index] == kind_of_gradient(tied[index])) continue;
       const at::Tensor& original = tied[index]->original;
-      const auto dtype = tied[index]->gradient_dtype();
-      original.mutable_grad() =
-          at::empty_strided(original.sizes(), original.strides(), original.options().dtype(dtype))
-              .zero_();
+      if (kinds[index] == GradientKind::Sparse) {
+        original.mutable_grad() = sparse_zeros_like(original);
+      } else {
+        const auto options = original.options().dtype(tied[index]->gradient_dtype());
+        const auto dense = at::empty_strided(original.sizes(), original.strides(), options).zero_();
+        if (original.grad().defined()) dense.add_(original.grad().detach());
+        original.mutable_grad() = dense;
+      }
       tied[index]->touched = true;
     }
   }
@@ -235,7 +256,7 @@ void ModelParallel::spread_buffers() const {
     const auto division = known.lock();
     if (!division) continue;
     for (const auto& [holder, buffers] : division->buffers)
-      copy_from_rank(pipeline_ranks(), holder, buffers);
+      copy_any_layout_from_rank(pipeline_ranks(), holder, buffers);
   }
 }
 

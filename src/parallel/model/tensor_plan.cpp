@@ -83,10 +83,10 @@ class TensorPlanner {
   }
 
   void cut_embedding(const VocabParallelEmbeddingImpl& embedding) {
-    if (!settings_.vocab_parallel_embedding) return;
     const auto& options = embedding.options;
-    if (options.max_norm() || options.scale_grad_by_freq() || options.sparse())
-      fail("{} cannot be divided with max_norm, scale_grad_by_freq or sparse", path_);
+    if (!settings_.vocab_parallel_embedding || options.sparse()) return;
+    if (options.max_norm() || options.scale_grad_by_freq())
+      fail("{} cannot be divided with max_norm or scale_grad_by_freq", path_);
     cut(embedding.weight, {0, {options.num_embeddings()}}, "rows",
         ". Pad the vocabulary, or set vocab_parallel_embedding to false.");
   }
