@@ -8,6 +8,7 @@
 #include "comm/comparison.hpp"
 #include "comm/diagnosis.hpp"
 #include "comm/operations.hpp"
+#include "parallel/sparse_gradients.hpp"
 #include "torch_internals/tensors.hpp"
 
 namespace accel::detail {
@@ -33,12 +34,15 @@ struct WeightCopy {
 };
 
 void compare_copies(Communicator& ranks, std::string_view call,
-                    const std::vector<WeightCopy>& copies, bool is_exact) {
+                    const std::vector<WeightCopy>& copies, bool is_exact, TableRows rows) {
   if (ranks.size() == 1) return;
   ranks.require_same(fmt::format("{}, comparing {} weights", call, copies.size()));
   std::vector<at::Tensor> values;
   values.reserve(copies.size());
-  for (const WeightCopy& copy : copies) values.push_back(copy.values);
+  for (const auto& [parameter, own] : copies) {
+    const bool is_partial = rows == TableRows::InGradient && parameter->may_be_sparse;
+    values.push_back(is_partial ? rows_listed_in(parameter->weight.grad(), own) : own);
+  }
   for (const size_t index : find_unequal(ranks, values)) {
     const auto& [parameter, own] = copies[index];
     if (const auto rank = find_rank_apart(ranks, own, is_exact ? 0 : 64)) {
@@ -80,7 +84,8 @@ void require_same_position(const Communicator& ranks, std::span<const UpdateFact
 
 }  // namespace
 
-void require_identical_replicas(DataParallel& engine, std::string_view call, bool is_exact) {
+void require_identical_replicas(DataParallel& engine, std::string_view call, bool is_exact,
+                                TableRows rows) {
   const Job& job = engine.job();
   if (job.world->size() == 1 || engine.is_local()) return;
   std::vector<WeightCopy> whole;
@@ -94,9 +99,11 @@ void require_identical_replicas(DataParallel& engine, std::string_view call, boo
     const auto placement = engine.placement_of(parameter->original);
     if (!placement || !placement->cut_dim) uncut.push_back(copy);
   }
-  compare_copies(engine.ranks(), call, whole, is_exact);
-  if (job.replicate_ranks) compare_copies(*job.replicate_ranks, call, shards, is_exact);
-  if (engine.model_parallel() != nullptr) compare_copies(*job.tensor_ranks, call, uncut, is_exact);
+  compare_copies(engine.ranks(), call, whole, is_exact, rows);
+  if (job.replicate_ranks)
+    compare_copies(*job.replicate_ranks, call, shards, is_exact, TableRows::All);
+  if (engine.model_parallel() != nullptr)
+    compare_copies(*job.tensor_ranks, call, uncut, is_exact, rows);
 }
 
 // The comparison precedes the update, since an update that ranks divide hides a difference.
@@ -117,7 +124,8 @@ void ReplicaCheck::before_update(DataParallel& engine, const BatchInHand& batch,
   const bool has_edits = std::ranges::any_of(all, std::identity(), &UpdateFacts::has_edits);
   const bool checks_edits = has_edits && is_due(++edited_updates_);
   if (is_due(++updates_) || checks_edits || is_debug)
-    require_identical_replicas(engine, "optimizer.step()", is_debug);
+    require_identical_replicas(engine, "optimizer.step()", is_debug,
+                               checks_edits || is_debug ? TableRows::All : TableRows::InGradient);
 }
 
 void ReplicaCheck::after_update(DataParallel& engine, bool is_debug) {

@@ -6,9 +6,13 @@
 
 namespace accel::detail {
 
+/// What is compared of a sparse embedding, all of whose rows would take longer than many steps.
+enum class TableRows : std::uint8_t { All, InGradient };
+
 /// Collective. Throws if a weight differs between ranks that should hold the same values. Unless
 /// `is_exact`, a difference of rounding, as between unlike CPUs, is mended instead.
-void require_identical_replicas(DataParallel& engine, std::string_view call, bool is_exact);
+void require_identical_replicas(DataParallel& engine, std::string_view call, bool is_exact,
+                                TableRows rows = TableRows::All);
 
 /// Decides which updates compare the replicas, so that this costs little on average.
 class ReplicaCheck {
