@@ -132,7 +132,8 @@ void LoadPlan::add_other_optimizer(const std::string& file, torch::optim::Optimi
   const bool has_state = cut != nullptr || !saved.at("archive").keys().empty();
   if (has_state && then != now) {
     fail(
-        "{}: its state is {} there and {} here. Only that of SGD, Adam, AdamW, Adagrad and RMSprop "
+        "{}: its state is {} there and {} here. Only that of SGD, Adam, AdamW, SparseAdam, Adagrad "
+        "and RMSprop "
         "can be resharded.",
         mismatch, printable(then), now);
   }

@@ -2,6 +2,7 @@
 
 #include <torch/csrc/jit/api/module.h>
 #include <torch/nn/module.h>
+#include <torch/nn/modules/embedding.h>
 #include <torch/nn/modules/rnn.h>
 
 #include "torch_internals/module_tensors.hpp"
@@ -33,6 +34,32 @@ std::vector<void*> weight_identities(const torch::jit::Module& module) {
   return found;
 }
 
+void add_sparse_tables(const torch::nn::Module& module, std::vector<at::Tensor>& tables) {
+  const auto* table = module.as<torch::nn::Embedding>();
+  const auto* bags = module.as<torch::nn::EmbeddingBag>();
+  if (table != nullptr && table->options.sparse()) tables.push_back(table->weight);
+  if (bags != nullptr && bags->options.sparse()) tables.push_back(bags->weight);
+  for (const auto& child : module.children()) add_sparse_tables(*child, tables);
+}
+
+// Scripting keeps an embedding's option as a constant of its class, and tracing in its graph.
+bool is_sparse_table(const torch::jit::Module& module) {
+  if (!module.hasattr("weight") || !module.attr("weight").isTensor()) return false;
+  const auto is_true = [](const std::optional<c10::IValue>& flag) {
+    return flag && flag->isBool() && flag->toBool();
+  };
+  if (is_true(module.type()->findConstant("sparse"))) return true;
+  const auto forward = module.find_method("forward");
+  if (!forward) return false;
+  for (const torch::jit::Node* node : forward->graph()->nodes()) {
+    const std::string_view name = node->kind().toQualString();
+    if ((name == "aten::embedding" || name == "aten::embedding_bag") &&
+        is_true(torch::jit::toIValue(node->namedInput("sparse"))))
+      return true;
+  }
+  return false;
+}
+
 }  // namespace
 
 std::string_view parent_path(std::string_view path) {
@@ -45,10 +72,13 @@ ModelTensors tensors_of(const torch::nn::Module& module) {
   for (const auto& item : module.named_modules("", /*include_self=*/false)) {
     modules.push_back({.path = item.key(), .type = item.value()->name()});
   }
+  std::vector<at::Tensor> tables;
+  add_sparse_tables(module, tables);
   return {.identity = &module,
           .parameters = module.named_parameters().pairs(),
           .buffers = [buffers = module.named_buffers().pairs()] { return buffers; },
           .modules = std::move(modules),
+          .sparse_tables = std::move(tables),
           .after_move =
               [&module] { flatten_recurrent_weights(const_cast<torch::nn::Module&>(module)); },
           .module = &module,
@@ -61,13 +91,16 @@ ModelTensors tensors_of(const torch::nn::Module& module) {
 
 ModelTensors tensors_of(const torch::jit::Module& module) {
   std::vector<ModuleName> modules;
+  std::vector<at::Tensor> tables;
   for (const auto& item : module.named_modules()) {
     modules.push_back({.path = item.name, .type = item.value.type()->str()});
+    if (is_sparse_table(item.value)) tables.push_back(item.value.attr("weight").toTensor());
   }
   return {.identity = module._ivalue().get(),
           .parameters = from_script(module.named_parameters()),
           .buffers = [module] { return from_script(module.named_buffers()); },
           .modules = std::move(modules),
+          .sparse_tables = std::move(tables),
           .rescan =
               [module, known = weight_identities(module)] {
                 const bool has_changed = weight_identities(module) != known;

@@ -9,7 +9,6 @@
 #include "parallel/data_parallel.hpp"
 #include "parallel/device_move.hpp"
 #include "parallel/sparse_buffers.hpp"
-#include "parallel/sparse_gradients.hpp"
 #include "torch_internals/tensors.hpp"
 
 namespace accel::detail {
@@ -293,7 +292,10 @@ std::shared_ptr<Replica> DataParallel::add(std::string_view call, const NamedTen
     if (placement && !placement->is_here()) owners.try_emplace(identity(weight), replica);
   }
   // These stay whole, since a shard's gradient is dense and would not tell which rows were used.
-  const auto tables = model != nullptr ? find_sparse_tables(*model) : std::unordered_set<void*>();
+  std::unordered_set<void*> tables;
+  if (model != nullptr) {
+    for (const at::Tensor& table : model->sparse_tables) tables.insert(identity(table));
+  }
   ShardPlan plan;
   if (planner_ && model != nullptr) {
     plan = plan_shards(*planner_, *model, [&](const at::Tensor& weight) {

@@ -1,11 +1,8 @@
 #include "parallel/sparse_gradients.hpp"
 
 #include <ATen/Functions.h>
-#include <torch/nn/modules/embedding.h>
 
 #include <algorithm>
-
-#include "torch_internals/tensors.hpp"
 
 namespace accel::detail {
 namespace {
@@ -28,20 +25,6 @@ at::Tensor gather_entries(Communicator& ranks, const at::Tensor& own,
 }
 
 }  // namespace
-
-std::unordered_set<void*> find_sparse_tables(const ModelTensors& model) {
-  std::unordered_set<void*> tables;
-  if (model.module == nullptr) return tables;
-  const auto visit = [&](const torch::nn::Module& module) {
-    if (const auto* table = module.as<torch::nn::Embedding>(); table && table->options.sparse())
-      tables.insert(identity(table->weight));
-    if (const auto* bags = module.as<torch::nn::EmbeddingBag>(); bags && bags->options.sparse())
-      tables.insert(identity(bags->weight));
-  };
-  visit(*model.module);
-  for (const auto& module : model.module->modules(/*include_self=*/false)) visit(*module);
-  return tables;
-}
 
 at::Tensor sparse_zeros_like(const at::Tensor& like, int64_t sparse_dim) {
   sparse_dim = std::min(sparse_dim, like.dim());

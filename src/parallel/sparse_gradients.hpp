@@ -1,16 +1,9 @@
 // Sparse gradients, as embedding tables have them, of which only the listed rows travel.
 #pragma once
 
-#include <accel/detail/model_tensors.hpp>
-
-#include <unordered_set>
-
 #include "comm/communicator.hpp"
 
 namespace accel::detail {
-
-/// The identities of the weights of `Embedding` and `EmbeddingBag` modules with `sparse(true)`.
-std::unordered_set<void*> find_sparse_tables(const ModelTensors& model);
 
 /// A COO tensor without entries that has the shape, dtype and device of `like`.
 at::Tensor sparse_zeros_like(const at::Tensor& like, int64_t sparse_dim = 1);

@@ -1,4 +1,6 @@
 // Sparse gradients against plain LibTorch in one process.
+#include <torch/script.h>
+
 #include "support/training.hpp"
 
 namespace accel::tests {
@@ -280,6 +282,17 @@ TEST_F(SparseTraining, ARowInUseThatDiffersBetweenRanksIsFound) {
   table->weight.data()[7] += rank;
   accelerator->backward(loss_on(table, at::tensor({7 * rank})));
   EXPECT_TRUE(refuses([&] { optimizer.step(); }, {"differs between rank 0 and rank 1"}));
+}
+
+TEST_F(SparseTraining, ShardingLeavesATorchScriptTableWhole) {
+  restart(sharded(FULL_SHARD));
+  torch::jit::Module script("Table");
+  script.register_parameter("weight", table->weight, /*is_buffer=*/false);
+  script.define(
+      "def forward(self, x):\n  return torch.embedding(self.weight, x, -1, False, True)\n");
+  const auto model = accelerator->prepare(script);
+  accelerator->backward(script.forward({at::tensor({rank})}).toTensor().sum());
+  EXPECT_EQ(numbers_of(table->weight.grad().indices()[0]), count_to(ranks));
 }
 
 TEST_F(SparseTraining, TensorParallelismLeavesTheTableWhole) {

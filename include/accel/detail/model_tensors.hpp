@@ -36,6 +36,8 @@ struct ModelTensors {
   std::function<NamedTensors()> buffers = [] { return NamedTensors(); };
   /// Each comes before those inside it.
   std::vector<ModuleName> modules;
+  /// The weights of `Embedding` and `EmbeddingBag` modules that ask for sparse gradients.
+  std::vector<at::Tensor> sparse_tables{};
   /// What `Module::to` does besides moving tensors.
   std::function<void()> after_move = [] {};
   /// Null for TorchScript.
