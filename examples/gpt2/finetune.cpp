@@ -36,7 +36,7 @@ double evaluate(accel::Accelerator& accelerator, const Model& model, const Loade
 
 void finetune(const example::Flags& flags) {
   accel::Accelerator accelerator;
-  accel::set_seed(0, {.device_specific = true});
+  accel::set_seed(0);
   const accel::Logger logger("gpt2");
   const std::filesystem::path data = flags.text("--data");
   const int64_t steps = flags.count("--steps");

@@ -174,6 +174,16 @@ class SavePlanner {
     add_common(name, std::move(described));
   }
 
+  // Only some ranks advance a stream or sampler, and its loader restores it on those.
+  [[nodiscard]] bool is_saved_by_loader(const Stateful& object) const {
+    return object.address != nullptr && !object.divide &&
+           std::ranges::any_of(state_.loaders, [&](const auto& loader) {
+             const LoaderSetup& setup = loader->setup();
+             const auto& stream = setup.source().state;
+             return object.address == (stream ? stream->address : setup.options().sampler.get());
+           });
+  }
+
   void add_small_states() {
     const bool splits = std::ranges::any_of(
         state_.loaders, [](const auto& loader) { return loader->setup().options().split_batches; });
@@ -187,7 +197,8 @@ class SavePlanner {
     for (size_t index = 0; index < state_.objects.size(); ++index) {
       const Datum described = describe_object(state_.objects[index], snapshot_);
       add_common(object_file(index), described);
-      add_if_different(object_file(index), described);
+      if (!is_saved_by_loader(state_.objects[index]))
+        add_if_different(object_file(index), described);
     }
     if (Datum buckets = describe_compression(*state_.step, snapshot_); !buckets.is_none()) {
       own_.add(compression_key, std::move(buckets));

@@ -90,7 +90,7 @@ at::Tensor attach_reduction(const std::shared_ptr<Communicator>& ranks, at::Tens
     const auto is_chosen = input == result;
     const auto ties = is_chosen.to(at::kFloat).contiguous();
     ranks->all_reduce(ties, ReduceOp::Sum);
-    term = input * (is_chosen / ties.clamp_min(1)).to(input.dtype());
+    term = input * is_chosen / ties.clamp_min(1).to(input.dtype());
   }
   return attach(ranks, std::move(result), term, "reduce()");
 }

@@ -12,6 +12,7 @@
 #include "optim/fused_step.hpp"
 #include "optim/optimizer_state.hpp"
 #include "optim/sparse_step.hpp"
+#include "state/random_streams.hpp"
 #include "torch_internals/autocast.hpp"
 #include "torch_internals/profiler.hpp"
 #include "training/clipping.hpp"
@@ -178,6 +179,7 @@ void ManagedOptimizer::run_optimizer(TrainingStep& step) {
   prepare_sparse_step(optimizer_);
   if (!can_fuse(optimizer_)) {
     shared_update_.stop_sharing();
+    const RandomScope alike(RandomScope::Kind::Shared);  // For an optimizer that adds noise.
     optimizer_.step();
     return;
   }

@@ -107,6 +107,7 @@ TEST_F(Sampler, WithStateResumesExactlyOnAnotherNumberOfRanks) {
 
 TEST_F(Sampler, ThatNeverEndsIsDrawnFromOnlyAsNeeded) {
   EXPECT_TRUE(resumes_exactly([] { return std::make_shared<Shifting>(-1, true); }, 3));
+  restart_with();
   const auto endless = std::make_shared<Shifting>(-1, true);
   const auto loader = prepare(at::arange(50), {.batch_size = 100, .sampler = endless});
   EXPECT_EQ(std::ssize(whole_pass(loader, 2)), 200 * ranks);

@@ -80,7 +80,7 @@ TEST_F(Streams, ResumeWithExactlyTheRestOnAnyNumberOfRanks) {
     accelerator->resume();
     EXPECT_EQ(sorted(seen + whole_pass(loader)), count_to(stream.end));
     if constexpr (requires { stream.state_dict(); })
-      EXPECT_LE(accelerator->reduce(at::tensor(stream.reads->load())).template item<int>(),
+      EXPECT_LE(accelerator->gather(at::tensor(stream.reads->load())).sum().template item<int>(),
                 rest + ranks);
     EXPECT_EQ(sorted(whole_pass(loader)), numbers_of(at::arange(stream.end) + 1000));
   };
@@ -107,6 +107,19 @@ TEST_F(Streams, WithoutResetLoseNothingThatWasReadAheadAtABreakOrARestart) {
   const auto loader = prepare(Endless(), options);
   accelerator->resume();
   EXPECT_EQ(seen + whole_pass(loader, 1), count_to(84));
+}
+
+TEST_F(Streams, MayAlsoBeRegisteredForCheckpointing) {
+  Numbers seen;
+  for (const int data_ranks : {ranks, 1}) {
+    restart_on(data_ranks);
+    const auto stream = std::make_shared<Endless>();
+    accelerator->register_for_checkpointing(*stream);
+    const auto loader = prepare(stream, {.batch_size = 12, .split_batches = true});
+    accelerator->resume();
+    seen = seen + whole_pass(loader, 2, Then::SaveAndBreak);
+  }
+  EXPECT_EQ(seen, count_to(48));
 }
 
 TEST_F(Streams, ThatAreEndlessAreCutIntoEpochsAndNoPartStarves) {

@@ -4,6 +4,7 @@
 #include <accel/mpi.hpp>
 #include <accel/testing.hpp>
 
+#include <fstream>
 #include <iostream>
 
 struct NetImpl : torch::nn::Module {

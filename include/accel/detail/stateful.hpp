@@ -21,6 +21,8 @@ struct Stateful {
   /// Set if the program says how to divide it. It is given the number of ranks that saved, and a
   /// function that loads one rank's state into another such object.
   std::function<void(int64_t, const std::function<void(int64_t, const Stateful&)>&)> divide{};
+  /// Set for an object that saves itself.
+  const void* address = nullptr;
 };
 
 template <typename Class, typename Function>
@@ -76,9 +78,9 @@ template <typename T>
 Stateful make_stateful(T& object) {
   using namespace torch::serialize;
   if constexpr (HasStateDict<T>) {
-    return {
-        .state_dict = [&object] { return object.state_dict(); },
-        .load_state_dict = [&object](const StateDict& state) { object.load_state_dict(state); }};
+    return {.state_dict = [&object] { return object.state_dict(); },
+            .load_state_dict = [&object](const StateDict& state) { object.load_state_dict(state); },
+            .address = &object};
   } else if constexpr (std::derived_from<T, torch::nn::Module> || ModuleHandle<T>) {
     return {.model = [&object] { return tensors_of_any(object); }};
   } else if constexpr (HasArchive<T>) {
@@ -86,7 +88,8 @@ Stateful make_stateful(T& object) {
         !has_unsaved_members<T>(),
         "this optimizer has members that it does not save. Implement its save() and load().");
     return {.save = [&object](OutputArchive& archive) { object.save(archive); },
-            .load = [&object](InputArchive& archive) { object.load(archive); }};
+            .load = [&object](InputArchive& archive) { object.load(archive); },
+            .address = &object};
   } else if constexpr (is_plain_state<T>()) {
     return plain_stateful(object);
   } else {
