@@ -101,7 +101,7 @@ void Loader::skip_first_batches(int64_t batches) {
         "restores the loader's position by itself.");
   }
   settle();
-  if (!is_in_pass() && !setup_.cannot_start_over()) rewind();
+  if (feed_ && !is_in_pass() && !setup_.cannot_start_over()) put_feed_away();
   batches_to_skip_ = batches;
 }
 
@@ -109,11 +109,21 @@ void Loader::settle() {
   if (is_in_pass()) return;
   if (std::exchange(backward_calls_at_peek_, {}) == backward_calls_of(setup_.context()))
     at_ = pass_start_;
-  if (batches_to_skip_ == 0 || feed_) return;
-  if (at_.has_begun() || at_.is_at_end) rewind();
+  if (!batches_to_skip_ || feed_) return;
+  if (at_.has_begun() || at_.is_at_end) {
+    rewind();
+  } else if (at_.restarts > 0 && batches_to_skip_ > 0) {
+    --at_.restarts;  // The batches to skip are those of the pass that was left.
+  }
   at_.cursors = setup_.own_cursors(at_);
-  for (Cursor& cursor : at_.cursors) setup_.skip_rounds(cursor, batches_to_skip_);
-  batches_to_skip_ = 0;
+  for (Cursor& cursor : at_.cursors) setup_.skip_rounds(cursor, *batches_to_skip_);
+  batches_to_skip_.reset();
+}
+
+void Loader::put_feed_away() {
+  at_.cursors = feed_->cursors();
+  feed_.reset();
+  fetched_.reset();
 }
 
 LoaderPosition Loader::position() {
@@ -144,7 +154,7 @@ void Loader::move_to(LoaderPosition position) {
   unagreed_.reset();
   if (!position.draw_seed) position.draw_seed = at_.draw_seed;
   at_ = std::move(position);
-  batches_to_skip_ = 0;
+  batches_to_skip_.reset();
   has_chosen_epoch_ = false;
   backward_calls_at_peek_.reset();
 }
@@ -189,7 +199,8 @@ std::shared_ptr<Pass> Loader::start_pass() {
   if (const auto& passes = setup_.context().passes) passes->add(pass);
   pass->fetch();
   // A stream without reset() that is under way can only skip by reading.
-  for (auto left = std::exchange(batches_to_skip_, 0); left > 0 && pass->is_open(); --left)
+  for (auto left = std::exchange(batches_to_skip_, {}).value_or(0); left > 0 && pass->is_open();
+       --left)
     pass->advance();
   if (pass->is_open()) {
     pass_start_ = at_;
@@ -292,17 +303,14 @@ void Loader::leave(Leaving how) {
   const bool goes_on = setup_.cannot_start_over() || (has_steps && !has_chosen_epoch);
   const bool can_return =
       !has_chosen_epoch && (!setup_.cannot_start_over() || setup_.source().state);
-  if (how == Leaving::Peek && can_return) {
+  if (how == Leaving::Peek && can_return)
     backward_calls_at_peek_ = backward_calls_of(setup_.context());
-    at_.cursors = feed_->cursors();
-  }
   if (how != Leaving::Stop || has_chosen_epoch) at_.steps = 0;
   if (how == Leaving::Error || (!goes_on && (how != Leaving::Stop || has_chosen_epoch))) {
     rewind();
     if (!has_chosen_epoch) ++at_.restarts;
   } else if (backward_calls_at_peek_) {
-    feed_.reset();
-    fetched_.reset();
+    put_feed_away();
   } else if (!has_steps) {
     feed_->pause();
   }

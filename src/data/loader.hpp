@@ -65,6 +65,8 @@ class Loader : public std::enable_shared_from_this<Loader> {
   /// The next sweep starts at the data's beginning.
   void rewind();
   void end_sweep();
+  /// Keeps the position, for a new feed to go on from.
+  void put_feed_away();
 
   LoaderSetup setup_;
   /// While there is a feed, that has the cursors.
@@ -78,7 +80,7 @@ class Loader : public std::enable_shared_from_this<Loader> {
   int64_t number_ = 0;
   int64_t batches_handed_out_ = 0;
   std::weak_ptr<Pass> pass_;
-  int64_t batches_to_skip_ = 0;
+  std::optional<int64_t> batches_to_skip_;
   bool has_chosen_epoch_ = false;
   /// Where the last pass began. After a peek the loader returns there, unless training has gone on.
   LoaderPosition pass_start_;

@@ -41,7 +41,7 @@ void copy_sparse_from_rank(Communicator& ranks, int root, const at::Tensor& tens
 void average_sparse_buffer(Communicator& ranks, const at::Tensor& buffer,
                            const BufferSources& sources) {
   at::Tensor own = buffer.detach().to_sparse().coalesce();
-  if (!sources.has_data) own = sparse_zeros_like(own, own.sparse_dim());
+  if (sources.weight == 0) own = sparse_zeros_like(own, own.sparse_dim());
   const at::Tensor entries = average_sparse(ranks, own);
   entries._values().zero_();
   const at::Tensor mean = (entries + own).coalesce();

@@ -1,4 +1,5 @@
 // Training on data that do not divide evenly, against one process with the global batch.
+#include "support/divided.hpp"
 #include "support/loading.hpp"
 
 namespace accel::tests {
@@ -165,6 +166,36 @@ TEST_F(LastBatch, ThatIsPaddedLeavesGradientsAndStatisticsAlone) {
 TEST_F(LastBatch, IsFoundWhenTheIteratorHasAlreadyMovedOn) {
   EXPECT_TRUE(matches_one_process(
       {.samples = 73, .options = {.gradient_accumulation_steps = 2}, .draws_by_hand = true}));
+}
+
+TEST_F(LastBatch, TrainsADividedModelLikeOneProcess) {
+  ACCEL_REQUIRE_RANKS(4);
+  torch::manual_seed(0);
+  const Batch tokens{at::randint_like(tokens_at(0).data.slice(0, 0, 9), tiny_vocabulary),
+                     at::randint_like(tokens_at(0).data.slice(0, 0, 9), tiny_vocabulary)};
+  Oracle oracle(make_sgd);
+  for (const int64_t first : {0, 8}) {
+    plain_token_loss(oracle.net->forward(tokens.data.slice(0, first, first + 8)),
+                     tokens.target.slice(0, first, first + 8))
+        .backward();
+    oracle.optimizer->step();
+    oracle.optimizer->zero_grad();
+  }
+  for (const Options& options :
+       {Options{.tp_size = 2}, Options{.pp_size = 2, .num_micro_batches = 3}}) {
+    restart_with(sharded(FULL_SHARD, options));
+    const DividedJob job(make_sgd);
+    for (const Batch& batch :
+         accelerator->prepare(DataLoader(tokens, {.batch_size = 8, .split_batches = true}))) {
+      accelerator->pipeline_step(
+          job.model, batch, [](const at::Tensor& logits, const at::Tensor& target) {
+            return vocab_parallel_cross_entropy(logits, target, tiny_vocabulary);
+          });
+      job.optimizer.step();
+      job.optimizer.zero_grad();
+    }
+    EXPECT_TRUE(job.has_weights_of(oracle.net));
+  }
 }
 
 TEST_F(LastBatch, OfASecondLoaderClosesNoWindow) {

@@ -112,6 +112,12 @@ TEST_F(Loader, ForgetsAPeekAndSkipsOnlyOnce) {
   EXPECT_EQ(sorted(whole_pass(loader)), count_to(40));
 }
 
+TEST_F(Loader, SkipsWithinTheOrderOfThePassThatWasLeft) {
+  const auto loader = prepare(at::arange(40), {.batch_size = 2, .shuffle = true});
+  const Numbers first = whole_pass(loader, 2);
+  EXPECT_EQ(sorted(first + whole_pass(accelerator->skip_first_batches(loader, 2))), count_to(40));
+}
+
 TEST_F(Loader, StartsOverInANewOrderAfterABreakAlsoAcrossARestart) {
   const DataLoaderOptions options{
       .batch_size = 12, .shuffle = true, .split_batches = true, .seed = 9};

@@ -137,6 +137,38 @@ TEST_F(Streams, ThatAreEndlessAreCutIntoEpochsAndNoPartStarves) {
     ASSERT_TRUE(distinct.contains(number));
 }
 
+struct Chunks : torch::data::datasets::ChunkDataReader<int64_t> {
+  using BatchType = ChunkType;
+  ChunkType read_chunk(size_t index) override {
+    return numbers_of(at::arange(7) + (7 * static_cast<int64_t>(index)));
+  }
+  size_t chunk_count() override { return 3; }
+  void reset() override {}
+};
+
+struct Ticks : torch::data::datasets::StreamDataset<Ticks, Numbers> {
+  Numbers get_batch(size_t count) override {
+    const auto first = std::exchange(position, position + static_cast<int64_t>(count));
+    return numbers_of(at::arange(first, position));
+  }
+  [[nodiscard]] std::optional<size_t> size() const override { return 21; }
+  int64_t position = 0;
+};
+
+TEST_F(Streams, MayBeLibTorchsOwnKinds) {
+  namespace data = torch::data;
+  using Random = data::samplers::RandomSampler;
+  auto chunks = data::datasets::make_shared_dataset<data::datasets::ChunkDataset<Chunks>>(
+      Chunks(), Random(0), Random(0), data::datasets::ChunkDatasetOptions(1, 2));
+  const data::transforms::Lambda<int64_t> same([](int64_t number) { return number; });
+  const auto shuffled = prepare(chunks.map(same), {.batch_size = 2});
+  EXPECT_EQ(sorted(whole_pass(shuffled)), count_to(21));
+  EXPECT_EQ(sorted(whole_pass(shuffled)), count_to(21));
+  const auto ticks = prepare(Ticks().map(same), {.batch_size = 2});
+  EXPECT_EQ(ticks.size(), (20 + (2 * ranks)) / (2 * ranks));
+  EXPECT_EQ(whole_pass(ticks), count_to(21));
+}
+
 struct Transition {
   at::Tensor observation;
   std::string note;

@@ -1,5 +1,5 @@
 add_suite(data/batch_plan)
-add_suite(data/last_batch RANKS 3 SLOW_RANKS 1 2 4)
+add_suite(data/last_batch RANKS 4 SLOW_RANKS 1 2 3)
 add_suite(data/loader RANKS 1 3 SLOW_RANKS 2 4)
 add_suite(data/random RANKS 2 SLOW_RANKS 3 4)
 add_suite(data/sampler RANKS 2 SLOW_RANKS 1 3 4)
