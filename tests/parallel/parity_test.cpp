@@ -45,6 +45,11 @@ Recipe branching(const std::function<std::string(Place)>& uses) {
   }};
 }
 
+Recipe with_loss_per_rank(Recipe recipe) {
+  recipe.has_loss_per_rank = true;
+  return recipe;
+}
+
 Problem convolutions() {
   Sequential net(Conv2d(Conv2dOptions(1, 4, 3).padding(1)), GroupNorm(2, 4), Tanh(), BatchNorm2d(4),
                  Conv2d(Conv2dOptions(4, 3, {2, 3})), Flatten());
@@ -64,10 +69,15 @@ TEST_P(Parity, HoldsInFloat32) {
 }
 
 TEST_P(Parity, HoldsForConvolutionsWithBatchNormAndChannelsLastWeights) {
-  Options options = GetParam().options;
-  options.sync_batch_norm = false;  // The oracle takes one rank's batch at a time.
-  restart(options);
   EXPECT_TRUE(trains_like_one_process({.make_problem = convolutions}));
+}
+
+TEST_P(Parity, HoldsForBatchNormWithEachRanksOwnStatistics) {
+  Options options = GetParam().options;
+  options.sync_batch_norm = false;
+  restart(options);
+  EXPECT_TRUE(trains_like_one_process(
+      {.make_problem = convolutions, .optimizers = {make_sgd}, .has_loss_per_rank = true}));
 }
 
 TEST_P(Parity, HoldsForAnLstm) {
@@ -75,7 +85,8 @@ TEST_P(Parity, HoldsForAnLstm) {
     LSTM lstm(LSTMOptions(2, 3).num_layers(2));
     lstm->to(at::kDouble);
     return Problem{lstm.ptr(), [lstm](const Batch& batch, Place) mutable {
-                     const auto states = std::get<0>(lstm(batch.data.view({3, -1, 2})));
+                     const auto steps = batch.data.view({-1, 3, 2}).transpose(0, 1);
+                     const auto states = std::get<0>(lstm(steps));
                      return at::mse_loss(states[-1], batch.target);
                    }};
   }}));
@@ -87,9 +98,9 @@ TEST_P(Parity, HoldsForARecomputedTransformerEncoder) {
     TransformerEncoder net(TransformerEncoderOptions(layer, 2));
     net->to(at::kDouble);
     return Problem{net.ptr(), [net](const Batch& batch, Place place) mutable {
-                     const auto inputs = batch.data.view({2, 2, 6});
+                     const auto inputs = at::stack({batch.data, batch.data.flip(1)});
                      const auto outputs = place.update == 1 ? checkpoint(net, inputs) : net(inputs);
-                     return at::mse_loss(outputs.view({4, 6}).narrow(1, 0, 3), batch.target);
+                     return at::mse_loss(outputs.sum(0).narrow(1, 0, 3), batch.target);
                    }};
   };
   EXPECT_TRUE(trains_like_one_process({.make_problem = encoder, .updates = 3}));
@@ -120,9 +131,9 @@ TEST_P(Parity, HoldsWhenALayerRunsTwiceAndAnotherNever) {
 }
 
 TEST_P(Parity, HoldsWhenALayerRunsOnOneRankOrInTheFirstMicroBatchOnly) {
-  EXPECT_TRUE(trains_like_one_process(branching([&](Place place) {
+  EXPECT_TRUE(trains_like_one_process(with_loss_per_rank(branching([&](Place place) {
     return std::string(place.rank == ranks - 1 ? "1" : "") + (place.micro_batch == 0 ? "2" : "");
-  })));
+  }))));
 }
 
 TEST_P(Parity, HoldsWhenRanksTakeOtherBranchesInEveryUpdate) {
@@ -131,7 +142,7 @@ TEST_P(Parity, HoldsWhenRanksTakeOtherBranchesInEveryUpdate) {
     return paths.at(place.update < 3 ? 0 : (place.update * (place.rank + 1)) % paths.size());
   });
   recipe.updates = 12;
-  EXPECT_TRUE(trains_like_one_process(recipe));
+  EXPECT_TRUE(trains_like_one_process(with_loss_per_rank(recipe)));
 }
 
 TEST_P(Parity, HoldsForTiedWeights) {
@@ -155,7 +166,7 @@ TEST_P(Parity, HoldsForAWeightThatIsFrozenAndLaterThawed) {
 }
 
 TEST_P(Parity, HoldsWithAGradientPenalty) {
-  EXPECT_TRUE(trains_like_one_process({.make_problem = [] {
+  EXPECT_TRUE(trains_like_one_process(with_loss_per_rank({.make_problem = [] {
     const Problem mlp = mlp_problem();
     return Problem{mlp.module, [mlp](const Batch& batch, Place place) {
                      const auto loss = mlp.loss(batch, place);
@@ -163,7 +174,7 @@ TEST_P(Parity, HoldsWithAGradientPenalty) {
                                                                true, /*create_graph=*/true);
                      return loss + slopes[0].square().sum();
                    }};
-  }}));
+  }})));
 }
 
 TEST_P(Parity, HoldsForSparseGradients) {

@@ -5,7 +5,26 @@
 namespace accel::tests {
 namespace {
 
-AssertionResult train_with(const Recipe& recipe, const MakeOptimizer& make_optimizer) {
+constexpr int64_t recipe_batch_size = 4;
+
+Batch slice_of(const Batch& data, int64_t first, int64_t rows) {
+  return {data.data.slice(0, first, first + rows), data.target.slice(0, first, first + rows)};
+}
+
+// One update's gradients in plain LibTorch. `window` has its samples.
+void accumulate_alone(const Problem& oracle, const Batch& window, int64_t update,
+                      int64_t batch_size, int64_t losses_per_batch) {
+  const int64_t samples = window.data.size(0);
+  const int64_t rows = batch_size / losses_per_batch;
+  for (int64_t index = 0; index * rows < samples; ++index) {
+    const Batch batch = slice_of(window, index * rows, rows);
+    const Place place{update, index / losses_per_batch, index % losses_per_batch};
+    (oracle.loss(batch, place) * batch.data.size(0) / samples).backward();
+  }
+}
+
+AssertionResult train_with(const Recipe& recipe, const MakeOptimizer& make_optimizer,
+                           int64_t last_batch_size) {
   Accelerator& accelerator = Accelerator::instance();
   const int64_t window = accelerator.gradient_accumulation_steps();
   const int ranks = accelerator.num_processes();
@@ -29,30 +48,37 @@ AssertionResult train_with(const Recipe& recipe, const MakeOptimizer& make_optim
     return result;
   };
 
-  for (int64_t update = 0; update < recipe.updates; ++update) {
-    oracle_optimizer->zero_grad();
-    for (int64_t index = 0; index < window * ranks; ++index) {
-      const Place place{.update = update, .micro_batch = index / ranks, .rank = index % ranks};
-      (oracle.loss(batch_at(place), place) / (window * ranks)).backward();
+  const int64_t batch_size = recipe_batch_size * ranks;
+  const int64_t batches = recipe.updates * window;
+  const Batch data = batch_at({}, ((batches - 1) * batch_size) + last_batch_size);
+  const auto loader = accelerator.prepare(
+      DataLoader(Batch(data.data.cpu().to(recipe.dtype), data.target.cpu().to(recipe.dtype)),
+                 {.batch_size = recipe_batch_size}));
+
+  int64_t index = 0;
+  for (const Batch& batch : loader) {
+    const Place place{index / window, index % window, accelerator.process_index()};
+    const bool closes = ++index % window == 0;
+    if (place.micro_batch == 0) {
+      oracle_optimizer->zero_grad();
+      accumulate_alone(oracle,
+                       slice_of(data, place.update * window * batch_size, window * batch_size),
+                       place.update, batch_size, recipe.has_loss_per_rank ? ranks : 1);
     }
-    for (int64_t micro_batch = 0; micro_batch < window; ++micro_batch) {
-      const Place place{update, micro_batch, accelerator.process_index()};
-      const auto scope = accelerator.accumulate();
-      const Batch batch = batch_at(place);
-      accelerator.backward(
-          problem.loss({batch.data.to(recipe.dtype), batch.target.to(recipe.dtype)}, place));
-      if (accelerator.sync_gradients()) {
-        auto same = with_whole(
-            [&] { return match(gradients_of(actual), gradients_of(expected), recipe.tolerance); });
-        if (!same) return same << " (the gradients of update " << update << ")";
-      }
-      if (recipe.before_step) recipe.before_step(actual);
-      optimizer.step();
-      optimizer.zero_grad();
+    const auto scope = accelerator.accumulate();
+    accelerator.backward(problem.loss(batch, place));
+    if (closes) {
+      auto same = with_whole(
+          [&] { return match(gradients_of(actual), gradients_of(expected), recipe.tolerance); });
+      if (!same) return same << " (the gradients of update " << place.update << ")";
     }
-    if (recipe.oracle_before_step) recipe.oracle_before_step(expected);
-    oracle_optimizer->step();
+    if (recipe.before_step) recipe.before_step(actual);
+    optimizer.step();
+    optimizer.zero_grad();
+    if (closes && recipe.oracle_before_step) recipe.oracle_before_step(expected);
+    if (closes) oracle_optimizer->step();
   }
+  if (index != batches) return ::testing::AssertionFailure() << index << " batches of " << batches;
   return with_whole([&] { return match(actual, expected, recipe.tolerance); });
 }
 
@@ -133,8 +159,13 @@ Weights gradients_of(const Weights& weights) {
 }
 
 AssertionResult trains_like_one_process(const Recipe& recipe) {
+  const int64_t ranks = Accelerator::instance().num_processes();
   for (size_t index = 0; index < recipe.optimizers.size(); ++index) {
-    if (auto result = train_with(recipe, recipe.optimizers[index]); !result) {
+    // The last batch is by turns one that the ranks cannot share equally, and one too small for
+    // all.
+    const int64_t ragged = index % 2 == 0 ? (2 * ranks) + 1 : std::max<int64_t>(ranks - 1, 1);
+    const int64_t last = recipe.has_loss_per_rank ? recipe_batch_size * ranks : ragged;
+    if (auto result = train_with(recipe, recipe.optimizers[index], last); !result) {
       return result << " (optimizer " << index << ")";
     }
   }

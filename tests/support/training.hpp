@@ -62,10 +62,14 @@ struct Recipe {
   /// What the oracle does to its gradients before each step.
   std::function<void(const Weights&)> oracle_before_step{};
   std::function<void(const Weights&)> before_step{};
+  /// For a loss that reads `Place::rank`, or is no mean over samples. All batches are then full,
+  /// and the oracle averages the losses of each rank's rows.
+  bool has_loss_per_rank = false;
 };
 
-/// Collective. Uses the live Accelerator and its accumulation window. Gradients are compared before
-/// each update, and weights at the end.
+/// Collective. Uses the live Accelerator and its accumulation window. accel reads one epoch from a
+/// prepared loader, whose last batch is ragged. The oracle slices the same data by the global batch
+/// size. Gradients are compared before each update, and weights at the end.
 AssertionResult trains_like_one_process(const Recipe& recipe);
 
 }  // namespace accel::tests
