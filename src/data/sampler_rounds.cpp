@@ -207,16 +207,20 @@ class SamplerCutter final : public Cutter {
       samples += size;
     }
     place_ += samples;
-    // A batch whose size the sampler chose stays together, unless it is meant for all ranks.
     if (is_regular) {
       choice.rows = plan.deal(samples);
-    } else if (splits) {
+      return choice;
+    }
+    // A batch whose size the sampler chose stays together, unless it is meant for all ranks, or is
+    // a single row that BatchNorm would refuse.
+    if (!splits && plan.tail == Tail::Drop && std::ssize(choice.rows) < plan.ranks) {
+      choice.rows.clear();
+    } else if (splits || (plan.avoids_single_rows && std::ranges::count(choice.rows, 1) > 0 &&
+                          plan.tail != Tail::Keep)) {
       choice.rows =
-          BatchPlan{plan.ranks, plan.batch_size, Tail::Spread, plan.avoids_single_rows}.deal(
-              samples);
+          BatchPlan{plan.ranks, samples, Tail::Spread, plan.avoids_single_rows}.deal(samples);
     } else {
-      const bool drops = plan.tail == Tail::Drop && std::ssize(choice.rows) < plan.ranks;
-      choice.rows.resize(drops ? 0 : plan.ranks);
+      choice.rows.resize(plan.ranks);
     }
     return choice;
   }
