@@ -10,6 +10,8 @@ namespace accel::detail {
 
 /// Every autograd node that exchanges gradients between ranks has this in its name.
 inline constexpr std::string_view exchange_node_mark = "OverRanks";
+/// Those of `gather` and `reduce` have this.
+inline constexpr std::string_view collective_node_mark = "CollectiveOverRanks";
 
 /// Collective. Concatenates the ranks' tensors on dim 0. A scalar counts as one row.
 void gather(const std::shared_ptr<Communicator>& ranks, const Leaves& leaves, FreeSizes free);

@@ -80,6 +80,26 @@ bool is_backward_of(const torch::autograd::Node& node,
   return std::ranges::count(operators, std::string_view(name).substr(0, name.find("Backward"))) > 0;
 }
 
+bool is_product(const torch::autograd::Node& node) {
+  return is_backward_of(node, {"Addmm", "Mm", "Bmm", "Convolution", "MkldnnRnnLayer", "CudnnRnn"});
+}
+
+// The nodes from `root` on, up to and with the first on each path that `is_end` accepts.
+std::vector<const torch::autograd::Node*> nodes_up_to(
+    const torch::autograd::Node* root,
+    c10::function_ref<bool(const torch::autograd::Node*)> is_end) {
+  if (root == nullptr) return {};
+  std::vector nodes{root};
+  std::unordered_set<const void*> seen{nullptr, root};
+  for (size_t index = 0; index < nodes.size(); ++index) {
+    if (is_end(nodes[index])) continue;
+    for (const auto& edge : nodes[index]->next_edges()) {
+      if (seen.insert(edge.function.get()).second) nodes.push_back(edge.function.get());
+    }
+  }
+  return nodes;
+}
+
 // Undefined if more than views and casts lie between.
 at::Tensor leaf_behind(const torch::autograd::Node* node) {
   while (node != nullptr &&
@@ -121,6 +141,18 @@ bool has_node(const at::Tensor& loss, std::string_view name) {
   return is_found;
 }
 
+bool has_rows_only_from(const at::Tensor& loss, std::string_view name) {
+  const auto is_named = [&](const torch::autograd::Node* node) {
+    return node->name().find(name) != std::string::npos;
+  };
+  const auto has_other_rows = [&](const torch::autograd::Node* node) {
+    return (is_product(*node) || is_backward_of(*node, {"Embedding", "EmbeddingBag"})) &&
+           std::ranges::none_of(nodes_up_to(node, is_named), is_named);
+  };
+  const auto nodes = nodes_up_to(loss.grad_fn().get(), is_named);
+  return std::ranges::any_of(nodes, is_named) && std::ranges::none_of(nodes, has_other_rows);
+}
+
 void backward_from_nodes(const at::Tensor& loss, std::string_view name, bool retain_graph) {
   torch::autograd::edge_list roots;
   torch::autograd::variable_list gradients;
@@ -138,8 +170,7 @@ void for_each_product_of_leaf(const at::Tensor& loss,
                               c10::function_ref<void(const at::Tensor&, at::ScalarType)> visit) {
   walk_graph(loss, [&](const torch::autograd::Edge& edge) {
     const torch::autograd::Node& node = *edge.function;
-    if (!is_backward_of(node, {"Addmm", "Mm", "Bmm", "Convolution", "MkldnnRnnLayer", "CudnnRnn"}))
-      return;
+    if (!is_product(node)) return;
     std::vector<at::Tensor> leaves;
     for (const auto& next : node.next_edges()) leaves.push_back(leaf_behind(next.function.get()));
     if (leaves.size() == 2 && leaves[0].is_same(leaves[1])) return;

@@ -36,6 +36,10 @@ class SavedTensorScope {
 /// Whether a node behind `loss` has `name` in its own.
 bool has_node(const at::Tensor& loss, std::string_view name);
 
+/// Whether the loss gets all its rows from nodes that have `name` in their own: it has such a node,
+/// and each product, convolution or lookup on the way there has one among its own sources.
+bool has_rows_only_from(const at::Tensor& loss, std::string_view name);
+
 /// Runs backward with zero gradients from each node behind `loss` that has `name` in its own.
 void backward_from_nodes(const at::Tensor& loss, std::string_view name, bool retain_graph);
 

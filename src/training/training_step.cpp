@@ -205,7 +205,9 @@ LossWeight TrainingStep::weight_of(const at::Tensor& loss, std::optional<double>
   }
   const auto own_rows = static_cast<double>(batch.rows);
   const auto rows = batch.loader != 0 ? std::optional(own_rows) : std::nullopt;
-  const bool is_padding = batch.padding_rows > 0;
+  // A loss over gathered rows has no padding in it, and counts on every rank as in a full batch.
+  const bool is_padding =
+      batch.padding_rows > 0 && !(loss.defined() && has_rows_only_from(loss, collective_node_mark));
   if (given) return {.kind = Given, .value = is_padding ? 0 : *given, .rows = rows};
   const auto targets =
       loss.defined() && may_exchange && averages_losses() ? count_targets(loss) : std::nullopt;
