@@ -67,7 +67,9 @@ void Feed::look_ahead() {
   ranks().all_reduce(at::from_blob(upcoming_.data(), {readers.data_ranks}, at::kLong),
                      ReduceOp::Max);
   const auto [least, most] = std::ranges::minmax(upcoming_);
-  if ((setup_.plan.tail == Tail::Drop ? least : most) <= 0) upcoming_.clear();
+  // To end with the first reader that runs out of shared parts could drop the others' whole parts.
+  const bool ends_with_first = setup_.plan.tail == Tail::Drop && !setup_.shares_parts;
+  if ((ends_with_first ? least : most) <= 0) upcoming_.clear();
 }
 
 bool Feed::has_own_batch() const {
@@ -85,7 +87,7 @@ bool Feed::gets_batch_from_reader(int rank) const {
 
 // Padding has two rows at least, since BatchNorm refuses one.
 Built Feed::make_filler(const Round& round) const {
-  const bool pads = setup_.plan.tail == Tail::Pad;
+  const bool pads = setup_.plan.tail == Tail::Pad || setup_.plan.tail == Tail::Drop;
   std::vector<int64_t> rows(pads ? setup_.plan.batch_size : 2);
   const int64_t samples = std::accumulate(round.rows.begin(), round.rows.end(), int64_t{0});
   for (int64_t row = 0; pads && row < std::ssize(rows); ++row) rows[row] = row % samples;

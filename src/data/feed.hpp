@@ -34,6 +34,8 @@ class Feed {
     std::vector<Cursor> start{};
     /// A sample from which to make an empty batch, if the cutter has no round at all.
     std::optional<Round> spare{};
+    /// The parts are those of a job with another number of ranks, so readers have unequal amounts.
+    bool shares_parts = false;
   };
 
   explicit Feed(Setup setup);

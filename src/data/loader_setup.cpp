@@ -241,7 +241,8 @@ std::unique_ptr<Feed> LoaderSetup::open(LoaderPosition start) const {
                     .readers = readers(start.parts),
                     .plan = {},
                     .prefetching = {options_.num_workers, depth_, /*cuts_on_workers=*/is_stream()},
-                    .upload = context_.upload};
+                    .upload = context_.upload,
+                    .shares_parts = start.parts != parts()};
   if (sends_any(setup.readers)) require_sendable(source_);
   setup.plan = plan_for(std::ssize(setup.readers.served));
   start.cursors = own_cursors(start);
