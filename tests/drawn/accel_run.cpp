@@ -11,30 +11,6 @@
 namespace accel::tests::drawn {
 namespace {
 
-Options options_for(const Program& program, const Launch& launch,
-                    const std::filesystem::path& folder) {
-  Options options{.gradient_accumulation_steps = program.accumulation_steps,
-                  .timeout = std::chrono::minutes(1),
-                  .mixed_precision = program.mixed_precision(),
-                  .sharding_strategy = launch.strategy,
-                  .project_dir = folder,
-                  .async_save = launch.saves_asynchronously};
-  if (program.clipping == Clipping::ByOption) options.gradient_clipping = max_norm;
-  if (program.precision == Precision::Bf16O2 || program.precision == Precision::Fp16O2)
-    options.amp_level = AmpLevel::O2;
-  // The scale changes often, and stays too small to overflow by itself.
-  if (program.mixed_precision() == PrecisionType::FP16)
-    options.scaler = {.init_scale = 4, .growth_interval = 2};
-  if (launch.strategy >= ShardingStrategy::HYBRID_SHARD && detail::launched_ranks() % 2 == 0)
-    options.dp_shard_size = 2;
-  if (launch.has_small_units) options.bucket_cap_mb = 1e-4;
-  if (launch.has_small_units && launch.strategy != ShardingStrategy::NO_SHARD)
-    options.min_num_params = 1;
-  if (launch.overlaps) options.overlap_communication = true;
-  if (launch.shards_checkpoints) options.state_dict_type = StateDictType::SHARDED_STATE_DICT;
-  return options;
-}
-
 /// Where the program is. It alone outlives a restart.
 struct Cursor {
   size_t micro_batch = 0;
@@ -51,7 +27,8 @@ class AccelRun {
         cursor_(cursor),
         seen_(seen),
         accelerator_(options_for(
-            program, cursor.restart != nullptr ? cursor.restart->launch : program.launch, folder)),
+            program, cursor.restart != nullptr ? cursor.restart->launch : program.launch,
+            detail::launched_ranks(), folder)),
         rank_(accelerator_.process_index()),
         objects_(program, rank_ + (cursor.restart != nullptr ? 100 : 0)) {
     const Late late = cursor.restart != nullptr ? cursor.restart->late : Late::Nothing;
@@ -59,10 +36,8 @@ class AccelRun {
     prepare_models();
     if (late != Late::Optimizers) prepare_optimizers();
     if (program.feed == Feed::Loader) {
-      const int64_t samples =
-          program.batches_per_epoch * rows_per_rank * accelerator_.num_processes();
-      loader_ =
-          accelerator_.prepare(DataLoader(at::arange(samples), {.batch_size = rows_per_rank}));
+      loader_ = accelerator_.prepare(
+          DataLoader(at::arange(program.samples_per_epoch), {.batch_size = rows_per_rank}));
     }
     if (program.average == Average::Registered)
       accelerator_.register_for_checkpointing(*objects_.average);
@@ -290,6 +265,30 @@ class AccelRun {
 };
 
 }  // namespace
+
+Options options_for(const Program& program, const Launch& launch, int ranks,
+                    const std::filesystem::path& folder) {
+  Options options{.gradient_accumulation_steps = program.accumulation_steps,
+                  .timeout = std::chrono::minutes(1),
+                  .mixed_precision = program.mixed_precision(),
+                  .sharding_strategy = launch.strategy,
+                  .project_dir = folder,
+                  .async_save = launch.saves_asynchronously};
+  if (program.clipping == Clipping::ByOption) options.gradient_clipping = max_norm;
+  if (program.precision == Precision::Bf16O2 || program.precision == Precision::Fp16O2)
+    options.amp_level = AmpLevel::O2;
+  // The scale changes often, and stays too small to overflow by itself.
+  if (program.mixed_precision() == PrecisionType::FP16)
+    options.scaler = {.init_scale = 4, .growth_interval = 2};
+  if (launch.strategy >= ShardingStrategy::HYBRID_SHARD && ranks % 2 == 0)
+    options.dp_shard_size = 2;
+  if (launch.has_small_units) options.bucket_cap_mb = 1e-4;
+  if (launch.has_small_units && launch.strategy != ShardingStrategy::NO_SHARD)
+    options.min_num_params = 1;
+  if (launch.overlaps) options.overlap_communication = true;
+  if (launch.shards_checkpoints) options.state_dict_type = StateDictType::SHARDED_STATE_DICT;
+  return options;
+}
 
 Seen run_with_accel(const Program& program, const std::filesystem::path& folder) {
   Seen seen;

@@ -1,15 +1,14 @@
 #include <numeric>
-#include <random>
 
-#include "drawn/program.hpp"
+#include "drawn/dice.hpp"
 
 namespace accel::tests::drawn {
 namespace {
 
 // Draws only programs that have one right result in plain LibTorch.
-class Drawer {
+class Drawer : Dice {
  public:
-  Drawer(uint64_t seed, int ranks) : random_(seed), ranks_(ranks) { program_.seed = seed; }
+  Drawer(uint64_t seed, int ranks) : Dice(seed), ranks_(ranks) { program_.seed = seed; }
 
   Program draw() {
     draw_settings();
@@ -20,24 +19,6 @@ class Drawer {
  private:
   using Kind = Action::Kind;
 
-  // The standard's distributions differ between libraries.
-  int64_t below(uint64_t end) { return static_cast<int64_t>(random_() % end); }
-  bool one_in(uint64_t count) { return below(count) == 0; }
-  template <typename T>
-  T among(std::initializer_list<T> choices) {
-    return choices.begin()[below(choices.size())];
-  }
-
-  Launch draw_launch() {
-    using enum ShardingStrategy;
-    return {.strategy = among({NO_SHARD, NO_SHARD, SHARD_OPTIMIZER, SHARD_GRAD_OP, FULL_SHARD,
-                               FULL_SHARD, HYBRID_SHARD, HYBRID_SHARD_ZERO2}),
-            .has_small_units = one_in(2),
-            .overlaps = one_in(3),
-            .shards_checkpoints = one_in(2),
-            .saves_asynchronously = one_in(4)};
-  }
-
   void draw_settings() {
     Program& p = program_;
     p.launch = draw_launch();
@@ -45,7 +26,7 @@ class Drawer {
                          Precision::Bf16, Precision::Bf16O2, Precision::Fp16, Precision::Fp16O2});
     p.accumulation_steps = 1 + below(3);
     p.feed = among({Feed::Loader, Feed::Loader, Feed::Even, Feed::Weighted});
-    p.batches_per_epoch = 3 + below(4);
+    batches_per_epoch_ = 3 + below(4);
     p.optimizers = among({Optimizers::One, Optimizers::One, Optimizers::OneForTheHead,
                           Optimizers::Gan, Optimizers::GanFreezingTheCritic});
     p.rule =
@@ -69,20 +50,34 @@ class Drawer {
       if (one_in(3)) p.left_out.insert(layer);
     }
     left_out_ = frozen_ = p.left_out;
+    p.samples_per_epoch = ((batches_per_epoch_ - 1) * batch_size()) + last_batch_size();
+  }
+
+  [[nodiscard]] int64_t batch_size() const { return rows_per_rank * ranks_; }
+
+  [[nodiscard]] int64_t last_batch_size() const {
+    const Program& p = program_;
+    // Of two samples, one has a label. BatchNorm over a few rows magnifies 16-bit rounding.
+    int64_t least = p.classifies || p.has_batch_norm ? 2 : 1;
+    if (p.has_batch_norm && !p.is_exact()) least = batch_size() - 1;
+    return least + Dice(~p.seed).below(batch_size() - least + 1);
   }
 
   void draw_window() {
     const bool has_loader = program_.feed == Feed::Loader;
     int64_t length = program_.accumulation_steps;
-    if (has_loader) length = std::min(length, program_.batches_per_epoch - place_in_epoch());
+    if (has_loader) length = std::min(length, batches_per_epoch_ - place_in_epoch());
     const size_t first = program_.micro_batches.size();
     double window_items = 0;
     for (int64_t index = 0; index < length; ++index) {
-      MicroBatch batch{.first_sample = has_loader ? place_in_epoch() * rows_per_rank * ranks_
-                                                  : below(sample_count / 2),
-                       .rows = draw_rows(),
-                       .opens = index == 0,
-                       .closes = index == length - 1};
+      MicroBatch batch{
+          .first_sample = has_loader ? place_in_epoch() * batch_size() : below(sample_count / 2),
+          .rows = draw_rows(),
+          .opens = index == 0,
+          .closes = index == length - 1};
+      batch.samples = has_loader
+                          ? std::min(batch_size(), program_.samples_per_epoch - batch.first_sample)
+                          : std::reduce(batch.rows.begin(), batch.rows.end());
       batch.share = count_items(batch);
       window_items += batch.share;
       if (batch.closes && first > 0) batch.ending = draw_ending();
@@ -96,7 +91,7 @@ class Drawer {
   }
 
   [[nodiscard]] double count_items(const MicroBatch& batch) const {
-    const int64_t end = std::reduce(batch.rows.begin(), batch.rows.end(), batch.first_sample);
+    const int64_t end = batch.first_sample + batch.samples;
     double items = 0;
     for (int64_t sample = batch.first_sample; sample < end; ++sample) {
       if (!program_.classifies || sample % unlabelled_every != 0) ++items;
@@ -105,10 +100,11 @@ class Drawer {
   }
 
   [[nodiscard]] int64_t place_in_epoch() const {
-    return std::ssize(program_.micro_batches) % program_.batches_per_epoch;
+    return std::ssize(program_.micro_batches) % batches_per_epoch_;
   }
 
   std::vector<int64_t> draw_rows() {
+    if (program_.feed == Feed::Loader) return {};
     std::vector<int64_t> rows(ranks_, rows_per_rank);
     if (program_.feed != Feed::Weighted) return rows;
     for (int64_t& count : rows) count = below(8);
@@ -192,8 +188,8 @@ class Drawer {
     return Action{.kind = kind, .layer = layer};
   }
 
-  std::mt19937_64 random_;
   int ranks_;
+  int64_t batches_per_epoch_ = 0;
   Program program_;
   std::set<std::string> frozen_;
   std::set<std::string> left_out_;

@@ -1,7 +1,7 @@
 // Draws short programs from what users do, and holds each to accel's promise: the result of plain
 // LibTorch in one process, or a refusal that names the cause.
 //
-// DRAWN_SEEDS chooses the programs: one seed, as in 17, or a range, as in 0-1999.
+// DRAWN_SEEDS chooses the programs: seeds and ranges, as in 17 or 17,100-1999.
 #include <fmt/ranges.h>
 
 #include "drawn/runs.hpp"
@@ -67,52 +67,15 @@ constexpr std::array<Refusal, 5> accepted_refusals{
      {"zero_grad() was called inside an accumulation window but step() was not",
       clears_without_stepping}}};
 
-/// The error that rounding explains, as a part of `Expectation::scale`.
-double tolerance_of(const Program& program) {
-  if (program.is_exact()) return 1e-10;
-  return program.mixed_precision() == PrecisionType::BF16 ? 0.04 : 0.006;
-}
-
-/// A line for each value that is wrong.
-std::string differences(const Program& program, const Seen& seen, const Expected& expected) {
-  std::string text;
-  for (const auto& [label, value] : seen) {
-    if (!expected.contains(label)) text += fmt::format("{} should not exist\n", label);
-  }
-  for (const auto& [label, expectation] : expected) {
-    const auto found = seen.find(label);
-    const at::Tensor right = expectation.value.to(at::kDouble).flatten();
-    if (found == seen.end() || found->second.numel() != right.numel()) {
-      text += fmt::format("{} is missing, or has another size\n", label);
-      continue;
-    }
-    const auto error = right.dist(found->second.to(at::kDouble).flatten()).item<double>();
-    // The second term is for the rounding of the weights themselves.
-    const double allowed = (tolerance_of(program) * expectation.scale) +
-                           ((program.is_exact() ? 1e-14 : 3e-7) * right.norm().item<double>());
-    if (error <= allowed) continue;
-    text += fmt::format("{} is off by {:.3g}; rounding explains {:.3g}\n", label, error, allowed);
-  }
-  return text;
-}
-
-std::vector<uint64_t> chosen_seeds() {
-  const char* variable = std::getenv("DRAWN_SEEDS");
-  const std::string range = variable != nullptr ? variable : "0-47";
-  const size_t dash = range.find('-');
-  const uint64_t last = std::stoull(dash == std::string::npos ? range : range.substr(dash + 1));
-  std::vector<uint64_t> seeds;
-  for (uint64_t seed = std::stoull(range); seed <= last; ++seed) seeds.push_back(seed);
-  if (variable != nullptr) return seeds;
-  // On two ranks, these draw rare combinations that need code of their own.
-  seeds.insert(seeds.end(), {
-                                96,   // New optimizers in a loop without accumulate().
-                                114,  // A save with a replaced, sharded head in the optimizer.
-                                152,  // The scaler, two backward calls and an empty shard.
-                                204,  // A scheduler after a skipped window.
-                                684,  // A save after a skip, with a layer in no optimizer.
-                            });
-  return seeds;
+// On two ranks, these draw rare combinations that need code of their own.
+std::vector<uint64_t> rare_seeds() {
+  return {
+      96,   // New optimizers in a loop without accumulate().
+      114,  // A save with a replaced, sharded head in the optimizer.
+      152,  // The scaler, two backward calls and an empty shard.
+      204,  // A scheduler after a skipped window.
+      684,  // A save after a skip, with a layer in no optimizer.
+  };
 }
 
 class DrawnPrograms : public testing::TempDirTest {
@@ -141,7 +104,7 @@ class DrawnPrograms : public testing::TempDirTest {
 
 TEST_F(DrawnPrograms, MatchPlainLibTorchOrAreRefusedByName) {
   const std::filesystem::path folder = Accelerator().broadcast_object(temp_dir().string());
-  const auto seeds = chosen_seeds();
+  const auto seeds = chosen_seeds(32, rare_seeds());
   std::map<std::string, uint64_t> outcomes;
   for (const uint64_t seed : seeds)
     ++outcomes[check(draw_program(seed, detail::launched_ranks()), folder / std::to_string(seed))];

@@ -63,7 +63,8 @@ void move_toward(const Mlp& follower, const Mlp& leader, double rate) {
 
 }  // namespace
 
-Mlp::Mlp(const Program& program, int64_t inputs, int64_t outputs, uint64_t seed) {
+Mlp::Mlp(const Program& program, int64_t inputs, int64_t outputs, uint64_t seed)
+    : flattens(program.flattens) {
   using Shape = torch::nn::LinearOptions;
   const auto generator = at::detail::createCPUGenerator(seed);
   const auto add = [&](const char* name, const Shape& shape) {
@@ -82,7 +83,7 @@ Mlp::Mlp(const Program& program, int64_t inputs, int64_t outputs, uint64_t seed)
 }
 
 at::Tensor Mlp::forward(const at::Tensor& input) {
-  at::Tensor hidden = body(input);
+  at::Tensor hidden = body(flattens ? input.unsqueeze(2).view({input.size(0), -1}) : input);
   computed_in = hidden.scalar_type();
   hidden = (norm ? norm(hidden) : hidden).tanh();
   if (rare) {
@@ -177,7 +178,7 @@ void Objects::update_average() const { move_toward(*average, *net, 0.02); }
 at::Tensor Objects::inputs(const at::Tensor& samples) const {
   static const at::Tensor all =
       at::randn({sample_count, input_width}, at::detail::createCPUGenerator(1), at::kDouble);
-  return all.index_select(0, samples).to(weight_dtype(program));
+  return all.index_select(0, samples % sample_count).to(weight_dtype(program));
 }
 
 at::Tensor Objects::predict(const at::Tensor& samples) const {

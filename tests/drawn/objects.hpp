@@ -18,6 +18,7 @@ struct Mlp : torch::nn::Module {
   torch::nn::Linear rare = nullptr;
   torch::nn::Linear middle = nullptr;
   torch::nn::Linear head = nullptr;
+  bool flattens;
   /// The type in which the last call computed.
   at::ScalarType computed_in = at::ScalarType::Undefined;
 };

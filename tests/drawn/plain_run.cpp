@@ -2,8 +2,6 @@
 #include <ATen/autocast_mode.h>
 #include <fmt/format.h>
 
-#include <numeric>
-
 #include "drawn/objects.hpp"
 #include "drawn/runs.hpp"
 
@@ -53,8 +51,7 @@ class PlainRun {
   };
 
   void train(const MicroBatch& batch) {
-    const int64_t rows = std::reduce(batch.rows.begin(), batch.rows.end());
-    const auto samples = at::arange(batch.first_sample, batch.first_sample + rows);
+    const auto samples = at::arange(batch.first_sample, batch.first_sample + batch.samples);
     const double share = batch.share * loss_factor_;
     if (batch.opens && program_.clears_first) clear();
     const at::Tensor prediction = objects_.predict(samples);

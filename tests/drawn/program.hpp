@@ -84,8 +84,10 @@ enum class Ending : uint8_t {
 };
 
 struct MicroBatch {
-  /// The ranks take consecutive samples from this one on, as many as `rows` says.
+  /// Consecutive samples, over all ranks.
   int64_t first_sample = 0;
+  int64_t samples = 0;
+  /// How many of them each rank takes, if there is no loader.
   std::vector<int64_t> rows{};
   /// Its part of the rows, or of the labels, of its window.
   double share = 1;
@@ -101,7 +103,7 @@ struct Program {
   Precision precision = Precision::Exact;
   int64_t accumulation_steps = 1;
   Feed feed = Feed::Even;
-  int64_t batches_per_epoch = 0;
+  int64_t samples_per_epoch = 0;
   Optimizers optimizers = Optimizers::One;
   Rule rule = Rule::Sgd;
   Clearing clearing = Clearing::Optimizer;
@@ -109,6 +111,8 @@ struct Program {
   Average average = Average::None;
   Guarded guarded = Guarded::Nothing;
   bool has_batch_norm = false;
+  /// The model starts with `x.view({x.size(0), -1})`.
+  bool flattens = false;
   /// The loss is a `cross_entropy` that ignores the samples without a label.
   bool classifies = false;
   bool has_scheduler = false;
@@ -137,6 +141,7 @@ constexpr int64_t unlabelled_every = 3;
 Program draw_program(uint64_t seed, int ranks);
 
 std::string name_of(Precision precision);
+std::string text_of(const Launch& launch);
 /// The settings, and then a line for each micro-batch and action.
 std::string text_of(const Program& program);
 

@@ -2,26 +2,10 @@
 #include <fmt/ranges.h>
 
 #include "drawn/program.hpp"
+#include "drawn/words.hpp"
 
 namespace accel::tests::drawn {
 namespace {
-
-// The names are in the order of the enum's values.
-template <typename Enum>
-std::string word_for(Enum value, std::initializer_list<const char*> names) {
-  return std::vector(names).at(static_cast<size_t>(value));
-}
-
-std::string words_if(bool holds, const char* words) { return holds ? words : ""; }
-
-std::string text_of(const Launch& launch) {
-  return word_for(launch.strategy, {"NO_SHARD", "SHARD_OPTIMIZER", "SHARD_GRAD_OP", "FULL_SHARD",
-                                    "HYBRID_SHARD", "HYBRID_SHARD_ZERO2"}) +
-         words_if(launch.has_small_units, ", small units and buckets") +
-         words_if(launch.overlaps, ", overlap") +
-         words_if(launch.shards_checkpoints, ", SHARDED_STATE_DICT") +
-         words_if(launch.saves_asynchronously, ", async_save");
-}
 
 std::string text_of(const Action& action) {
   return word_for(action.kind,
@@ -53,6 +37,15 @@ std::string text_of_loop(const Program& program) {
 
 }  // namespace
 
+std::string text_of(const Launch& launch) {
+  return word_for(launch.strategy, {"NO_SHARD", "SHARD_OPTIMIZER", "SHARD_GRAD_OP", "FULL_SHARD",
+                                    "HYBRID_SHARD", "HYBRID_SHARD_ZERO2"}) +
+         words_if(launch.has_small_units, ", small units and buckets") +
+         words_if(launch.overlaps, ", overlap") +
+         words_if(launch.shards_checkpoints, ", SHARDED_STATE_DICT") +
+         words_if(launch.saves_asynchronously, ", async_save");
+}
+
 std::string name_of(Precision precision) {
   return word_for(precision, {"float64", "float64 with the loss scaler", "bf16", "bf16 at o2",
                               "fp16", "fp16 at o2"});
@@ -73,7 +66,9 @@ std::string text_of(const Program& program) {
       words_if(program.has_scheduler, ", StepLR"), text_of_loop(program));
   for (size_t index = 0; const MicroBatch& batch : program.micro_batches) {
     text += fmt::format("{:3}: train on {} rows from sample {}", index++,
-                        fmt::join(batch.rows, "+"), batch.first_sample);
+                        batch.rows.empty() ? std::to_string(batch.samples)
+                                           : fmt::to_string(fmt::join(batch.rows, "+")),
+                        batch.first_sample);
     if (batch.closes) {
       text += word_for(batch.ending, {"; update", "; gradients overflow on rank 0", "; skip step()",
                                       "; skip step() and zero_grad()"});
