@@ -1,7 +1,8 @@
-// Times a prepared DataLoader with nothing else in the loop. peers/loader.py does the first two
+// Times a prepared DataLoader with nothing else in the loop. peers/loader.py does the first three
 // with PyTorch's DataLoader under Accelerate.
 //
-//     loader memory WORKERS
+//     loader tensors WORKERS        The images as one tensor
+//     loader memory WORKERS         The same through a dataset's get()
 //     loader files WORKERS FOLDER   Each file is a label's byte and an image's 3 x 32 x 32 bytes
 //     loader resume SAMPLES         In one process, with a checkpoint in the working directory
 #include <accel/accelerator.hpp>
@@ -114,7 +115,10 @@ int main(int argc, char** argv) try {
   torch::set_num_threads(1);
   torch::manual_seed(0);
   const std::string_view mode = argc > 1 ? argv[1] : "";
-  if (mode == "memory" && argc == 3) {
+  if (mode == "tensors" && argc == 3) {
+    const ImagesInMemory data;
+    time_batches(torch::data::Example<>(data.images, data.labels), std::stoll(argv[2]));
+  } else if (mode == "memory" && argc == 3) {
     time_batches(ImagesInMemory(), std::stoll(argv[2]));
   } else if (mode == "files" && argc == 4) {
     ImageFiles files{{std::filesystem::directory_iterator(argv[3]), {}}};
@@ -124,7 +128,8 @@ int main(int argc, char** argv) try {
     time_resume(std::stoll(argv[2]));
   } else {
     throw std::invalid_argument(
-        "usage: loader memory WORKERS | files WORKERS FOLDER | resume SAMPLES (at least 4096)");
+        "usage: loader tensors WORKERS | memory WORKERS | files WORKERS FOLDER | resume SAMPLES "
+        "(at least 4096)");
   }
 } catch (const std::exception& error) {
   std::fputs(error.what(), stderr);

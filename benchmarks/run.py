@@ -196,7 +196,7 @@ class Bench:
             for index in range(16384):
                 Path(folder, str(index)).write_bytes(os.urandom(1 + 3 * 32 * 32))
             os.sync()
-            for source, *place in (("memory",), ("files", folder)):
+            for source, *place in (("tensors",), ("memory",), ("files", folder)):
                 for workers in ("0", "2"):
                     ours = self.launch("benchmarks/loader", source, workers, *place)
                     theirs = peer("loader.py", source, workers, *place)

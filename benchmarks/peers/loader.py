@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 from common import make_accelerator, median_milliseconds, report
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader, Dataset, TensorDataset
 
 IMAGES_IN_MEMORY = 16384
 IMAGE_BYTES = 3 * 32 * 32
@@ -46,7 +46,12 @@ def main() -> None:
     accelerator = make_accelerator()
     torch.manual_seed(0)
     workers = int(sys.argv[2])
-    dataset = ImageFiles(sys.argv[3]) if sys.argv[1] == "files" else ImagesInMemory()
+    dataset: Dataset[object]
+    if sys.argv[1] == "files":
+        dataset = ImageFiles(sys.argv[3])
+    else:
+        data = ImagesInMemory()
+        dataset = TensorDataset(data.images, data.labels) if sys.argv[1] == "tensors" else data
     loader = accelerator.prepare(
         DataLoader(
             dataset,

@@ -246,8 +246,15 @@ std::unique_ptr<Feed> LoaderSetup::open(LoaderPosition start) const {
   if (sends_any(setup.readers)) require_sendable(source_);
   setup.plan = plan_for(std::ssize(setup.readers.served));
   start.cursors = own_cursors(start);
-  if (start.cursors.empty()) return std::make_unique<Feed>(std::move(setup));
+  try {
+    if (!start.cursors.empty()) add_cutter(setup, std::move(start));
+  } catch (...) {
+    setup.cutter = cut_to_failure(setup.plan, "cannot start reading");
+  }
+  return std::make_unique<Feed>(std::move(setup));
+}
 
+void LoaderSetup::add_cutter(Feed::Setup& setup, LoaderPosition start) const {
   if (const auto stateful = own_state(start)) {
     Cursor& first = start.cursors[0];
     const c10::IValue& known = first.is_done ? first.state : first.first_state;
@@ -265,7 +272,6 @@ std::unique_ptr<Feed> LoaderSetup::open(LoaderPosition start) const {
   } else {
     setup.cutter = cut_in_order(std::move(request));
   }
-  return std::make_unique<Feed>(std::move(setup));
 }
 
 }  // namespace accel::detail

@@ -77,6 +77,7 @@ class LoaderSetup {
   [[nodiscard]] BatchPlan plan_for(int64_t ranks) const;
   [[nodiscard]] std::shared_ptr<Communicator> sampler_ranks() const;
   [[nodiscard]] std::vector<int64_t> count_for_served(LoaderPosition start, Cutter* cutter) const;
+  void add_cutter(Feed::Setup& setup, LoaderPosition start) const;
 
   Source source_;
   DataLoaderOptions options_;

@@ -86,6 +86,15 @@ class OrderedCutter final : public Cutter {
   at::Tensor order_;
 };
 
+class SingleRoundCutter final : public Cutter {
+ public:
+  explicit SingleRoundCutter(Round round) : round_(std::move(round)) {}
+  std::optional<Round> next() override { return std::exchange(round_, {}); }
+
+ private:
+  std::optional<Round> round_;
+};
+
 }  // namespace
 
 std::unique_ptr<Cutter> cut_in_order(CutterRequest request) {
@@ -119,6 +128,14 @@ Round failed_round(const BatchPlan& plan) {
           .make = [error = std::current_exception()](std::span<const int64_t> /*rows*/) -> Erased {
             std::rethrow_exception(error);
           }};
+}
+
+std::unique_ptr<Cutter> cut_to_failure(const BatchPlan& plan, std::string_view what) {
+  try {
+    fail_to_read(what);
+  } catch (...) {
+    return std::make_unique<SingleRoundCutter>(failed_round(plan));
+  }
 }
 
 void fail_to_read(std::string_view what) {

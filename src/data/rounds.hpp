@@ -64,6 +64,10 @@ MakeBatch read_indices(const CutterRequest& request, int64_t place, std::vector<
 /// Call it inside a `catch`. The round's `make` throws that exception.
 Round failed_round(const BatchPlan& plan);
 
+/// Call it inside a `catch`. The one round fails as `fail_to_read(what)` does, so that all ranks
+/// learn of it.
+std::unique_ptr<Cutter> cut_to_failure(const BatchPlan& plan, std::string_view what);
+
 /// Call it inside a `catch`. Throws an `Error` that starts with `what`, and holds that exception.
 [[noreturn]] void fail_to_read(std::string_view what);
 

@@ -6,6 +6,28 @@
 #include "torch_internals/tensors.hpp"
 
 namespace accel::detail {
+namespace {
+
+// `at::stack` makes a view of each sample, which takes longer than to copy a small one. The result
+// is undefined unless all samples are plain, contiguous CPU tensors of one dtype.
+at::Tensor copy_plain_samples(const std::vector<at::Tensor>& samples) {
+  const at::Tensor& first = samples[0];
+  if (!first.is_cpu() || first.layout() != at::kStrided || first.is_quantized()) return {};
+  std::vector<int64_t> sizes{std::ssize(samples)};
+  sizes.insert(sizes.end(), first.sizes().begin(), first.sizes().end());
+  at::Tensor batch = at::empty(sizes, first.scalar_type());
+  auto* row = static_cast<char*>(batch.data_ptr());
+  for (const at::Tensor& sample : samples) {
+    if (sample.key_set() != batch.key_set() || sample.dtype() != batch.dtype() ||
+        !sample.is_contiguous() || sample.requires_grad()) {
+      return {};
+    }
+    row = std::copy_n(static_cast<const char*>(sample.const_data_ptr()), sample.nbytes(), row);
+  }
+  return batch;
+}
+
+}  // namespace
 
 void fail_to_collate(const char* reason) {
   fail("cannot stack samples that {}. Give the DataLoader a collate function.", reason);
@@ -18,7 +40,9 @@ at::Tensor stack_samples(const std::vector<at::Tensor>& samples) {
     fail_to_collate(fmt::format("hold {} and {}", describe(first), describe(sample)).c_str());
   }
   // Datasets without labels leave the Example's target undefined.
-  return first.defined() ? at::stack(samples) : first;
+  if (!first.defined()) return first;
+  if (const at::Tensor batch = copy_plain_samples(samples); batch.defined()) return batch;
+  return at::stack(samples);
 }
 
 bool make_empty_tensor(at::Tensor& one, const at::Tensor& two) {

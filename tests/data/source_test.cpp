@@ -49,6 +49,13 @@ TEST_F(Source, IsCollatedByTheUsersFunction) {
   EXPECT_EQ(whole_pass(loader), numbers_of(-at::arange(10)));
 }
 
+TEST_F(Source, IsStackedAsLibTorchWouldWhateverItsSamplesAre) {
+  const auto values = at::randn({3, 3}, at::kComplexDouble);
+  for (const at::Tensor& odd : {values, values.t(), values.conj(), values.to(at::kComplexFloat)})
+    EXPECT_TRUE(detail::stack_samples({values, odd}).equal(at::stack({values, odd})));
+  EXPECT_TRUE(detail::stack_samples({at::ones({}).requires_grad_()}).requires_grad());
+}
+
 TEST_F(Source, WithSamplesOfSeveralShapesAsksForACollateFunction) {
   struct Ragged {
     static at::Tensor get(size_t index) { return at::ones({static_cast<int64_t>(index % 2)}); }

@@ -204,6 +204,19 @@ struct Failing : Counter {
   }
 };
 
+struct Unloadable : DividedWithState {
+  static void load_state_dict(const StateDict& /*state*/) {
+    throw std::runtime_error("the files have changed");
+  }
+};
+
+TEST_F(Streams, ThatRefuseTheirStateStopAllRanks) {
+  const auto loader = prepare(Unloadable{{{.end = 99}}}, {});
+  whole_pass(loader, 1, Then::SaveAndBreak);
+  accelerator->load_state();
+  EXPECT_TRUE(refuses([&] { own_pass(loader); }, {"the files have changed"}));
+}
+
 TEST_F(Streams, ThatFailNameTheSampleOnAllRanks) {
   for (const bool pre_sharded : {false, true}) {
     const Failing stream{{.end = pre_sharded && rank + 1 < ranks ? 5 : 99}};
