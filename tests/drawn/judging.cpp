@@ -37,16 +37,16 @@ std::string differences(const Program& program, const Seen& seen, const Expected
   return text;
 }
 
-std::vector<uint64_t> chosen_seeds(uint64_t count, const std::vector<uint64_t>& rare) {
+std::set<uint64_t> chosen_seeds(uint64_t count, const std::vector<uint64_t>& rare) {
   const char* variable = std::getenv("DRAWN_SEEDS");
   std::istringstream ranges(variable != nullptr ? variable : fmt::format("0-{}", count - 1));
-  std::vector<uint64_t> seeds;
+  std::set<uint64_t> seeds;
   for (std::string range; std::getline(ranges, range, ',');) {
     const size_t dash = range.find('-');
     const uint64_t last = std::stoull(dash == std::string::npos ? range : range.substr(dash + 1));
-    for (uint64_t seed = std::stoull(range); seed <= last; ++seed) seeds.push_back(seed);
+    for (uint64_t seed = std::stoull(range); seed <= last; ++seed) seeds.insert(seed);
   }
-  if (variable == nullptr) seeds.insert(seeds.end(), rare.begin(), rare.end());
+  if (variable == nullptr) seeds.insert(rare.begin(), rare.end());
   return seeds;
 }
 

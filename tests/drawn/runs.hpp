@@ -30,7 +30,7 @@ Options options_for(const Program& program, const Launch& launch, int ranks,
 std::string differences(const Program& program, const Seen& seen, const Expected& expected);
 
 /// Those that DRAWN_SEEDS names, or else the first `count` and the `rare` ones.
-std::vector<uint64_t> chosen_seeds(uint64_t count, const std::vector<uint64_t>& rare);
+std::set<uint64_t> chosen_seeds(uint64_t count, const std::vector<uint64_t>& rare);
 
 /// Collective. Checkpoints go to `folder`.
 Seen run_with_accel(const Program& program, const std::filesystem::path& folder);
