@@ -179,8 +179,8 @@ class DataJob {
     if (!has_one) return;
     see("a single row", {1});
     const DataPlan& data = program_.data;
-    EXPECT_TRUE(all_rows == 1 || own_batch_size() == 1 || data.pre_sharded || data.even_batches)
-        << batch_label(pass_, batch_, "a rank has one row");
+    if (all_rows > 1 && own_batch_size() > 1 && !data.pre_sharded && !data.even_batches)
+      throw std::logic_error(batch_label(pass_, batch_, "BatchNorm gets one row on a rank"));
   }
 
   [[nodiscard]] int64_t own_batch_size() const {

@@ -2,6 +2,8 @@
 // weights of one process with the global batch size, or a refusal that the manual gives.
 //
 // DRAWN_SEEDS chooses the programs: seeds and ranges, as in 17 or 17,100-1999.
+#include <accel/mpi.hpp>
+
 #include "drawn/data/program.hpp"
 #include "support/checks.hpp"
 
@@ -68,6 +70,16 @@ std::vector<uint64_t> rare_data_seeds() {
 
 class DrawnDataPrograms : public testing::TempDirTest {
  protected:
+  void SetUp() override {
+    MPI_Initialized(&found_mpi_);
+    int provided = 0;
+    if (found_mpi_ == 0) MPI_Init_thread(nullptr, nullptr, MPI_THREAD_MULTIPLE, &provided);
+  }
+
+  void TearDown() override {
+    if (found_mpi_ == 0) MPI_Finalize();
+  }
+
   /// Collective. On rank 0 it returns "matched", the refusal or "failed".
   static std::string check(const DataProgram& program, const std::filesystem::path& folder) {
     SCOPED_TRACE(fmt::format("to run it alone, set DRAWN_SEEDS={}\n{}", program.training.seed,
@@ -92,12 +104,13 @@ class DrawnDataPrograms : public testing::TempDirTest {
     }
     return "failed";
   }
+
+ private:
+  int found_mpi_ = 0;
 };
 
 TEST_F(DrawnDataPrograms, MatchOneProcessOrAreRefusedByName) {
-  // This also starts MPI.
-  const std::filesystem::path folder =
-      Accelerator({.transport = Transport::Mpi}).broadcast_object(temp_dir().string());
+  const std::filesystem::path folder = Accelerator().broadcast_object(temp_dir().string());
   const auto seeds = chosen_seeds(8, rare_data_seeds());
   std::map<std::string, uint64_t> outcomes;
   for (const uint64_t seed : seeds) {
