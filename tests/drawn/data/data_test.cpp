@@ -61,10 +61,10 @@ constexpr std::array<DataRefusal, 4> accepted_data_refusals{
 // On two ranks, these draw rare combinations that need code of their own.
 std::vector<uint64_t> rare_data_seeds() {
   return {
-      40,  // Ranks share another job's parts of a stream.
-      53,  // A second loader is resumed on other ranks.
-      55,  // BatchNorm, and a sampler that chooses its sizes.
-      63,  // A window, padding and a cross_entropy of gathered rows.
+      40,   // Ranks share another job's parts of a stream.
+      53,   // A second loader is resumed on other ranks.
+      55,   // BatchNorm, and a sampler that chooses its sizes.
+      842,  // A window, padding and a cross_entropy of gathered rows.
   };
 }
 

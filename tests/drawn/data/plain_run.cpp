@@ -184,10 +184,10 @@ class PlainDataRun {
     batch_ = 0;
     for (bool goes_on = reader_.has_batch(!seen("the samples").empty()); goes_on; ++batch_) {
       expect("the epoch", {reader_.epoch()});
-      add_loss(reader_.take(seen("the samples")));
+      accumulate(reader_.take(seen("the samples")));
       goes_on = reader_.has_batch(seen("end_of_dataloader()") == Samples{0});
       expect("end_of_dataloader()", {goes_on ? 0 : 1});
-      const bool closes = !goes_on || std::ssize(window_) == program_.training.accumulation_steps;
+      const bool closes = !goes_on || window_batches_ == program_.training.accumulation_steps;
       expect("sync_gradients()", {closes ? 1 : 0});
       if (closes) update();
       if (!closes || plan.exit == Exit::AtTheEnd || batch_ + 1 < plan.batches) continue;
@@ -197,7 +197,7 @@ class PlainDataRun {
     reader_.end_pass();
   }
 
-  void add_loss(const Samples& samples) {
+  void accumulate(const Samples& samples) {
     expect("the samples", samples);
     expect("gather_for_metrics()", samples);
     if (objects_.net->norm) objects_.net->norm->train(seen("a single row").empty());
@@ -209,13 +209,16 @@ class PlainDataRun {
       expect("the second loader's samples", old);
       loss = loss + data_loss(objects_, DataLoss::Mean, at::tensor(old), {});
     }
-    window_.emplace_back(loss, std::ssize(samples));
+    (loss * std::ssize(samples)).backward();
+    window_samples_ += std::ssize(samples);
+    ++window_batches_;
   }
 
   void update() {
-    int64_t samples = 0;
-    for (const auto& [loss, rows] : window_) samples += rows;
-    for (const auto& [loss, rows] : std::exchange(window_, {})) (loss * rows / samples).backward();
+    for (const at::Tensor& weight : objects_.net->parameters()) {
+      if (weight.grad().defined()) weight.grad().div_(window_samples_);
+    }
+    window_batches_ = window_samples_ = 0;
     objects_.optimizers[0]->step();
     objects_.optimizers[0]->zero_grad();
   }
@@ -240,8 +243,8 @@ class PlainDataRun {
   PlainReader reader_, replay_;
   size_t pass_ = 0;
   int64_t batch_ = 0;
-  // Each micro-batch's loss and samples.
-  std::vector<std::pair<at::Tensor, int64_t>> window_;
+  int64_t window_batches_ = 0;
+  int64_t window_samples_ = 0;
   Expected expected_;
 };
 
