@@ -10,8 +10,10 @@
 namespace accel::detail {
 namespace {
 
-// In place of a data rank's rows: its reader has not even a sample to make an empty batch from.
+// In place of a data rank's rows: its reader has no sample to make an empty batch or padding from.
 constexpr int64_t no_sample = -1;
+
+bool fills_with_padding(Tail tail) { return tail == Tail::Pad || tail == Tail::Drop; }
 
 struct BatchMessage {
   std::optional<std::string> batch{};
@@ -62,7 +64,11 @@ void Feed::look_ahead() {
     return;
   }
   upcoming_.assign(readers.data_ranks, no_sample);
-  for (size_t slot = 0; slot < readers.served.size() && (has_own_round_ || last_round_); ++slot)
+  // Padding is borrowed from this round. Older samples could reach a layer that this round's do
+  // not, and a gradient of zeros lets momentum and weight decay move it.
+  const bool borrows = fills_with_padding(setup_.plan.tail) && setup_.source->encode != nullptr;
+  const bool has_batches = has_own_round_ || (last_round_ && !borrows);
+  for (size_t slot = 0; slot < readers.served.size() && has_batches; ++slot)
     upcoming_[readers.served[slot]] = has_own_round_ ? own[slot] : 0;
   ranks().all_reduce(at::from_blob(upcoming_.data(), {readers.data_ranks}, at::kLong),
                      ReduceOp::Max);
@@ -87,7 +93,7 @@ bool Feed::gets_batch_from_reader(int rank) const {
 
 // Padding has two rows at least, since BatchNorm refuses one.
 Built Feed::make_filler(const Round& round) const {
-  const bool pads = setup_.plan.tail == Tail::Pad || setup_.plan.tail == Tail::Drop;
+  const bool pads = fills_with_padding(setup_.plan.tail);
   std::vector<int64_t> rows(pads ? setup_.plan.batch_size : 2);
   const int64_t samples = std::accumulate(round.rows.begin(), round.rows.end(), int64_t{0});
   for (int64_t row = 0; pads && row < std::ssize(rows); ++row) rows[row] = row % samples;
