@@ -104,6 +104,10 @@ class DataDrawer : Dice {
     if (one_in(3)) data_.collation = Collation::Struct;
     const bool sends = data_.dispatch_batches.value_or(data_.source == SourceKind::Stream);
     if (one_in(sends && !data_.pre_sharded ? 40 : 5)) data_.collation = Collation::Sealed;
+    // A rank pads batches that cannot be sent with older samples of its own. A layer that only
+    // those reach gets zeros in place of no gradient, which only plain SGD cannot tell apart.
+    if (data_.pre_sharded && data_.collation == Collation::Sealed)
+      program_.training.rule = Rule::Sgd;
   }
 
   void draw_replay() {
