@@ -75,7 +75,7 @@ std::shared_ptr<const ForwardMode> make_forward_mode(Runtime& runtime) {
   group->find_layer = [&runtime](const auto& inputs) {
     return find_prepared_layer(runtime, inputs);
   };
-  group->holds_padding = [&runtime] { return runtime.passes->batch_in_hand().padding_rows > 0; };
+  group->real_share = [&runtime] { return runtime.passes->batch_in_hand().real_share(); };
   // Under local SGD the program has asked that ranks train on their own.
   group->covers_all_layers = [&runtime, syncs] {
     return syncs && !runtime.step->engine().is_local();

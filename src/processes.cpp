@@ -154,10 +154,9 @@ void Processes::gather_leaves(const Leaves& leaves) const {
   const bool counts_models_once =
       job.model_ranks->size() > 1 && all_want_gradients(*job.world, leaves);
   const HeldBatch* batch = runtime_->passes->newest_batch();
-  const int64_t padding = batch != nullptr ? batch->facts.padding_rows : 0;
   for (at::Tensor* tensor : leaves.tensors) {
-    if (padding > 0 && tensor->dim() > 0 && tensor->size(0) % padding == 0)
-      *tensor = tensor->narrow(0, 0, 0);
+    if (batch != nullptr && batch->facts.padding_rows > 0 && tensor->dim() > 0)
+      *tensor = tensor->narrow(0, 0, batch->facts.real_among(tensor->size(0)));
   }
   if (wants_gradients(leaves)) runtime_->step->batch_group()->may_have_mixed = true;
   detail::gather(counts_models_once ? job.data_ranks : job.world, leaves,

@@ -59,7 +59,7 @@ class LoaderHandle {
   void set_epoch(int64_t epoch) const;
   /// This rank's batches in a whole pass. Throws if the data's length is unknown.
   [[nodiscard]] int64_t size() const;
-  /// The samples in this rank's current batch, or 0 if they only repeat other ranks'. Throws
+  /// How many leading rows of the current batch are samples; the rest is padding. Throws
   /// outside a pass.
   [[nodiscard]] int64_t real_rows() const;
 

@@ -113,8 +113,9 @@ std::vector<Built> Feed::build(const Round& round, bool has_samples) const {
     if (slot != own && receivers_.empty()) continue;
     std::vector<int64_t> rows(count);
     std::iota(rows.begin(), rows.end(), first - count);  // NOLINT(*-use-ranges): not before C++23.
+    if (count == 1 && setup_.doubles_single_rows) rows.push_back(first - 1);
     if (count > 0) {
-      batches[slot].batch = round.make(rows);
+      batches[slot] = {.batch = round.make(rows), .padding_rows = std::ssize(rows) - count};
     } else if (setup_.plan.tail != Tail::Keep) {
       batches[slot] = make_filler(round);
     }

@@ -36,6 +36,8 @@ class Feed {
     std::optional<Round> spare{};
     /// The parts are those of a job with another number of ranks, so readers have unequal amounts.
     bool shares_parts = false;
+    /// A batch of one sample gets it twice, since BatchNorm refuses one row in training.
+    bool doubles_single_rows = false;
   };
 
   explicit Feed(Setup setup);

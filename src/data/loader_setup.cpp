@@ -245,6 +245,10 @@ std::unique_ptr<Feed> LoaderSetup::open(LoaderPosition start) const {
                     .shares_parts = start.parts != parts()};
   if (sends_any(setup.readers)) require_sendable(source_);
   setup.plan = plan_for(std::ssize(setup.readers.served));
+  // Elsewhere the plan avoids single rows by itself.
+  setup.doubles_single_rows = setup.plan.avoids_single_rows && at::GradMode::is_enabled() &&
+                              setup.plan.batch_size > 1 && setup.readers.data_ranks > 1 &&
+                              tail() != Tail::Keep && (start.parts > 1 || tail() == Tail::Pad);
   start.cursors = own_cursors(start);
   try {
     if (!start.cursors.empty()) add_cutter(setup, std::move(start));

@@ -3,6 +3,7 @@
 #include <ATen/Functions.h>
 
 #include <algorithm>
+#include <numeric>
 
 #include "comm/operations.hpp"
 
@@ -17,14 +18,17 @@ at::Tensor rows_at(const at::Tensor& tensor, const std::vector<int64_t>& rows) {
 
 std::optional<std::vector<int64_t>> real_results(const ActivePasses& passes, int64_t count) {
   const HeldBatch* batch = passes.newest_batch();
-  const int64_t padding = batch != nullptr ? batch->facts.padding_rows : 0;
-  if (padding == count) return std::vector<int64_t>();
-  for (const Tally* tally : passes.tallies()) {
+  const BatchInHand facts = batch != nullptr ? batch->facts : BatchInHand();
+  if (batch != nullptr && facts.padding_rows == 0) return std::nullopt;
+  const bool is_of_batch = batch != nullptr && count == facts.rows + facts.padding_rows;
+  for (const Tally* tally : is_of_batch ? std::vector<const Tally*>() : passes.tallies()) {
     if (tally->own_rows() != count) continue;
-    if (tally->has_padding() && (batch == nullptr || padding > 0)) return tally->own_real_rows();
-    break;
+    return tally->has_padding() ? std::optional(tally->own_real_rows()) : std::nullopt;
   }
-  return padding > 0 ? std::optional(std::vector<int64_t>()) : std::nullopt;
+  if (batch == nullptr) return std::nullopt;
+  std::vector<int64_t> real(static_cast<size_t>(static_cast<double>(count) * facts.real_share()));
+  std::iota(real.begin(), real.end(), 0);  // NOLINT(*-use-ranges): not before C++23.
+  return real;
 }
 
 std::optional<std::vector<int64_t>> order_of_results(const ActivePasses& passes,

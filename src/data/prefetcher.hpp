@@ -13,7 +13,7 @@ namespace accel::detail {
 /// One data rank's batch.
 struct Built {
   Erased batch{};
-  /// Set if the batch only repeats other ranks' samples.
+  /// As in `BatchInHand`.
   int64_t padding_rows = 0;
 };
 

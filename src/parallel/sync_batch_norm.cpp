@@ -209,8 +209,9 @@ at::Tensor normalise(const std::shared_ptr<BatchGroup>& group, const BatchNormIn
   }
   const auto plain = suspend_autocast(input.device().type());
   const auto wide = input.element_size() == 2 ? input.to(at::kFloat) : input;
-  const auto real = group->holds_padding() ? wide.narrow(0, 0, 0) : wide;
-  const Moments all = all_moments(group, own_moments(real), layer ? layer->name : "a layer");
+  Moments own = own_moments(wide);
+  own.count *= group->real_share();  // Padding repeats samples, so it changes only their number.
+  const Moments all = all_moments(group, own, layer ? layer->name : "a layer");
   // On other devices this check would make the host wait.
   if (all.count.is_cpu() && all.count.item<double>() < 2) {
     fail("BatchNorm needs more than one value per channel over all ranks when training");

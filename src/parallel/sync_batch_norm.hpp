@@ -24,8 +24,8 @@ struct BatchGroup {
   bool has_mixed = false;
   /// `gather` or `reduce` has been given a tensor that needs a gradient.
   bool may_have_mixed = false;
-  /// Whether this rank's batch only repeats other ranks' samples.
-  std::function<bool()> holds_padding{};
+  /// The part of this rank's batch that is not padding.
+  std::function<double()> real_share{};
 
   /// The layer that holds a call's weight or running mean.
   std::function<std::optional<PreparedLayer>(const BatchNormInputs&)> find_layer{};

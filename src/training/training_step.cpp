@@ -208,12 +208,13 @@ LossWeight TrainingStep::weight_of(const at::Tensor& loss, std::optional<double>
   // A loss over gathered rows has no padding in it, and counts on every rank as in a full batch.
   const bool is_padding =
       batch.padding_rows > 0 && !(loss.defined() && has_rows_only_from(loss, collective_node_mark));
-  if (given) return {.kind = Given, .value = is_padding ? 0 : *given, .rows = rows};
+  const double share = is_padding ? batch.real_share() : 1;
+  if (given) return {.kind = Given, .value = share == 0 ? 0 : *given * share, .rows = rows};
   const auto targets =
       loss.defined() && may_exchange && averages_losses() ? count_targets(loss) : std::nullopt;
   if (targets) {
     return {.kind = Counted,
-            .value = is_padding ? 0 : targets->count,
+            .value = targets->count * share,
             .is_partial = targets->is_partial,
             .rows = rows};
   }

@@ -163,6 +163,32 @@ TEST_F(LastBatch, ThatIsPaddedLeavesGradientsAndStatisticsAlone) {
         {.samples = 27, .loss = loss, .normalises = true, .even_batches = true}));
 }
 
+TEST_F(LastBatch, OfOneRowInPreShardedDataPassesBatchNorm) {
+  const auto make_net = [] {
+    torch::manual_seed(0);
+    nn::Sequential net(nn::Linear(2, 3), nn::BatchNorm1d(3));
+    net->to(at::kDouble);
+    return net;
+  };
+  auto plain = make_net();
+  const auto rows = at::randn({ranks + 2, 2}, at::kDouble);
+  const auto labels = at::arange(ranks + 2) % 3;
+  nn::functional::cross_entropy(plain->forward(rows), labels).backward();
+
+  auto net = make_net();
+  const int64_t begin = rank == 0 ? 0 : rank + 2;
+  const auto [model, loader] = accelerator->prepare(
+      net, DataLoader(Batch(rows.slice(0, begin, rank + 3), labels.slice(0, begin, rank + 3)),
+                      {.batch_size = 4, .pre_sharded = true}));
+  for (const Batch& batch : loader) {
+    accelerator->backward(nn::functional::cross_entropy(model(batch.data), batch.target));
+    EXPECT_TRUE(close(accelerator->gather(batch.data), rows, 0));
+    EXPECT_TRUE(close(accelerator->gather_for_metrics(batch.data), rows, 0));
+  }
+  EXPECT_TRUE(match(gradients_of(net->parameters()), gradients_of(plain->parameters())));
+  EXPECT_TRUE(match(net->buffers(), plain->buffers()));
+}
+
 TEST_F(LastBatch, IsFoundWhenTheIteratorHasAlreadyMovedOn) {
   EXPECT_TRUE(matches_one_process(
       {.samples = 73, .options = {.gradient_accumulation_steps = 2}, .draws_by_hand = true}));
