@@ -13,7 +13,7 @@ namespace accel::detail {
 namespace {
 
 // Gives each sample random numbers that depend only on its place in the sweep.
-class DatasetReading final : public Reading {
+class DatasetReading final : public BatchReading {
  public:
   DatasetReading(uint64_t generator_seed, std::optional<uint64_t> sample_seed,
                  std::vector<int64_t> places)

@@ -22,7 +22,7 @@ namespace accel::detail {
 using Erased = std::shared_ptr<void>;
 
 /// Follows the reading of one batch.
-class Reading {
+class BatchReading {
  public:
   /// Until the next call, random draws and errors belong to this row, or else to the whole batch.
   virtual void turn_to(std::optional<size_t> row) = 0;
@@ -43,12 +43,12 @@ class Reading {
   }
 
  protected:
-  ~Reading() = default;
+  ~BatchReading() = default;
 };
 
 struct Source {
   /// Datasets with random access have `fetch`, which workers call at the same time.
-  std::function<Erased(std::span<const size_t>, Reading&)> fetch;
+  std::function<Erased(std::span<const size_t>, BatchReading&)> fetch;
   std::function<std::optional<size_t>()> size;
 
   /// Streams have these instead. `read` returns about as many samples as asked, or none at the end.
@@ -135,7 +135,7 @@ concept GetsOneByOne =
                 torch::data::datasets::Dataset>;
 
 template <typename Data>
-auto fetch_from(Data& data, std::span<const size_t> indices, Reading& reading) {
+auto fetch_from(Data& data, std::span<const size_t> indices, BatchReading& reading) {
   if constexpr (is_instance<Data, torch::data::datasets::MapDataset>) {
     // NOLINTBEGIN(*-const-cast): the accessors add const to members that get_batch changes.
     auto& inner = const_cast<Data::DatasetType&>(data.dataset());
@@ -257,7 +257,7 @@ template <typename Data, typename Collate>
 auto make_tensor_source(Data data, Collate collate) {
   TypedSource<decltype(fetch_rows(data, {}, collate))> source;
   source.size = [rows = count_rows(leaves_of(data))] { return rows; };
-  source.fetch = [data, collate](std::span<const size_t> rows, Reading& /*reading*/) mutable {
+  source.fetch = [data, collate](std::span<const size_t> rows, BatchReading& /*reading*/) mutable {
     return make_erased(fetch_rows(data, rows, collate));
   };
   return source;
@@ -272,10 +272,11 @@ auto make_source(Data data, Collate collate) {  // NOLINT(*-value-param): some b
   } else if constexpr (Stream<typename Data::element_type>) {
     return make_stream_source(data, std::move(collate));
   } else {
-    TypedSource<decltype(finish_batch(fetch_from(*data, {}, std::declval<Reading&>()), collate))>
+    TypedSource<decltype(finish_batch(fetch_from(*data, {}, std::declval<BatchReading&>()),
+                                      collate))>
         source;
     source.size = [data] { return data->size(); };
-    source.fetch = [data, collate](std::span<const size_t> indices, Reading& reading) mutable {
+    source.fetch = [data, collate](std::span<const size_t> indices, BatchReading& reading) mutable {
       return make_erased(finish_batch(fetch_from(*data, indices, reading), collate));
     };
     return source;
