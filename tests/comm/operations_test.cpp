@@ -6,12 +6,13 @@ namespace {
 using Collectives = RankTest;
 using torch::data::Example;
 
-TEST_F(Collectives, GatherConcatenatesInRankOrderOutsideAutograd) {
+TEST_F(Collectives, GatherConcatenatesInRankOrder) {
   const auto whole = at::arange(ranks * 6, at::kFloat).view({-1, 3});
   const auto own = whole.narrow(0, rank * int64_t{2}, 2).t().contiguous().t().requires_grad_();
   const auto gathered = accelerator->gather(own);
   EXPECT_TRUE(close(gathered, whole, 0));
-  EXPECT_FALSE(gathered.requires_grad());
+  EXPECT_TRUE(gathered.requires_grad());
+  EXPECT_FALSE(accelerator->gather_for_metrics(own).requires_grad());
   EXPECT_EQ(numbers_of(accelerator->gather(at::scalar_tensor(rank))), count_to(ranks));
 }
 

@@ -112,9 +112,9 @@ TEST_F(Failures, OfRanksThatDisagreeShowEachCallAndLineOnceEvenIfNothingCatchesT
   for (const auto& outcomes : {in_ways(JobWay::InAStore, "job 9 uncaught"), sharded.get()}) {
     for (const Outcome& outcome : outcomes) {
       EXPECT_TRUE(failed_in_time(outcome, 10, {"does not match across ranks"}));
-      EXPECT_TRUE(contains(
-          outcome.errors, {"rank 0: backward()", "trainer.cpp:", "rank 1: gather(), float32[3] at ",
-                           "program.cpp:", "exited with code 1"}));
+      EXPECT_TRUE(contains(outcome.errors, {"rank 0: the next batch of a DataLoader",
+                                            "trainer.cpp:", "rank 1: gather(), float32[3] at ",
+                                            "program.cpp:", "exited with code 1"}));
       EXPECT_EQ(outcome.errors.find("does not match"), outcome.errors.rfind("does not match"));
     }
   }

@@ -84,7 +84,8 @@ TEST_P(SparseParity, HoldsForTablesThatSomeRanksOrAllLeaveUnused) {
   EXPECT_TRUE(trains_like_one_process(
       {.make_problem = [&] { return two_tables(uses_bags); },
        .optimizers = {lazy_adam(), sgd_with(0), sgd_with(0.9), sparse_adagrad()},
-       .before_step = expect_sparse_table}));
+       .before_step = expect_sparse_table,
+       .has_loss_per_rank = true}));
 }
 
 TEST_P(SparseParity, HoldsBesideDenseWeightsAndWithClipping) {
@@ -120,7 +121,8 @@ TEST_P(SparseParity, HoldsForATableWhoseGradientIsDenseOnAllRanksOnOneOrOnNone) 
   EXPECT_TRUE(trains_like_one_process({.make_problem = [&] { return table_and_head(is_tied); },
                                        .updates = 9,
                                        .optimizers = {sgd_with(0), sgd_with(0.9)},
-                                       .oracle_before_step = make_dense}));
+                                       .oracle_before_step = make_dense,
+                                       .has_loss_per_rank = true}));
 }
 
 TEST_P(SparseParity, HoldsForAPlainWeightThatIsUnusedOrDenseBeforeItIsSparse) {

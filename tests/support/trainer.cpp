@@ -64,7 +64,7 @@ void Trainer::train(int64_t last, const std::function<void()>& after_update) {
   Accelerator& accelerator = Accelerator::instance();
   while (updates < last) {
     for (const at::Tensor& rows : loader) {
-      if (rows.size(0) == 1) continue;  // BatchNorm needs two.
+      if (rows.size(0) < 2) continue;  // BatchNorm needs two.
       const auto scope = accelerator.accumulate();
       const auto loss = at::mse_loss(model(rows), rows.narrow(1, 0, 6));
       accelerator.backward(loss);

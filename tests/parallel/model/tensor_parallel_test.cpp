@@ -131,7 +131,7 @@ TEST_F(TensorParallel, RanksOfALayerGetOneBatchAndOneMaskAndCountOnceInMetrics) 
   EXPECT_TRUE(close(masks[0], masks[1]));
   Weights seen;
   for (const auto& batch : loader) {
-    const auto all = accelerator->gather(batch).view({-1, 2, batch.size(0)});
+    const auto all = accelerator->gather(batch.exp2().sum()).view({-1, 2});
     EXPECT_TRUE(close(all.select(1, 0), all.select(1, 1)));
     seen.push_back(accelerator->gather_for_metrics(batch));
   }
