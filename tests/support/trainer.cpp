@@ -64,7 +64,9 @@ void Trainer::train(int64_t last, const std::function<void()>& after_update) {
   Accelerator& accelerator = Accelerator::instance();
   while (updates < last) {
     for (const at::Tensor& rows : loader) {
-      if (rows.size(0) < 2) continue;  // BatchNorm needs two.
+      // BatchNorm needs two rows in the global batch.
+      if (accelerator.end_of_dataloader() && accelerator.gather_for_metrics(rows).size(0) < 2)
+        continue;
       const auto scope = accelerator.accumulate();
       const auto loss = at::mse_loss(model(rows), rows.narrow(1, 0, 6));
       accelerator.backward(loss);
