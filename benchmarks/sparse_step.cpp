@@ -23,7 +23,7 @@ double time_sparse_step(bool uses_adam) {
   accel::Accelerator accelerator;
   Embedding table(EmbeddingOptions(table_rows, table_width).sparse(true));
   Linear head(lookups * table_width, 1);
-  Sequential net(table, Flatten(), head);
+  const Sequential net(table, Flatten(), head);
   std::unique_ptr<torch::optim::Optimizer> of_table;
   if (uses_adam) {
     of_table = std::make_unique<accel::SparseAdam>(table->parameters());

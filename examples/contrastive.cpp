@@ -32,8 +32,8 @@ Pairs make_pairs(int64_t count, torch::Dtype dtype) {
 }
 
 torch::nn::Sequential make_tower(int64_t width) {
-  return torch::nn::Sequential(torch::nn::Linear(width, 64), torch::nn::GELU(),
-                               torch::nn::Linear(64, 16));
+  return torch::nn::Sequential{torch::nn::Linear(width, 64), torch::nn::GELU(),
+                               torch::nn::Linear(64, 16)};
 }
 
 struct TwoTowersImpl : torch::nn::Module {

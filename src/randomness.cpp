@@ -38,7 +38,7 @@ void fill_weights_alike(const at::Tensor& target, c10::function_ref<void()> fill
 // Gives all ranks rank 0's state, and returns this rank's own if that was another.
 std::optional<detail::GeneratorState> adopt_first_state(detail::Communicator& ranks,
                                                         c10::Device device) {
-  const detail::GeneratorState own(detail::default_generator(device));
+  detail::GeneratorState own(detail::default_generator(device));
   const at::Tensor first = own.state().clone();
   ranks.broadcast(first, 0);
   if (device.is_cpu() ? detail::share_one_stream(first, own.state()) : first.equal(own.state()))

@@ -154,7 +154,8 @@ void GradientReducer::finish() {
     reduce_rest(*replica, rest.first(replica->parameters.size()), started);
     rest = rest.subspan(replica->parameters.size());
   }
-  for (Parameter* parameter : sparse) parameter->weight.mutable_grad() = parameter->sparse_mean;
+  for (const Parameter* parameter : sparse)
+    parameter->weight.mutable_grad() = parameter->sparse_mean;
   if (!sparse.empty()) {
     for (const auto& replica : replicas_) part_from_sparse(*replica);
   }

@@ -51,13 +51,12 @@ bool is_sparse_table(const torch::jit::Module& module) {
   if (is_true(module.type()->findConstant("sparse"))) return true;
   const auto forward = module.find_method("forward");
   if (!forward) return false;
-  for (const torch::jit::Node* node : forward->graph()->nodes()) {
+  const auto nodes = forward->graph()->nodes();
+  return std::any_of(nodes.begin(), nodes.end(), [&](const torch::jit::Node* node) {
     const std::string_view name = node->kind().toQualString();
-    if ((name == "aten::embedding" || name == "aten::embedding_bag") &&
-        is_true(torch::jit::toIValue(node->namedInput("sparse"))))
-      return true;
-  }
-  return false;
+    return (name == "aten::embedding" || name == "aten::embedding_bag") &&
+           is_true(torch::jit::toIValue(node->namedInput("sparse")));
+  });
 }
 
 }  // namespace

@@ -84,6 +84,13 @@ std::unordered_set<void*> identities_of(const NamedTensors& tensors) {
   return found;
 }
 
+std::unordered_set<void*> sparse_tables_of(const ModelTensors* model) {
+  std::unordered_set<void*> tables;
+  if (model == nullptr) return tables;
+  for (const at::Tensor& table : model->sparse_tables) tables.insert(identity(table));
+  return tables;
+}
+
 // Checks tensors as they come, and describes them for the ranks to compare.
 struct Intake {
   void note_units(const ShardPlan& plan) {
@@ -292,10 +299,7 @@ std::shared_ptr<Replica> DataParallel::add(std::string_view call, const NamedTen
     if (placement && !placement->is_here()) owners.try_emplace(identity(weight), replica);
   }
   // These stay whole, since a shard's gradient is dense and would not tell which rows were used.
-  std::unordered_set<void*> tables;
-  if (model != nullptr) {
-    for (const at::Tensor& table : model->sparse_tables) tables.insert(identity(table));
-  }
+  const auto tables = sparse_tables_of(model);
   ShardPlan plan;
   if (planner_ && model != nullptr) {
     plan = plan_shards(*planner_, *model, [&](const at::Tensor& weight) {

@@ -154,6 +154,7 @@ RandomScope::RandomScope(Kind kind) {
   is_open_ = true;
 }
 
+// NOLINTNEXTLINE(bugprone-exception-escape): it only puts back a generator's own earlier state.
 RandomScope::~RandomScope() {
   if (!is_open_) return;
   const std::scoped_lock lock(streams_mutex);

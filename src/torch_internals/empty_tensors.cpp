@@ -57,7 +57,8 @@ void replace_nan(std::span<const c10::IValue> results) {
 }
 
 bool is_among(std::string_view name, std::initializer_list<std::string_view> parts) {
-  return std::ranges::any_of(parts, [&](auto part) { return name.find(part) != name.npos; });
+  return std::ranges::any_of(parts,
+                             [&](auto part) { return name.find(part) != std::string_view::npos; });
 }
 
 void empty_batch_kernel(const c10::OperatorHandle& handle, c10::DispatchKeySet keys,

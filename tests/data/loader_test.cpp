@@ -78,7 +78,7 @@ TEST_F(Loader, GathersAnyNumberOfResultsPerSampleAndRowsOfAnyLength) {
   for (const auto& batch : prepare(at::arange(2) + 1, {.batch_size = 4})) {
     EXPECT_EQ(numbers_of(accelerator->gather_for_metrics(batch.repeat_interleave(batch))),
               (Numbers{1, 2, 2}));
-    const int64_t longest = batch.max().item<int64_t>();
+    const auto longest = batch.max().item<int64_t>();
     const auto rows = at::arange(longest).lt(batch.unsqueeze(1)).to(at::kLong);
     errors_of([&] {
       EXPECT_EQ(numbers_of(accelerator->gather_for_metrics(rows)), (Numbers{1, 0, 1, 1}));

@@ -17,7 +17,7 @@ class RandomNumbers : public LoaderTest {
   }
 
   static torch::nn::Sequential make_dropout() {
-    return torch::nn::Sequential(torch::nn::Linear(2, 64), torch::nn::Dropout(0.5));
+    return torch::nn::Sequential{torch::nn::Linear(2, 64), torch::nn::Dropout(0.5)};
   }
 };
 

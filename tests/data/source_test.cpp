@@ -129,14 +129,13 @@ struct WithGenerator : torch::data::Dataset<WithGenerator> {
 
 TEST_F(Source, AugmentsEachSampleAlikeWithAnyWorkersRanksAndTransforms) {
   const auto expect_exact = [&](auto dataset) {
-    namespace transforms = torch::data::transforms;
-    const transforms::TensorLambda<> shift(
+    const torch::data::transforms::TensorLambda<> shift(
         [](const at::Tensor& x) { return x + at::randperm(9)[0]; });
     const auto run = [&](int data_ranks, int64_t workers, bool resumes) {
       restart_on(data_ranks);
       set_seed(3);
       const auto loader = accelerator->prepare(
-          DataLoader(dataset.map(shift).map(transforms::Stack<>()),
+          DataLoader(dataset.map(shift).map(torch::data::transforms::Stack<>()),
                      {.batch_size = 12, .split_batches = true, .num_workers = workers}));
       if (resumes) accelerator->resume();
       Numbers seen;

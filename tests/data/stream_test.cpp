@@ -40,7 +40,7 @@ struct DividedWithState : Divided {
 
 // It cannot start over, and saves itself as LibTorch's classes do.
 struct Endless {
-  std::optional<int64_t> next() { return position.add_(1).item<int64_t>() - 1; }
+  std::optional<int64_t> next() const { return position.add_(1).item<int64_t>() - 1; }
   void save(torch::serialize::OutputArchive& archive) const { archive.write("at", position); }
   void load(torch::serialize::InputArchive& archive) { archive.read("at", position); }
   at::Tensor position = at::zeros({}, at::kLong);
@@ -68,11 +68,12 @@ TEST_F(Streams, ThatEndEarlyOnOneRankDoNotHangTheOthers) {
 }
 
 TEST_F(Streams, ResumeWithExactlyTheRestOnAnyNumberOfRanks) {
-  const auto expect_rest = [&](auto stream, bool pre_sharded, int before, int after, int batches) {
+  const auto expect_rest = [&](const auto& stream, bool pre_sharded, int before, int after,
+                               int batches) {
     SCOPED_TRACE(fmt::format("{} {} {} {}", pre_sharded, before, after, batches));
     const DataLoaderOptions options{.batch_size = 3, .pre_sharded = pre_sharded, .num_workers = 2};
     restart_on(before);
-    Numbers seen = whole_pass(prepare(stream, options), batches, Then::SaveAndBreak);
+    const Numbers seen = whole_pass(prepare(stream, options), batches, Then::SaveAndBreak);
     const int64_t rest = stream.end - std::ssize(seen);
     restart_on(after);
     *stream.reads = 0;
@@ -198,6 +199,7 @@ TEST_F(Streams, ThatDrawRandomNumbersRepeatNoOtherRanksOrLoadersSamples) {
 }
 
 struct Failing : Counter {
+  // NOLINTNEXTLINE(bugprone-derived-method-shadowing-base-method): streams need no virtual calls.
   std::optional<int64_t> next() {
     if (position == 17) throw std::runtime_error("the disk is gone");
     return Counter::next();

@@ -49,7 +49,7 @@ Problem table_and_head(const std::function<bool(Place)>& is_tied = [](Place) { r
 
 // Tensor parallelism refuses a model with nothing to divide.
 ModuleList beside_a_divided_layer(const std::shared_ptr<Module>& table) {
-  return ModuleList(table, ColumnParallelLinear(1, 12));
+  return ModuleList{table, ColumnParallelLinear(1, 12)};
 }
 
 MakeOptimizer lazy_adam() { return maker<SparseAdam>(SparseAdamOptions(0.05).eps(1e-4)); }
@@ -175,8 +175,9 @@ TEST_F(SparseTraining, LossWeightsCountAndAnEmptyBatchAddsNoRows) {
   SparseAdam adam(table->parameters(), 0.1);
   auto [model, optimizer] = accelerator->prepare(table, adam);
   std::vector<at::Tensor> parts;
+  parts.reserve(ranks);
   for (int other = 0; other < ranks; ++other)
-    parts.push_back(tokens_of(0, other).narrow(0, 0, 2 * other));
+    parts.push_back(tokens_of(0, other).narrow(0, 0, int64_t{2} * other));
   accelerator->backward(loss_on(table, parts[rank]), 2.0 * rank);
   loss_on(twin, at::cat(parts)).backward();
   EXPECT_TRUE(table->weight.grad().indices().equal(twin->weight.grad().coalesce().indices()));
@@ -362,6 +363,11 @@ TEST_F(SparseTraining, ATableThatStagesShareGetsTheSumOfTheirGradients) {
 TEST_F(SparseTraining, ResumesExactlyUnderAnyStrategyAndOnOtherRanks) {
   const detail::TemporaryFolder own;
   const std::filesystem::path folder = accelerator->broadcast_object(own.path().string());
+  const auto backward = [&](Embedding& rows, int64_t update, bool varies_by_rank) {
+    if (varies_by_rank) return accelerator->backward(loss_on(rows, tokens_of(update, rank)));
+    for (int other = 0; other < ranks; ++other)
+      accelerator->backward(loss_on(rows, tokens_of(update, other)) / ranks);
+  };
   for (const MakeOptimizer& make : {lazy_adam(), sgd_with(0.9), sparse_adagrad()}) {
     const auto train = [&](const Options& options, int64_t first, bool varies_by_rank = true) {
       restart(options);
@@ -374,11 +380,7 @@ TEST_F(SparseTraining, ResumesExactlyUnderAnyStrategyAndOnOtherRanks) {
       if (first > 0) accelerator->load_state(folder / "saved");
       for (int64_t update = first; update < 6; ++update) {
         if (update == 3 && first == 0) accelerator->save_state(folder / "saved");
-        for (int other = 0; other < ranks; ++other) {
-          if (varies_by_rank && other != rank) continue;
-          accelerator->backward(loss_on(rows, tokens_of(update, other)) /
-                                (varies_by_rank ? 1 : ranks));
-        }
+        backward(rows, update, varies_by_rank);
         optimizer.step();
         scheduler.step();
         optimizer.zero_grad();

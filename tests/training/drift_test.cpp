@@ -24,7 +24,8 @@ class Drift : public RankTest {
 TEST_F(Drift, ByAnInitialisationIsFoundAtTheNextUpdate) {
   train(5);
   if (rank == 1) torch::nn::init::zeros_(net->parameters()[3]);
-  EXPECT_TRUE(refuses([&] { step(5); }, {"2.bias differs between rank 0 and rank 1", "shared_random()"}));
+  EXPECT_TRUE(
+      refuses([&] { step(5); }, {"2.bias differs between rank 0 and rank 1", "shared_random()"}));
 }
 
 TEST_F(Drift, ThatNoVersionCountsIsFoundBeforeASave) {

@@ -47,7 +47,7 @@ Datum describe_cursor(const Cursor& cursor, int64_t epoch, Snapshot& snapshot) {
 std::vector<std::vector<size_t>> read_drawn(const Datum& saved, int64_t samples) {
   const auto read_vector = [&](std::string_view key) {
     const auto values = read_tensor(*saved.at(key).stored()).flatten().to(at::kLong);
-    const int64_t* first = values.const_data_ptr<int64_t>();
+    const auto* first = values.const_data_ptr<int64_t>();
     return std::vector<size_t>(first, first + values.numel());
   };
   const auto indices = read_vector("drawn");

@@ -162,8 +162,9 @@ class DataJob {
   }
 
   at::Tensor draw_by_hand() {
-    auto& next = next_replay_.value();
-    const auto& replay = replay_.value();
+    if (!next_replay_ || !replay_) throw std::logic_error("the program has no replay loader");
+    auto& next = *next_replay_;
+    const auto& replay = *replay_;
     if (program_.replay == Replay::BeforeDrawing && next == replay.end()) next = replay.begin();
     at::Tensor samples = *next;
     ++next;

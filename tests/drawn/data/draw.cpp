@@ -83,11 +83,11 @@ class DataDrawer : Dice {
   void draw_own_source() {
     const bool is_sampler = data_.source == SourceKind::Sampler;
     data_.has_state = one_in(2);
-    data_.is_endless = one_in(5) && !(is_sampler && (data_.pre_sharded || data_.length == 0));
+    data_.is_endless = one_in(5) && (!is_sampler || (!data_.pre_sharded && data_.length > 0));
     // The state of a rank's own part ends with that number of ranks.
     const bool keeps_state = data_.has_state && !data_.pre_sharded;
     data_.counts_resets = keeps_state && data_.reset == StreamReset::Plain;
-    data_.repeats = !(keeps_state && data_.reset == StreamReset::None && one_in(2));
+    data_.repeats = !keeps_state || data_.reset != StreamReset::None || !one_in(2);
     data_.chooses_sizes = is_sampler && !data_.pre_sharded && one_in(2);
   }
 
@@ -96,7 +96,7 @@ class DataDrawer : Dice {
     if (one_in(3)) data_.even_batches = true;
     // Nothing says where a stream without reset goes on if other ranks have cut its epoch short.
     const bool may_drop =
-        !data_.chooses_sizes && !(data_.pre_sharded && data_.reset == StreamReset::None);
+        !data_.chooses_sizes && (!data_.pre_sharded || data_.reset != StreamReset::None);
     data_.drop_last = may_drop && one_in(3);
     // prepare() would draw a million samples to count a dispatched sampler's batches.
     const bool needs_steps = data_.is_endless && (data_.dispatch_batches == true || !one_in(3));

@@ -226,7 +226,7 @@ class PlainDataRun {
   [[nodiscard]] Samples seen(std::string_view what) const {
     const auto found = seen_.find(batch_label(pass_, batch_, what));
     if (found == seen_.end()) return {};
-    const int64_t* first = found->second.const_data_ptr<int64_t>();
+    const auto* first = found->second.const_data_ptr<int64_t>();
     return {first, first + found->second.numel()};
   }
 
