@@ -6,7 +6,7 @@
 #include <torch/torch.h>
 
 #include "comm/mpi/connection.hpp"
-#include "comm/shared_window_communicator.hpp"
+#include "comm/shm/shared_window_communicator.hpp"
 #include "timing.hpp"
 
 int main(int argc, char** argv) try {

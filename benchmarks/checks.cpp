@@ -6,7 +6,7 @@
 
 #include <ctime>
 
-#include "runtime.hpp"
+#include "api/runtime.hpp"
 #include "timing.hpp"
 #include "workload.hpp"
 

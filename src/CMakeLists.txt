@@ -15,18 +15,19 @@ set_target_properties(accel_core PROPERTIES POSITION_INDEPENDENT_CODE ON)
 target_include_directories(accel_core PUBLIC . "${PROJECT_SOURCE_DIR}/include")
 set_property(SOURCE base/versions.cpp PROPERTY COMPILE_DEFINITIONS
   ACCEL_VERSION="${PROJECT_VERSION}" ACCEL_HAS_CUDA=$<IF:$<BOOL:${ACCEL_HAS_CUDA}>,true,false>)
-target_link_libraries(accel_core PUBLIC ${ACCEL_FMT} Threads::Threads)
+target_link_libraries(accel_core PUBLIC ${ACCEL_FMT} accel::pcre2 Threads::Threads)
 
 # The files of checkpoints, likewise.
-find_sources(sources checkpoint/formats checkpoint/storage)
+find_sources(sources formats checkpoint/storage)
 add_library(accel_formats OBJECT ${sources})
 accel_set_warnings(accel_formats)
 accel_group_by_folder(accel_formats)
 set_target_properties(accel_formats PROPERTIES POSITION_INDEPENDENT_CODE ON)
 target_link_libraries(accel_formats PUBLIC accel_core accel::libdeflate nlohmann_json::nlohmann_json)
 
-find_sources(sources . checkpoint checkpoint/state comm comm/store data optim parallel parallel/model
-  parallel/sharding state testing torch_internals tracking training)
+find_sources(sources api checkpoint checkpoint/state comm comm/gpu comm/shm comm/store comm/watch data
+  optim parallel parallel/data parallel/pipeline parallel/tensor rewrite state torch_internals
+  tracking training weights weights/sharding)
 list(REMOVE_ITEM sources state/discovery.cpp tracking/http.cpp tracking/no_http.cpp)
 add_library(accel SHARED ${sources} device/gpus.cpp)
 add_library(accel::accel ALIAS accel)
@@ -58,13 +59,15 @@ set_property(SOURCE torch_internals/cpu_loops.cpp PROPERTY COMPILE_OPTIONS
 target_include_directories(accel PUBLIC
   "$<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>" "$<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>")
 target_link_libraries(accel PUBLIC accel::libtorch
-  PRIVATE accel_core accel_formats ${CMAKE_DL_LIBS})
+  PRIVATE accel_core accel_formats PNG::PNG ${CMAKE_DL_LIBS})
 # Its exit handler must still be there when a program that loaded it with dlopen() ends.
 target_link_options(accel PRIVATE LINKER:-z,nodelete)
 # clang leaves a sanitizer's runtime to the program.
 if(NOT CMAKE_CXX_FLAGS MATCHES "-fsanitize=")
   target_link_options(accel PRIVATE LINKER:--no-undefined)
 endif()
-set_target_properties(accel PROPERTIES LIBRARY_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/lib")
+# The headers' templates call into the library, so each minor version has its own binary interface.
+set_target_properties(accel PROPERTIES LIBRARY_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/lib"
+  VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR})
 
 add_subdirectory(cli)

@@ -51,3 +51,5 @@ std::string describe_ranks(std::span<const int> ranks) {
 }
 
 }  // namespace accel::detail
+
+accel::Damage::Damage(std::string_view message) : Error(detail::labelled(message)) {}

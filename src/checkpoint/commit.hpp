@@ -1,9 +1,9 @@
 // How ranks write a folder together, so that it has all its new files or none.
 #pragma once
 
-#include "checkpoint/formats/weight_files.hpp"
 #include "checkpoint/storage/lock.hpp"
 #include "checkpoint/storage/manifest.hpp"
+#include "checkpoint/storage/weight_files.hpp"
 #include "state/job.hpp"
 
 namespace accel::detail {

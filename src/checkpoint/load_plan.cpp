@@ -5,8 +5,8 @@
 
 #include <numeric>
 
+#include "checkpoint/state/generators.hpp"
 #include "checkpoint/state/loaders.hpp"
-#include "checkpoint/state/randomness.hpp"
 #include "checkpoint/state/values.hpp"
 #include "checkpoint/verdict.hpp"
 #include "checkpoint/verification.hpp"

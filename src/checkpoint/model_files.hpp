@@ -3,8 +3,8 @@
 
 #include <accel/checkpointing.hpp>
 
-#include "checkpoint/storage/files.hpp"
-#include "parallel/data_parallel.hpp"
+#include "formats/files.hpp"
+#include "parallel/data/data_parallel.hpp"
 #include "state/job.hpp"
 
 namespace accel::detail {

@@ -4,13 +4,13 @@
 
 #include <torch/optim/sgd.h>
 
-#include "checkpoint/formats/torch_file.hpp"
+#include "checkpoint/state/generators.hpp"
 #include "checkpoint/state/loaders.hpp"
 #include "checkpoint/state/optimizers.hpp"
 #include "checkpoint/state/progress.hpp"
-#include "checkpoint/state/randomness.hpp"
 #include "checkpoint/state/values.hpp"
 #include "checkpoint/verdict.hpp"
+#include "formats/torch_file.hpp"
 #include "optim/optimizer_state.hpp"
 #include "training/on_masters.hpp"
 

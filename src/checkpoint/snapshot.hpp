@@ -4,11 +4,11 @@
 #include <ATen/core/Tensor.h>
 
 #include "checkpoint/copy_memory.hpp"
-#include "checkpoint/formats/safetensors.hpp"
 #include "checkpoint/storage/manifest.hpp"
 #include "comm/communicator.hpp"
-#include "parallel/model/placement.hpp"
-#include "parallel/sharding/layout.hpp"
+#include "formats/safetensors.hpp"
+#include "weights/layout.hpp"
+#include "weights/sharding/shard_layout.hpp"
 
 namespace accel::detail {
 

@@ -1,6 +1,6 @@
 #include "checkpoint/verdict.hpp"
 
-#include "checkpoint/storage/files.hpp"
+#include "formats/files.hpp"
 
 namespace accel::detail {
 

@@ -7,10 +7,10 @@
 
 #include "base/report.hpp"
 #include "base/text.hpp"
-#include "checkpoint/formats/safetensors.hpp"
 #include "cli/commands.hpp"
 #include "config/config.hpp"
 #include "config/values.hpp"
+#include "formats/safetensors.hpp"
 
 namespace accel::detail {
 namespace {

@@ -8,7 +8,7 @@
 
 #include "base/fingerprint.hpp"
 #include "base/report.hpp"
-#include "comm/diagnosis.hpp"
+#include "comm/watch/diagnosis.hpp"
 #include "torch_internals/profiler.hpp"
 #include "torch_internals/tensors.hpp"
 

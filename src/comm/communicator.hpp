@@ -14,23 +14,13 @@
 #include <vector>
 
 #include "base/integers.hpp"
-#include "comm/watch.hpp"
+#include "comm/watch/watch.hpp"
 
 namespace accel::detail {
 
 class HostGroup;
 
 enum class ReduceOp : std::uint8_t { Sum, Mean, Min, Max };
-
-/// What `require_same` throws, on all ranks at once. The communicator can still be used.
-class Mismatch : public Error {
- public:
-  Mismatch(const std::string& message, std::vector<std::string> by_rank)
-      : Error(message),
-        operations(std::make_shared<std::vector<std::string>>(std::move(by_rank))) {}
-
-  std::shared_ptr<const std::vector<std::string>> operations;
-};
 
 /// A rank's place in a group.
 struct Membership {

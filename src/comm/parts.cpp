@@ -5,7 +5,7 @@
 
 #include <algorithm>
 
-#include "comm/packed_parts.hpp"
+#include "comm/gpu/packed_parts.hpp"
 #include "torch_internals/cpu_loops.hpp"
 
 namespace accel::detail {

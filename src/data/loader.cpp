@@ -263,8 +263,8 @@ void Loader::agree() {
     }
   } catch (const Mismatch& mismatch) {
     const auto failure = std::ranges::find_if(
-        *mismatch.operations, [](const auto& call) { return call.starts_with(load_failure); });
-    if (failure == mismatch.operations->end()) throw;
+        mismatch.calls(), [](const auto& call) { return call.starts_with(load_failure); });
+    if (failure == mismatch.calls().end()) throw;
     if (!error) fail("a DataLoader has failed on {}", failure->substr(load_failure.size()));
   }
   if (error) std::rethrow_exception(error);

@@ -6,10 +6,10 @@
 #include "base/report.hpp"
 #include "comm/comparison.hpp"
 #include "comm/operations.hpp"
-#include "parallel/data_parallel.hpp"
-#include "parallel/device_move.hpp"
-#include "parallel/sparse_buffers.hpp"
+#include "parallel/data/data_parallel.hpp"
+#include "parallel/data/sparse_buffers.hpp"
 #include "torch_internals/tensors.hpp"
+#include "weights/device_move.hpp"
 
 namespace accel::detail {
 namespace {

@@ -11,7 +11,7 @@
 #include "base/sockets.hpp"
 #include "base/text.hpp"
 #include "base/variables.hpp"
-#include "comm/device_communicator.hpp"
+#include "comm/gpu/device_communicator.hpp"
 #include "comm/mpi/connection.hpp"
 #include "state/discovery.hpp"
 

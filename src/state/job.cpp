@@ -8,7 +8,7 @@
 #include "base/machine.hpp"
 #include "base/process.hpp"
 #include "base/report.hpp"
-#include "comm/shared_window_communicator.hpp"
+#include "comm/shm/shared_window_communicator.hpp"
 #include "comm/traced_communicator.hpp"
 #include "state/connection.hpp"
 #include "state/devices.hpp"

@@ -3,7 +3,7 @@
 #include <array>
 #include <bit>
 
-#include "checkpoint/formats/bytes.hpp"
+#include "formats/bytes.hpp"
 
 namespace accel::detail {
 namespace {

@@ -1,7 +1,7 @@
 #include <fstream>
 #include <set>
 
-#include "checkpoint/storage/files.hpp"
+#include "formats/files.hpp"
 #include "tracking/built_in.hpp"
 #include "tracking/log_file.hpp"
 #include "tracking/values.hpp"

@@ -7,7 +7,7 @@
 
 #include <cstring>
 
-#include "checkpoint/storage/files.hpp"
+#include "formats/files.hpp"
 #include "tracking/values.hpp"
 
 namespace accel::detail {

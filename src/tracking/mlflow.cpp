@@ -1,6 +1,6 @@
 #include <cmath>
 
-#include "checkpoint/storage/files.hpp"
+#include "formats/files.hpp"
 #include "tracking/built_in.hpp"
 #include "tracking/mlflow_names.hpp"
 

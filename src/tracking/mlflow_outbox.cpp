@@ -3,7 +3,7 @@
 #include <random>
 #include <sstream>
 
-#include "checkpoint/storage/files.hpp"
+#include "formats/files.hpp"
 #include "tracking/values.hpp"
 
 namespace accel::detail {

@@ -4,7 +4,7 @@
 #include <cmath>
 
 #include "base/text.hpp"
-#include "checkpoint/storage/files.hpp"
+#include "formats/files.hpp"
 #include "tracking/log_file.hpp"
 #include "tracking/mlflow_names.hpp"
 

@@ -2,7 +2,7 @@
 
 #include <cmath>
 
-#include "checkpoint/storage/files.hpp"
+#include "formats/files.hpp"
 #include "tracking/tracker_thread.hpp"
 #include "tracking/values.hpp"
 

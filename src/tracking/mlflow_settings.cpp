@@ -4,7 +4,7 @@
 #include <fstream>
 
 #include "base/text.hpp"
-#include "checkpoint/storage/files.hpp"
+#include "formats/files.hpp"
 #include "tracking/mlflow_names.hpp"
 
 namespace accel::detail {

@@ -3,7 +3,7 @@
 #include <bit>
 #include <cmath>
 
-#include "checkpoint/storage/files.hpp"
+#include "formats/files.hpp"
 #include "tracking/built_in.hpp"
 #include "tracking/event_file.hpp"
 #include "tracking/log_file.hpp"

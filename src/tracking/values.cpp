@@ -9,7 +9,7 @@
 
 #include "base/report.hpp"
 #include "base/text.hpp"
-#include "checkpoint/storage/files.hpp"
+#include "formats/files.hpp"
 #include "torch_internals/tensors.hpp"
 
 namespace accel {

@@ -6,7 +6,7 @@
 #include <span>
 
 #include "data/batch_in_hand.hpp"
-#include "parallel/data_parallel.hpp"
+#include "parallel/data/data_parallel.hpp"
 #include "training/window.hpp"
 
 namespace accel::detail {

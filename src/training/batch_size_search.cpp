@@ -23,7 +23,7 @@ bool is_out_of_memory(const std::exception& error) {
 }
 
 bool asks_for_retry(const Mismatch& mismatch) {
-  const auto& operations = *mismatch.operations;
+  const auto& operations = mismatch.calls();
   return std::ranges::count(operations, out_of_memory) > 0 &&
          std::ranges::none_of(operations,
                               [](const auto& call) { return call.starts_with(failed); });

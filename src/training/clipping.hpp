@@ -5,7 +5,7 @@
 
 #include <vector>
 
-#include "parallel/data_parallel.hpp"
+#include "parallel/data/data_parallel.hpp"
 
 namespace accel::detail {
 

@@ -1,7 +1,7 @@
 #include "training/debug_checks.hpp"
 
 #include "base/report.hpp"
-#include "comm/diagnosis.hpp"
+#include "comm/watch/diagnosis.hpp"
 #include "torch_internals/tensors.hpp"
 
 namespace accel::detail {

@@ -1,7 +1,7 @@
 // What the option `debug` adds to a step. It is collective, and throws on all ranks.
 #pragma once
 
-#include "parallel/data_parallel.hpp"
+#include "parallel/data/data_parallel.hpp"
 
 namespace accel::detail {
 

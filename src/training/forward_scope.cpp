@@ -1,6 +1,6 @@
 #include "training/forward_scope.hpp"
 
-#include "parallel/recomputation.hpp"
+#include "rewrite/recomputation.hpp"
 #include "state/random_streams.hpp"
 #include "torch_internals/autocast.hpp"
 

@@ -4,7 +4,7 @@
 
 #include <optional>
 
-#include "parallel/sync_batch_norm.hpp"
+#include "rewrite/sync_batch_norm.hpp"
 
 namespace accel::detail {
 

@@ -3,7 +3,7 @@
 #include <accel/detail/codec.hpp>
 
 #include "base/report.hpp"
-#include "comm/diagnosis.hpp"
+#include "comm/watch/diagnosis.hpp"
 
 namespace accel::detail {
 namespace {

@@ -6,7 +6,7 @@
 
 #include "base/report.hpp"
 #include "config/settings.hpp"
-#include "parallel/data_parallel.hpp"
+#include "parallel/data/data_parallel.hpp"
 
 namespace accel::detail {
 

@@ -5,7 +5,7 @@
 #include <memory>
 #include <vector>
 
-#include "parallel/shared_update.hpp"
+#include "parallel/data/shared_update.hpp"
 #include "training/training_step.hpp"
 
 namespace accel::detail {

@@ -7,7 +7,7 @@
 
 #include <cmath>
 
-#include "parallel/model/model_parallel.hpp"
+#include "parallel/model_parallel.hpp"
 #include "state/random_streams.hpp"
 #include "torch_internals/loss_graph.hpp"
 #include "torch_internals/tensors.hpp"

@@ -2,7 +2,7 @@
 
 #include <accel/pipeline.hpp>
 
-#include "parallel/model/schedule.hpp"
+#include "parallel/pipeline/schedule.hpp"
 #include "training/forward_scope.hpp"
 #include "training/training_step.hpp"
 

@@ -7,7 +7,7 @@
 #include "base/report.hpp"
 #include "comm/comparison.hpp"
 #include "comm/operations.hpp"
-#include "parallel/sparse_gradients.hpp"
+#include "parallel/data/sparse_gradients.hpp"
 #include "torch_internals/tensors.hpp"
 
 namespace accel::detail {

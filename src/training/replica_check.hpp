@@ -1,7 +1,7 @@
 // Finds ranks that no longer train one model.
 #pragma once
 
-#include "parallel/data_parallel.hpp"
+#include "parallel/data/data_parallel.hpp"
 
 namespace accel::detail {
 

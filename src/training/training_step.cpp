@@ -7,7 +7,7 @@
 #include <numeric>
 
 #include "comm/differentiable.hpp"
-#include "parallel/recomputation.hpp"
+#include "rewrite/recomputation.hpp"
 #include "torch_internals/autocast.hpp"
 #include "torch_internals/autograd.hpp"
 #include "torch_internals/loss_graph.hpp"

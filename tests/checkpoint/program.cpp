@@ -3,7 +3,7 @@
 //     checkpoint_program UPDATES [full_disk|full_disk_exit|exit]
 #include <unistd.h>
 
-#include "checkpoint/storage/files.hpp"
+#include "formats/files.hpp"
 #include "support/trainer.hpp"
 #include "torch_internals/tensors.hpp"
 

@@ -1,6 +1,6 @@
 // Checkpoints and weights to and from the real Accelerate.
-#include "checkpoint/formats/weight_files.hpp"
 #include "checkpoint/state/values.hpp"
+#include "checkpoint/storage/weight_files.hpp"
 #include "support/command.hpp"
 #include "support/trainer.hpp"
 #include "torch_internals/tensors.hpp"

@@ -3,7 +3,7 @@
 #include <fstream>
 #include <random>
 
-#include "checkpoint/formats/torch_file.hpp"
+#include "formats/torch_file.hpp"
 #include "support/trainer.hpp"
 
 namespace accel::tests {

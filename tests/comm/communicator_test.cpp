@@ -5,12 +5,12 @@
 
 #include <thread>
 
-#include "comm/device_communicator.hpp"
+#include "api/runtime.hpp"
+#include "comm/gpu/device_communicator.hpp"
+#include "comm/gpu/packed_parts.hpp"
 #include "comm/mpi/connection.hpp"
-#include "comm/packed_parts.hpp"
-#include "comm/shared_window_communicator.hpp"
+#include "comm/shm/shared_window_communicator.hpp"
 #include "comm/store/rendezvous.hpp"
-#include "runtime.hpp"
 #include "support/checks.hpp"
 #include "support/gpu/simulated_gpu.hpp"
 

@@ -2,8 +2,8 @@
 #include <c10/core/StreamGuard.h>
 #include <gtest/gtest-spi.h>
 
+#include "api/runtime.hpp"
 #include "optim/optimizer_state.hpp"
-#include "runtime.hpp"
 #include "support/gpu/simulated_gpu.hpp"
 #include "support/gpu/timeline.hpp"
 #include "support/trainer.hpp"

@@ -3,13 +3,13 @@
 
 #include <random>
 
-#include "checkpoint/formats/pickle.hpp"
-#include "checkpoint/formats/safetensors.hpp"
-#include "checkpoint/formats/torch_file.hpp"
-#include "checkpoint/formats/weight_files.hpp"
-#include "checkpoint/formats/zip.hpp"
 #include "checkpoint/state/values.hpp"
 #include "checkpoint/storage/manifest.hpp"
+#include "checkpoint/storage/weight_files.hpp"
+#include "formats/pickle.hpp"
+#include "formats/safetensors.hpp"
+#include "formats/torch_file.hpp"
+#include "formats/zip.hpp"
 #include "support/trainer.hpp"
 #include "torch_internals/tensors.hpp"
 

@@ -1,7 +1,7 @@
 // Files of weights as Python's users write them.
-#include "checkpoint/formats/zip.hpp"
 #include "checkpoint/state/values.hpp"
 #include "checkpoint/storage/stored_checkpoint.hpp"
+#include "formats/zip.hpp"
 #include "support/command.hpp"
 #include "support/trainer.hpp"
 

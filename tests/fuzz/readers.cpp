@@ -2,11 +2,11 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-#include "checkpoint/formats/pickle.hpp"
-#include "checkpoint/formats/safetensors.hpp"
-#include "checkpoint/formats/state_dicts.hpp"
-#include "checkpoint/formats/torch_file.hpp"
 #include "checkpoint/storage/stored_checkpoint.hpp"
+#include "formats/pickle.hpp"
+#include "formats/safetensors.hpp"
+#include "formats/state_dicts.hpp"
+#include "formats/torch_file.hpp"
 
 namespace accel::detail {
 namespace {

@@ -1,4 +1,4 @@
-#include "parallel/data_parallel.hpp"
+#include "parallel/data/data_parallel.hpp"
 
 #include "support/training.hpp"
 

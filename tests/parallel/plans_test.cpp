@@ -1,4 +1,4 @@
-#include "parallel/plans.hpp"
+#include "parallel/data/plans.hpp"
 
 #include <random>
 

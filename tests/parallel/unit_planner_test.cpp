@@ -1,4 +1,4 @@
-#include "parallel/sharding/unit_planner.hpp"
+#include "parallel/unit_planner.hpp"
 
 #include <fmt/ranges.h>
 

@@ -2,7 +2,7 @@
 
 #include <fstream>
 
-#include "runtime.hpp"
+#include "api/runtime.hpp"
 
 namespace accel::tests {
 

@@ -2,7 +2,7 @@
 
 #include <map>
 
-#include "checkpoint/storage/files.hpp"
+#include "formats/files.hpp"
 
 namespace accel::tests {
 

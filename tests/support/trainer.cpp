@@ -6,7 +6,7 @@
 #include <fstream>
 #include <numeric>
 
-#include "checkpoint/storage/files.hpp"
+#include "formats/files.hpp"
 #include "optim/optimizer_state.hpp"
 
 namespace accel::tests {

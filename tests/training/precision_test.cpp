@@ -3,8 +3,8 @@
 #include <torch/script.h>
 
 #include "optim/half_speed.hpp"
-#include "parallel/master_weight.hpp"
 #include "support/training.hpp"
+#include "weights/precision.hpp"
 
 namespace accel::tests {
 namespace {

@@ -7,7 +7,7 @@
 
 #include "base/text.hpp"
 #include "checkpoint/state/values.hpp"
-#include "parallel/sparse_buffers.hpp"
+#include "parallel/data/sparse_buffers.hpp"
 
 namespace accel::detail {
 namespace {

@@ -5,7 +5,7 @@
 
 #include <accel/detail/model_tensors.hpp>
 
-#include "checkpoint/formats/tensor_bytes.hpp"
+#include "formats/tensor_bytes.hpp"
 
 namespace accel::detail {
 

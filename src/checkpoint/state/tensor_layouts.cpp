@@ -11,7 +11,7 @@
 
 #include "base/text.hpp"
 #include "checkpoint/state/values.hpp"
-#include "parallel/sparse_buffers.hpp"
+#include "parallel/data/sparse_buffers.hpp"
 #include "torch_internals/tensors.hpp"
 
 namespace accel::detail {

@@ -3,7 +3,7 @@
 
 #include <ATen/core/Tensor.h>
 
-#include "checkpoint/formats/tensor_bytes.hpp"
+#include "formats/tensor_bytes.hpp"
 
 namespace accel::detail {
 

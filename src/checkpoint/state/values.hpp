@@ -5,8 +5,8 @@
 
 #include <torch/serialize/archive.h>
 
-#include "checkpoint/formats/datum.hpp"
 #include "checkpoint/snapshot.hpp"
+#include "formats/datum.hpp"
 
 namespace accel::detail {
 

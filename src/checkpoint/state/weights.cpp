@@ -5,11 +5,11 @@
 #include <unordered_map>
 
 #include "base/text.hpp"
-#include "checkpoint/formats/state_dicts.hpp"
 #include "checkpoint/state/sparse_entries.hpp"
 #include "checkpoint/state/tensor_layouts.hpp"
 #include "checkpoint/state/values.hpp"
-#include "parallel/sparse_buffers.hpp"
+#include "formats/state_dicts.hpp"
+#include "parallel/data/sparse_buffers.hpp"
 #include "torch_internals/storage_guard.hpp"
 #include "torch_internals/tensors.hpp"
 

@@ -5,7 +5,7 @@
 
 #include "checkpoint/snapshot.hpp"
 #include "checkpoint/storage/stored_checkpoint.hpp"
-#include "parallel/data_parallel.hpp"
+#include "parallel/data/data_parallel.hpp"
 
 namespace accel::detail {
 

@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "base/text.hpp"
-#include "checkpoint/formats/state_dicts.hpp"
+#include "formats/state_dicts.hpp"
 
 namespace accel::detail {
 namespace {

@@ -5,7 +5,7 @@
 
 #include <fmt/format.h>
 
-#include "checkpoint/formats/weight_files.hpp"
+#include "checkpoint/storage/weight_files.hpp"
 
 namespace accel::detail {
 

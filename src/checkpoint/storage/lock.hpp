@@ -2,7 +2,7 @@
 
 #include <sys/types.h>
 
-#include "checkpoint/storage/files.hpp"
+#include "formats/files.hpp"
 
 namespace accel::detail {
 

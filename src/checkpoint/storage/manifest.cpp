@@ -4,7 +4,7 @@
 
 #include "base/integers.hpp"
 #include "base/text.hpp"
-#include "checkpoint/formats/json.hpp"
+#include "formats/json.hpp"
 
 namespace accel::detail {
 namespace {

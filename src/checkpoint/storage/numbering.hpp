@@ -4,7 +4,7 @@
 #include <optional>
 #include <set>
 
-#include "checkpoint/storage/files.hpp"
+#include "formats/files.hpp"
 
 namespace accel::detail {
 

@@ -2,9 +2,9 @@
 
 #include <algorithm>
 
-#include "checkpoint/formats/safetensors.hpp"
-#include "checkpoint/formats/torch_file.hpp"
-#include "checkpoint/formats/zip.hpp"
+#include "formats/safetensors.hpp"
+#include "formats/torch_file.hpp"
+#include "formats/zip.hpp"
 
 namespace accel::detail {
 

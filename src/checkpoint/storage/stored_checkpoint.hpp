@@ -1,8 +1,8 @@
 #pragma once
 
-#include "checkpoint/formats/weight_files.hpp"
 #include "checkpoint/storage/file_names.hpp"
 #include "checkpoint/storage/manifest.hpp"
+#include "checkpoint/storage/weight_files.hpp"
 
 namespace accel::detail {
 

@@ -2,7 +2,7 @@
 
 #include <list>
 
-#include "comm/watch.hpp"
+#include "comm/watch/watch.hpp"
 
 namespace accel::detail {
 namespace {

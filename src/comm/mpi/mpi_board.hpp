@@ -4,7 +4,7 @@
 
 #include <memory>
 
-#include "comm/board.hpp"
+#include "comm/watch/board.hpp"
 
 namespace accel::detail {
 

@@ -7,7 +7,7 @@
 #include "comm/extremes.hpp"
 #include "comm/mpi/connection.hpp"
 #include "comm/mpi/mpi_board.hpp"
-#include "comm/window_kernel.hpp"
+#include "comm/shm/window_kernel.hpp"
 
 namespace accel::detail {
 namespace {

@@ -2,8 +2,8 @@
 
 #include <memory>
 
-#include "comm/board.hpp"
 #include "comm/store/store.hpp"
+#include "comm/watch/board.hpp"
 
 namespace accel::detail {
 

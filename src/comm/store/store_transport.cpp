@@ -7,7 +7,7 @@
 
 #include "base/report.hpp"
 #include "base/sockets.hpp"
-#include "comm/window_kernel.hpp"
+#include "comm/shm/window_kernel.hpp"
 
 namespace accel::detail {
 namespace {

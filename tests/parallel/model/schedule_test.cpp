@@ -1,4 +1,4 @@
-#include "parallel/model/schedule.hpp"
+#include "parallel/pipeline/schedule.hpp"
 
 #include <numeric>
 #include <random>
