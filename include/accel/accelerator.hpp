@@ -46,73 +46,81 @@ inline std::vector<at::Tensor> as_vector(const torch::jit::parameter_list& list)
 }  // namespace detail
 
 struct BackwardOptions {
-  /// As in `backward(loss, weight)`.
+  /// How many items, such as tokens, the loss is a mean over. See `backward(loss, weight)`.
   std::optional<double> weight{};
   /// Keeps the graph for another backward.
   bool retain_graph = false;
 };
 
-/// Runs one training loop on any number of ranks. One thread at a time may use it and its handles.
-/// Its other calls are in `preparing.hpp`, `processes.hpp`, `saving.hpp` and `monitoring.hpp`.
+/// Runs one training loop on any number of ranks. One thread at a time may use it and the handles
+/// that `prepare` returns. Its other calls are in `preparing.hpp`, `processes.hpp`, `saving.hpp`
+/// and `monitoring.hpp`.
+///
+/// All ranks must make a call marked *collective*, in the same order. Leave out the argument
+/// `site`. A *window* is the micro-batches whose gradients accumulate into one optimizer update.
 class Accelerator : public detail::Preparing {
  public:
-  /// Collective. Connects to the other ranks, and throws if there should be some and it cannot, or
-  /// if another `Accelerator` is alive.
+  /// Collective. Connects to the job's other ranks, if it has any. Throws if that fails, or if
+  /// another `Accelerator` is alive.
   explicit Accelerator(const Options& options = {},
                        detail::CallSite site = detail::CallSite::current());
-  /// See `borrow` in <accel/mpi.hpp>.
+  /// Collective. Trains on the ranks of your own MPI communicator. See `borrow` in <accel/mpi.hpp>.
   explicit Accelerator(detail::LentCommunicator communicator, const Options& options = {},
                        detail::CallSite site = detail::CallSite::current());
   Accelerator(const Accelerator&) = delete;
   Accelerator& operator=(const Accelerator&) = delete;
   ~Accelerator();
 
-  /// The one that is alive. Throws if none is.
+  /// Returns the process's `Accelerator`. Throws if none is alive.
   static Accelerator& instance();
 
-  /// Opens a micro-batch; without it, a micro-batch ends when the optimizers have stepped. Every
-  /// `gradient_accumulation_steps`-th one, and the one for a loader's last batch, closes the
-  /// window. One window over all ranks equals one batch in one process.
+  /// Marks one micro-batch, which lasts as long as the scope. Without this call, a micro-batch ends
+  /// when the optimizers have stepped. Every `gradient_accumulation_steps`-th micro-batch closes
+  /// the window, and so does a loader's last batch. One window over all ranks equals one batch in
+  /// one process.
   Scope accumulate(detail::CallSite site = detail::CallSite::current());
-  /// Whether the current or last micro-batch closes its window, and so makes an update.
+  /// Whether the current micro-batch, or else the last one, closes its window and makes an update.
   [[nodiscard]] bool sync_gradients() const;
   [[nodiscard]] int64_t gradient_accumulation_steps() const;
   /// Whether the innermost loop over a prepared loader is at its last batch.
   [[nodiscard]] bool end_of_dataloader() const;
 
-  /// Collective. Inside, all ranks draw the same random numbers, also in a loader's loop or a
-  /// model's call.
+  /// Collective. While the scope lasts, all ranks draw the same random numbers, even in a loader's
+  /// loop or a model's forward, where they otherwise differ.
   Scope shared_random(detail::CallSite site = detail::CallSite::current());
 
-  /// Inside, `backward` only adds to this rank's gradients. The next `backward` outside, or else
-  /// clipping or `step`, averages the sums.
+  /// While the scope lasts, `backward` only adds to this rank's gradients. The sums are averaged
+  /// over the ranks by the next `backward` outside the scope, or else by clipping or `step`.
   Scope no_sync();
 
-  /// In place of `loss.backward()`. Collective when it closes a window, and always if gradients are
-  /// sharded. The gradient is then the average over the window's micro-batches and ranks, each
-  /// weighted by the samples of its batch from a prepared loader, or for
-  /// the result of `cross_entropy` or `nll_loss`, over all their counted targets. Calls within one
-  /// micro-batch add up. If it throws, the window's gradients are dropped.
+  /// Replaces `loss.backward()`. Collective when it closes a window, and always if gradients are
+  /// sharded. Calls within one micro-batch add up. If it throws, the window's gradients are
+  /// dropped.
+  ///
+  /// When the window closes, `grad()` is the mean over its micro-batches and ranks. Each loss is
+  /// weighted by the number of samples in its batch from a prepared loader. The direct result of
+  /// `cross_entropy` or `nll_loss` is weighted by the number of targets that it counted.
   void backward(const at::Tensor& loss, const BackwardOptions& options = {},
                 detail::CallSite site = detail::CallSite::current());
-  /// For a loss that is a mean over `weight` items, such as tokens: the result is the mean over all
-  /// items of the window on all ranks. With weight 0 the loss is not used, and may be NaN.
+  /// `backward` for a loss that is a mean over `weight` items, such as tokens. The gradient is that
+  /// of the mean over all items of the window, on all ranks. A loss of weight 0 is ignored, and may
+  /// be NaN.
   template <std::convertible_to<double> Number>
   void backward(const at::Tensor& loss, Number weight,
                 detail::CallSite site = detail::CallSite::current()) {
     backward(loss, {.weight = static_cast<double>(weight)}, site);
   }
-  /// In place of `output.backward(gradient)`, for a loss that is computed outside LibTorch.
+  /// Replaces `output.backward(gradient)`, for a loss that is computed outside LibTorch.
   template <std::same_as<at::Tensor> Gradient>
   void backward(const at::Tensor& output, const Gradient& gradient,
                 detail::CallSite site = detail::CallSite::current()) {
     backward_from(output, gradient, site);
   }
 
-  /// Collective. In place of forward, the loss and `backward`, for any `pp_size`. It divides the
-  /// rows of `batch.data`, a tensor or a vector of them, and of `batch.target` into micro-batches,
-  /// and returns the batch's mean loss on all stages. `loss_fn(output, target)` gives a
-  /// micro-batch's. Under `NoGradGuard` it only evaluates.
+  /// Collective. Runs forward, the loss and `backward` for one batch, with any `pp_size`, and
+  /// returns the batch's mean loss on all stages. It splits the rows of `batch.data` (a tensor or a
+  /// vector of tensors) and of `batch.target` into micro-batches. `loss_fn(output, target)`
+  /// computes the loss of one micro-batch. Under `NoGradGuard` there is no backward.
   template <typename Model, typename Batch>
   at::Tensor pipeline_step(const PreparedModel<Model>& model, const Batch& batch,
                            detail::LossFunction loss_fn, PipelineStepOptions options = {},
@@ -130,20 +138,20 @@ class Accelerator : public detail::Preparing {
                                           std::move(options)});
   }
 
-  /// Scales the gradients down to a total norm of at most `max_norm`, and returns the norm that
-  /// they had. All ranks must call it. Before the window closes it clips nothing, and returns the
-  /// norm of this rank's part of the micro-batch's gradient.
+  /// Scales the gradients down to a total norm of at most `max_norm`, and returns their norm before
+  /// clipping. All ranks must call it. Until the window closes it clips nothing, and returns the
+  /// norm of this rank's contribution from the current micro-batch.
   at::Tensor clip_grad_norm_(const std::vector<at::Tensor>& parameters, double max_norm,
                              double norm_type = 2,
                              detail::CallSite site = detail::CallSite::current());
-  /// The same for the `parameters()` of a TorchScript module.
+  /// `clip_grad_norm_` for the `parameters()` of a TorchScript module.
   template <std::same_as<torch::jit::parameter_list> List>
   at::Tensor clip_grad_norm_(const List& parameters, double max_norm, double norm_type = 2,
                              detail::CallSite site = detail::CallSite::current()) {
     return clip_grad_norm_(detail::as_vector(parameters), max_norm, norm_type, site);
   }
-  /// Clamps each element to ±`clip_value`. All ranks must call it; it waits for the window to
-  /// close.
+  /// Clamps each element of the gradients to ±`clip_value`. All ranks must call it. Until the
+  /// window closes it does nothing.
   void clip_grad_value_(const std::vector<at::Tensor>& parameters, double clip_value,
                         detail::CallSite site = detail::CallSite::current());
   template <std::same_as<torch::jit::parameter_list> List>
@@ -153,43 +161,47 @@ class Accelerator : public detail::Preparing {
   }
 
   [[nodiscard]] PrecisionType mixed_precision() const { return state().mixed_precision; }
-  /// Runs this thread's code outside prepared models in mixed precision too, if that is on.
+  /// While the scope lasts, all of this thread's code runs under autocast, as prepared models do.
+  /// Nothing changes if `mixed_precision` is off.
   Scope autocast(AutocastOptions options = {}) const;
-  /// Gradients are already unscaled when `backward` has closed a window.
+  /// The loss scaler. There is no `unscale_`: the `backward` that closes a window also unscales.
   [[nodiscard]] const GradScaler& scaler() const;
   /// Whether some optimizer's last step was skipped because a gradient overflowed on some rank.
   [[nodiscard]] bool optimizer_step_was_skipped() const;
 
-  /// Collective. Averages gradients through `hook` from now on, in place of the option `comm_hook`.
-  /// An empty hook goes back to exact averages. One process calls no hook.
+  /// Collective. Averages gradients through `hook` from now on, overriding the option `comm_hook`.
+  /// An empty hook restores exact averaging. A job of one process never calls the hook.
   void register_comm_hook(CommHook hook, detail::CallSite site = detail::CallSite::current());
 
   /// Collective. Runs `loop` with each rank training on its own gradients. An optimizer's weights
-  /// are averaged after every `local_sgd_steps` updates, and all weights at the end, where all
-  /// ranks also get rank 0's optimizer state. If `loop` throws, the ranks' weights stay apart.
+  /// are averaged after every `local_sgd_steps` updates. At the end all weights are averaged, and
+  /// all ranks get rank 0's optimizer state. If `loop` throws, each rank keeps its own weights.
   void local_sgd(int64_t local_sgd_steps, const std::function<void()>& loop,
                  detail::CallSite site = detail::CallSite::current());
 
-  /// Collective. Runs `loop`, in which ranks may have different numbers of batches. One that has
-  /// finished repeats the others' training calls without data, so each update averages the batches
-  /// that there are. From then on the others may save, but make no further kind of collective call.
+  /// Collective. Runs `loop`, in which ranks may have different numbers of batches. A rank that has
+  /// finished mirrors the others' training calls without data, so each update averages over the
+  /// ranks that still have a batch. Once a rank has finished, the others may make only training
+  /// calls, `should_stop` and `save_state`, and no other collective call.
   void join_uneven_inputs(const std::function<void()>& loop,
                           detail::CallSite site = detail::CallSite::current());
 
-  /// Collective. Whether any rank has had SIGTERM or SIGUSR1, which from the first call on no
-  /// longer end the process. It is false from a window's first `backward` until its update, so
-  /// where it is true, `save_state` works. A loader's loop that is then left keeps its place.
+  /// Collective. Whether any rank has received SIGTERM or SIGUSR1. After the first call, these
+  /// signals no longer end the process. The result is false from a window's first `backward` until
+  /// its update, so `save_state` works whenever it is true. If you then `break` out of a loader's
+  /// loop, the loader keeps its position.
   [[nodiscard]] bool should_stop(detail::CallSite site = detail::CallSite::current());
 
-  /// Collective. Calls `train` with ever smaller sizes, a tenth less each time, until no rank runs
-  /// out of memory, and returns that size. All ranks leave an attempt at their next collective. An
-  /// attempt may stop in the middle of an update, so `train` should build its model and optimizer.
+  /// Collective. Calls `train(batch_size)`, shrinking the size by a tenth until no rank runs out of
+  /// memory, and returns that size. When one rank runs out, the others leave `train` at their next
+  /// collective. That may be in the middle of an update, so build the model and optimizer in
+  /// `train`.
   int64_t find_executable_batch_size(const std::function<void(int64_t)>& train,
                                      int64_t starting_batch_size = 128,
                                      detail::CallSite site = detail::CallSite::current());
 
-  /// Copies of the parameters and buffers, on the CPU and in full precision. Collective if the
-  /// model is sharded.
+  /// Returns copies of the model's parameters and buffers, on the CPU and in full precision.
+  /// Collective if the model is sharded, tensor-parallel or pipelined.
   template <typename Model>
   [[nodiscard]] torch::OrderedDict<std::string, at::Tensor> get_state_dict(
       const PreparedModel<Model>& model,
@@ -209,13 +221,13 @@ class Accelerator : public detail::Preparing {
     summon(detail::tensors_of_any(model), work, options);
   }
 
-  /// The module as it was passed to `prepare`.
+  /// Returns the module that was passed to `prepare`.
   template <typename Model>
   [[nodiscard]] Model unwrap_model(const PreparedModel<Model>& model) const {
     return model.model_;
   }
 
-  /// Makes the loader's next pass start after its first `num_batches` batches on each rank.
+  /// Makes the next loop over the loader skip its first `num_batches` batches on each rank.
   template <typename Batch>  // NOLINTNEXTLINE(*-nodiscard): the result is the same loader.
   DataLoader<Batch> skip_first_batches(const DataLoader<Batch>& loader, int64_t num_batches) const {
     skip_batches(loader, num_batches);

@@ -12,19 +12,20 @@ bool is_cuda_available();
 bool is_nccl_available();
 /// Whether ranks can be connected through MPI.
 bool is_mpi_available();
-/// Whether LibTorch can compute in this type on the default device, however slowly.
+/// Whether LibTorch can compute in bf16 or fp16 on the default device, however slowly.
 bool is_bf16_available();
 bool is_fp16_available();
 
 /// accel's version, such as "0.1.0".
 std::string version();
 
-/// `compare_versions("2.14.1+cpu", ">=", "2.11")`. The operations are <, <=, ==, !=, >= and >.
-/// Versions are ordered as Python's packages are: 2.1.dev1 < 2.1a0 < 2.1rc1 < 2.1 == 2.1.0+cpu <
-/// 2.1.post1. Throws for any other operation, or for what is not a version.
+/// Compares two versions, as in `compare_versions("2.14.1+cpu", ">=", "2.11")`. The operations are
+/// <, <=, ==, !=, >= and >. Versions are ordered as Python's packages are:
+/// 2.1.dev1 < 2.1a0 < 2.1rc1 < 2.1 == 2.1.0+cpu < 2.1.post1.
+/// Throws for any other operation, or for a malformed version.
 bool compare_versions(std::string_view version, std::string_view operation, std::string_view other);
 
-/// Compares the version of the LibTorch that accel was built with.
+/// `compare_versions` for the LibTorch that accel was built with: `is_torch_version(">=", "2.11")`.
 bool is_torch_version(std::string_view operation, std::string_view version);
 
 }  // namespace accel

@@ -1,4 +1,4 @@
-// What `Accelerator`'s calls for checkpoints take, and loading weights without an `Accelerator`.
+// The options for saving and loading, and a loader of weights that needs no `Accelerator`.
 #pragma once
 
 #include <accel/constants.hpp>
@@ -17,7 +17,8 @@ namespace accel {
 /// An object's state: numbers, strings and tensors, alone or in lists, tuples and dicts.
 using StateDict = std::map<std::string, c10::IValue>;
 
-/// Is given the folder that is being written or read.
+/// A hook for saves or loads. Its argument is the checkpoint's folder that is being written or
+/// read.
 using StateHook = std::function<void(const std::filesystem::path&)>;
 
 struct SaveStateOptions {
@@ -26,25 +27,26 @@ struct SaveStateOptions {
 };
 
 struct SaveModelOptions {
-  /// A larger model is split into several files and an index. In bytes.
+  /// In bytes. A model above this size is split into several files and an index.
   int64_t max_shard_size = 10'000'000'000;
-  /// If false, the files are those of Python's `torch.save`.
+  /// If false, the files have the format of Python's `torch.save` in place of safetensors.
   bool safe_serialization = true;
 };
 
 struct LoadModelOptions {
-  /// Throws unless the model and the files have the same names. Shapes must match either way.
+  /// If true, the load throws unless the model and the files have the same tensor names. Shapes
+  /// must match either way.
   bool strict = true;
-  /// Gives the model's name for a name in the files, or nothing to leave that tensor out.
+  /// Maps a tensor's name in the files to its name in the model. Return `std::nullopt` to skip it.
   std::function<std::optional<std::string>(const std::string&)> rename{};
-  /// Takes only what lies below this key of the file, such as "ema" or "state_dict.generator". By
-  /// default a state dict is found under the usual keys, such as "model" and "state_dict".
+  /// Loads only the state dict under this key of the file, such as "ema" or "state_dict.generator".
+  /// By default the usual keys are tried, such as "model" and "state_dict".
   std::string entry{};
 };
 
 struct IncompatibleKeys {
-  std::vector<std::string> missing_keys;     ///< The model's, which keep their values.
-  std::vector<std::string> unexpected_keys;  ///< The files'.
+  std::vector<std::string> missing_keys;     ///< Only in the model. They keep their values.
+  std::vector<std::string> unexpected_keys;  ///< Only in the files.
 };
 
 namespace detail {
@@ -52,9 +54,10 @@ IncompatibleKeys load_weights(const ModelTensors& model, const std::filesystem::
                               const LoadModelOptions& options);
 }
 
-/// Loads a safetensors file, a file from Python's `torch.save` or LibTorch's `torch::save`, an
-/// index of such files, or a folder with one. Values are converted to the model's dtypes. A
-/// mismatch or a malformed file throws before anything changes.
+/// Loads weights into `model` from a safetensors file, a file from Python's `torch.save` or
+/// LibTorch's `torch::save`, an index of such files, or a folder that holds one of these. Values
+/// are converted to the model's dtypes. A mismatch or a malformed file throws before anything
+/// changes.
 ///
 /// `model` is a module, its holder or `shared_ptr`, or its prepared handle. For a prepared model
 /// the call is collective, and each rank reads only its own shards.

@@ -13,27 +13,29 @@ struct Bucket;
 class GradientReducer;
 }  // namespace detail
 
-/// Some gradients of this rank, during a call of a `CommHook`.
+/// A group of this rank's gradients that are reduced together. Valid during a call of a `CommHook`.
 class GradBucket {
  public:
   GradBucket(const GradBucket&) = delete;
   GradBucket& operator=(const GradBucket&) = delete;
   ~GradBucket() = default;
 
-  /// The same for the same gradients in every call and on every rank, so it can key a hook's state.
+  /// The bucket's number. It is the same in every call and on every rank, so a hook can use it as a
+  /// key for its state.
   [[nodiscard]] int64_t index() const;
-  /// One vector that holds all the gradients, with some zeros between them.
+  /// One flat tensor that holds all of the bucket's gradients, with zeros as padding between them.
   [[nodiscard]] const at::Tensor& buffer() const;
   /// Views of `buffer()` in the shapes of `parameters()`.
   [[nodiscard]] std::vector<at::Tensor> gradients() const;
   [[nodiscard]] std::vector<at::Tensor> parameters() const;
-  /// What the scaler has multiplied the gradients by. They may then hold infinities, and a hook
-  /// must leave at least one infinity or NaN if any rank has one.
+  /// The loss scale that the gradients are multiplied by. Scaled gradients may overflow. If any
+  /// rank has an infinity or NaN, the hook's result must contain at least one.
   [[nodiscard]] double loss_scale() const { return loss_scale_; }
 
-  /// Collectives for use in a hook, which must not call the `Accelerator`'s. The first works in
-  /// place; the second stacks the ranks' tensors on a new dim 0.
+  /// Reduces `tensor` over the ranks, in place. A hook must not call the `Accelerator`'s
+  /// collectives.
   void all_reduce(const at::Tensor& tensor, Reduction reduction) const;
+  /// Returns the ranks' tensors, stacked on a new dim 0.
   [[nodiscard]] at::Tensor all_gather(const at::Tensor& tensor) const;
 
  private:

@@ -1,4 +1,4 @@
-// The names of the files of checkpoints and profiles, as Accelerate has them.
+// The file names of checkpoints and profiles, which are the same as Accelerate's.
 #pragma once
 
 #include <string_view>

@@ -14,34 +14,38 @@ namespace accel {
 struct DataLoaderOptions {
   /// Samples per rank, or over all ranks with `split_batches`.
   int64_t batch_size = 1;
-  /// A new order for each pass.
+  /// Whether each pass over the data has a new random order.
   bool shuffle = false;
   /// Drops an epoch's last samples unless they give every rank a full batch.
   bool drop_last = false;
-  /// By default an epoch's last samples are spread over the ranks, and a rank that gets none has a
-  /// batch of 0 rows. With `true` such a rank repeats others' samples, which count for nothing.
-  /// With `false` its loop ends one batch sooner.
+  /// What happens when an epoch's last samples do not give every rank a full batch. By default they
+  /// are spread over the ranks, and a rank that gets none has a batch of 0 rows. With `true` such a
+  /// rank repeats other ranks' samples, as padding that gradients and metrics ignore. With `false`
+  /// its loop ends one batch sooner.
   std::optional<bool> even_batches{};
-  /// Divides each batch among the ranks, so the global batch does not grow with their number.
+  /// Splits each batch across the ranks, so the global batch size stays `batch_size`.
   bool split_batches = false;
-  /// Only rank 0 reads the data, and sends the others their batches. It is the default for streams.
-  /// With `false` each rank reads its own copy of a stream, and all copies must yield the same.
+  /// If true, only rank 0 reads the data, and sends the other ranks their batches. That is the
+  /// default for streams. If false, each rank reads its own copy of a stream, and all copies must
+  /// yield the same samples.
   std::optional<bool> dispatch_batches{};
-  /// Each rank's dataset or stream holds only that rank's samples, and is not divided again.
+  /// Set it if each rank's dataset or stream holds only that rank's samples. It is not split again.
   bool pre_sharded = false;
-  /// Threads that build batches ahead. They call the dataset's `get` and the collate function at
-  /// the same time; a stream is read by one thread at a time. With 0 the loop's own thread does it.
+  /// Threads that build batches ahead of the loop. They call the dataset's `get` and the collate
+  /// function concurrently, but only one reads a stream at a time. With 0, the loop's own thread
+  /// builds each batch.
   int64_t num_workers = 0;
   /// Batches built ahead per worker.
   int64_t prefetch_factor = 2;
-  /// By default rank 0's seed (from `set_seed` or `torch::manual_seed`) at the time of `prepare`,
-  /// changed if another prepared loader shuffles with it.
+  /// The seed for shuffling. By default it is rank 0's seed (from `set_seed` or
+  /// `torch::manual_seed`) at the time of `prepare`, altered if another prepared loader already
+  /// shuffles with that seed.
   std::optional<uint64_t> seed{};
-  /// Chooses the order, and the batches' sizes, in place of `shuffle`. It lists the samples of all
-  /// ranks, and only rank 0's is used, unless `pre_sharded` is set.
+  /// Chooses the order of the samples and the size of each batch, in place of `shuffle`. Unless
+  /// `pre_sharded` is set, only rank 0's sampler is used, and it lists the samples of all ranks.
   std::shared_ptr<torch::data::samplers::Sampler<>> sampler{};
-  /// Ends each epoch after this many batches on each rank. The next epoch goes on from there, and
-  /// data that run out start over in a new order.
+  /// Ends each epoch after this many batches on each rank. The next epoch continues from there.
+  /// When the data run out, they start over in a new order.
   std::optional<int64_t> steps_per_epoch{};
 };
 
@@ -50,16 +54,16 @@ namespace detail {
 class Loader;
 class Pass;
 
-/// What a `DataLoader` offers whatever its batches are.
+/// The members of `DataLoader` that do not depend on the batch type. A *pass* is one loop over it.
 class LoaderHandle {
  public:
   /// The number of passes that have run to their end.
   [[nodiscard]] int64_t epoch() const;
-  /// Chooses the epoch, and so the order, of the next pass.
+  /// Sets the epoch of the next pass, which determines its order.
   void set_epoch(int64_t epoch) const;
-  /// This rank's batches in a whole pass. Throws if the data's length is unknown.
+  /// The number of this rank's batches in a whole pass. Throws if the data's length is unknown.
   [[nodiscard]] int64_t size() const;
-  /// How many leading rows of the current batch are samples; the rest is padding. Throws
+  /// The number of real samples in the current batch. Any rows after them are padding. Throws
   /// outside a pass.
   [[nodiscard]] int64_t real_rows() const;
 
@@ -80,18 +84,19 @@ class LoaderHandle {
 
 }  // namespace detail
 
-/// Batches from one of:
+/// Yields batches from one of these sources:
 ///  - a LibTorch dataset, or any class with `get(size_t)` and `size()`. If it also has
 ///    `get(size_t, at::Generator&)`, that is called. Once the loader is prepared, a sample's random
 ///    numbers depend only on the loader's seed, the epoch and the sample's place in the order;
 ///  - tensors with a row per sample, alone or in an Example, tuple, vector or map;
 ///  - a stream: a class with `std::optional<Sample> next()`, or a LibTorch `StreamDataset` or
-///    `StatefulDataset`. It may have `reset()` or `reset(const StreamContext&)` to start over, and
-///    state as for `register_for_checkpointing`, which the loader copies once per batch.
+///    `StatefulDataset`. It may have `reset()` or `reset(const StreamContext&)` to start over. To
+///    resume quickly it may have `state_dict()` and `load_state_dict()`, or LibTorch's `save()` and
+///    `load()`. The loader copies that state once per batch.
 ///
-/// It takes the dataset by value or by `shared_ptr`. Copies of a loader share everything. Once
-/// prepared, it yields this rank's batches, on the accelerator's device, and all ranks must loop
-/// over it together. After a pass that was left early, the next starts over in a new order.
+/// The loader takes the dataset by value or by `shared_ptr`. Copies of a loader share all state.
+/// Once prepared, it yields this rank's batches, on the accelerator's device, and all ranks must
+/// loop over it together. After a loop that was left early, the next starts over in a new order.
 template <typename Batch>
 class DataLoader : public detail::LoaderHandle {
  public:
@@ -111,8 +116,8 @@ class DataLoader : public detail::LoaderHandle {
 
     Batch& operator*() const { return *operator->(); }
     Batch* operator->() const { return static_cast<Batch*>(batch_of(*pass_)); }
-    /// If a dataset throws on some rank, this throws an `Error` on all, with the sample's index. On
-    /// that rank, the dataset's exception is nested in it.
+    /// If the dataset throws on one rank, all ranks throw an `Error` with the sample's index. On
+    /// the rank that failed, the dataset's exception is nested in that `Error`.
     Iterator& operator++() {
       const detail::AtCallSite here(site_);
       advance(*pass_);

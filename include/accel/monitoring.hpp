@@ -11,7 +11,7 @@
 namespace accel {
 
 struct ProfileOptions {
-  /// By default the `logging_dir`.
+  /// The folder for the trace. By default the option `logging_dir`.
   std::filesystem::path output_trace_dir{};
   bool record_shapes = false;
   bool profile_memory = false;
@@ -20,45 +20,46 @@ struct ProfileOptions {
 /// Where one rank's time went, in seconds per step.
 struct StepTimes {
   double data = 0;           ///< Waiting for a loader's batches.
-  double compute = 0;        ///< All that is none of the others, the program's own code included.
+  double compute = 0;        ///< Time outside the other fields, including the program's own code.
   double communication = 0;  ///< Exchanging data with other ranks, and waiting for them.
   double optimizer = 0;      ///< Clipping and updates.
   double checkpoints = 0;    ///< Saving and loading.
 };
 
 struct StepSummary {
-  /// Closed accumulation windows. Without any, the times are totals.
+  /// The number of steps, each a whole accumulation window. If it is 0, the times are totals.
   int64_t steps = 0;
   std::vector<StepTimes> ranks{};
-  /// The rank that keeps the others waiting, if it works a tenth longer than they do.
+  /// The slowest rank, if its data, compute and optimizer time is over 10% above the median rank's.
   std::optional<int> straggler{};
 };
 
-/// As a table.
+/// Prints the summary as a table with a row per rank.
 std::ostream& operator<<(std::ostream& stream, const StepSummary& summary);
 
 namespace detail {
 
 class Monitoring : public Processes {
  public:
-  /// Sets up the trackers on the main process, before or after `resume()`. Throws if one cannot be
-  /// used, but never waits for a server.
+  /// Sets up the trackers on the main process. Call it before or after `resume()`. Throws if a
+  /// tracker cannot be used, but never waits for a server.
   void init_trackers(const std::string& project_name, const LogValues& config = {},
                      const InitTrackersOptions& options = {});
-  /// Hands the main process's values to the trackers, and returns at once. `step` is by default the
-  /// number of closed accumulation windows, which a checkpoint restores. Not collective, and any
-  /// thread may call it.
+  /// Queues the values for the trackers, and returns at once. Only the main process's values are
+  /// logged. By default `step` is the number of completed accumulation windows, which a checkpoint
+  /// restores. Not collective, and any thread may call it.
   void log(const LogValues& values, std::optional<int64_t> step = std::nullopt);
-  /// Waits for a save under way, and for the trackers as long as they make progress. The destructor
-  /// does this too. Called while an exception is thrown or handled, it marks the run as failed.
+  /// Waits for a running `async_save`, and for the trackers as long as they make progress. The
+  /// destructor does this too. If it is called while an exception is being thrown or handled, it
+  /// marks the run as failed.
   void end_training();
 
   /// Records this rank's operations and collectives. When the scope ends, it writes them as a
   /// Chrome trace named by `PROFILE_PATTERN_NAME` and the rank. If that file exists, the name gets
   /// "_2", "_3" and so on. Not collective.
   Scope profile(const ProfileOptions& options = {}) const;
-  /// Collective. Covers the time since the last call, without the setting up before its first step.
-  /// On a GPU it is the host's time, which runs ahead of the kernels.
+  /// Collective. Reports where each rank's time went since the last call, leaving out the setup
+  /// before the first step. On a GPU it measures the host, which runs ahead of the kernels.
   StepSummary step_summary(CallSite site = CallSite::current());
 
  protected:

@@ -1,4 +1,4 @@
-// For programs that own MPI. It is the only header of accel that needs MPI's.
+// For programs that initialise MPI themselves. No other header of accel includes <mpi.h>.
 #pragma once
 
 #include <accel/accelerator.hpp>

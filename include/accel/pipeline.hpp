@@ -1,4 +1,4 @@
-// What `Accelerator::pipeline_step` takes.
+// The model and options for `Accelerator::pipeline_step`.
 #pragma once
 
 #include <torch/nn/modules/container/sequential.h>
@@ -14,11 +14,12 @@ namespace detail {
 const std::vector<int64_t>& stage_begins(const PipelineImpl& pipeline);
 }
 
-/// A `Sequential` that says where it may be cut. Its weights are named as a `Sequential`'s.
+/// A `Sequential` with explicit stage boundaries. Its weights have the same names as in a
+/// `Sequential`.
 class PipelineImpl : public torch::nn::SequentialImpl {
  public:
-  /// Appends the modules as one stage. The stages are dealt out evenly, so their number must be a
-  /// multiple of `pp_size` times `vpp_size`.
+  /// Appends the modules as one stage. Every pipeline rank gets equally many stages, so their
+  /// number must be a multiple of `pp_size` times `vpp_size`.
   template <typename First, typename... Rest>
   void add_stage(First&& first, Rest&&... rest) {
     stage_begins_.push_back(static_cast<int64_t>(size()));
@@ -37,21 +38,21 @@ class PipelineImpl : public torch::nn::SequentialImpl {
 TORCH_MODULE(Pipeline);
 
 struct PipelineStepOptions {
-  /// The items, such as tokens, over which the loss for this target is a mean. They count as in
-  /// `backward(loss, weight)`. By default a batch's micro-batches count by their rows.
+  /// Returns the number of items, such as tokens, that the loss for `target` is a mean over, as in
+  /// `backward(loss, weight)`. By default each micro-batch is weighted by its number of rows.
   std::function<double(const at::Tensor& target)> weight{};
 };
 
 namespace detail {
 using LossFunction = std::function<at::Tensor(const at::Tensor& output, const at::Tensor& target)>;
 
-/// What enters a stage.
+/// The input of a pipeline stage.
 using StageValue = std::variant<at::Tensor, std::vector<at::Tensor>>;
 
 struct PipelineCall {
   StageValue data;
   at::Tensor target;
-  /// The whole model, for a pipeline of one stage.
+  /// Runs the whole model. Used if the pipeline has only one stage.
   std::function<at::Tensor(const StageValue&)> forward;
   LossFunction loss;
   PipelineStepOptions options;

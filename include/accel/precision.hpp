@@ -9,12 +9,12 @@ class LossScaling;
 }
 
 struct AutocastOptions {
-  /// If false, the scope computes in the tensors' own types, also inside prepared models.
+  /// If false, autocast is off in the scope, even inside prepared models.
   bool enabled = true;
 };
 
-/// The factor by which `backward` multiplies a loss, so that small fp16 gradients do not vanish. It
-/// shrinks after overflows and grows after a run of clean updates, alike on all ranks.
+/// The factor by which `backward` multiplies a loss, so that small fp16 gradients do not underflow.
+/// It shrinks after overflows, grows after many updates without one, and is equal on all ranks.
 class GradScaler {
  public:
   [[nodiscard]] bool is_enabled() const { return enabled_; }

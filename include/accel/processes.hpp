@@ -22,7 +22,8 @@ struct PadOptions {
 };
 
 struct SplitOptions {
-  /// Repeats the last item so that all ranks get as many, for a later `gather`.
+  /// Repeats the last item until all ranks have equally many, so that `gather` can join the
+  /// results.
   bool apply_padding = false;
 };
 
@@ -31,11 +32,11 @@ namespace detail {
 struct Runtime;
 
 /// Calls marked *collective* must be made by all ranks in the same order. They block, and throw
-/// `Error` on all ranks if the ranks' calls differ. Leave out their last argument, `site`.
+/// `Mismatch` on all ranks if the ranks' calls differ. Leave out their last argument, `site`.
 ///
 /// The tensor collectives take a tensor, or tensors in nested vectors, maps, tuples and Examples.
 /// They return the same structure with new tensors. `gather`, `reduce` and `pad_across_processes`
-/// carry gradients. If one rank's loss uses such a result, all ranks' must.
+/// are differentiable. If one rank's loss uses such a result, every rank's loss must.
 class Processes {
  public:
   Processes(const Processes&) = delete;
@@ -58,26 +59,27 @@ class Processes {
     if (is_local_main_process()) print_line(join_with_spaces(values...));
   }
 
-  /// Call `work` on the named ranks only. The others do not wait.
+  /// The `on_*` calls run `work` only on the ranks that they name. The other ranks do not wait.
   void on_main_process(const std::function<void()>& work) const { on_process(0, work); }
   void on_local_main_process(const std::function<void()>& work) const { on_local_process(0, work); }
   void on_last_process(const std::function<void()>& work) const;
   void on_process(int process_index, const std::function<void()>& work) const;
   void on_local_process(int local_process_index, const std::function<void()>& work) const;
 
-  /// Collective.
+  /// Collective. A barrier: returns once all ranks have called it.
   void wait_for_everyone(CallSite site = CallSite::current()) const;
 
-  /// Collective. Runs `work` on rank 0, or on each host's first rank, and then on the others. If it
-  /// throws there, the others throw too instead of running it.
+  /// Collective. Runs `work` on rank 0, and then on the other ranks. If it throws on rank 0, the
+  /// others throw too, without running it.
   void main_process_first(const std::function<void()>& work,
                           CallSite site = CallSite::current()) const;
+  /// Collective. Like `main_process_first`, but each host's first rank goes first.
   void local_main_process_first(const std::function<void()>& work,
                                 CallSite site = CallSite::current()) const;
 
-  /// This rank's contiguous part of a vector, of a tensor's rows, or of each value of a map. The
-  /// first ranks get one item more where the division is not even. Ranks that divide one model get
-  /// the same part.
+  /// Returns this rank's contiguous part of a vector, of a tensor's rows, or of each value of a
+  /// map. If the items do not split evenly, the first ranks get one more. The tensor-parallel and
+  /// pipeline ranks of one model get the same part.
   template <typename T>
   [[nodiscard]] T split_between_processes(const T& items, SplitOptions options = {}) const {
     if constexpr (TensorType<T>) {
@@ -94,14 +96,14 @@ class Processes {
     }
   }
 
-  /// Raises a flag that the next `check_trigger` reports on all ranks.
+  /// Sets a flag that the next `check_trigger` reports on all ranks.
   void set_trigger();
-  /// Collective. Whether any rank has raised the flag, which it clears.
+  /// Collective. Returns whether any rank has called `set_trigger`, and clears the flag.
   [[nodiscard]] bool check_trigger(CallSite site = CallSite::current());
 
-  /// Collective. Concatenates the ranks' tensors on dim 0. Their shapes must match, except in dim 0
-  /// while the ranks' batches differ in size. Ranks that divide one model count once if the tensors
-  /// need gradients.
+  /// Collective. Concatenates the ranks' tensors on dim 0. Shapes must match, except that dim 0 may
+  /// differ while a loader's current batch differs in size between ranks. If the tensors require
+  /// gradients, the tensor-parallel and pipeline ranks of one model count once.
   template <typename T>
   [[nodiscard]] T gather(T value, CallSite site = CallSite::current()) const {
     const AtCallSite here(site);
@@ -109,9 +111,10 @@ class Processes {
     return value;
   }
 
-  /// Collective. Gathers the results of the batch in hand, or after a loop those of its whole pass,
-  /// so that each sample counts once, in the order of the data. Shorter rows are filled up with
-  /// zeros. Also takes a vector of objects. Of ranks that divide one model, only one counts.
+  /// Collective. Gathers per-sample results, so that each sample counts once, in the order of the
+  /// data. Inside a loader's loop, pass the results of the current batch; after it, those of the
+  /// whole loop. Shorter rows are padded with zeros. `value` may also be a vector of objects. The
+  /// tensor-parallel and pipeline ranks of one model count once.
   template <typename T>
   [[nodiscard]] T gather_for_metrics(T value, CallSite site = CallSite::current()) const {
     const AtCallSite here(site);
@@ -127,9 +130,10 @@ class Processes {
     }
   }
 
-  /// Collective. Sums of integers are int64, and their means float64. In a sum, the ranks that
-  /// divide one model count once, and must pass the same values. While the ranks' batches differ in
-  /// size, the mean of a floating tensor weighs each rank by its samples.
+  /// Collective. Reduces each tensor over the ranks, element by element. Sums of integers are
+  /// int64, and their means float64. In a sum, the tensor-parallel and pipeline ranks of one model
+  /// count once, and must pass the same values. While a loader's current batch differs in size
+  /// between ranks, the mean of a floating-point tensor weights each rank by its number of samples.
   template <typename T>
   [[nodiscard]] T reduce(T value, Reduction reduction = Reduction::Sum,
                          CallSite site = CallSite::current()) const {
@@ -138,7 +142,7 @@ class Processes {
     return value;
   }
 
-  /// Collective. One rank's tensors; all ranks pass tensors of the same shapes.
+  /// Collective. Returns the tensors of rank `from_process`. All ranks must pass the same shapes.
   template <typename T>
   [[nodiscard]] T broadcast(T value, int from_process = 0,
                             CallSite site = CallSite::current()) const {
@@ -147,7 +151,8 @@ class Processes {
     return value;
   }
 
-  /// Collective. Pads each tensor that has the dim to the largest size that it has on any rank.
+  /// Collective. Pads each tensor along `options.dim` to its largest size on any rank. A tensor
+  /// without that dim is left as it is.
   template <typename T>
   [[nodiscard]] T pad_across_processes(T value, PadOptions options = {},
                                        CallSite site = CallSite::current()) const {
@@ -156,9 +161,9 @@ class Processes {
     return value;
   }
 
-  /// Collective. A vector of every rank's object, or if the objects are vectors, their
+  /// Collective. Returns a vector of every rank's object, or if the objects are vectors, their
   /// concatenation. Objects are numbers, structs without pointers, strings and tensors, alone or in
-  /// vectors, maps, tuples, optionals and Examples, and may differ in size.
+  /// vectors, maps, tuples, optionals and Examples. They may differ in size.
   template <typename T>
   [[nodiscard]] auto gather_object(const T& object, CallSite site = CallSite::current()) const {
     const AtCallSite here(site);
@@ -169,7 +174,7 @@ class Processes {
     }
   }
 
-  /// Collective. One rank's object, of a kind that `gather_object` takes.
+  /// Collective. Returns the object of rank `from_process`. It takes the types of `gather_object`.
   template <typename T>
   [[nodiscard]] T broadcast_object(const T& object, int from_process = 0,
                                    CallSite site = CallSite::current()) const {
@@ -203,7 +208,7 @@ class Processes {
     return all;
   }
 
-  /// Unset stands for all items, as they are.
+  /// The indices of the items to pick. Unset means all items, in their order.
   using Choice = std::optional<std::vector<int64_t>>;
 
   template <typename Vector>

@@ -1,4 +1,4 @@
-// Output for people, on standard error. None of it needs an `Accelerator`.
+// A progress bar and a logger. Both write to standard error, and neither needs an `Accelerator`.
 #pragma once
 
 #include <accel/options.hpp>
@@ -13,25 +13,26 @@ namespace accel {
 
 struct ProgressBarOptions {
   std::string description{};
-  /// Without it there is a count and a rate, but no bar.
+  /// If it is unset, the display has a count and a rate, but no bar.
   std::optional<int64_t> total{};
-  /// What a resumed run has done before. It does not count towards the rate.
+  /// The count to start from, for a resumed run. It does not count towards the rate.
   int64_t initial = 0;
   std::string unit = "step";
 };
 
-/// Shows on the main process only. In a terminal it redraws one line. Elsewhere it writes a plain
-/// line after the first update, at each tenth of the total, and at least every 30 seconds.
+/// A progress bar, shown on the main process only. In a terminal it redraws one line. Elsewhere it
+/// writes a plain line after the first update, at each tenth of the total, and at least every 30
+/// seconds.
 class ProgressBar {
  public:
   explicit ProgressBar(ProgressBarOptions options = {});
   ProgressBar(const ProgressBar&) = delete;
   ProgressBar& operator=(const ProgressBar&) = delete;
-  /// Leaves its last state on a line.
+  /// Prints the bar's final state on its own line.
   ~ProgressBar();
 
   void update(int64_t count = 1);
-  /// Follows the figures from the next update on, such as "loss 2.31".
+  /// Sets a text, such as "loss 2.31", that ends the line from the next `update` on.
   void set_postfix(std::string text);
 
  private:
@@ -40,10 +41,10 @@ class ProgressBar {
 };
 
 struct LoggerOptions {
-  /// By default the option `log_level`.
+  /// The lowest level to show. By default `Options::log_level`.
   std::optional<LogLevel> log_level{};
   bool main_process_only = true;
-  /// All ranks' lines come in the order of the ranks. Each call is then collective.
+  /// Prints every rank's line, in rank order. Each logging call is then collective.
   bool in_order = false;
 };
 
@@ -60,8 +61,8 @@ std::string join_with_spaces(const Values&... values) {
 }
 }  // namespace detail
 
-/// Writes the values, separated by spaces, after the time, the level, its name and the rank. Any
-/// thread may use it, except with `in_order`.
+/// Each call writes one line: the time, the level, the logger's name, the rank, and then the
+/// values, separated by spaces. Any thread may use a logger, unless it has `in_order`.
 class Logger {
  public:
   explicit Logger(std::string name, LoggerOptions options = {})

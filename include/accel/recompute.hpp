@@ -10,7 +10,7 @@
 namespace accel {
 namespace detail {
 
-/// Runs a region again on these tensors in place of its inputs' own.
+/// Runs a region again, with these tensors as the tensors of its inputs.
 using Replay = std::function<void(const std::vector<at::Tensor>&)>;
 
 /// A defined tensor without elements.
@@ -30,13 +30,14 @@ auto call_region(Function function, std::tuple<Inputs...>& inputs) {  // NOLINT(
 
 }  // namespace detail
 
-/// Returns `function(inputs...)`, but drops the activations that backward will need and runs it
-/// again then. Gradients are bit for bit the same: random draws and autocast are replayed, and what
-/// it writes outside itself, such as BatchNorm's statistics, is written once. Regions may nest.
+/// Activation checkpointing. Returns `function(inputs...)`, but frees the activations that backward
+/// needs, and runs the function again during backward. Gradients are bit-identical, since random
+/// draws and autocast are replayed. Writes to outside tensors, such as BatchNorm's running
+/// statistics, take effect once. Calls may nest.
 ///
-/// `function` is a module or anything callable. It is copied, like the inputs, and whatever it
-/// refers to must live and stay as it is until backward, which throws if such a tensor has changed.
-/// `activation_checkpointing` can switch recomputation off. No `Accelerator` is needed.
+/// `function` is a module or any callable. It is copied, like the inputs. Whatever it refers to
+/// must stay alive and unchanged until backward, which throws if such a tensor has changed. The
+/// option `activation_checkpointing` can turn recomputation off. No `Accelerator` is needed.
 template <typename Function, typename... Inputs>
 auto checkpoint(Function function, Inputs... inputs) {
   std::tuple<Inputs...> arguments(std::move(inputs)...);

@@ -1,5 +1,5 @@
-// Orders for `DataLoaderOptions::sampler`. Under a loader they depend only on its seed and the
-// epoch, so they resume exactly, on any number of ranks.
+// Samplers for `DataLoaderOptions::sampler`. In a loader their order depends only on its seed and
+// the epoch, so they resume exactly, on any number of ranks.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -12,13 +12,13 @@ namespace accel {
 
 namespace detail {
 
-/// Draws a whole epoch's indices in `reset`, from LibTorch's global generator.
+/// A sampler that draws a whole epoch's indices in `reset`, from LibTorch's global generator.
 class ListingSampler : public torch::data::samplers::Sampler<> {
  public:
-  /// Throws if given a size: the sampler has one entry per sample.
+  /// Throws if `new_size` is set, since the sampler's weights or lengths fix its size.
   void reset(std::optional<size_t> new_size) override;
   std::optional<std::vector<size_t>> next(size_t batch_size) override;
-  /// They store no position, since a loader finds it by drawing the order again.
+  /// `save` and `load` store no position, since a resumed loader draws the same order again.
   void save(torch::serialize::OutputArchive& /*archive*/) const override {}
   void load(torch::serialize::InputArchive& /*archive*/) override {}
 
@@ -32,7 +32,7 @@ class ListingSampler : public torch::data::samplers::Sampler<> {
 }  // namespace detail
 
 struct WeightedRandomSamplerOptions {
-  /// In an epoch. By default as many as there are weights.
+  /// Samples per epoch. By default as many as there are weights.
   std::optional<int64_t> num_samples{};
   bool replacement = true;
 };
@@ -40,7 +40,8 @@ struct WeightedRandomSamplerOptions {
 /// Draws sample i with a probability proportional to `weights[i]`.
 class WeightedRandomSampler final : public detail::ListingSampler {
  public:
-  /// Throws unless the weights are a vector of finite numbers, none negative and enough positive.
+  /// Throws unless `weights` is a vector of finite, non-negative numbers. One must be positive, or
+  /// without replacement `num_samples` of them.
   explicit WeightedRandomSampler(const at::Tensor& weights,
                                  WeightedRandomSamplerOptions options = {});
 
@@ -53,15 +54,16 @@ class WeightedRandomSampler final : public detail::ListingSampler {
 };
 
 struct LengthBucketSamplerOptions {
-  /// How many buckets' samples are sorted together. More means less padding and less randomness.
+  /// How many buckets' worth of samples are sorted by length together. More means less padding and
+  /// less randomness.
   int64_t buckets_per_pool = 50;
 };
 
 /// Yields each sample once, in shuffled buckets of samples with similar lengths.
 class LengthBucketSampler final : public detail::ListingSampler {
  public:
-  /// `lengths` has a number per sample. Make `bucket_size` the batch size over all ranks, or a
-  /// multiple of it. A resumed job keeps the saved job's sizes.
+  /// `lengths` has each sample's length. Make `bucket_size` the global batch size, or a multiple of
+  /// it. A resumed job keeps the `bucket_size` and `buckets_per_pool` of its checkpoint.
   LengthBucketSampler(const at::Tensor& lengths, int64_t bucket_size,
                       LengthBucketSamplerOptions options = {});
 

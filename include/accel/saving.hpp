@@ -9,48 +9,54 @@ namespace accel::detail {
 
 class Saving : public Monitoring {
  public:
-  /// Collective. Saves all that is prepared or registered, and returns the folder, which by default
-  /// is the next numbered one under `project_dir()`. The batch in hand counts as consumed. Throws
-  /// on all ranks if one fails or gradients await their update, and earlier checkpoints then stay
-  /// whole.
+  /// Collective. Saves everything that is prepared or registered, and returns the checkpoint's
+  /// folder: by default the next numbered one under `project_dir()`. A loader's current batch
+  /// counts as consumed. Throws on all ranks if any rank fails, or if gradients are waiting for an
+  /// optimizer step. Earlier checkpoints then stay intact.
   std::filesystem::path save_state(const std::filesystem::path& output_dir = {},
                                    SaveStateOptions options = {},
                                    CallSite site = CallSite::current());
-  /// Under `async_save`: returns when the last checkpoint is durable, or throws what went wrong.
-  /// Every other call that saves or loads does this first.
+  /// With `async_save`, blocks until the last checkpoint is safely on disk, or throws the error of
+  /// that save. Every other call that saves or loads does this first.
   void wait_for_save();
-  /// Collective. Loads a checkpoint of accel's or Accelerate's, by default the highest numbered
-  /// one, from any number of ranks and any strategy. Damage or a mismatch throws before anything
-  /// changes. Optimizers, their parameter groups, schedulers, loaders and registered objects that
-  /// come after the load get their state then, and training throws while some is left over.
+  /// Collective. Loads a checkpoint that accel or Accelerate saved, on any number of ranks and with
+  /// any strategy. The default is the one with the highest number. If it is damaged or does not
+  /// match, the call throws before anything changes.
+  ///
+  /// Optimizers, parameter groups, schedulers, loaders and registered objects may be added after
+  /// the load, and get their state then. Training throws while saved state other than a loader's is
+  /// unclaimed.
   void load_state(const std::filesystem::path& input_dir = {}, CallSite site = CallSite::current());
-  /// Collective. Loads the newest whole checkpoint under `project_dir()`. Returns false if there is
-  /// none at all, and throws if there are only damaged ones.
+  /// Collective. Loads the newest intact checkpoint under `project_dir()`. Returns false if there
+  /// is no checkpoint, and throws if all of them are damaged.
   bool resume(CallSite site = CallSite::current());
   [[nodiscard]] const std::filesystem::path& project_dir() const;
 
   /// Adds variables to checkpoints: numbers, strings, tensors, engines of <random>, standard
   /// containers of those, modules, and objects with `state_dict()` and `load_state_dict()` or
-  /// LibTorch's `save()` and `load()`. They are matched by their order, and must be alive at every
-  /// later save and load. If ranks' values differ, another number of ranks cannot load them.
+  /// LibTorch's `save()` and `load()`. They are matched by the order of registration, and must be
+  /// alive at every later save and load. A variable whose value differs between ranks loads only on
+  /// the same number of ranks, unless you use `register_per_rank_state`.
   template <typename... Objects>
   void register_for_checkpointing(Objects&... objects) {
     (register_object(make_stateful(objects)), ...);
   }
-  /// The same for a variable whose value differs between ranks. When another number of ranks loads
-  /// it, each calls `divide` with a `std::vector<T>` of the saved values, and takes the result.
+  /// Adds a variable whose value differs between ranks to checkpoints. When a job with another
+  /// number of ranks loads it, each rank sets it to `divide(saved)`, where `saved` is a
+  /// `std::vector<T>` with the value of every rank that saved.
   template <std::default_initializable T, std::invocable<std::vector<T>> Divide>
   void register_per_rank_state(T& object, Divide divide) {
     register_object(make_divisible(object, std::move(divide)));
   }
-  /// While the scope lasts, every rank calls `hook` before the state is taken. Files that it writes
-  /// to its folder become part of the checkpoint.
+  /// While the scope lasts, every rank calls `hook` in each save, before any state is read. Files
+  /// that the hook writes to the given folder become part of the checkpoint.
   Scope register_save_state_pre_hook(StateHook hook);
-  /// Likewise after a checkpoint has been verified, and before the state changes.
+  /// While the scope lasts, every rank calls `hook` in each load, after the checkpoint has been
+  /// verified and before any state changes.
   Scope register_load_state_pre_hook(StateHook hook);
 
-  /// Collective. Writes a model's weights as Hugging Face's libraries read them, in place of an
-  /// earlier export to that folder.
+  /// Collective. Writes a model's weights in the format that Hugging Face's libraries read. It
+  /// replaces an earlier export in that folder.
   template <typename Model>
   void save_model(const Model& model, const std::filesystem::path& save_directory,
                   const SaveModelOptions& options = {}, CallSite site = CallSite::current()) {
@@ -62,7 +68,7 @@ class Saving : public Monitoring {
   using Monitoring::Monitoring;
   ~Saving() = default;
 
-  /// Gives what was just prepared or registered the state that the last load had left over.
+  /// Gives newly prepared or registered objects their state from the last load, if it is unclaimed.
   void continue_loading();
 
  private:

@@ -1,5 +1,6 @@
-// Learning-rate schedules that LibTorch lacks. They count updates, and set the rate of the first
-// one at once. As in PyTorch, each scales a group's own rate, whatever an earlier one made of it.
+// Learning-rate schedules that LibTorch lacks. A step is one optimizer update, and the constructor
+// sets the rate for the first. As in PyTorch, each schedule scales a group's initial rate, even if
+// an earlier one of these schedules has changed the current rate.
 #pragma once
 
 #include <torch/optim/optimizer.h>
@@ -32,7 +33,7 @@ class LambdaLR : public torch::optim::LRScheduler {
   std::vector<double> initial_rates_;
 };
 
-/// Rises in a line from 0 over `warmup_steps`, then stays.
+/// Raises the rate linearly from 0 over `warmup_steps`, and then keeps it constant.
 class WarmupLR : public LambdaLR {
  public:
   WarmupLR(torch::optim::Optimizer& optimizer, int64_t warmup_steps);
@@ -41,9 +42,9 @@ class WarmupLR : public LambdaLR {
 struct DecayOptions {
   /// The update at which the decay ends, warm-up included. Must be set.
   int64_t total_steps = 0;
-  /// The rate first rises in a line from 0 over this many updates.
+  /// The rate first rises linearly from 0 over this many updates.
   int64_t warmup_steps = 0;
-  /// The share of the initial rate that is left from `total_steps` on.
+  /// The fraction of the initial rate that is used from `total_steps` on.
   double final_factor = 0;
 };
 
@@ -52,13 +53,14 @@ class LinearDecayLR : public LambdaLR {
   LinearDecayLR(torch::optim::Optimizer& optimizer, DecayOptions options);
 };
 
-/// Half a cosine wave.
+/// Decays the rate along half a cosine wave.
 class CosineDecayLR : public LambdaLR {
  public:
   CosineDecayLR(torch::optim::Optimizer& optimizer, DecayOptions options);
 };
 
-/// Follows the share of the decay that is left, raised to `power`.
+/// Decays the rate as (1 - t) ^ `power`, where t goes from 0 after the warm-up to 1 at
+/// `total_steps`.
 class PolynomialDecayLR : public LambdaLR {
  public:
   PolynomialDecayLR(torch::optim::Optimizer& optimizer, DecayOptions options, double power);

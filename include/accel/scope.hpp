@@ -10,7 +10,7 @@ class Monitoring;
 class Saving;
 }  // namespace detail
 
-/// Keeps a mode switched on until it is destroyed.
+/// An RAII guard in place of Python's `with`: a mode or hook stays active until it is destroyed.
 class [[nodiscard]] Scope {
  public:
   Scope(Scope&& other) noexcept : leave_(std::exchange(other.leave_, nullptr)) {}

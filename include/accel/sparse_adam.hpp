@@ -35,18 +35,20 @@ struct SparseAdamParamState : torch::optim::OptimizerCloneableParamState<SparseA
   TORCH_ARG(at::Tensor, exp_avg_sq);
 };
 
-/// Adam for weights with sparse gradients, as `Embedding` and `EmbeddingBag` give with
-/// `sparse(true)`. A step changes only the rows that the gradient lists, and only their moments.
+/// Adam for weights with sparse gradients, such as those of `Embedding` and `EmbeddingBag` with
+/// `sparse(true)`. A step changes only the rows that occur in the gradient, and only their moments.
 class SparseAdam : public torch::optim::Optimizer {
  public:
-  /// These throw `Error` for an option out of range, and for a weight that is sparse or complex.
+  /// The constructors throw `Error` for an option out of range, or a weight that is sparse or
+  /// complex.
   explicit SparseAdam(const std::vector<torch::optim::OptimizerParamGroup>& param_groups,
                       const SparseAdamOptions& defaults = {});
   explicit SparseAdam(std::vector<at::Tensor> params, const SparseAdamOptions& defaults = {})
       : SparseAdam({torch::optim::OptimizerParamGroup(std::move(params))}, defaults) {}
 
-  /// Throws likewise. It hides the base class's, which replaces a group's options by the defaults
-  /// unless the optimizer is one of LibTorch's own.
+  /// Throws `Error` for an option out of range, or a weight that is sparse or complex. It hides
+  /// `Optimizer::add_param_group`, which would replace the group's options by the defaults, as it
+  /// does for any optimizer outside LibTorch.
   void add_param_group(  // NOLINT(*-shadowing-base-method): that one is not virtual.
       const torch::optim::OptimizerParamGroup& group);
 

@@ -13,7 +13,7 @@ namespace accel {
 /// What kind of job this is, under Accelerate's names. `FSDP` stands for every kind of sharding.
 enum class DistributedType : std::uint8_t { NO, MULTI_CPU, FSDP, MULTI_GPU };
 
-/// The directions in which work is divided, from the outermost to the innermost.
+/// The axes of the `Mesh`, from the outermost to the innermost.
 enum class Axis : std::uint8_t { Pipeline, Replicate, Shard, Tensor };
 
 class Mesh;
@@ -22,14 +22,15 @@ namespace detail {
 Mesh make_mesh(std::array<int, 4> sizes, int rank, int ranks);
 }  // namespace detail
 
-/// The ranks as a grid, and one rank's place in it. Neighbours on an inner axis have adjacent
-/// ranks.
+/// The ranks as a grid, like PyTorch's `DeviceMesh`, and this rank's coordinates in it. Neighbours
+/// on the innermost axis have consecutive ranks.
 class Mesh {
  public:
   [[nodiscard]] int size(Axis axis) const;
   [[nodiscard]] int coordinate(Axis axis) const;
 
-  /// Ranks that differ on the replicate or shard axis read different data.
+  /// The data-parallel size and rank, which span the replicate and shard axes. Ranks with different
+  /// `data_rank()` read different data.
   [[nodiscard]] int data_size() const;
   [[nodiscard]] int data_rank() const;
 
@@ -41,21 +42,22 @@ class Mesh {
   int rank_;
 };
 
-/// Where this process stands in the job.
+/// The job's layout, and this process's place in it.
 struct AcceleratorState {
   DistributedType distributed_type = DistributedType::NO;
   c10::Device device = c10::kCPU;
   int num_processes = 1;
   int process_index = 0;
-  int local_process_index = 0;  ///< Among the ranks of this host.
+  int local_process_index = 0;  ///< The index among the ranks of this host.
   Mesh mesh = detail::make_mesh({1, 1, 1, 1}, 0, 1);
-  std::string backend;  ///< The transport in use, for people to read.
+  std::string backend;  ///< The transport in use, as text for display.
   PrecisionType mixed_precision = PrecisionType::NO;
 };
 
 struct SeedOptions {
-  /// Adds the data rank to the seed, so that ranks draw different numbers everywhere, and not only
-  /// in a prepared model's call or a prepared loader's loop. Needs an `Accelerator`.
+  /// Adds `Mesh::data_rank()` to the seed, so that ranks draw different numbers everywhere. Without
+  /// it they differ only in a prepared model's forward or a prepared loader's loop. Needs an
+  /// `Accelerator`.
   bool device_specific = false;
   /// Also makes LibTorch refuse operations that have no deterministic implementation.
   bool deterministic = false;

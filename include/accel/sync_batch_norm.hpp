@@ -4,12 +4,13 @@
 
 namespace accel {
 
-/// `BatchNorm1d`, `2d` or `3d`, with the same options and tensors, that takes its statistics over
-/// the batches of all ranks. In training mode forward and backward are collective; the batches may
-/// differ in size. Without an `Accelerator` it is a plain BatchNorm.
+/// A replacement for `BatchNorm1d`, `2d` and `3d` that computes its statistics over the batches of
+/// all ranks. It has their options, parameters and buffers. In training mode forward and backward
+/// are collective, and the batches may differ in size. Without an `Accelerator` it is a plain
+/// BatchNorm.
 ///
-/// LibTorch's own layers in a prepared model do the same by default. This one also accepts a single
-/// sample on a rank, and is not switched off by the option `sync_batch_norm`.
+/// By default, LibTorch's BatchNorm layers in a prepared model are synchronised too. Unlike them,
+/// this layer accepts a single sample on a rank, and ignores the option `sync_batch_norm`.
 class SyncBatchNormImpl : public torch::nn::BatchNormImplBase<1, SyncBatchNormImpl> {
  public:
   using BatchNormImplBase::BatchNormImplBase;

@@ -1,6 +1,6 @@
-// Layers whose weights `prepare` divides among `tp_size` ranks. Before that, and with a `tp_size`
-// of 1, they are the LibTorch layers that they derive from. Once they are divided, forward and
-// backward are collective among those ranks.
+// Tensor-parallel layers, whose weights `prepare` splits across `tp_size` ranks. Their forward and
+// backward are then collective among those ranks. Before `prepare`, and with a `tp_size` of 1, they
+// act as the LibTorch layers that they derive from.
 #pragma once
 
 #include <torch/nn/modules/embedding.h>
@@ -18,7 +18,7 @@ class Divisible : public Base {
  public:
   using Base::Base;
 
-  /// These throw once it is divided, since its tensors are then only one rank's slices.
+  /// `save` and `load` throw once the layer is split, since it holds only this rank's slices.
   void save(torch::serialize::OutputArchive& archive) const override {
     if (group_) refuse_archive_of_slices();
     Base::save(archive);
@@ -29,7 +29,7 @@ class Divisible : public Base {
   }
 
  protected:
-  /// Null until it is divided.
+  /// The layer's tensor-parallel ranks. Null until `prepare` splits the layer.
   [[nodiscard]] const std::shared_ptr<const TensorGroup>& group() const { return group_; }
 
  private:
@@ -40,14 +40,16 @@ class Divisible : public Base {
 }  // namespace detail
 
 struct ColumnParallelOptions {
-  /// The widths of outputs that lie side by side, such as query, key and value. Each is divided on
-  /// its own, so a rank's output has its share of the first, then of the second, and so on.
+  /// For a fused layer, the widths of its concatenated outputs, such as query, key and value. Each
+  /// is split on its own, so a rank's output has its slice of the first, then of the second, and so
+  /// on.
   std::vector<int64_t> parts{};
-  /// Gives all ranks the whole output, in place of their share of its last dim.
+  /// Whether all ranks get the whole output. By default each gets its slice of the last dim.
   bool gather_output = false;
 };
 
-/// Each rank computes a share of the output's features, from the whole input.
+/// A `Linear` that is split along `out_features`. Each rank takes the whole input, and computes its
+/// slice of the output's features.
 class ColumnParallelLinearImpl : public detail::Divisible<torch::nn::LinearImpl> {
  public:
   ColumnParallelLinearImpl(int64_t in_features, int64_t out_features,
@@ -64,8 +66,8 @@ class ColumnParallelLinearImpl : public detail::Divisible<torch::nn::LinearImpl>
 };
 TORCH_MODULE(ColumnParallelLinear);
 
-/// Takes each rank's share of the features, as a `ColumnParallelLinear` leaves them, and gives all
-/// ranks the whole output.
+/// A `Linear` that is split along `in_features`. Each rank takes its slice of the input's features,
+/// as a `ColumnParallelLinear` returns it, and all ranks get the whole output.
 class RowParallelLinearImpl : public detail::Divisible<torch::nn::LinearImpl> {
  public:
   using Divisible::Divisible;
@@ -76,29 +78,31 @@ class RowParallelLinearImpl : public detail::Divisible<torch::nn::LinearImpl> {
 };
 TORCH_MODULE(RowParallelLinear);
 
-/// Each rank holds a share of the rows, and all get the whole output. `max_norm` and
-/// `scale_grad_by_freq` cannot be divided. With `sparse` it stays whole on every rank.
+/// An `Embedding` whose rows are split across the ranks. All ranks get the whole output. `prepare`
+/// cannot split it with `max_norm` or `scale_grad_by_freq`. With `sparse`, each rank keeps all
+/// rows.
 class VocabParallelEmbeddingImpl : public detail::Divisible<torch::nn::EmbeddingImpl> {
  public:
   using Divisible::Divisible;
 
   // NOLINTNEXTLINE(*-shadowing-base-method)
   at::Tensor forward(const at::Tensor& tokens);
-  /// An output layer that is tied to this one. It acts as a `ColumnParallelLinear`.
+  /// Applies an output layer that is tied to this embedding. It acts as a `ColumnParallelLinear`.
   at::Tensor logits(const at::Tensor& input);
   std::shared_ptr<Module> clone(const std::optional<at::Device>& device = {}) const override;
 };
 TORCH_MODULE(VocabParallelEmbedding);
 
-/// LibTorch's cross-entropy, for `logits` [..., classes] and `target` [...]. The logits may be each
-/// rank's share of `vocab_size` classes. The options cannot have a `weight`.
+/// LibTorch's cross-entropy, for `logits` [..., classes] and `target` [...]. The logits may cover
+/// all `vocab_size` classes, or only this rank's slice of them. Throws if `options` has a `weight`.
 at::Tensor vocab_parallel_cross_entropy(
     const at::Tensor& logits, const at::Tensor& target, int64_t vocab_size,
     const torch::nn::functional::CrossEntropyFuncOptions& options = {});
 
-/// Under the option `sequence_parallel`, leaves each rank a share of the positions along `dim`.
-/// Every column layer of the model then gathers them, and every row layer divides them again. What
-/// lies between must treat each position alone. Without the option it does nothing.
+/// With the option `sequence_parallel`, gives each tensor-parallel rank a slice of the positions
+/// along `dim`. Every column-parallel layer of the model then gathers the sequence, and every
+/// row-parallel layer splits it again. Code that sees the split sequence must treat each position
+/// independently, as LayerNorm does. Without the option this layer returns its input.
 class SplitSequenceImpl : public detail::Divisible<torch::nn::Cloneable<SplitSequenceImpl>> {
  public:
   explicit SplitSequenceImpl(int64_t sequence_dim = 1) : dim(sequence_dim) {}
@@ -109,7 +113,7 @@ class SplitSequenceImpl : public detail::Divisible<torch::nn::Cloneable<SplitSeq
 };
 TORCH_MODULE(SplitSequence);
 
-/// Undoes `SplitSequence`, for a model that does not end with a column layer.
+/// Undoes `SplitSequence`, for a model that does not end with a column-parallel layer.
 class GatherSequenceImpl : public detail::Divisible<torch::nn::Cloneable<GatherSequenceImpl>> {
  public:
   void reset() override {}

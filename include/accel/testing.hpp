@@ -8,15 +8,16 @@
 
 #include <accel/detail/test_tools.hpp>
 
-/// Each of these skips the test unless its condition holds.
+/// Each `ACCEL_REQUIRE_*` macro skips the test unless its requirement is met.
 #define ACCEL_REQUIRE_CUDA() ACCEL_DETAIL_REQUIRE(::accel::is_cuda_available(), "a GPU")
 #define ACCEL_REQUIRE_MULTI_GPU()                                                         \
   ACCEL_DETAIL_REQUIRE(::accel::is_cuda_available() && ::torch::cuda::device_count() > 1, \
                        "several GPUs")
-/// The job has at least `count` ranks.
+/// Skips the test unless the job has at least `count` ranks.
 #define ACCEL_REQUIRE_RANKS(count) \
   ACCEL_DETAIL_REQUIRE(::accel::detail::launched_ranks() >= (count), "at least " #count " ranks")
-/// The variable RUN_SLOW is true. A value that is neither true nor false fails the test.
+/// Skips the test unless the environment variable RUN_SLOW is true. A value that is neither true
+/// nor false fails the test.
 #define ACCEL_REQUIRE_SLOW() ACCEL_DETAIL_REQUIRE(::accel::detail::runs_slow_tests(), "RUN_SLOW=1")
 
 #define ACCEL_DETAIL_REQUIRE(condition, need)        \
@@ -35,16 +36,16 @@ class TempDirTest : public ::testing::Test {
   detail::TemporaryFolder folder_;
 };
 
-/// Collective. For `EXPECT_TRUE`: whether all ranks hold the same dtype, shape and bits.
+/// Collective. Whether `tensor` has the same dtype, shape and bits on all ranks. For `EXPECT_TRUE`.
 inline ::testing::AssertionResult same_on_all_ranks(const at::Tensor& tensor) {
   const std::string difference = detail::difference_between_ranks(tensor);
   if (difference.empty()) return ::testing::AssertionSuccess();
   return ::testing::AssertionFailure() << difference;
 }
 
-/// For `main`, in place of `RUN_ALL_TESTS()`. Only rank 0 lists the tests that pass. A rank stops
-/// at its first failed test, since the others could be left waiting for it. If every test was
-/// skipped the result is 77, which `accel_add_test` reports as skipped.
+/// Call it from `main` in place of `RUN_ALL_TESTS()`. Only rank 0 lists the tests that pass. A rank
+/// stops at its first failed test, since the others could be left waiting for it. If every test was
+/// skipped it returns 77, which `accel_add_test` reports as skipped.
 inline int run_all_tests() {
   struct FailurePrinter : ::testing::EmptyTestEventListener {
     void OnTestPartResult(const ::testing::TestPartResult& result) override {

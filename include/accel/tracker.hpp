@@ -1,4 +1,4 @@
-// What `Accelerator::log` takes, and the interface for a tracker of your own.
+// The values for `Accelerator::log`, and the interface for a tracker of your own.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -15,13 +15,14 @@
 namespace accel {
 
 struct Image {
-  /// [height, width], or [channels, height, width] with 1, 3 or 4 channels. Bytes, or floating
-  /// values from 0 to 1. A tracker gets bytes, with channels, on the CPU.
+  /// [height, width], or [channels, height, width] with 1, 3 or 4 channels. The values are uint8,
+  /// or floating-point from 0 to 1. A `Tracker` always gets uint8 [channels, height, width] on the
+  /// CPU.
   at::Tensor pixels;
 };
 
 struct Histogram {
-  /// Of any shape. A tracker gets a vector of the finite ones, on the CPU.
+  /// A tensor of any shape. A `Tracker` gets its finite values, as a vector on the CPU.
   at::Tensor values;
 };
 
@@ -44,19 +45,20 @@ class LogValue {
   }
   LogValue(const char* text) : value_(std::string(text)) {}
   LogValue(std::string text) : value_(std::move(text)) {}
-  /// On a GPU this waits for the value. Throws for several elements.
+  /// Throws if the tensor has several elements. On a GPU this waits for the value.
   LogValue(const at::Tensor& number);
   LogValue(Image image) : value_(std::move(image)) {}
   LogValue(Histogram histogram) : value_(std::move(histogram)) {}
 
-  /// `T` is `double`, `std::string`, `Image` or `Histogram`. Null if it is another of them.
+  /// Returns the value if it is a `T`, or else null. `T` is `double`, `std::string`, `Image` or
+  /// `Histogram`.
   template <typename T>
   [[nodiscard]] const T* get_if() const {
     return std::get_if<T>(&value_);
   }
 
-  /// For hyperparameters, where `true` is not 1 and a seed needs all its digits. Empty unless this
-  /// is a number.
+  /// The number in its original type, or empty if the value is not a number. Use it for
+  /// hyperparameters, where `true` is not 1 and a seed needs all its digits.
   [[nodiscard]] const std::optional<Exact>& exact() const { return exact_; }
 
  private:
@@ -68,12 +70,13 @@ using LogValues = std::map<std::string, LogValue>;
 
 struct TrackerRun {
   std::string project_name{};
-  /// A run that is resumed from a checkpoint has the name that it had.
+  /// A run that resumes from a checkpoint keeps its name.
   std::string run_name{};
   /// The hyperparameters: numbers and texts.
   LogValues config{};
-  /// Set if training goes on from a checkpoint: what the run has after this step was logged in
-  /// vain, and will come again. It is not set while the program only evaluates the checkpoint.
+  /// Set if training continues from a checkpoint. The run's records after this step are obsolete,
+  /// and those steps will be logged again. It is unset while the program only evaluates the
+  /// checkpoint.
   std::optional<int64_t> resumed_after{};
   /// Whether a checkpoint was loaded. A record may then repeat a name and step that the run has.
   bool from_checkpoint = false;
@@ -82,15 +85,17 @@ struct TrackerRun {
 struct LogRecord {
   LogValues values{};
   int64_t step = 0;
-  /// Of the call, in seconds since 1970.
+  /// The time of the call to `log`, in seconds since 1970.
   double time = 0;
 };
 
 enum class RunStatus : std::uint8_t { Finished, Failed };
 
-/// Runs on the main process, on a thread of its own, so it may be slow. What it throws becomes a
-/// warning. `start` comes before the first record. `finish` and `start` come again after a
-/// checkpoint was loaded, and once more if the program logs before it goes on training.
+/// The base class for a tracker of your own. It runs on the main process, on its own thread, so it
+/// may be slow. Its exceptions become warnings. `start` is called before the first record.
+///
+/// After a checkpoint is loaded, `finish` and `start` are called again. If the program logs between
+/// that load and further training, they are called once more when training continues.
 class Tracker {
  public:
   Tracker() = default;
@@ -100,16 +105,16 @@ class Tracker {
 
   virtual void start(const TrackerRun& /*run*/) {}
   virtual void log(const LogRecord& record) = 0;
-  /// Follows each group of records, about once a second. It is repeated for as long as it throws.
+  /// Called after each group of records, about once a second. If it throws, it is called again.
   virtual void flush() {}
-  /// `Failed` if an exception, or `exit` with a status other than 0, ends the run.
+  /// The status is `Failed` if the run ends by an exception, or by `exit` with a non-zero status.
   virtual void finish(RunStatus /*status*/) {}
 };
 
 struct InitTrackersOptions {
-  /// By default the time and some random digits.
+  /// By default the current time and some random digits.
   std::string run_name{};
-  /// Your own, besides those that `log_with` chooses.
+  /// Trackers of your own, in addition to those of the option `log_with`.
   std::vector<std::shared_ptr<Tracker>> trackers{};
 };
 

@@ -7,7 +7,7 @@ namespace accel::detail {
 /// The last argument of a collective call. Leave it out: it lets errors name the program's line.
 using CallSite = std::source_location;
 
-/// While alive, all of accel's threads take their collectives to come from this line.
+/// While it is alive, errors name `site` as the caller of collectives, on all of accel's threads.
 class AtCallSite {
  public:
   explicit AtCallSite(CallSite site);

@@ -1,4 +1,4 @@
-// Values as bytes, on their way to other ranks of the same program. This is not a storage format.
+// Serialises values for other ranks of the same program. This is not a storage format.
 #pragma once
 
 #include <accel/detail/traits.hpp>
@@ -12,7 +12,7 @@ template <typename T>
 concept PlainBytes = std::is_trivially_copyable_v<T> && !std::is_pointer_v<T> &&
                      !requires(T view) { view.data() + view.size(); };
 
-/// `Outer` lists the types that hold this one, so that a tree's type is not followed for ever.
+/// Whether `encode` takes a `T`. `Outer` lists the enclosing types, to stop at a recursive type.
 template <typename T, typename... Outer>
 consteval bool is_encodable() {
   if constexpr (TensorType<T> || std::same_as<T, std::string> || (std::same_as<T, Outer> || ...)) {

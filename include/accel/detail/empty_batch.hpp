@@ -1,4 +1,4 @@
-// A batch of no samples, for a rank that an epoch's last samples do not reach.
+// Makes a batch of 0 samples, for a rank that gets none of an epoch's last samples.
 #pragma once
 
 #include <accel/detail/traits.hpp>
@@ -9,9 +9,9 @@ namespace accel::detail {
 
 bool make_empty_tensor(at::Tensor& one, const at::Tensor& two);
 
-/// `one` is a batch of a sample, and `two` a batch of that sample twice. What grows from the first
-/// to the second is shrunk by as much, so this works with any collate function. Returns false if
-/// it cannot tell how, and `one` is then of no use.
+/// Turns `one` into an empty batch. `one` is a batch of one sample, and `two` a batch of that
+/// sample twice. Whatever grows from `one` to `two` is shrunk by as much, so this works with any
+/// collate function. Returns false if the batch cannot be emptied, and `one` is then unusable.
 template <typename T>
 bool make_empty(T& one, const T& two) {
   if constexpr (TensorType<T>) {

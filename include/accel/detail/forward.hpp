@@ -1,4 +1,4 @@
-// What surrounds each use of a prepared model.
+// The modes that are active during each use of a prepared model, such as autocast.
 #pragma once
 
 #include <accel/detail/leaves.hpp>
@@ -15,7 +15,8 @@ struct ForwardMode;
 /// replace operators, which changes the rounding of a resumed run and hides BatchNorm from accel.
 void run_as_written(const torch::jit::Module& model);
 
-/// Takes in what the program has added to its models and optimizers. Collective if there is any.
+/// Registers weights and parameter groups that were added to prepared models and optimizers.
+/// Collective if there are any.
 void follow_changes_before_training();
 
 class ForwardScope {
@@ -36,7 +37,7 @@ class ForwardScope {
   std::unique_ptr<Active> active_;
 };
 
-/// A pointer to a module that holds the scope open for as long as it lives.
+/// A pointer to a module that keeps a `ForwardScope` open for as long as it lives.
 template <typename Module>
 class ModuleAccess {
  public:

@@ -63,7 +63,7 @@ Leaves leaves_of(T& value) {
   return leaves;
 }
 
-/// Whether a `T` has a place for a tensor.
+/// Whether `T` is a tensor, or a container type that can hold one.
 template <typename T>
 consteval bool holds_tensors() {
   if constexpr (ExampleType<T>) {

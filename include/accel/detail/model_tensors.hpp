@@ -1,4 +1,4 @@
-// One view of the two kinds of module.
+// A common view of `torch::nn::Module` and TorchScript modules.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -26,7 +26,7 @@ struct ModuleName {
   std::string type;  ///< The class, with its namespace.
 };
 
-/// The path of the module that holds a tensor or another module.
+/// Returns the path of the module that holds `path`: "blocks.0" for "blocks.0.weight".
 std::string_view parent_path(std::string_view path);
 
 struct ModelTensors {
@@ -34,15 +34,16 @@ struct ModelTensors {
   NamedTensors parameters;
   /// A function, because TorchScript code can assign new tensors to its buffers.
   std::function<NamedTensors()> buffers = [] { return NamedTensors(); };
-  /// Each comes before those inside it.
+  /// All modules, each listed before its submodules.
   std::vector<ModuleName> modules;
   /// The weights of `Embedding` and `EmbeddingBag` modules that ask for sparse gradients.
   std::vector<at::Tensor> sparse_tables{};
-  /// What `Module::to` does besides moving tensors.
+  /// Flattens the weights of recurrent layers, as `Module::to` does after it moves tensors.
   std::function<void()> after_move = [] {};
   /// Null for TorchScript.
   const torch::nn::Module* module = nullptr;
-  /// The model as it now is, if it has gained or lost tensors. It keeps the module alive.
+  /// Returns a new listing if the model has gained or lost tensors, or else null. The function
+  /// keeps the module alive.
   std::function<std::unique_ptr<ModelTensors>()> rescan = [] { return nullptr; };
 };
 

@@ -1,4 +1,4 @@
-// Plain variables and standard containers, to and from the values that a checkpoint holds.
+// Converts plain variables and standard containers to and from the values of a checkpoint.
 #pragma once
 
 #include <accel/detail/traits.hpp>
@@ -46,7 +46,7 @@ consteval bool is_plain_state() {
 template <typename T>
 using WidestNumber = std::conditional_t<std::is_floating_point_v<T>, double, int64_t>;
 
-/// Many numbers go into a tensor, since a file may hold only so many separate values.
+/// Packs numbers into one tensor, since a file may hold only so many separate values.
 c10::IValue pack_numbers(const std::vector<double>& numbers);
 c10::IValue pack_numbers(const std::vector<int64_t>& numbers);
 
@@ -82,7 +82,7 @@ c10::IValue pack_state(const T& object) {
   }
 }
 
-/// Reverses `pack_state`. Throws `c10::Error` if the value is that of another type.
+/// Reverses `pack_state`. Throws `c10::Error` if the value was packed from another type.
 class StateUnpacker {
  public:
   template <typename T>
@@ -145,7 +145,7 @@ class StateUnpacker {
     std::ranges::copy(items, std::inserter(object, object.end()));
   }
 
-  /// In place if it can, so that other handles to `target` see the values.
+  /// Copies into `target` in place if possible, so that other handles to it see the values.
   void assign(at::Tensor& target, const at::Tensor& loaded);
 
   std::set<const void*> written_;

@@ -21,12 +21,12 @@ namespace accel::detail {
 /// A sample or a batch. Unlike `std::any` it also holds what cannot be copied.
 using Erased = std::shared_ptr<void>;
 
-/// Follows the reading of one batch.
+/// Tracks which row of a batch is being read, to seed its random numbers and to name it in errors.
 class BatchReading {
  public:
-  /// Until the next call, random draws and errors belong to this row, or else to the whole batch.
+  /// Attributes random draws and errors to `row` from now on, or to the whole batch if it is unset.
   virtual void turn_to(std::optional<size_t> row) = 0;
-  /// For a dataset's `get(index, generator)`.
+  /// The generator to pass to a dataset's `get(index, generator)`.
   [[nodiscard]] virtual at::Generator generator_of(size_t row) const = 0;
 
   /// Returns `make(row)` for each row.
@@ -47,17 +47,17 @@ class BatchReading {
 };
 
 struct Source {
-  /// Datasets with random access have `fetch`, which workers call at the same time.
+  /// Set for a dataset with random access. Workers call `fetch` concurrently.
   std::function<Erased(std::span<const size_t>, BatchReading&)> fetch;
   std::function<std::optional<size_t>()> size;
 
-  /// Streams have these instead. `read` returns about as many samples as asked, or none at the end.
+  /// Set for a stream. `read(n)` returns about n samples, or none at the end.
   std::function<std::vector<Erased>(size_t)> read;
   std::function<Erased(const std::vector<Erased>&)> collate;
   /// Empty for a stream that cannot start over.
   std::function<void(const StreamContext&)> restart;
   bool takes_context = false;
-  /// Set for a stream that can save where it is.
+  /// Set for a stream that can save its position.
   std::optional<Stateful> state;
 
   Leaves (*leaves)(const Erased& batch) = nullptr;
@@ -92,11 +92,11 @@ Erased make_erased(T value) {
   return std::make_shared<T>(std::move(value));
 }
 
-/// The size of dim 0, which all tensors must share.
+/// Returns the size of dim 0. Throws unless all tensors have the same.
 size_t count_rows(const Leaves& leaves);
 void select_rows(const Leaves& leaves, std::span<const size_t> rows);
 
-/// The samples of a batch of stacked tensors.
+/// Splits a batch of stacked tensors into its samples.
 template <typename T>
 std::vector<T> unstack(T batch) {
   std::vector<T> samples(count_rows(leaves_of(batch)), batch);
@@ -108,7 +108,7 @@ std::vector<T> unstack(T batch) {
   return samples;
 }
 
-/// A vector counts as samples, and anything else as a batch that the dataset has stacked itself.
+/// Returns a dataset's batch as a vector of samples. Anything but a vector is unstacked.
 template <typename T>
 auto as_samples(T batch) {
   if constexpr (VectorType<T>) {
@@ -187,7 +187,7 @@ template <typename Data>
 concept Stream = requires(Data data) { data.next().has_value(); } ||
                  std::same_as<typename Data::BatchRequestType, size_t>;
 
-/// The dataset under any number of `map` calls.
+/// Returns the dataset that is wrapped by any number of `map` calls.
 template <typename Data>
 auto& unmapped(Data& data) {
   if constexpr (is_instance<Data, torch::data::datasets::MapDataset>) {

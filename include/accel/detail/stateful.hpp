@@ -1,4 +1,4 @@
-// One view of the objects that can be registered for checkpointing.
+// A common interface for all objects that can be registered for checkpointing.
 #pragma once
 
 #include <accel/checkpointing.hpp>
@@ -8,20 +8,20 @@
 
 namespace accel::detail {
 
-/// `model`, the next pair or the last pair is set.
+/// Has either `model`, or `state_dict` and `load_state_dict`, or `save` and `load`.
 struct Stateful {
   std::function<ModelTensors()> model{};
   std::function<StateDict()> state_dict{};
   std::function<void(const StateDict&)> load_state_dict{};
   std::function<void(torch::serialize::OutputArchive&)> save{};
   std::function<void(torch::serialize::InputArchive&)> load{};
-  /// May be set with `load_state_dict`. Changes nothing, and throws if that could not take the
-  /// state.
+  /// Optional. Throws if `load_state_dict` would reject the state, and changes nothing.
   std::function<void(const StateDict&)> check{};
-  /// Set if the program says how to divide it. It is given the number of ranks that saved, and a
-  /// function that loads one rank's state into another such object.
+  /// Set by `register_per_rank_state`, for a load on another number of ranks. Its arguments are the
+  /// number of ranks that saved, and a function that loads one of those ranks' state into a
+  /// `Stateful`.
   std::function<void(int64_t, const std::function<void(int64_t, const Stateful&)>&)> divide{};
-  /// Set for an object that saves itself.
+  /// The object's address, if it has its own methods to save and load.
   const void* address = nullptr;
 };
 
@@ -117,7 +117,7 @@ Stateful make_divisible(T& object, Divide divide) {
   return stateful;
 }
 
-/// Records whether a class of optimizer has members that its `save()` and `load()` cannot know.
+/// Records whether an optimizer class adds members that its inherited `save()` and `load()` miss.
 void note_optimizer_class(const std::type_info& type, bool has_unsaved_members);
 
 template <typename T>

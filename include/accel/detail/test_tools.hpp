@@ -13,9 +13,9 @@
 namespace accel::testing {
 
 struct RunOptions {
-  /// Afterwards the command is killed, with its process group.
+  /// After this time the command is killed, with its process group.
   std::chrono::duration<double> timeout = std::chrono::minutes(3);
-  /// Variables to set or, without a value, to unset.
+  /// Environment variables to set. `std::nullopt` unsets one.
   std::map<std::string, std::optional<std::string>> environment{};
   /// The working directory; by default the caller's.
   std::filesystem::path directory{};
@@ -24,7 +24,7 @@ struct RunOptions {
 };
 
 struct RunResult {
-  /// After a signal, 128 plus its number, as in a shell.
+  /// If a signal ended the command, 128 plus the signal's number, as in a shell.
   int exit_code = 0;
   bool timed_out = false;
   std::string output;  ///< Standard output.
@@ -58,12 +58,12 @@ class TemporaryFolder {
   std::filesystem::path path_;
 };
 
-/// What the launcher's variables say. No Accelerator is needed.
+/// These read the environment, and so need no `Accelerator`.
 int launched_rank();
 int launched_ranks();
 bool runs_slow_tests();
 
-/// Collective. Empty if there is none.
+/// Collective. Describes how `tensor` differs between the ranks. Empty if it is the same on all.
 std::string difference_between_ranks(const at::Tensor& tensor);
 
 }  // namespace accel::detail

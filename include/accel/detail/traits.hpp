@@ -42,7 +42,7 @@ concept MapType = requires(T map, T::key_type key) {
   map.at(key);
 };
 
-/// Initialises a field of any type, or with `Of` given, only a base class of that.
+/// Converts to any type, to count an aggregate's fields. With `Of`, only to a base class of `Of`.
 template <typename Of = void, size_t Index = 0>
 struct AnyField {
   template <typename T>
@@ -52,7 +52,7 @@ struct AnyField {
 
 inline constexpr size_t most_fields = 8;
 
-/// The fields of an aggregate without base classes and arrays. Otherwise, or with too many, 0.
+/// Counts an aggregate's fields. Returns 0 if it has a base class, an array or over `most_fields`.
 template <typename T, size_t... Index>
 consteval size_t count_fields() {
   if constexpr (sizeof...(Index) > most_fields || requires { T{AnyField<T>()}; }) {
@@ -65,7 +65,7 @@ consteval size_t count_fields() {
   }
 }
 
-/// A program's own struct with public fields, such as tensors, that are more than their bytes.
+/// A program's own struct with public fields that cannot all be copied as bytes, such as tensors.
 template <typename T>
 concept StructType = std::is_aggregate_v<T> && std::is_class_v<T> && !TupleType<T> &&
                      !std::is_trivially_copyable_v<T> && std::is_default_constructible_v<T> &&
