@@ -1,4 +1,4 @@
-// Which weights are gathered together. It needs no tensors.
+// Groups weights into sharding units, which are gathered together.
 #pragma once
 
 #include <accel/detail/model_tensors.hpp>
@@ -13,34 +13,33 @@
 namespace accel::detail {
 
 struct WeightOutline {
-  /// Several if it is tied.
+  /// A tied weight has several.
   std::vector<std::string> names;
   int64_t elements = 0;
 };
 
 struct PlannedUnit {
   std::vector<size_t> weights;
-  /// The units of the modules around this one, whose weights are in use while it runs.
+  /// The units of enclosing modules, which are in use while this unit runs.
   std::vector<size_t> enclosing;
 };
 
-/// Whether a class, such as "ns::BlockImpl", goes by this name, such as "Block".
+/// Whether a class, such as "ns::BlockImpl", matches a name, such as "Block".
 bool is_named(std::string_view type, std::string_view name);
 
 class UnitPlanner {
  public:
   explicit UnitPlanner(UnitSettings settings) : settings_(std::move(settings)) {}
 
-  /// Puts each weight into one unit, unless one of its modules is ignored. A tied weight goes to a
-  /// unit around all its uses. Throws if the settings name a class or modules that neither this
-  /// model nor an earlier one has.
+  /// Puts each weight outside `ignored_modules` into one unit. A tied weight's unit encloses all
+  /// its uses. Throws if the settings name a class or module that no model so far has.
   std::vector<PlannedUnit> plan(std::span<const ModuleName> modules,
                                 std::span<const WeightOutline> weights);
 
  private:
   std::vector<size_t> find_shardable(std::span<const ModuleName> modules,
                                      std::span<const WeightOutline> weights);
-  /// Whether this model has any of them.
+  /// Whether the model has a class to wrap.
   bool check_classes(std::span<const ModuleName> modules);
 
   UnitSettings settings_;

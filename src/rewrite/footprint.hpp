@@ -1,4 +1,4 @@
-// What a stretch of code takes from outside and leaves behind, so that it can be run again exactly.
+// The tensors and generators that a region of code uses, so that it can be replayed exactly.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -26,20 +26,20 @@ struct Footprint {
     at::Tensor before;
   };
 
-  /// Tensors that existed before it, such as weights, and that it left alone.
+  /// Tensors from outside the region that it only read, such as weights.
   std::vector<Read> reads;
-  /// Those that it wrote to, such as BatchNorm's statistics, in the order of the writes.
+  /// The region's writes to outside tensors, such as BatchNorm's statistics, in order.
   std::vector<Write> writes;
   std::vector<GeneratorState> generators;
 
-  /// Describes a tensor in `reads` that has since been written to, if there is one.
+  /// Describes a tensor in `reads` that has changed since, if any.
   [[nodiscard]] std::optional<std::string> find_changed() const;
-  /// Runs `work` with the tensors in `writes` and the generators as the code found them, and then
-  /// puts back their present values.
+  /// Runs `work` with `writes` and `generators` rewound to the region's start, and then restores
+  /// their present values.
   void rewind_for(c10::function_ref<void()> work) const;
 };
 
-/// Records the footprint of what its thread runs.
+/// Records the footprint of this thread's operations.
 class FootprintRecorder final : public Interceptor {
  public:
   explicit FootprintRecorder(c10::Device device);

@@ -19,18 +19,18 @@ std::string dtype_name(at::ScalarType dtype);
 /// Whether the elements fill one block of memory, in any order of dims.
 bool is_dense(const at::Tensor& tensor);
 
-/// Whether two tensors of one shape keep their elements in the same order.
+/// Whether two tensors of one shape have the same memory order.
 bool same_memory_order(const at::Tensor& left, const at::Tensor& right);
 
-/// The same memory, hidden from autograd: writing to it leaves `tensor`'s version as it is.
+/// An alias that autograd ignores: writes to it do not bump `tensor`'s version.
 at::Tensor untracked(const at::Tensor& tensor);
 
-/// Some of a dense tensor's elements, counted in memory order, as an untracked vector.
+/// An `untracked` 1-D view of a range of a dense tensor's elements, in memory order.
 at::Tensor flat_memory(const at::Tensor& tensor, Range part);
 
-/// A tensor with the shape, dtype (unless one is given) and (if dense) strides of `like` over the
-/// start of `memory`, which it keeps alive. Unlike a view it has its own storage and version, so
-/// saving it writes only its own elements.
+/// Returns a tensor over the start of `memory`, which it keeps alive. It has the shape, dtype
+/// (unless one is given) and, if dense, strides of `like`. Unlike a view it has its own storage and
+/// version, so saving it writes only its own elements.
 at::Tensor place_in(const at::Tensor& memory, const at::Tensor& like,
                     std::optional<at::ScalarType> dtype = std::nullopt);
 
@@ -43,16 +43,16 @@ void move_to_own_memory(const at::Tensor& tensor);
 /// Equal for a tensor and all its views. Null for a tensor without storage, such as a sparse one.
 const void* storage_identity(const at::Tensor& tensor);
 
-/// Also if it is undefined. On a GPU this makes the host wait.
+/// True for an undefined tensor. On a GPU this makes the host wait.
 bool is_all_finite(const at::Tensor& tensor);
 
-/// A hash of its values, in memory order if it is dense. Equal in all processes of one program.
+/// Hashes the values, in memory order if dense. Equal in all processes of one program.
 uint64_t digest(const at::Tensor& tensor);
 
-/// Gives a leaf other data, whose dtype may differ. Its gradient stays as it is.
+/// Replaces a leaf's data, even with another dtype, and keeps its gradient.
 void replace_data(const at::Tensor& leaf, const at::Tensor& data);
 
-/// Counts in-place writes, as autograd does.
+/// Autograd's count of in-place writes.
 int64_t version(const at::Tensor& tensor);
 void bump_version(const at::Tensor& tensor);
 void set_version(const at::Tensor& tensor, int64_t version);

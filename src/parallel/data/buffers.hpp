@@ -6,7 +6,7 @@
 
 namespace accel::detail {
 
-/// How much each rank's buffers count, when some ranks have less data or none.
+/// How to average buffers when some ranks have less data or none.
 struct BufferSources {
   /// A rank that has data.
   int leader = 0;
@@ -14,8 +14,8 @@ struct BufferSources {
   bool are_uneven = false;
 };
 
-/// Collective. Gives floating-point buffers their mean over the ranks, and the others the leader's
-/// values. A value that is equal on all ranks keeps its bits.
+/// Collective. Averages floating-point buffers over the ranks, and copies the other buffers from
+/// `sources.leader`. A value that is equal on all ranks keeps its bits.
 void average_buffers(Communicator& ranks, const std::vector<at::Tensor>& buffers,
                      const BufferSources& sources);
 

@@ -1,4 +1,4 @@
-// The built-in hooks that make gradients cheaper to send.
+// The built-in hooks for gradient compression.
 #pragma once
 
 #include <accel/comm_hook.hpp>
@@ -9,18 +9,18 @@
 
 namespace accel::detail {
 
-/// What PowerSGD carries from one of a bucket's reductions to the next.
+/// What PowerSGD keeps for a bucket between reductions.
 struct PowerSgdState {
   int64_t reductions = 0;
-  /// This rank's own.
+  /// This rank's error feedback.
   std::vector<at::Tensor> errors{};
   std::vector<at::Tensor> rights{};
-  double loss_scale = 1;  ///< Of the errors.
+  double loss_scale = 1;  ///< The scale of `errors`.
 };
-/// By bucket.
+/// By bucket index.
 using PowerSgdStates = std::map<int64_t, PowerSgdState>;
 
-/// Empty if the settings ask for none.
+/// Empty if compression is off.
 CommHook make_comm_hook(const Settings& settings, std::shared_ptr<PowerSgdStates> states);
 
 }  // namespace accel::detail

@@ -1,4 +1,4 @@
-// How gradients are packed for transport, and how an update is divided among ranks.
+// Plans for gradient buckets, and for splitting an update across ranks.
 #pragma once
 
 #include <cstdint>
@@ -15,18 +15,17 @@ struct BucketPlan {
     std::vector<size_t> members;  ///< Indices of tensors.
   };
   std::vector<Bucket> buckets;
-  std::vector<int64_t> offsets;  ///< Of each tensor, in that buffer.
+  std::vector<int64_t> offsets;  ///< Each tensor's start in the buffer.
   int64_t total = 0;
 };
 
-/// Packs tensors of these sizes, last first, since that is roughly the order in which backward
-/// reaches them. Each starts at a multiple of `alignment`. A bucket exceeds `capacity` only if it
-/// has one member.
+/// Packs tensors into buckets, last first, which is roughly the order of backward. Each tensor
+/// starts at a multiple of `alignment`. Only a bucket of one tensor may exceed `capacity`.
 BucketPlan plan_buckets(std::span<const int64_t> sizes, int64_t capacity, int64_t alignment);
 
-/// Lays tensors end to end and cuts them into nearly equal stretches of at most `most` elements.
-/// Their number is a multiple of `ranks`; the last may be empty. `most`, and the cuts within a
-/// tensor, are multiples of `granule`, and a stretch counts each piece rounded up to one.
+/// Cuts the concatenated tensors into nearly equal chunks of at most `most` elements. The number of
+/// chunks is a multiple of `ranks`; the last may be empty. `most` and the cuts within a tensor are
+/// multiples of `granule`, and each piece counts as rounded up to such a multiple.
 std::vector<std::vector<Piece>> plan_stretches(std::span<const int64_t> sizes, int64_t ranks,
                                                int64_t most, int64_t granule);
 

@@ -14,10 +14,9 @@ namespace accel::detail {
 
 /// Updates each weight once per host rather than once per rank.
 ///
-/// The ranks of a host keep one copy of the optimizer's state in shared memory, so each sees all of
-/// it and `torch::save` writes it whole. In each turn every rank updates a stretch of the elements
-/// and posts the new values in a mailbox, small enough to stay in the cache, for the others.
-/// Weights stay private, so a program may write to them as it would in one process.
+/// The ranks of a host keep one copy of the optimizer's state in shared memory, so `torch::save`
+/// sees all of it. In each turn every rank updates one chunk of the weights, and passes it to the
+/// others through a cache-sized mailbox. Weights stay private, so a program may write to them.
 class SharedUpdate {
  public:
   SharedUpdate() = default;
@@ -25,12 +24,12 @@ class SharedUpdate {
   SharedUpdate& operator=(const SharedUpdate&) = delete;
   ~SharedUpdate() { stop_sharing(); }
 
-  /// Collective. All ranks must have entered this step, since another may be saving the state until
-  /// then. Returns false, having updated nothing, if there is no state or not enough memory.
+  /// Collective. All ranks must have entered `step`, since one may be saving the state until then.
+  /// Returns false without updating if there is no state or not enough shared memory.
   bool apply(HostGroup& host, torch::optim::Optimizer& optimizer,
              std::span<const WeightUpdate> updates);
 
-  /// Makes the state this rank's own, as it must be before anything else writes to it.
+  /// Makes the optimizer's state private. Call it before anything else writes to the state.
   void stop_sharing();
 
  private:

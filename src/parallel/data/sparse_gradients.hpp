@@ -1,20 +1,19 @@
-// Sparse gradients, as embedding tables have them, of which only the listed rows travel.
+// Sparse gradients, such as an embedding's. Ranks exchange only the rows in use.
 #pragma once
 
 #include "comm/communicator.hpp"
 
 namespace accel::detail {
 
-/// A COO tensor without entries that has the shape, dtype and device of `like`.
+/// An empty COO tensor with the shape, dtype and device of `like`.
 at::Tensor sparse_zeros_like(const at::Tensor& like, int64_t sparse_dim = 1);
 
-/// Collective. The mean of the ranks' COO tensors, coalesced, with the same bits on all ranks and
-/// on a rerun. It lists every index that some rank lists, even with a value of 0. The caller has
-/// checked that shapes and dtypes match.
+/// Collective. Returns the coalesced mean of the ranks' COO tensors, bit-identical on all ranks and
+/// reruns. It keeps every rank's indices, even where the value is 0. The caller must check that
+/// shapes and dtypes match.
 at::Tensor average_sparse(Communicator& ranks, const at::Tensor& own);
 
-/// The rows of `values` that a sparse `gradient` lists, or all of it for a dense gradient. An
-/// undefined gradient lists none.
+/// Returns the rows of `values` that `gradient` has: all if it is dense, none if it is undefined.
 at::Tensor rows_listed_in(const at::Tensor& gradient, const at::Tensor& values);
 
 }  // namespace accel::detail

@@ -17,7 +17,7 @@ struct Action {
     ReceiveGradient,
   };
   Kind kind{};
-  /// This rank's. Stage s is on rank s modulo the number of ranks.
+  /// The acting rank's stage. Stage s is on rank s % ranks.
   int stage = 0;
   int micro_batch = 0;
 
@@ -45,13 +45,13 @@ Schedule plan_schedule(const PipelineShape& shape);
 /// The rank at the other end of a send or receive.
 int peer_of(const Action& transfer, int ranks);
 
-/// How long a schedule takes if transfers take no time, and a stage's forward 1. Nothing if ranks
-/// would wait for ever, take a message for another, or compute without their input.
+/// Returns a schedule's duration, if a stage's forward takes 1 and transfers 0. Empty if ranks
+/// would deadlock, receive the wrong message, or compute without their input.
 std::optional<double> simulate(const Schedule& schedule, const PipelineShape& shape,
                                double backward_time);
 
-/// Cuts layers of these costs into runs of at least one, so that the dearest is as cheap as can be.
-/// Returns each run's first layer.
+/// Splits layers into non-empty stages, minimising the largest cost. Returns each stage's first
+/// layer.
 std::vector<int64_t> balance_stages(std::span<const int64_t> costs, int64_t stages);
 
 }  // namespace accel::detail

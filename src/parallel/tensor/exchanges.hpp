@@ -1,4 +1,4 @@
-// The collectives of tensor parallelism, as autograd sees them.
+// The differentiable collectives of tensor parallelism.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -7,7 +7,7 @@
 
 namespace accel::detail {
 
-/// What a divided layer knows of the others.
+/// A layer's tensor-parallel ranks.
 struct TensorGroup {
   std::weak_ptr<Communicator> ranks;
   int rank = 0;
@@ -18,25 +18,25 @@ struct TensorGroup {
   mutable int64_t inputs = 0;
 };
 
-/// One direction of an exchange.
+/// The forward or backward of an exchange.
 struct Move {
   enum class Kind : std::uint8_t {
     Keep,
     Sum,
-    Gather,      ///< Joins the ranks' tensors along `dim`.
-    TakeShare,   ///< This rank's share of `dim`, without communication.
-    SumToShare,  ///< The same of the ranks' sum.
+    Gather,      ///< All-gather along `dim`.
+    TakeShare,   ///< This rank's slice of `dim`, without communication.
+    SumToShare,  ///< Reduce-scatter along `dim`.
   };
   Kind kind = Kind::Keep;
   int64_t dim = 0;
   double factor = 1;
 };
 
-/// Collective. Throws if the ranks give a layer different values. To stay cheap, it compares a
-/// model's first inputs and then only a few.
+/// Collective. Throws if the ranks give a layer different inputs. To stay cheap, it checks only a
+/// model's first inputs and a few later ones.
 void require_same_input(const TensorGroup& group, std::string_view layer, const at::Tensor& input);
 
-/// Collective, and so is its backward. `layer` names it in messages, and must be a literal.
+/// Collective in forward and backward. `layer` is a string literal for error messages.
 at::Tensor exchange(const std::shared_ptr<const TensorGroup>& group, std::string_view layer,
                     const at::Tensor& input, Move forward, Move backward);
 

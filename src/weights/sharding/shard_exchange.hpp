@@ -13,12 +13,12 @@
 
 namespace accel::detail {
 
-/// Gets the ranks of a shard group to move the same data in the same order, whatever each runs.
+/// Makes a shard group's ranks gather and reduce in the same order, whatever code each runs.
 ///
-/// Gathers follow the operations that a model happens to call, so ranks may want different things.
-/// They meet in rounds. Each posts what it wants, and then all do everything that anyone asked for.
-/// A rank that has finished backward, or waits in another collective, keeps joining rounds. So one
-/// may take another branch, skip backward, or evaluate alone.
+/// Weights are gathered on use, so ranks may need different ones. In each round, every rank posts
+/// its requests, and all ranks serve all of them. A rank that has finished backward, or waits in
+/// another collective, keeps joining rounds. So a rank may branch, skip backward, or evaluate
+/// alone.
 class ShardExchange {
  public:
   struct Handlers {
@@ -26,22 +26,23 @@ class ShardExchange {
     std::function<void(std::span<const int64_t> weights)> reduce;
   };
 
-  /// Collective. With `overlap`, data moves beside the computation.
+  /// Collective. With `overlap`, transfers run in the background.
   ShardExchange(std::shared_ptr<Communicator> ranks, c10::Device device, bool overlap,
                 Handlers handlers);
 
-  /// For direct use only right after `wait_at_collective`.
+  /// Use it only right after `wait_at_collective`.
   [[nodiscard]] Communicator& ranks() const { return *ranks_; }
-  /// To be held around every call.
+  /// Hold it around every call.
   [[nodiscard]] std::recursive_mutex& mutex() { return mutex_; }
 
   static constexpr int64_t none = -1;
-  /// Either may be `none`.
+  /// Gathers unit `now` and prefetches `next`. Either may be `none`.
   void request_units(int64_t now, int64_t next);
   void request_reduction(std::vector<int64_t> weights);
 
-  /// Return when no rank wants anything, or all have come to a collective, and no data is moving.
+  /// Serves requests until no rank has any, then waits for running transfers.
   void wait_after_backward();
+  /// Serves requests until all ranks are at a collective, then waits for running transfers.
   void wait_at_collective();
 
   /// For handlers. `work` must own what it uses.
@@ -52,13 +53,13 @@ class ShardExchange {
   struct Request {
     int32_t now = none;
     int32_t next = none;
-    /// Bit i of `weights` stands for the weight numbered `first_weight + i`.
+    /// Bit i of `weights` stands for weight `first_weight + i`.
     int32_t first_weight = 0;
     State state = State::Asking;
     std::array<uint8_t, 43> weights{};
   };
 
-  /// Returns the busiest of the ranks' states.
+  /// Returns the highest `State` of any rank.
   State join_round(Request own);
   void finish_transfers(size_t leave);
 
