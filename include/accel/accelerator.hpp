@@ -134,7 +134,7 @@ class Accelerator : public detail::Preparing {
         return output;
       }
     };
-    return run_pipeline(*model.replica_, {batch.data, batch.target, forward, std::move(loss_fn),
+    return run_pipeline(*model.managed_, {batch.data, batch.target, forward, std::move(loss_fn),
                                           std::move(options)});
   }
 
@@ -238,7 +238,7 @@ class Accelerator : public detail::Preparing {
   void backward_from(const at::Tensor& output, const at::Tensor& gradient, detail::CallSite site);
   void summon(const detail::ModelTensors& tensors, const std::function<void()>& work,
               SummonOptions options) const;
-  at::Tensor run_pipeline(const detail::Replica& model, const detail::PipelineCall& call);
+  at::Tensor run_pipeline(detail::ManagedModel& model, const detail::PipelineCall& call);
   static void skip_batches(const detail::LoaderHandle& loader, int64_t batches);
   [[nodiscard]] torch::OrderedDict<std::string, at::Tensor> copy_tensors(
       const detail::ModelTensors& tensors) const;

@@ -21,7 +21,7 @@ namespace accel {
 class Accelerator;
 
 namespace detail {
-struct Replica;
+struct ManagedModel;
 class ManagedOptimizer;
 class ManagedScheduler;
 class Preparing;
@@ -88,9 +88,9 @@ class PreparedModel {
   friend detail::Preparing;
   template <typename Any>
   friend detail::ModelTensors detail::tensors_of_any(const Any& model);
-  PreparedModel(Model model, std::shared_ptr<detail::Replica> replica,
+  PreparedModel(Model model, std::shared_ptr<detail::ManagedModel> managed,
                 std::shared_ptr<const detail::ForwardMode> mode)
-      : model_(std::move(model)), replica_(std::move(replica)), mode_(std::move(mode)) {}
+      : model_(std::move(model)), managed_(std::move(managed)), mode_(std::move(mode)) {}
 
   template <typename... Inputs>
   [[nodiscard]] decltype(auto) forward(Inputs&&... inputs) const {
@@ -104,7 +104,7 @@ class PreparedModel {
   }
 
   mutable Model model_;
-  std::shared_ptr<detail::Replica> replica_;
+  std::shared_ptr<detail::ManagedModel> managed_;
   std::shared_ptr<const detail::ForwardMode> mode_;
 };
 

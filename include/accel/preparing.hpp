@@ -49,7 +49,7 @@ class Preparing : public Saving {
   auto prepare_all(CallSite site, Objects&&... objects) {
     const AtCallSite here(site);
     // Models go first, so that an optimizer's weights are known by their names.
-    [[maybe_unused]] const std::array<std::shared_ptr<Replica>, sizeof...(Objects)> models{
+    [[maybe_unused]] const std::array<std::shared_ptr<ManagedModel>, sizeof...(Objects)> models{
         register_if_model(objects)...};
     (note_if_optimizer(objects), ...);
     std::tuple handles{prepare_one(std::forward<Objects>(objects))...};
@@ -58,7 +58,7 @@ class Preparing : public Saving {
   }
 
   template <typename T>
-  std::shared_ptr<Replica> register_if_model(const T& object) {
+  std::shared_ptr<ManagedModel> register_if_model(const T& object) {
     if constexpr (ModuleHandle<T>) {
       if constexpr (!std::same_as<T, torch::jit::Module>) {
         if (!object) throw Error("accel: prepare() was given an empty module");
@@ -75,8 +75,9 @@ class Preparing : public Saving {
   auto prepare_one(Object&& object) {
     using T = std::remove_cvref_t<Object>;
     if constexpr (ModuleHandle<T>) {
-      auto replica = register_if_model(object);
-      return PreparedModel<T>(std::forward<Object>(object), std::move(replica), forward_mode());
+      auto managed = register_if_model(object);
+      auto mode = forward_mode(*managed);
+      return PreparedModel<T>(std::forward<Object>(object), std::move(managed), std::move(mode));
     } else if constexpr (is_instance<T, PreparedModel>) {
       return prepare_one(object.model_);
     } else if constexpr (is_instance<T, DataLoader>) {
@@ -94,8 +95,8 @@ class Preparing : public Saving {
     }
   }
 
-  std::shared_ptr<Replica> register_model(const ModelTensors& tensors);
-  [[nodiscard]] std::shared_ptr<const ForwardMode> forward_mode() const;
+  std::shared_ptr<ManagedModel> register_model(const ModelTensors& tensors);
+  [[nodiscard]] std::shared_ptr<const ForwardMode> forward_mode(const ManagedModel& model) const;
   void prepare_loader(const LoaderHandle& loader);
   PreparedOptimizer prepare_object(torch::optim::Optimizer& optimizer);
   PreparedOptimizer prepare_object(const PreparedOptimizer& optimizer);

@@ -14,7 +14,9 @@ Scope init_empty_weights();
 
 /// A second base class for an optimizer of your own. It promises that each element's update depends
 /// only on that element's value, gradient and state. Under sharding, `step()` then finds this
-/// rank's part of each weight, as a vector, in the weight's place.
+/// rank's shard of each weight, as a vector, in the weight's place, so the state that it makes is
+/// sharded too. Any other optimizer gets whole weights and gradients for its step, and keeps whole
+/// state.
 class ElementWiseOptimizer {
  protected:
   ElementWiseOptimizer() = default;

@@ -8,13 +8,13 @@
 #include "api/randomness.hpp"
 #include "api/runtime.hpp"
 #include "data/loader.hpp"
+#include "parallel/whole_weights.hpp"
 #include "state/connection.hpp"
 #include "torch_internals/autocast.hpp"
 #include "torch_internals/profiler.hpp"
 #include "torch_internals/tensors.hpp"
 #include "training/batch_size_search.hpp"
 #include "training/clipping.hpp"
-#include "weights/whole_weights.hpp"
 
 namespace accel {
 namespace {
@@ -35,8 +35,9 @@ std::unique_ptr<detail::Runtime> start(const Options& options, std::optional<int
   runtime->settings = detail::resolve_settings(options, environment);
   if (const auto seed = runtime->settings.seed) set_seed(*seed);
   runtime->job = detail::join_job(runtime->settings, environment, communicator);
-  runtime->step = std::make_shared<detail::TrainingStep>(runtime->job, runtime->settings);
-  runtime->forward_mode = make_forward_mode(*runtime);
+  runtime->parallel = std::make_unique<detail::Parallelism>(runtime->job, runtime->settings);
+  runtime->step = std::make_shared<detail::TrainingStep>(*runtime->parallel, runtime->settings);
+  set_up_rewrites(*runtime);
   runtime->checkpointer = std::make_unique<detail::Checkpointer>(runtime->settings.checkpoints,
                                                                  runtime->job.state.device);
   runtime->step->before_training = [&live = *runtime] {
@@ -75,12 +76,13 @@ void announce_clipping(detail::TrainingStep& step, detail::TrainingCall::Kind ki
                        const std::vector<at::Tensor>& weights,
                        std::initializer_list<double> numbers) {
   if (!step.is_joining()) return;
-  const auto chosen = step.engine().parameters_of(weights);
-  const std::set<const detail::Parameter*> clipped(chosen.begin(), chosen.end());
+  std::set<void*> clipped;
+  for (const at::Tensor& weight : weights) clipped.insert(detail::identity(weight));
   step.announce({.kind = kind,
                  .numbers = numbers,
-                 .parameters = step.places_where(
-                     [&](const auto& parameter) { return clipped.contains(&parameter); })});
+                 .parameters = step.weight_indices_if([&](const auto& weight) {
+                   return clipped.contains(detail::identity(weight.tensor()));
+                 })});
 }
 
 }  // namespace
@@ -160,7 +162,7 @@ void Accelerator::backward_from(const at::Tensor& output, const at::Tensor& grad
   backward(product.is_complex() ? at::real(product) : product, {}, site);
 }
 
-at::Tensor Accelerator::run_pipeline(const detail::Replica& model,
+at::Tensor Accelerator::run_pipeline(detail::ManagedModel& model,
                                      const detail::PipelineCall& call) {
   const bool trains = at::GradMode::is_enabled();
   if (trains) runtime().passes->require_all_ranks("pipeline_step()");
@@ -168,7 +170,7 @@ at::Tensor Accelerator::run_pipeline(const detail::Replica& model,
     fail("pipeline_step() cannot be used inside join_uneven_inputs()");
   detail::follow_changes_before_training();
   return runtime().pipeline.run(
-      *runtime().step, *runtime().forward_mode, model, call,
+      *runtime().step, runtime().forward_mode(model), model, call,
       trains ? runtime().passes->train_on_batch() : detail::BatchInHand());
 }
 
@@ -184,7 +186,7 @@ at::Tensor Accelerator::clip_grad_norm_(const std::vector<at::Tensor>& parameter
   const bool closes = runtime().step->window().closes();
   runtime().follow_changes(detail::Arrival::AfterForward);
   if (closes) runtime().step->finish_gradients();
-  const detail::GradientSet gradients(runtime().step->engine(), parameters);
+  const detail::GradientSet gradients(runtime().parallel->weights, parameters);
   if (!closes) return gradients.local_norm(norm_type) / runtime().step->scaling().factor();
   auto norm = gradients.norm(norm_type);
   gradients.clip_to_norm(norm, max_norm);
@@ -201,11 +203,11 @@ void Accelerator::clip_grad_value_(const std::vector<at::Tensor>& parameters, do
   if (!runtime().step->window().closes()) return;
   runtime().follow_changes(detail::Arrival::AfterForward);
   runtime().step->finish_gradients();
-  detail::GradientSet(runtime().step->engine(), parameters).clip_to_value(clip_value);
+  detail::GradientSet(runtime().parallel->weights, parameters).clip_to_value(clip_value);
 }
 
 Scope Accelerator::autocast(AutocastOptions options) const {
-  const auto dtype = runtime().forward_mode->autocast;
+  const auto dtype = detail::dtype_of(mixed_precision());
   auto state = detail::AutocastState::current(device().type());
   if (!options.enabled) {
     state.enabled = false;
@@ -221,7 +223,7 @@ Scope Accelerator::autocast(AutocastOptions options) const {
 const GradScaler& Accelerator::scaler() const { return runtime().step->scaling().scaler(); }
 
 bool Accelerator::optimizer_step_was_skipped() const {
-  return std::ranges::any_of(runtime().step->histories(),
+  return std::ranges::any_of(runtime().step->updates().entries(),
                              [](const auto& entry) { return entry.second.last_was_skipped(); });
 }
 
@@ -230,7 +232,7 @@ void Accelerator::register_comm_hook(CommHook hook, detail::CallSite site) {
   runtime().job.world->require_same(
       fmt::format("register_comm_hook(), {}", hook ? "with a hook" : "empty"));
   if (hook) require_unsharded("register_comm_hook()", runtime().settings);
-  runtime().step->engine().reducer().set_hook(std::move(hook));
+  runtime().parallel->data.reducer().set_hook(std::move(hook));
 }
 
 void Accelerator::local_sgd(int64_t local_sgd_steps, const std::function<void()>& loop,
@@ -242,7 +244,7 @@ void Accelerator::local_sgd(int64_t local_sgd_steps, const std::function<void()>
   if (step.local_steps() > 0 || step.is_joining())
     fail("local_sgd() was called inside local_sgd() or join_uneven_inputs()");
   require_unsharded("local_sgd()", step.settings());
-  step.engine().require_undivided("local_sgd()");
+  require_no_model_parallelism(step.job(), "local_sgd()");
   if (num_processes() == 1) return loop();
   runtime().optimizers.for_each([](detail::ManagedOptimizer& optimizer) { optimizer.release(); });
   {
@@ -250,9 +252,8 @@ void Accelerator::local_sgd(int64_t local_sgd_steps, const std::function<void()>
     const auto leave = c10::make_scope_exit([&] { step.set_local_steps(0); });
     loop();
   }
-  step.engine().average_weights(step.engine().parameters());
-  step.engine().average_buffers();
-  step.engine().distrust_gradients();
+  step.average_models(runtime().parallel->weights.all());
+  runtime().parallel->data.distrust_gradients();
   runtime().optimizers.for_each([](auto& optimizer) { optimizer.copy_state_from_first_rank(); });
 }
 
@@ -269,12 +270,12 @@ void Accelerator::skip_batches(const detail::LoaderHandle& loader, int64_t batch
 
 torch::OrderedDict<std::string, at::Tensor> Accelerator::copy_tensors(
     const detail::ModelTensors& tensors) const {
-  return detail::copy_state(runtime().step->engine(), tensors);
+  return detail::copy_state(*runtime().parallel, tensors);
 }
 
 void Accelerator::summon(const detail::ModelTensors& tensors, const std::function<void()>& work,
                          SummonOptions options) const {
-  detail::with_whole_weights(runtime().step->engine(), tensors, work, options.with_grads);
+  detail::summon_model(*runtime().parallel, tensors, work, options.with_grads);
 }
 
 }  // namespace accel

@@ -28,6 +28,7 @@ auto as_setup(detail::Runtime* runtime) {
 detail::TrainingState detail::Runtime::training_state() const {
   TrainingState state{
       .job = &job,
+      .parallel = parallel.get(),
       .step = step.get(),
       .optimizers = optimizers.all(),
       .schedulers = schedulers.all(),
@@ -35,7 +36,7 @@ detail::TrainingState detail::Runtime::training_state() const {
       .objects = objects,
       .run = [this] { return trackers->position(); },
       .move_run = [this](const RunPosition& position) { trackers->move_to(position); }};
-  for (const auto& replica : models.all()) state.models.push_back(replica->model);
+  for (const auto& model : parallel->models.all()) state.models.push_back(model->tensors);
   return state;
 }
 
@@ -101,7 +102,7 @@ void detail::Saving::save_weights(const detail::ModelTensors& model,
   const detail::Span span(detail::Phase::Checkpoints, "save_model");
   wait_for_save();
   runtime().step->check_before_save("save_model()");
-  detail::save_model_files(runtime().job, runtime().step->engine(), model, folder, options,
+  detail::save_model_files(*runtime().parallel, model, folder, options,
                            runtime().settings.checkpoints.save_on_each_node);
 }
 
@@ -113,15 +114,10 @@ IncompatibleKeys detail::load_weights(const ModelTensors& model,
   const Span span(Phase::Checkpoints, "load_checkpoint_in_model");
   if (runtime == nullptr) return load_model_files(nullptr, model, checkpoint, options);
   runtime->checkpointer->wait();
-  std::vector<at::Tensor> weights;
-  weights.reserve(model.parameters.size());
-  for (const auto& [name, weight] : model.parameters) weights.push_back(weight);
-  DataParallel& engine = runtime->step->engine();
-  const bool is_prepared = !engine.parameters_of(weights).empty() ||
-                           std::ranges::any_of(weights, [&](const auto& weight) {
-                             return engine.placement_of(weight) != nullptr;
-                           });
-  return load_model_files(is_prepared ? &engine : nullptr, model, checkpoint, options);
+  const WeightStore& store = runtime->parallel->weights;
+  const bool is_prepared = std::ranges::any_of(
+      model.parameters, [&](const auto& entry) { return store.find(entry.second) != nullptr; });
+  return load_model_files(is_prepared ? &store : nullptr, model, checkpoint, options);
 }
 
 }  // namespace accel

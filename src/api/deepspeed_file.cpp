@@ -120,7 +120,7 @@ void check_batch_size(const Claims& claims, const Runtime& runtime, int64_t batc
                   fmt::format("the training loader gives each rank {} samples", batch));
   }
   const int64_t steps = runtime.settings.gradient_accumulation_steps;
-  const int64_t ranks = runtime.job.data_ranks->size();
+  const int64_t ranks = runtime.job.groups.batch->size();
   const auto total = claims.number("train_batch_size");
   if (!total || *total == static_cast<double>(batch * steps * ranks)) return;
   claims.refuse("train_batch_size",

@@ -6,6 +6,7 @@
 #include <unordered_map>
 
 #include "optim/half_speed.hpp"
+#include "rewrite/promotion.hpp"
 #include "torch_internals/autocast.hpp"
 #include "torch_internals/autograd.hpp"
 #include "torch_internals/tensors.hpp"
@@ -47,8 +48,8 @@ std::optional<std::string> name_of_bare_layer(const ModelTensors& model) {
 
 std::optional<PreparedLayer> find_prepared_layer(const Runtime& runtime,
                                                  const BatchNormInputs& inputs) {
-  for (const auto& replica : runtime.models.all()) {
-    const ModelTensors& model = replica->model;
+  for (const auto& managed : runtime.parallel->models.all()) {
+    const ModelTensors& model = managed->tensors;
     auto name =
         inputs.weight.defined() ? name_among(model.parameters, inputs.weight) : std::nullopt;
     if (!name && inputs.running_mean.defined())
@@ -64,11 +65,11 @@ std::optional<PreparedLayer> find_prepared_layer(const Runtime& runtime,
 
 }  // namespace
 
-std::shared_ptr<const ForwardMode> make_forward_mode(Runtime& runtime) {
+void set_up_rewrites(Runtime& runtime) {
   const AcceleratorState& state = runtime.job.state;
   const auto dtype = dtype_of(state.mixed_precision);
   if (dtype && state.device.is_cpu() && state.process_index == 0) warn_if_slow(*dtype);
-  set_promoting_operands(dtype.has_value());
+  runtime.earlier_opt_outs = count_autocast_opt_outs();
 
   const bool syncs = runtime.settings.sync_batch_norm && state.mesh.data_size() > 1;
   const auto& group = runtime.step->batch_group();
@@ -78,22 +79,26 @@ std::shared_ptr<const ForwardMode> make_forward_mode(Runtime& runtime) {
   group->real_share = [&runtime] { return runtime.passes->batch_in_hand().real_share(); };
   // Under local SGD the program has asked that ranks train on their own.
   group->covers_all_layers = [&runtime, syncs] {
-    return syncs && !runtime.step->engine().is_local();
+    return syncs && !runtime.parallel->data.is_local();
   };
-  if (state.mesh.data_size() > 1) activate(group);
-  return std::make_shared<ForwardMode>(ForwardMode{.device = state.device.type(),
-                                                   .autocast = dtype,
-                                                   .syncs_batch_norm = syncs,
-                                                   .earlier_opt_outs = count_autocast_opt_outs()});
+  if (state.mesh.data_size() > 1) allow_partial_batch_norm(group);
+
+  const auto list = [&](bool is_inside_model) {
+    std::vector<std::shared_ptr<const Rewrite>> rewrites;
+    if (syncs) rewrites.push_back(make_batch_norm_rewrite(group, is_inside_model));
+    if (dtype) rewrites.push_back(make_operand_promotion());
+    return rewrites;
+  };
+  runtime.parallel->models.set_rewrites(list(/*is_inside_model=*/true));
+  Rewrites::set_default(std::make_shared<Rewrites>(list(/*is_inside_model=*/false)));
 }
 
-void require_mixed_precision(const Runtime& runtime, const at::Tensor& loss) {
+void require_mixed_precision(Runtime& runtime, const at::Tensor& loss) {
   constexpr uint64_t always_checked = 32;  // Enough for every model of a GAN to have had its turn.
-  const ForwardMode& mode = *runtime.forward_mode;
-  if (!mode.autocast || !loss.defined() || count_autocast_opt_outs() > mode.earlier_opt_outs)
-    return;
-  ++mode.losses;
-  if (mode.losses > always_checked && !std::has_single_bit(mode.losses)) return;
+  const auto asked = dtype_of(runtime.job.state.mixed_precision);
+  if (!asked || !loss.defined() || count_autocast_opt_outs() > runtime.earlier_opt_outs) return;
+  ++runtime.losses;
+  if (runtime.losses > always_checked && !std::has_single_bit(runtime.losses)) return;
 
   // Whether each weight that is in a matrix product or convolution is so only in float32.
   std::unordered_map<void*, bool> stays_wide;
@@ -101,10 +106,10 @@ void require_mixed_precision(const Runtime& runtime, const at::Tensor& loss) {
     if (dtype == at::kDouble || leaf.is_complex()) return;  // Autocast leaves those alone.
     stays_wide.try_emplace(identity(leaf), true).first->second &= dtype == at::kFloat;
   });
-  for (const auto& replica : runtime.models.all()) {
+  for (const auto& managed : runtime.parallel->models.all()) {
     std::optional<std::string> wide;
     bool is_mixed = false;
-    for (const auto& [name, weight] : replica->model.parameters) {
+    for (const auto& [name, weight] : managed->tensors.parameters) {
       const auto found = stays_wide.find(identity(weight));
       if (found == stays_wide.end()) continue;
       is_mixed = is_mixed || !found->second;
@@ -116,7 +121,7 @@ void require_mixed_precision(const Runtime& runtime, const at::Tensor& loss) {
         "that holds {}. The original module was probably called. Call the model that prepare() "
         "returned, as model(x) or model->method(x), or open `const auto scope = "
         "accelerator.autocast();` first. With {{.enabled = false}} that scope allows float32.",
-        dtype_name(*mode.autocast), *wide);
+        dtype_name(*asked), *wide);
   }
 }
 

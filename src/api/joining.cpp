@@ -66,10 +66,10 @@ class Follower {
 
  private:
   [[nodiscard]] std::vector<at::Tensor> weights_of(const TrainingCall& call) const {
-    const auto all = runtime_.step->engine().parameters();
+    const auto all = runtime_.parallel->weights.all();
     std::vector<at::Tensor> weights;
     weights.reserve(call.parameters.size());
-    for (const int64_t place : call.parameters) weights.push_back(all.at(place)->original);
+    for (const int64_t place : call.parameters) weights.push_back(all.at(place)->tensor());
     return weights;
   }
 
@@ -93,7 +93,7 @@ void Accelerator::join_uneven_inputs(const std::function<void()>& loop, detail::
   const detail::AtCallSite here(site);
   detail::TrainingStep& step = *runtime().step;
   runtime().job.world->require_same("join_uneven_inputs()");
-  step.engine().require_undivided("join_uneven_inputs()");
+  require_no_model_parallelism(step.job(), "join_uneven_inputs()");
   if (step.is_joining() || step.local_steps() > 0 || step.in_micro_batch()) {
     detail::fail("join_uneven_inputs() cannot run inside itself, local_sgd() or accumulate()");
   }

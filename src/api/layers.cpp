@@ -4,6 +4,7 @@
 #include <accel/sync_batch_norm.hpp>
 
 #include "api/runtime.hpp"
+#include "parallel/tensor/layers.hpp"
 #include "rewrite/recomputation.hpp"
 #include "torch_internals/tensors.hpp"
 #include "weights/deferred_init.hpp"
@@ -26,15 +27,10 @@ void detail::run_marked_region(const std::vector<at::Tensor>& inputs,
 at::Tensor vocab_parallel_cross_entropy(
     const at::Tensor& logits, const at::Tensor& target, int64_t vocab_size,
     const torch::nn::functional::CrossEntropyFuncOptions& options) {
-  std::shared_ptr<detail::TensorGroup> group;
   const detail::Runtime* runtime = detail::live_runtime();
-  if (runtime != nullptr) {
-    const auto& ranks = runtime->job.tensor_ranks;
-    group = std::make_shared<detail::TensorGroup>(
-        detail::TensorGroup{ranks, ranks->rank(), ranks->size()});
-  }
+  const auto group = runtime != nullptr ? make_tensor_group(runtime->job) : nullptr;
   const bool gathers = runtime != nullptr && !runtime->settings.model_parallel.vocab_parallel_loss;
-  return detail::divided_cross_entropy(group, gathers, logits, target, vocab_size, options);
+  return detail::parallel_cross_entropy(group, gathers, logits, target, vocab_size, options);
 }
 
 Scope init_empty_weights() {

@@ -15,17 +15,20 @@ void follow_changes_before_training() {
     runtime->follow_changes(Arrival::BeforeForward);
 }
 
-std::shared_ptr<Replica> Preparing::register_model(const ModelTensors& tensors) {
-  runtime().step->engine().follow_models(Arrival::BeforeForward);
+std::shared_ptr<ManagedModel> Preparing::register_model(const ModelTensors& tensors) {
+  Models& models = runtime().parallel->models;
+  models.follow_changes(Arrival::BeforeForward);
   for (const ModuleName& module : tensors.modules) {
     if (module.type.find("BatchNorm") != std::string::npos) runtime().passes->has_batch_norm = true;
   }
-  return runtime().enrol(runtime().models, tensors.identity,
-                         [&] { return runtime().step->engine().add_model(tensors); });
+  auto model = models.prepare(tensors);
+  runtime().optimizers.for_each([](ManagedOptimizer& optimizer) { optimizer.hold_models(); });
+  runtime().skip_setup();
+  return model;
 }
 
-std::shared_ptr<const ForwardMode> Preparing::forward_mode() const {
-  return runtime().forward_mode;
+std::shared_ptr<const ForwardMode> Preparing::forward_mode(const ManagedModel& model) const {
+  return std::make_shared<ForwardMode>(runtime().forward_mode(model));
 }
 
 void Preparing::prepare_loader(const LoaderHandle& loader) {
@@ -34,7 +37,7 @@ void Preparing::prepare_loader(const LoaderHandle& loader) {
   for (int rank = 0; rank < job.world->size(); ++rank)
     data_rank_of[rank] = mesh_of(job.state.mesh, rank).data_rank();
   loader_of(loader)->prepare({.world = job.world,
-                              .model_ranks = job.model_ranks,
+                              .model_ranks = job.groups.model,
                               .data_rank_of = std::move(data_rank_of),
                               .data_ranks = job.state.mesh.data_size(),
                               .upload = Upload(device()),
@@ -47,7 +50,7 @@ void Preparing::prepare_loader(const LoaderHandle& loader) {
 PreparedOptimizer Preparing::prepare_object(torch::optim::Optimizer& optimizer) {
   runtime().follow_changes(Arrival::BeforeForward);
   auto managed = runtime().enrol(runtime().optimizers, &optimizer, [&] {
-    auto made = std::make_shared<ManagedOptimizer>(optimizer, runtime().step);
+    auto made = std::make_shared<ManagedOptimizer>(optimizer, *runtime().parallel, runtime().step);
     follow_deepspeed_file(runtime(), *made);
     return made;
   });

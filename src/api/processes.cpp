@@ -35,16 +35,16 @@ void weigh_by_rows(const Leaves& leaves, const BatchInHand& batch) {
 }
 
 void sum_models_once(const Job& job, const Leaves& leaves) {
-  reduce(*job.data_ranks, leaves, ReduceOp::Sum);
-  job.model_ranks->require_same(describe_call("reduce()", leaves));
+  reduce(*job.groups.batch, leaves, ReduceOp::Sum);
+  job.groups.model->require_same(describe_call("reduce()", leaves));
   for (const at::Tensor* sum : leaves.tensors) {
     constexpr int roundings = 1024;
-    if (find_rank_apart(*job.model_ranks, *sum, roundings)) {
+    if (find_rank_apart(*job.groups.model, *sum, roundings)) {
       fail(
           "reduce() counts the ranks that divide one model once, since they share a batch, but "
           "they passed different values. To add up a value of each rank's own, use gather().");
     }
-    job.model_ranks->broadcast(*sum, 0);
+    job.groups.model->broadcast(*sum, 0);
   }
 }
 
@@ -152,20 +152,20 @@ Processes::Choice Processes::order_of_results(const std::vector<int64_t>& counts
 void Processes::gather_leaves(const Leaves& leaves) const {
   const Job& job = runtime_->job;
   const bool counts_models_once =
-      job.model_ranks->size() > 1 && all_want_gradients(*job.world, leaves);
+      job.groups.model->size() > 1 && all_want_gradients(*job.world, leaves);
   const HeldBatch* batch = runtime_->passes->newest_batch();
   for (at::Tensor* tensor : leaves.tensors) {
     if (batch != nullptr && batch->facts.padding_rows > 0 && tensor->dim() > 0)
       *tensor = tensor->narrow(0, 0, batch->facts.real_among(tensor->size(0)));
   }
   if (wants_gradients(leaves)) runtime_->step->batch_group()->may_have_mixed = true;
-  detail::gather(counts_models_once ? job.data_ranks : job.world, leaves,
+  detail::gather(counts_models_once ? job.groups.batch : job.world, leaves,
                  runtime_->passes->has_uneven_batch() ? FreeSizes::First : FreeSizes::None);
 }
 
 void Processes::gather_leaves_for_metrics(const Leaves& leaves) const {
   runtime_->passes->require_all_ranks("gather_for_metrics()");
-  detail::gather_for_metrics(*runtime_->job.data_ranks, *runtime_->passes, leaves,
+  detail::gather_for_metrics(*runtime_->job.groups.batch, *runtime_->passes, leaves,
                              runtime_->about_row_lengths);
 }
 
@@ -179,14 +179,14 @@ void Processes::reduce_leaves(const Leaves& leaves, Reduction reduction) const {
   inputs.reserve(leaves.tensors.size());
   for (const at::Tensor* tensor : leaves.tensors) inputs.push_back(*tensor);
 
-  if (reduction == Reduction::Sum && job.model_ranks->size() > 1) {
+  if (reduction == Reduction::Sum && job.groups.model->size() > 1) {
     sum_models_once(job, leaves);
   } else {
     detail::reduce(*job.world, leaves, reduce_op(reduction));
   }
   for (size_t index = 0; index < inputs.size(); ++index) {
     at::Tensor& result = *leaves.tensors[index];
-    result = attach_reduction(job.data_ranks, result, inputs[index], reduce_op(reduction));
+    result = attach_reduction(job.groups.batch, result, inputs[index], reduce_op(reduction));
   }
 }
 
@@ -202,7 +202,8 @@ void Processes::pad_leaves(const Leaves& leaves, const PadOptions& options) cons
 
 std::vector<std::string> Processes::gather_bytes(std::string_view bytes, const std::type_info& type,
                                                  Among among) const {
-  Communicator& ranks = among == Among::AllRanks ? *runtime_->job.world : *runtime_->job.data_ranks;
+  Communicator& ranks =
+      among == Among::AllRanks ? *runtime_->job.world : *runtime_->job.groups.batch;
   ranks.require_same("gather_object(), " + c10::demangle(type.name()),
                      "Pass the same type on all ranks.");
   return ranks.all_gather_bytes(bytes);

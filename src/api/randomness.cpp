@@ -27,8 +27,8 @@ void fill_weights_alike(const at::Tensor& target, c10::function_ref<void()> fill
   std::optional<RandomScope> shared;
   if (runtime != nullptr && runtime->thread == std::this_thread::get_id() &&
       detail::draws_own_numbers() &&
-      std::ranges::any_of(runtime->step->engine().parameters(), [&](const auto* parameter) {
-        return initialises(target, parameter->original);
+      std::ranges::any_of(runtime->parallel->weights.all(), [&](const auto* weight) {
+        return initialises(target, weight->tensor());
       })) {
     shared.emplace(RandomScope::Kind::Shared);
   }

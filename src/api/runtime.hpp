@@ -18,6 +18,7 @@
 #include "training/managed_scheduler.hpp"
 #include "training/pipeline_runner.hpp"
 #include "training/training_step.hpp"
+#include "weights/precision.hpp"
 
 namespace accel::detail {
 
@@ -62,10 +63,12 @@ struct Runtime {
   std::optional<StopSignals> stop_signals;
   Settings settings;
   Job job;
+  std::unique_ptr<Parallelism> parallel;
   std::shared_ptr<TrainingStep> step;
-  std::shared_ptr<const ForwardMode> forward_mode;
+  /// For `require_mixed_precision`: the losses so far, and the autocast opt-outs before this run.
+  uint64_t losses = 0;
+  int64_t earlier_opt_outs = 0;
   std::shared_ptr<ActivePasses> passes = std::make_shared<ActivePasses>();
-  Registry<Replica> models;
   Registry<ManagedOptimizer> optimizers;
   Registry<ManagedScheduler> schedulers;
   Registry<Loader> loaders;
@@ -79,16 +82,22 @@ struct Runtime {
   std::thread::id thread = std::this_thread::get_id();
 
   [[nodiscard]] TrainingState training_state() const;
+  /// What is switched on while this model runs.
+  [[nodiscard]] ForwardMode forward_mode(const ManagedModel& model) const {
+    return {.device = job.state.device.type(),
+            .autocast = dtype_of(job.state.mixed_precision),
+            .rewrites = model.rewrites};
+  }
 
   /// Takes the models and optimizers as they now are. Collective if one has changed.
   void follow_changes(Arrival arrival) const {
-    step->engine().follow_models(arrival);
-    optimizers.for_each([&](auto& optimizer) { optimizer.register_weights(*step, arrival); });
+    parallel->models.follow_changes(arrival);
+    optimizers.for_each([&](auto& optimizer) { optimizer.register_weights(arrival); });
   }
 
   void skip_setup() { step_clock.skip_setup(step->own_windows()); }
 
-  /// `find_or`, whose time is no part of a step.
+  /// As `Registry::find_or`, and leaves the time that it takes out of the step summary.
   template <typename Entry, typename Make>
   std::shared_ptr<Entry> enrol(Registry<Entry>& registry, const void* object, Make make) {
     auto entry = registry.find_or(object, make);
@@ -103,7 +112,7 @@ struct Runtime {
   }
 };
 
-/// That of the live `Accelerator`, or null.
+/// The live `Accelerator`'s runtime, or null.
 Runtime* live_runtime();
 
 }  // namespace accel::detail

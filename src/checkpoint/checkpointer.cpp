@@ -55,7 +55,7 @@ void Checkpointer::begin(const TrainingState& state, std::string_view call,
       fmt::format("{}, {}{}", call, state.summary(), details),
       "Prepare and register the same objects on all ranks, and pass the same arguments.");
   wait();
-  state.step->engine().require_none_summoned(call);
+  state.parallel->weights.require_none_summoned(call);
   if (state.step->local_steps() > 0)
     fail("{} cannot run inside local_sgd(), where ranks' weights differ", call);
 }
@@ -74,8 +74,8 @@ void Checkpointer::connect_background(const Job& job) {
         "option off.");
   }
   background_world_ = job.world->split(0);
-  background_gathering_ = {split_along(job, {Axis::Shard}),
-                           split_along(job, {Axis::Pipeline, Axis::Tensor})};
+  background_groups_.shard = split_along(job, {Axis::Shard});
+  background_groups_.model = split_along(job, {Axis::Pipeline, Axis::Tensor});
 }
 
 std::vector<int64_t> Checkpointer::numbers(Communicator& ranks, std::string_view call,
@@ -158,8 +158,7 @@ Path Checkpointer::save(const TrainingState& state, const Path& folder, SaveStat
   }
 
   on_all_ranks(ranks, call, [&] { run_hooks(*save_hooks, destination.stage.path()); });
-  Snapshot snapshot(settings_.async_save ? background_gathering_
-                                         : Gathering{job.shard_ranks, job.model_ranks});
+  Snapshot snapshot(settings_.async_save ? background_groups_ : job.groups);
   commit.files = plan_save(state, destination, layout, snapshot);
   on_all_ranks(ranks, call, [&] {
     if (destination.commits()) snapshot.reserve_for_gathering();

@@ -74,7 +74,7 @@ class Checkpointer {
 
   /// A save in the background has these to itself.
   std::shared_ptr<Communicator> background_world_;
-  Gathering background_gathering_;
+  Groups background_groups_;
   CopyMemory copies_;
   BackgroundSave background_;
 };

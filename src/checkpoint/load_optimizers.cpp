@@ -4,7 +4,6 @@
 #include "checkpoint/state/optimizers.hpp"
 #include "checkpoint/state/values.hpp"
 #include "optim/optimizer_state.hpp"
-#include "training/on_masters.hpp"
 
 namespace accel::detail {
 namespace {
@@ -62,7 +61,7 @@ void LoadPlan::add_optimizer(const std::shared_ptr<ManagedOptimizer>& managed, s
   const std::string file = indexed_file(OPTIMIZER_NAME, index);
   const std::string mismatch = subject(file, "the optimizer");
   if (index < loose_weights_.size()) {
-    add_weights(OptimizerWeights(optimizer, state_->models, state_->step->engine()).loose,
+    add_weights(OptimizerWeights(optimizer, state_->models, state_->parallel->weights).loose,
                 loose_weights_[index], mismatch);
   }
   checkpoint_.read(file, [&](const Datum& saved) {
@@ -96,28 +95,27 @@ void LoadPlan::add_late_groups(const ShortOptimizer& waiting, ManagedOptimizer& 
 
 void LoadPlan::add_optimizer_state(ManagedOptimizer& managed, size_t index, const Datum& saved) {
   torch::optim::Optimizer& optimizer = managed.optimizer();
-  DataParallel& engine = state_->step->engine();
   const std::string file = indexed_file(OPTIMIZER_NAME, index);
-  if (!has_known_state(optimizer)) return add_other_optimizer(file, optimizer, saved);
+  if (!has_known_state(optimizer)) return add_other_optimizer(file, managed, saved);
   const bool has_parts = checkpoint_.lists(parts_file(OPTIMIZER_NAME, index, 0));
-  OptimizerWeights weights(optimizer, state_->models, engine);
+  OptimizerWeights weights(optimizer, state_->models, state_->parallel->weights);
   // Groups beyond the saved ones that came after the load are new in this run.
   if (is_applied_) weights.groups.resize(saved.at("param_groups").items().size());
   const OptimizerLoad load(optimizer, weights, saved,
                            has_parts ? checkpoint_.parts(OPTIMIZER_NAME, index) : StoredTensors(),
                            subject(file, "the optimizer"));
   load.require_present(checkpoint_);
-  changes_.emplace_back([load, &managed, &engine] {
+  changes_.emplace_back([load, &managed] {
     managed.optimizer().state().clear();
     managed.release();
     load.apply();
-    const OnMasters marks_state_as_partial(managed.optimizer(), engine);
+    const OnShards marks_state_as_partial = managed.on_shards();
   });
 }
 
-void LoadPlan::add_other_optimizer(const std::string& file, torch::optim::Optimizer& optimizer,
+void LoadPlan::add_other_optimizer(const std::string& file, ManagedOptimizer& managed,
                                    const Datum& saved) {
-  DataParallel& engine = state_->step->engine();
+  torch::optim::Optimizer& optimizer = managed.optimizer();
   const std::string mismatch = subject(file, "the optimizer");
   if (const size_t groups = saved.at("rates").items().size();
       groups != optimizer.param_groups().size()) {
@@ -125,24 +123,30 @@ void LoadPlan::add_other_optimizer(const std::string& file, torch::optim::Optimi
          optimizer.param_groups().size());
   }
   const Datum* cut = saved.find("cut");
-  const std::string then = cut != nullptr ? cut->text() : "whole";
-  const bool has_shards = OnMasters(optimizer, engine).has_shards();
-  const std::string now =
-      OnMasters(optimizer, engine).is_partial() ? state_->shard_signature() : "whole";
-  const bool has_state = cut != nullptr || !saved.at("archive").keys().empty();
-  if (has_state && then != now) {
+  if (cut == nullptr && saved.at("archive").keys().empty()) return;
+  const WeightStore& store = state_->parallel->weights;
+  const bool has_shards =
+      cut != nullptr && std::ranges::any_of(optimizer.param_groups(), [&](const auto& group) {
+        return std::ranges::any_of(
+            group.params(), [&](const auto& one) { return store.layout_of(one).is_sharded; });
+      });
+  const bool may_be_partial = has_shards || state_->job->groups.model->size() > 1;
+  if (const std::string now = may_be_partial ? state_->shard_signature() : "whole";
+      cut != nullptr && cut->text() != now) {
     fail(
         "{}: its state is {} there and {} here. Only that of SGD, Adam, AdamW, SparseAdam, Adagrad "
-        "and RMSprop "
-        "can be resharded.",
-        mismatch, printable(then), now);
+        "and RMSprop can be resharded.",
+        mismatch, printable(cut->text()), now);
   }
-  if (!has_state) return;
-  const auto archive = to_archive(cut != nullptr ? own_.at(file) : saved.at("archive"),
-                                  has_shards ? state_->job->shard_device : engine.device());
-  early_changes_.emplace_back([&optimizer, &engine, archive] {
-    const OnMasters on_masters(optimizer, engine);
-    load_archive(optimizer, *archive);
+  const auto archive =
+      to_archive(cut != nullptr ? own_.at(file) : saved.at("archive"),
+                 has_shards ? state_->job->shard_device : state_->job->state.device);
+  early_changes_.emplace_back([&managed, &store, archive, is_partial = cut != nullptr] {
+    {
+      const OnShards scope(managed.optimizer(), store, is_partial);
+      load_archive(managed.optimizer(), *archive);
+    }
+    managed.adopt_state(is_partial);
   });
 }
 

@@ -110,7 +110,7 @@ void LoadPlan::read_own(int64_t rank, const std::string& key,
   checkpoint_.read(file, [&](const Datum& saved) { use(saved.find(key)); });
 }
 
-void LoadPlan::add_weights(std::vector<LiveTensor> tensors, const StoredTensors& stored,
+void LoadPlan::add_weights(std::vector<StateTensor> tensors, const StoredTensors& stored,
                            const std::string& mismatch) {
   Differences differences;
   const WeightLoad& load = weights_.emplace_back(std::move(tensors), stored, differences);
@@ -132,7 +132,7 @@ void LoadPlan::add_models() {
       for (const auto& [name, buffer] : reading(folder, [&] { return tensors_in(*buffers); }))
         stored[name] = buffer;
     }
-    add_weights(live_tensors(state_->models[index], &state_->step->engine()), stored,
+    add_weights(state_tensors(state_->models[index], &state_->parallel->weights), stored,
                 fmt::format("{} does not match model #{}", shown(folder), index));
     if (needs_dividing(buffers_key(index))) add_mean_buffers(index, stored);
   }
@@ -174,8 +174,7 @@ void LoadPlan::add_objects() {
     if (!object.divide) {
       fail(
           "{} has a registered object, #{}, whose value differed between the {} ranks that saved "
-          "it, "
-          "and this job has {}. Load it on as many ranks, or say how to divide it with "
+          "it, and this job has {}. Load it on as many ranks, or say how to divide it with "
           "register_per_rank_state().",
           shown(folder()), left.front(), checkpoint_.ranks(), state_->job->world->size());
     }
@@ -245,9 +244,9 @@ void LoadPlan::add_progress() {
         fmt::format("{} has no {}, so the loss scale stays as it is", folder, SCALER_NAME));
   }
   // Ranks that divide a model need one stream, whatever mesh has saved.
-  const Communicator& alike = *state_->job->model_ranks;
+  const Communicator& alike = *state_->job->groups.model;
   const int first_alike = alike.size() == 1 ? ranks.rank() : alike.membership().job_ranks[0];
-  changes_.push_back(plan_generators(checkpoint_, first_alike, step.engine().device()));
+  changes_.push_back(plan_generators(checkpoint_, first_alike, state_->job->state.device));
   checkpoint_.read(generator_file(0), [&](const Datum& state) {
     const Datum* count = state.find("step");
     if (count == nullptr || count->integer() % step.settings().gradient_accumulation_steps == 0)
@@ -271,7 +270,7 @@ void LoadPlan::apply(std::string_view call) {
   on_all_ranks(ranks, call, [&] {
     for (const WeightLoad& load : weights_) load.apply();
   });
-  for (const WeightLoad& load : weights_) load.publish(step.engine());
+  for (const WeightLoad& load : weights_) load.publish(state_->parallel->weights);
   forget_cast_weights();
   on_all_ranks(ranks, call, [&] {
     for (const Change& change : changes_) change();

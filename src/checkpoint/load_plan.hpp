@@ -36,7 +36,7 @@ class LoadPlan {
     std::weak_ptr<ManagedOptimizer> optimizer;
     size_t index = 0;
     size_t saved_groups = 0;
-    /// Of the groups that it has, as they were loaded.
+    /// The learning rates of the groups that it has, as they were loaded.
     std::vector<std::optional<double>> rates;
   };
   /// The indices of the files that no object has taken, and the objects that have taken one.
@@ -61,7 +61,7 @@ class LoadPlan {
   /// Calls `use` with what `rank` saved under `key`, or with null if that was the common value.
   void read_own(int64_t rank, const std::string& key,
                 const std::function<void(const Datum*)>& use) const;
-  void add_weights(std::vector<LiveTensor> tensors, const StoredTensors& stored,
+  void add_weights(std::vector<StateTensor> tensors, const StoredTensors& stored,
                    const std::string& mismatch);
   void add_models();
   void add_mean_buffers(size_t index, const StoredTensors& common);
@@ -69,8 +69,7 @@ class LoadPlan {
   void add_optimizer(const std::shared_ptr<ManagedOptimizer>& managed, size_t index);
   void add_late_groups(const ShortOptimizer& waiting, ManagedOptimizer& managed);
   void add_optimizer_state(ManagedOptimizer& managed, size_t index, const Datum& saved);
-  void add_other_optimizer(const std::string& file, torch::optim::Optimizer& optimizer,
-                           const Datum& saved);
+  void add_other_optimizer(const std::string& file, ManagedOptimizer& managed, const Datum& saved);
   void add_schedulers();
   void add_loader(Loader& loader, size_t index);
   void add_late_loader(Loader& loader);

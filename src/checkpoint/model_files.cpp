@@ -28,9 +28,10 @@ StoredTensors renamed(const StoredTensors& stored, const ModelTensors& model,
 
 }  // namespace
 
-void save_model_files(const Job& job, DataParallel& engine, const ModelTensors& model,
-                      const Path& folder, const SaveModelOptions& options, bool on_each_node) {
+void save_model_files(const Parallelism& parallel, const ModelTensors& model, const Path& folder,
+                      const SaveModelOptions& options, bool on_each_node) {
   constexpr std::string_view call = "save_model()";
+  const Job& job = parallel.weights.job();
   Communicator& ranks = *job.world;
   ranks.require_same(
       fmt::format("{}, {} weights, max_shard_size={} safe_serialization={}", call,
@@ -39,16 +40,16 @@ void save_model_files(const Job& job, DataParallel& engine, const ModelTensors& 
   if (options.max_shard_size < 1)
     fail("{} needs a max_shard_size of 1 or more, not {}", call, options.max_shard_size);
   const Serialization serialization = serialization_of(options.safe_serialization);
-  if (engine.model_parallel() != nullptr) engine.model_parallel()->spread_buffers();
-  Snapshot snapshot({job.shard_ranks, job.model_ranks});
+  parallel.models.spread_buffers();
+  Snapshot snapshot(job.groups);
   std::vector<FileRecipe> recipes;
   on_all_ranks(ranks, call, [&] {
     if (folder.empty()) fail("{} needs a folder", call);
-    recipes = weight_files(hold_tensors(live_tensors(model, &engine), snapshot), serialization,
-                           options.max_shard_size);
+    recipes = weight_files(hold_tensors(state_tensors(model, &parallel.weights), snapshot),
+                           serialization, options.max_shard_size);
     snapshot.reserve_for_gathering();
   });
-  job.data_ranks->require_same(
+  job.groups.batch->require_same(
       fmt::format("{}, of the sharded tensors{}", call, snapshot.signature()));
   Commit commit{.call = std::string(call),
                 .destination = open_destination(job, call, normal_folder(folder),
@@ -61,11 +62,11 @@ void save_model_files(const Job& job, DataParallel& engine, const ModelTensors& 
   run_commit(ranks, commit);
 }
 
-IncompatibleKeys load_model_files(DataParallel* engine, const ModelTensors& model, const Path& path,
-                                  const LoadModelOptions& options) {
+IncompatibleKeys load_model_files(const WeightStore* store, const ModelTensors& model,
+                                  const Path& path, const LoadModelOptions& options) {
   constexpr std::string_view call = "load_checkpoint_in_model()";
   const auto alone = make_single_communicator();
-  Communicator& ranks = engine != nullptr ? engine->world() : *alone;
+  Communicator& ranks = store != nullptr ? *store->job().world : *alone;
   ranks.require_same(
       fmt::format("{}, {} weights, strict={}", call, model.parameters.size(), options.strict),
       "Pass the same model and options on all ranks.");
@@ -76,7 +77,7 @@ IncompatibleKeys load_model_files(DataParallel* engine, const ModelTensors& mode
   Differences differences;
   std::unique_ptr<WeightLoad> load;
   on_all_ranks(ranks, call, [&] {
-    load = std::make_unique<WeightLoad>(live_tensors(model, engine),
+    load = std::make_unique<WeightLoad>(state_tensors(model, store),
                                         renamed(join_sparse(stored->tensors), model, options),
                                         differences);
     const Differences faults{.keys = options.strict ? differences.keys : IncompatibleKeys(),
@@ -89,10 +90,10 @@ IncompatibleKeys load_model_files(DataParallel* engine, const ModelTensors& mode
   ranks.require_same(
       fmt::format("{}, with {} tensors missing", call, differences.keys.missing_keys.size()),
       "Pass the same files on all ranks.");
-  if (engine != nullptr && engine->sharding() != nullptr)
-    engine->sharding()->group().finish_writing("reading weights");
+  if (store != nullptr && store->sharding() != nullptr)
+    store->sharding()->group().finish_writing("reading weights");
   on_all_ranks(ranks, call, [&] { load->apply(); });
-  if (engine != nullptr) load->publish(*engine);
+  if (store != nullptr) load->publish(*store);
   forget_cast_weights();
   return differences.keys;
 }

@@ -12,7 +12,6 @@
 #include "checkpoint/verdict.hpp"
 #include "formats/torch_file.hpp"
 #include "optim/optimizer_state.hpp"
-#include "training/on_masters.hpp"
 
 namespace accel::detail {
 namespace {
@@ -38,10 +37,9 @@ class SavePlanner {
 
   std::vector<PlannedFile> run() {
     Communicator& ranks = *state_.job->world;
-    const DataParallel& engine = state_.step->engine();
-    if (engine.model_parallel() != nullptr) engine.model_parallel()->spread_buffers();
+    state_.parallel->models.spread_buffers();
     for (const auto& managed : state_.optimizers)
-      foreign_.push_back(outline_foreign_states(managed->optimizer(), engine));
+      foreign_.push_back(outline_foreign_states(managed->optimizer(), state_.parallel->weights));
     std::vector<std::string> positions;
     on_all_ranks(ranks, save_call, [&] {
       snapshot_.set_trained(true);
@@ -53,7 +51,7 @@ class SavePlanner {
         positions.push_back(encode_position(loader->position()));
       run_ = state_.run();
     });
-    state_.job->data_ranks->require_same(
+    state_.job->groups.batch->require_same(
         fmt::format("{}, of the sharded tensors{}", save_call, snapshot_.signature()));
     add_loaders(ranks.all_gather_bytes(encode(positions)));
     add_generators(ranks.all_gather_bytes(generator_bytes(state_.job->state.device)));
@@ -73,24 +71,14 @@ class SavePlanner {
     candidates_.emplace_back(std::move(key), std::move(datum));
   }
 
-  [[nodiscard]] bool holds_same(int rank, const HeldTensor& tensor) const {
-    const Mesh& own = state_.job->state.mesh;
-    const Mesh other = mesh_of(own, rank);
-    const auto differs = [&](Axis axis) { return other.coordinate(axis) != own.coordinate(axis); };
-    if (tensor.shard_begin && differs(Axis::Shard)) return false;
-    const auto& placement = tensor.placement;
-    return !placement || (placement->is_on(other.coordinate(Axis::Pipeline)) &&
-                          (!placement->cut_dim || !differs(Axis::Tensor)));
-  }
-
   // The ranks that write to this disk and hold the same values divide them.
   TensorPart own_share(const HeldTensor& tensor, bool is_buffer) {
-    if (is_buffer) return snapshot_.share_of(tensor, 1, 0);
-    if (tensor.placement && !tensor.placement->is_here()) return snapshot_.share_of(tensor, 1, 0);
+    if (is_buffer || !tensor.layout.is_here()) return snapshot_.share_of(tensor, 1, 0);
     int64_t holders = 0;
     int64_t before = 0;
     for (int rank = 0; rank < std::ssize(destination_.committers); ++rank) {
-      if (destination_.committers[rank] != destination_.committer() || !holds_same(rank, tensor))
+      if (destination_.committers[rank] != destination_.committer() ||
+          !tensor.layout.is_repeated_at(mesh_of(state_.job->state.mesh, rank)))
         continue;
       ++holders;
       if (rank < destination_.rank) ++before;
@@ -117,9 +105,9 @@ class SavePlanner {
   }
 
   void add_model(size_t index) {
-    auto tensors = live_tensors(state_.models[index], &state_.step->engine());
+    auto tensors = state_tensors(state_.models[index], &state_.parallel->weights);
     const NamedBytes held = hold_tensors(tensors, snapshot_);
-    std::erase_if(tensors, [](const LiveTensor& tensor) { return !tensor.is_buffer; });
+    std::erase_if(tensors, [](const StateTensor& tensor) { return !tensor.is_buffer; });
     const NamedBytes held_buffers = hold_tensors(tensors, snapshot_);
     if (layout_.is_sharded) {
       std::set<std::string> buffers;
@@ -134,14 +122,13 @@ class SavePlanner {
   }
 
   void add_optimizer(size_t index) {
-    torch::optim::Optimizer& optimizer = state_.optimizers[index]->optimizer();
-    DataParallel& engine = state_.step->engine();
-    const OptimizerWeights weights(optimizer, state_.models, engine);
+    const ManagedOptimizer& managed = *state_.optimizers[index];
+    torch::optim::Optimizer& optimizer = managed.optimizer();
+    const OptimizerWeights weights(optimizer, state_.models, state_.parallel->weights);
     loose_.add(dict_of(hold_tensors(weights.loose, snapshot_)));
     const std::string name = indexed_file(OPTIMIZER_NAME, index);
-    if (!has_known_state(optimizer)) return add_other_optimizer(name, optimizer);
-    static_cast<void>(
-        OnMasters(optimizer, engine));  // Cuts down state that the program has loaded.
+    if (!has_known_state(optimizer)) return add_other_optimizer(name, managed);
+    static_cast<void>(managed.on_shards());  // Cuts down state that the program has loaded.
     NamedBytes apart;
     Datum described = describe_optimizer(optimizer, weights, foreign_[index], snapshot_,
                                          layout_.is_sharded ? &apart : nullptr);
@@ -153,8 +140,9 @@ class SavePlanner {
     add_parts(OPTIMIZER_NAME, index, apart, {});
   }
 
-  void add_other_optimizer(const std::string& name, torch::optim::Optimizer& optimizer) {
-    const OnMasters on_masters(optimizer, state_.step->engine());
+  void add_other_optimizer(const std::string& name, const ManagedOptimizer& managed) {
+    torch::optim::Optimizer& optimizer = managed.optimizer();
+    const OnShards scope = managed.on_shards();
     torch::serialize::OutputArchive archive;
     optimizer.save(archive);
     Datum entries = to_datum(archive, snapshot_);
@@ -165,7 +153,7 @@ class SavePlanner {
       rates.add(rate ? Datum(*rate) : Datum());
     }
     Datum described = Datum::dict({{"rates", rates}});
-    if (on_masters.is_partial() && !entries.keys().empty()) {
+    if (scope.is_partial() && !entries.keys().empty()) {
       described.add("cut", state_.shard_signature());
       own_.add(name, std::move(entries));
     } else {
@@ -276,22 +264,19 @@ std::vector<PlannedFile> plan_save(const TrainingState& state, const Destination
 }
 
 int64_t estimate_own_bytes(const TrainingState& state, bool is_sharded) {
-  DataParallel& engine = state.step->engine();
-  const auto bytes_of = [](const std::vector<Parameter*>& parameters) {
+  WeightStore& store = state.parallel->weights;
+  const auto bytes_of = [](const WeightList& weights) {
     int64_t bytes = 0;
-    for (const Parameter* parameter : parameters) {
-      bytes += parameter->weight.numel() *
-               static_cast<int64_t>(c10::elementSize(parameter->gradient_dtype()));
-    }
+    for (const Weight* weight : weights) bytes += static_cast<int64_t>(weight->local().nbytes());
     return bytes;
   };
-  int64_t bytes = bytes_of(engine.parameters());
+  int64_t bytes = bytes_of(store.all());
   for (const auto& managed : state.optimizers) {
     for (auto& group : managed->optimizer().param_groups()) {
       const auto* sgd = dynamic_cast<const torch::optim::SGDOptions*>(&group.options());
       const int64_t tensors =
           sgd != nullptr && sgd->momentum() != 0 ? 1 : std::ssize(needed_fields(group.options()));
-      bytes += tensors * bytes_of(engine.parameters_of(group.params()));
+      bytes += tensors * bytes_of(store.find_all(group.params()));
     }
   }
   const Mesh& mesh = state.job->state.mesh;

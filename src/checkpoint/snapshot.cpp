@@ -10,7 +10,6 @@
 #include <unordered_set>
 
 #include "base/machine.hpp"
-#include "comm/parts.hpp"
 #include "torch_internals/storage_guard.hpp"
 #include "torch_internals/streams.hpp"
 #include "torch_internals/tensors.hpp"
@@ -68,33 +67,25 @@ at::ScalarType scalar_type(const ElementType& type) {
   throw Malformed("it holds a tensor of {}, which LibTorch lacks", type.name);
 }
 
-HeldTensor::HeldTensor(at::Tensor part_values, Shape sizes, Shape order)
-    : TensorBytes(element_type(part_values.scalar_type()), std::move(sizes)),
-      values(std::move(part_values)),
-      strides(std::move(order)) {}
+HeldTensor::HeldTensor(at::Tensor local, Layout own_layout)
+    : TensorBytes(element_type(local.scalar_type()), own_layout.sizes),
+      values(std::move(local)),
+      layout(std::move(own_layout)) {}
 
 void HeldTensor::stream(const Sink& sink) const {
   at::Tensor memory = values;
   if (gathering) {
-    const auto dtype = values.scalar_type();
-    memory = sink ? gathering->buffer.narrow(0, 0, bytes).view(dtype) : at::Tensor();
-    at::Tensor slice = values;
-    if (shard_begin) {
-      const int64_t count = placement ? placement->slice_elements() : elements;
-      slice = placement ? at::empty({count}, dtype) : memory;
-      const PartedTensor tensor{.elements = count, .dtype = dtype, .part = values, .whole = slice};
-      gather_parts(*gathering->shard_ranks, {&tensor, 1}, values.device());
-    }
-    if (placement) placement->assemble(*gathering->model_ranks, slice, memory);
+    memory = sink ? gathering->buffer.narrow(0, 0, bytes).view(values.scalar_type()) : at::Tensor();
+    gather_whole(gathering->groups, layout, values, memory, at::kCPU);
   }
   if (!sink || bytes == 0) return;
-  const at::Tensor ordered = memory.as_strided(shape, strides).contiguous().cpu();
+  const at::Tensor ordered = memory.as_strided(shape, layout.strides).contiguous().cpu();
   const std::string_view all(static_cast<const char*>(ordered.const_data_ptr()), bytes);
   for (int64_t done = 0; done < bytes; done += piece_bytes) sink(all.substr(done, piece_bytes));
 }
 
-Snapshot::Snapshot(Gathering gathering)
-    : gathering_(std::make_shared<Gathering>(std::move(gathering))) {}
+Snapshot::Snapshot(Groups groups)
+    : gathering_(std::make_shared<Gathering>(Gathering{std::move(groups)})) {}
 
 std::shared_ptr<const HeldTensor> Snapshot::keep(std::shared_ptr<HeldTensor> tensor) {
   tensor->is_trained = is_trained_;
@@ -111,40 +102,29 @@ std::shared_ptr<const HeldTensor> Snapshot::hold(const at::Tensor& tensor) {
     dense = at::empty(dense.sizes(), dense.options()).copy_(dense);
   }
   return keep(std::make_shared<HeldTensor>(flat_memory(dense, {.end = dense.numel()}),
-                                           dense.sizes().vec(), dense.strides().vec()));
+                                           Layout(dense, make_mesh({1, 1, 1, 1}, 0, 1))));
 }
 
-std::shared_ptr<const HeldTensor> Snapshot::hold(const at::Tensor& part, const ShardLayout* layout,
-                                                 std::shared_ptr<const Placement> placement) {
-  if (layout == nullptr && !placement) return hold(part);
-  at::Tensor values = untracked(part.is_sparse() ? part.to_dense() : part);
-  if (layout == nullptr && placement->is_here()) {
-    if (!is_dense(values) || values.strides() != placement->strides)
-      values =
-          at::empty_strided(values.sizes(), placement->strides, values.options()).copy_(values);
-    values = flat_memory(values, {.end = values.numel()});
-  }
-  const auto held = std::make_shared<HeldTensor>(values.contiguous(),
-                                                 placement ? placement->sizes : layout->sizes,
-                                                 placement ? placement->strides : layout->strides);
-  if (layout != nullptr) {
-    signature_ += fmt::format(" {}", layout->name);
-    held->shard_begin = layout->part.begin;
-  }
-  held->placement = std::move(placement);
+std::shared_ptr<const HeldTensor> Snapshot::hold(const at::Tensor& local, const Layout& layout,
+                                                 std::string_view name) {
+  if (!layout.is_partial()) return hold(local);
+  const bool is_slice = !layout.is_sharded && layout.is_here();
+  const auto held = std::make_shared<HeldTensor>(
+      is_slice ? layout.flatten(local)
+               : untracked(local.is_sparse() ? local.to_dense() : local).contiguous(),
+      layout);
+  if (layout.is_sharded) signature_ += fmt::format(" {}", name);
   held->gathering = gathering_;
   return keep(held);
 }
 
 TensorPart Snapshot::share_of(const HeldTensor& tensor, int64_t holders, int64_t holder) {
   const Range share = even_part(tensor.values.numel(), holders, holder);
-  const int64_t begin = tensor.shard_begin.value_or(0) + share.begin;
-  const Range own{.begin = begin, .end = begin + share.size()};
-  const auto& placement = tensor.placement;
+  const int64_t begin = tensor.layout.local_elements().begin + share.begin;
   return {.names = {},
           .shape = tensor.shape,
-          .strides = tensor.strides,
-          .runs = placement ? placement->runs(placement->tensor_rank, own) : std::vector{own},
+          .strides = tensor.layout.strides,
+          .runs = tensor.layout.runs({.begin = begin, .end = begin + share.size()}),
           .values = hold(tensor.values.narrow(0, share.begin, share.size()))};
 }
 

@@ -8,39 +8,32 @@
 #include "comm/communicator.hpp"
 #include "formats/safetensors.hpp"
 #include "weights/layout.hpp"
-#include "weights/sharding/shard_layout.hpp"
 
 namespace accel::detail {
 
-/// Throws if no format has it.
+/// Throws if no file format can store the dtype.
 const ElementType& element_type(at::ScalarType dtype);
-/// Throws `Malformed` if LibTorch lacks it.
+/// Throws `Malformed` if LibTorch lacks the type.
 at::ScalarType scalar_type(const ElementType& type);
 
-/// Whom tensors are gathered from, and where to.
+/// The ranks that tensors are gathered from, and the memory that they are gathered into.
 struct Gathering {
-  /// May be null if nothing is sharded.
-  std::shared_ptr<Communicator> shard_ranks;
-  std::shared_ptr<Communicator> model_ranks;
+  Groups groups;
   at::Tensor buffer{};
 };
 
 /// A dense tensor, or this rank's part of one.
 class HeldTensor final : public TensorBytes {
  public:
-  HeldTensor(at::Tensor part_values, Shape sizes, Shape order);
+  HeldTensor(at::Tensor local, Layout own_layout);
 
-  /// Collective along the axes that divide it.
+  /// Collective over the groups that its layout spans.
   void stream(const Sink& sink) const override;
 
-  /// A vector.
+  /// This rank's elements, as a vector in memory order.
   at::Tensor values;
-  Shape strides;
-  /// Of `values`, in the memory of this rank's slice. Set if it is sharded.
-  std::optional<int64_t> shard_begin;
-  /// Null unless its model is divided along the pipeline or tensor axis.
-  std::shared_ptr<const Placement> placement;
-  /// Null if it is neither.
+  Layout layout;
+  /// Null unless the tensor is sharded or model-parallel.
   std::shared_ptr<Gathering> gathering;
   /// Whether it belongs to a model or an optimizer.
   bool is_trained = false;
@@ -49,22 +42,23 @@ class HeldTensor final : public TensorBytes {
 /// The tensors of one save. They are the program's own memory until `copy_into` is called.
 class Snapshot {
  public:
-  explicit Snapshot(Gathering gathering = {});
+  explicit Snapshot(Groups groups = {});
 
   std::shared_ptr<const HeldTensor> hold(const at::Tensor& tensor);
-  /// A shard, a slice or a shard of one. Either record may be null.
-  std::shared_ptr<const HeldTensor> hold(const at::Tensor& part, const ShardLayout* layout,
-                                         std::shared_ptr<const Placement> placement);
-
-  /// The share of what this rank holds that falls to one of several ranks which all hold it.
+  /// This rank's elements of a weight or of its optimizer state. `name` is the weight's.
+  std::shared_ptr<const HeldTensor> hold(const at::Tensor& local, const Layout& layout,
+                                         std::string_view name);
+  /// The part of its elements that this rank writes, as number `holder` of the `holders` that have
+  /// them.
   TensorPart share_of(const HeldTensor& tensor, int64_t holders, int64_t holder);
 
   /// Says whether the tensors that are held from now on belong to a model or an optimizer.
   void set_trained(bool is_trained) { is_trained_ = is_trained; }
-  /// The worst among the values that this rank still has in use. It reads them all.
+  /// The worst value, such as NaN, among this rank's tensors that are still in use. It reads them
+  /// all.
   [[nodiscard]] Flaw find_flaw() const;
 
-  /// Ranks that gather for each other must agree on it.
+  /// Lists the sharded tensors, on which ranks that gather for each other must agree.
   [[nodiscard]] const std::string& signature() const { return signature_; }
 
   /// On a rank that will write gathered tensors. No allocation fails later, between collectives.

@@ -19,6 +19,7 @@ struct RunPosition {
 /// All that a checkpoint covers, each kind in the order in which it was prepared or registered.
 struct TrainingState {
   const Job* job = nullptr;
+  Parallelism* parallel = nullptr;
   TrainingStep* step = nullptr;
   std::vector<ModelTensors> models{};
   std::vector<std::shared_ptr<ManagedOptimizer>> optimizers{};
@@ -35,12 +36,13 @@ struct TrainingState {
                        objects.size());
   }
 
-  /// Says how the state of an optimizer that saves itself was cut, since accel cannot cut it anew.
+  /// Describes the mesh for an optimizer that saves its own partial state, which accel cannot
+  /// reshard.
   [[nodiscard]] std::string shard_signature() const {
     const Mesh& mesh = job->state.mesh;
     std::string shards =
         fmt::format("sharded over {} of {} ranks", mesh.size(Axis::Shard), job->world->size());
-    if (job->model_ranks->size() == 1) return shards;
+    if (job->groups.model->size() == 1) return shards;
     return fmt::format("{}, with pp_size {} and tp_size {}", shards, mesh.size(Axis::Pipeline),
                        mesh.size(Axis::Tensor));
   }

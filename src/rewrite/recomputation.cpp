@@ -8,7 +8,7 @@
 
 #include "base/report.hpp"
 #include "rewrite/footprint.hpp"
-#include "rewrite/sync_batch_norm.hpp"
+#include "rewrite/rewrite.hpp"
 #include "torch_internals/autocast.hpp"
 #include "torch_internals/autograd.hpp"
 
@@ -41,7 +41,7 @@ class Region : public std::enable_shared_from_this<Region> {
       : device_(device),
         replay_(std::move(replay)),
         autocast_(AutocastState::current(device.type())),
-        syncs_batch_norm_(SyncBatchNormScope::is_open()) {}
+        rewrites_(RewriteScope::active()) {}
 
   void record(const std::vector<at::Tensor>& inputs, const std::function<void()>& run) {
     std::vector<Input> described = describe_inputs(inputs);
@@ -144,8 +144,7 @@ class Region : public std::enable_shared_from_this<Region> {
     footprint_.rewind_for([&] {
       const auto inside = enter_region(/*recomputes=*/true);
       const AutocastScope autocast(autocast_);
-      std::optional<SyncBatchNormScope> batch_norm;
-      if (syncs_batch_norm_) batch_norm.emplace();
+      const RewriteScope rewrites(rewrites_);
       const SavedTensorScope saving([&](const at::Tensor& tensor) -> SavedTensorScope::Unpack {
         saved.push_back(tensor);
         return [tensor] { return tensor; };
@@ -181,7 +180,7 @@ class Region : public std::enable_shared_from_this<Region> {
   c10::Device device_;
   Replay replay_;
   AutocastState autocast_;
-  bool syncs_batch_norm_;
+  std::shared_ptr<const Rewrites> rewrites_;
   Footprint footprint_;
   std::vector<Input> inputs_;
   std::vector<std::weak_ptr<Slot>> slots_;

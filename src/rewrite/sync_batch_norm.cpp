@@ -5,7 +5,6 @@
 
 #include <c10/util/ScopeExit.h>
 
-#include <mutex>
 #include <set>
 
 #include "base/report.hpp"
@@ -26,10 +25,6 @@ constexpr std::string_view forward_name =
 constexpr std::string_view backward_name =
     "BatchNorm's backward (all ranks must run it: else set sync_batch_norm=false)";
 constexpr std::string_view gradient_free = ", without gradients";
-
-thread_local int open_batch_norm_scopes = 0;
-std::mutex active_group_mutex;
-std::weak_ptr<BatchGroup> active_group;
 
 // Which of the ranks' differing operations is a BatchNorm that can go ahead without the others.
 std::optional<std::string> choose_partial(const BatchGroup& group,
@@ -229,31 +224,60 @@ at::Tensor normalise(const std::shared_ptr<BatchGroup>& group, const BatchNormIn
       .to(input.dtype());
 }
 
-std::optional<at::Tensor> normalise_if_prepared(const BatchNormInputs& inputs) {
-  const auto group = [] {
-    const std::scoped_lock lock(active_group_mutex);
-    return active_group.lock();
-  }();
-  if (!group || !group->covers_all_layers() || inputs.input.dim() < 2) return std::nullopt;
-  const auto layer = group->find_layer(inputs);
-  if (!layer && !SyncBatchNormScope::is_open()) return std::nullopt;
-  // A layer without running statistics uses the batch's in evaluation mode too, and there each rank
-  // is on its own.
-  const bool evaluates = !inputs.running_mean.defined() && !at::GradMode::is_enabled() &&
-                         !(layer && layer->model_is_training);
-  return evaluates ? std::nullopt : std::optional(normalise(group, inputs, layer));
-}
+class BatchNormRewrite final : public Rewrite {
+ public:
+  BatchNormRewrite(std::weak_ptr<BatchGroup> group, bool is_inside_model)
+      : group_(std::move(group)), is_inside_model_(is_inside_model) {}
+
+  [[nodiscard]] Phase phase() const override { return Phase::Exchange; }
+
+  // instance_norm is listed so that the batch_norm inside it is left alone.
+  [[nodiscard]] std::vector<std::string> operators() const override {
+    return {"batch_norm", "instance_norm"};
+  }
+
+  void apply(HookedCall& call, c10::function_ref<void()> next) const override {
+    const auto group = group_.lock();
+    const auto arguments = call.arguments();
+    const auto tensor = [&](size_t index) {
+      return arguments[index].isTensor() ? arguments[index].toTensor() : at::Tensor();
+    };
+    const bool uses_batch =
+        call.handle().schema().name() == "aten::batch_norm" && arguments[5].toBool();
+    if (!uses_batch || !group || !group->covers_all_layers() || tensor(0).dim() < 2) return next();
+    const BatchNormInputs inputs{.input = tensor(0),
+                                 .weight = tensor(1),
+                                 .bias = tensor(2),
+                                 .running_mean = tensor(3),
+                                 .running_var = tensor(4),
+                                 .momentum = arguments[6].toDouble(),
+                                 .eps = arguments[7].toDouble()};
+    const auto layer = group->find_layer(inputs);
+    // A layer without running statistics uses the batch's in evaluation mode too, and there each
+    // rank is on its own.
+    const bool evaluates = !inputs.running_mean.defined() && !at::GradMode::is_enabled() &&
+                           (!layer || !layer->model_is_training);
+    if (evaluates || (!layer && !is_inside_model_)) return next();
+    call.answer(normalise(group, inputs, layer));
+  }
+
+ private:
+  std::weak_ptr<BatchGroup> group_;
+  bool is_inside_model_;
+};
 
 }  // namespace
 
-void activate(const std::shared_ptr<BatchGroup>& group) {
+std::shared_ptr<const Rewrite> make_batch_norm_rewrite(const std::shared_ptr<BatchGroup>& group,
+                                                       bool is_inside_model) {
+  return std::make_shared<BatchNormRewrite>(group, is_inside_model);
+}
+
+void allow_partial_batch_norm(const std::shared_ptr<BatchGroup>& group) {
   group->ranks->on_mismatch([held = std::weak_ptr(group)](const auto& operations) {
     const auto alive = held.lock();
     return alive ? sum_among_some(*alive, operations) : Communicator::Settlement::Refuse;
   });
-  const std::scoped_lock lock(active_group_mutex);
-  active_group = group;
-  if (group->covers_all_layers()) override_batch_norm(normalise_if_prepared);
 }
 
 at::Tensor sync_batch_norm(const std::shared_ptr<BatchGroup>& group,
@@ -264,9 +288,5 @@ at::Tensor sync_batch_norm(const std::shared_ptr<BatchGroup>& group,
 void backward_for_other_ranks(const at::Tensor& loss, bool retain_graph) {
   backward_from_nodes(loss, exchange_node_mark, retain_graph);
 }
-
-SyncBatchNormScope::SyncBatchNormScope() { ++open_batch_norm_scopes; }
-SyncBatchNormScope::~SyncBatchNormScope() { --open_batch_norm_scopes; }
-bool SyncBatchNormScope::is_open() { return open_batch_norm_scopes > 0; }
 
 }  // namespace accel::detail

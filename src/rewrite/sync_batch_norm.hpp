@@ -7,9 +7,17 @@
 #include <optional>
 
 #include "comm/communicator.hpp"
-#include "torch_internals/overrides.hpp"
+#include "rewrite/rewrite.hpp"
 
 namespace accel::detail {
+
+struct BatchNormInputs {
+  at::Tensor input;
+  /// Each of these may be undefined.
+  at::Tensor weight, bias, running_mean, running_var;
+  double momentum = 0;
+  double eps = 0;
+};
 
 /// A BatchNorm layer of a prepared model.
 struct PreparedLayer {
@@ -17,7 +25,7 @@ struct PreparedLayer {
   bool model_is_training = true;
 };
 
-/// The ranks whose batches are normalised as one.
+/// The ranks whose batches BatchNorm normalises as one.
 struct BatchGroup {
   std::shared_ptr<Communicator> ranks;
   /// Some forward has mixed the ranks' batches, so each rank's loss has gradients on all of them.
@@ -32,16 +40,21 @@ struct BatchGroup {
   /// Whether LibTorch's own layers in prepared models are synchronised at present.
   std::function<bool()> covers_all_layers{};
 
-  /// Which of the operations of `ranks` was the last forward that they all ran.
+  /// The value of `ranks->operations()` after the last BatchNorm forward that all ranks ran.
   int64_t last_common_forward = -1;
-  /// What this rank is adding to a sum. If only some ranks came, the sum and their number.
+  /// This rank's term of the all-reduce under way.
   at::Tensor own_part{};
+  /// If only some ranks came to that all-reduce: their sum and their number.
   std::optional<std::pair<at::Tensor, int>> partial_sum{};
 };
 
-/// Makes this the process's group for as long as it lives. Its functions must be set. From now on,
-/// a rank that waits in another collective lets the others run BatchNorm without it.
-void activate(const std::shared_ptr<BatchGroup>& group);
+/// From now on, a rank that waits in another collective lets the others run BatchNorm without it.
+void allow_partial_batch_norm(const std::shared_ptr<BatchGroup>& group);
+
+/// Makes LibTorch's `batch_norm` use the group's statistics in training mode. Outside a prepared
+/// model's call, it applies only to the layers that the group's `find_layer` knows.
+std::shared_ptr<const Rewrite> make_batch_norm_rewrite(const std::shared_ptr<BatchGroup>& group,
+                                                       bool is_inside_model);
 
 /// Collective, and so is its backward. What `batch_norm` in training mode gives on the ranks'
 /// batches together, which may differ in size or be empty.
@@ -49,17 +62,5 @@ at::Tensor sync_batch_norm(const std::shared_ptr<BatchGroup>& group, const Batch
 
 /// For a rank whose own loss does not count: passes on the gradients of the other ranks' losses.
 void backward_for_other_ranks(const at::Tensor& loss, bool retain_graph);
-
-/// While alive, this thread's `batch_norm` calls count as those of a prepared model, also if their
-/// tensors belong to none.
-class SyncBatchNormScope {
- public:
-  SyncBatchNormScope();
-  SyncBatchNormScope(const SyncBatchNormScope&) = delete;
-  SyncBatchNormScope& operator=(const SyncBatchNormScope&) = delete;
-  ~SyncBatchNormScope();
-
-  static bool is_open();
-};
 
 }  // namespace accel::detail

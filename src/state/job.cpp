@@ -76,6 +76,27 @@ Job work_together(const Settings& settings, const Environment& environment,
   return job;
 }
 
+Groups make_groups(const Job& job) {
+  using enum Axis;
+  const Mesh& mesh = job.state.mesh;
+  const auto along = [&](std::initializer_list<Axis> axes) {
+    int members = 1;
+    for (const Axis axis : axes) members *= mesh.size(axis);
+    return members == job.world->size() ? job.world : split_along(job, axes);
+  };
+  Groups groups;
+  if (mesh.size(Shard) > 1 || job.shard_device != job.state.device) {
+    groups.shard = split_along(job, {Shard});
+    groups.replicate = split_along(job, {Replicate});
+  }
+  groups.batch = groups.gradient = groups.statistics = along({Replicate, Shard});
+  groups.pipeline = along({Pipeline});
+  groups.tensor = along({Tensor});
+  groups.model = mesh.size(Pipeline) == 1 ? groups.tensor : groups.pipeline;
+  if (mesh.size(Pipeline) > 1 && mesh.size(Tensor) > 1) groups.model = along({Pipeline, Tensor});
+  return groups;
+}
+
 }  // namespace
 
 std::shared_ptr<Communicator> split_along(const Job& job, std::initializer_list<Axis> axes) {
@@ -107,24 +128,8 @@ Job join_job(const Settings& settings, const Environment& environment,
   Job job = connection.transport && connection.transport->size() > 1
                 ? work_together(settings, environment, connection, on_gpus)
                 : work_alone(settings, environment, on_gpus);
-  const Mesh& mesh = job.state.mesh;
   job.shard_device = settings.sharding.offloads ? c10::kCPU : job.state.device;
-  if (mesh.size(Axis::Shard) > 1 || job.shard_device != job.state.device) {
-    job.shard_ranks = split_along(job, {Axis::Shard});
-    job.replicate_ranks = split_along(job, {Axis::Replicate});
-  }
-  // Calls that differ are found at once only if they are made on one communicator.
-  const auto group = [&](std::initializer_list<Axis> axes) {
-    int members = 1;
-    for (const Axis axis : axes) members *= mesh.size(axis);
-    return members == job.world->size() ? job.world : split_along(job, axes);
-  };
-  job.data_ranks = group({Axis::Replicate, Axis::Shard});
-  job.pipeline_ranks = group({Axis::Pipeline});
-  job.tensor_ranks = group({Axis::Tensor});
-  job.model_ranks = mesh.size(Axis::Pipeline) == 1 ? job.tensor_ranks : job.pipeline_ranks;
-  if (mesh.size(Axis::Pipeline) > 1 && mesh.size(Axis::Tensor) > 1)
-    job.model_ranks = group({Axis::Pipeline, Axis::Tensor});
+  job.groups = make_groups(job);
   job.state.mixed_precision = settings.mixed_precision;
   job.state.backend = job.world->transport();
   return job;

@@ -8,6 +8,7 @@
 #include "base/environment.hpp"
 #include "comm/communicator.hpp"
 #include "config/settings.hpp"
+#include "state/groups.hpp"
 
 namespace accel::detail {
 
@@ -19,16 +20,7 @@ struct Job {
   /// Where shards are kept: the device, or under offloading host memory.
   c10::Device shard_device = c10::kCPU;
   std::shared_ptr<Communicator> world;
-  /// The ranks that read other data and hold the same stages and slices, and those that read the
-  /// same and hold others. One that spans the job is `world` itself.
-  std::shared_ptr<Communicator> data_ranks;
-  std::shared_ptr<Communicator> model_ranks;
-  std::shared_ptr<Communicator> pipeline_ranks;
-  std::shared_ptr<Communicator> tensor_ranks;
-  /// This rank's neighbours along the other two axes. Both are null unless weights are kept as
-  /// shards: the shard axis is longer than 1, or they are offloaded.
-  std::shared_ptr<Communicator> shard_ranks;
-  std::shared_ptr<Communicator> replicate_ranks;
+  Groups groups;
 };
 
 /// Collective. A new group of the ranks that differ from this one only along `axes`.

@@ -4,6 +4,7 @@
 #include <ATen/ops/empty.h>
 #include <ATen/ops/from_blob.h>
 #include <fmt/ranges.h>
+#include <torch/csrc/autograd/variable.h>
 
 #include "torch_internals/interception.hpp"
 #include "torch_internals/storage_guard.hpp"
@@ -67,6 +68,11 @@ bool is_all_finite(const at::Tensor& tensor) {
   return (tensor.is_sparse() ? tensor._values() : tensor).detach().isfinite().all().item<bool>();
 }
 
+bool is_cleared(const at::Tensor& gradient) {
+  if (!gradient.defined()) return true;
+  return !(gradient.is_sparse() ? gradient._values() : gradient).any().item<bool>();
+}
+
 uint64_t digest(const at::Tensor& tensor) {
   const auto values = untracked(tensor).cpu();
   const auto dense = is_dense(values) ? values : values.contiguous();
@@ -76,6 +82,9 @@ uint64_t digest(const at::Tensor& tensor) {
 
 void replace_data(const at::Tensor& leaf, const at::Tensor& data) {
   auto gradient = std::exchange(leaf.mutable_grad(), {});
+  // Autograd's node for the leaf checks gradients against the shape that it was made for.
+  auto* record = torch::autograd::impl::get_autograd_meta(leaf);
+  if (record != nullptr && leaf.sizes() != data.sizes()) record->grad_accumulator_.reset();
   leaf.set_data(data);
   if (at::sparse_csr::is_sparse_compressed(data)) {  // set_data() keeps the old indices and values.
     const auto* parts = at::sparse_csr::get_sparse_csr_impl(data);

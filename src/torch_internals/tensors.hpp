@@ -46,6 +46,9 @@ const void* storage_identity(const at::Tensor& tensor);
 /// True for an undefined tensor. On a GPU this makes the host wait.
 bool is_all_finite(const at::Tensor& tensor);
 
+/// Whether the gradient is undefined or all zeros. On a GPU this makes the host wait.
+bool is_cleared(const at::Tensor& gradient);
+
 /// Hashes the values, in memory order if dense. Equal in all processes of one program.
 uint64_t digest(const at::Tensor& tensor);
 

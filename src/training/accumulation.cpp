@@ -5,6 +5,8 @@
 
 #include "base/report.hpp"
 #include "torch_internals/loss_graph.hpp"
+#include "torch_internals/tensors.hpp"
+#include "training/window_gradient.hpp"
 
 namespace accel::detail {
 namespace {
@@ -79,7 +81,7 @@ void Accumulation::begin_micro_batch(Start start, const BatchInHand& batch, bool
   if (window_.is_closed()) {
     ++windows_;
     if (window_.accumulates()) {
-      for (Parameter* parameter : engine_.parameters()) parameter->window.expire();
+      for (Weight* weight : store_.all()) WindowGradient::of(*weight).expire();
     }
   }
   has_used_scopes_ = has_used_scopes_ || start == Start::Scope;
@@ -98,9 +100,9 @@ void Accumulation::follow_clearing() {
   if (!window_.is_open()) return;
   bool dropped_any = false;
   bool has_unseen = false;
-  for (Parameter* parameter : engine_.parameters()) {
-    dropped_any = parameter->window.follow_clearing(/*spares=*/has_asked_) || dropped_any;
-    has_unseen = has_unseen || parameter->window.has_unseen();
+  for (Weight* weight : store_.all()) {
+    dropped_any = WindowGradient::of(*weight).follow_clearing(/*spares=*/has_asked_) || dropped_any;
+    has_unseen = has_unseen || WindowGradient::of(*weight).has_unseen();
   }
   if (!dropped_any || has_unseen) return;
   window_.drop_unseen();
@@ -108,30 +110,30 @@ void Accumulation::follow_clearing() {
   if (std::exchange(last_dropped_window_, windows_) != windows_) ++windows_dropped_;
 }
 
-double Accumulation::before_backward(LossWeight weight, const Window::Ranks& ranks,
+double Accumulation::before_backward(LossWeight loss_weight, const Window::Ranks& ranks,
                                      double loss_scale) {
   follow_clearing();
   const bool was_open = window_.is_open();
   const bool was_closed = window_.is_closed();
-  const Window::Factors factors = window_.add_loss(weight, ranks);
+  const Window::Factors factors = window_.add_loss(loss_weight, ranks);
   ++current_.backward_calls;
   for (auto& [optimizer, steps] : optimizers_) steps.groups = optimizer->param_groups().size();
   current_.is_dropped = false;
   apply(factors, was_open, loss_scale);
   if (was_closed && window_.accumulates()) {
-    for (Parameter* parameter : engine_.parameters())
-      parameter->window.restore(loss_scale / closing_scale_);
+    for (Weight* weight : store_.all())
+      WindowGradient::of(*weight).restore(loss_scale / closing_scale_);
   }
   return factors.loss;
 }
 
 void Accumulation::apply(const Window::Factors& factors, bool was_open, double loss_scale) {
-  engine_.reducer().set_idle(window_.is_open());
+  reducer_.set_idle(window_.is_open());
   if (!was_open && !window_.is_open()) return;
   closing_scale_ = loss_scale;
   const bool expects_more = optimizers_.size() > 1 || earlier_backward_calls_ > 1;
-  for (Parameter* parameter : engine_.parameters()) {
-    WindowGradient& gradient = parameter->window;
+  for (Weight* weight : store_.all()) {
+    WindowGradient& gradient = WindowGradient::of(*weight);
     was_open ? gradient.hide() : gradient.open();
     if (factors.accumulated != 1) gradient.scale(factors.accumulated);
     if (!window_.is_open()) gradient.close(/*keeps_copy=*/expects_more);
@@ -140,8 +142,8 @@ void Accumulation::apply(const Window::Factors& factors, bool was_open, double l
 
 void Accumulation::after_backward() {
   if (!window_.accumulates()) return;
-  for (Parameter* parameter : engine_.parameters())
-    window_.is_open() ? parameter->window.collect() : parameter->window.watch();
+  for (Weight* weight : store_.all())
+    window_.is_open() ? WindowGradient::of(*weight).collect() : WindowGradient::of(*weight).watch();
 }
 
 void Accumulation::close(const Window::Ranks& ranks, double loss_scale) {
@@ -151,21 +153,21 @@ void Accumulation::close(const Window::Ranks& ranks, double loss_scale) {
 }
 
 void Accumulation::note_step(const torch::optim::Optimizer& optimizer,
-                             std::span<const at::Tensor> weights) {
+                             std::span<const at::Tensor> tensors) {
   if (length_ == 1) return;
   follow_clearing();
-  const auto parameters = engine_.parameters_of(weights);
-  require_plain_steps(optimizers_.at(&optimizer), parameters);
+  const auto weights = store_.find_all(tensors);
+  require_plain_steps(optimizers_.at(&optimizer), weights);
   current_.is_stepped = true;
   if (window_.is_open()) {
     window_.mark_seen();
     has_stepped_inside_ = true;
   }
-  for (Parameter* parameter : parameters)
-    window_.is_open() ? parameter->window.keep() : parameter->window.release();
+  for (Weight* weight : weights)
+    window_.is_open() ? WindowGradient::of(*weight).keep() : WindowGradient::of(*weight).release();
 }
 
-void Accumulation::require_plain_steps(Steps& steps, const std::vector<Parameter*>& parameters) {
+void Accumulation::require_plain_steps(Steps& steps, const WeightList& weights) {
   const bool repeats =
       steps.micro_batch == micro_batches_ && steps.backward_calls != current_.backward_calls;
   if (repeats && current_.start == Start::Found)
@@ -182,9 +184,9 @@ void Accumulation::require_plain_steps(Steps& steps, const std::vector<Parameter
         most_lost_windows);
   }
   steps.windows_without_update = 0;
-  const auto has_spared = [](const Parameter* parameter) { return parameter->window.has_spared(); };
+  const auto has_spared = [](Weight* weight) { return WindowGradient::of(*weight).has_spared(); };
   const bool may_be_meant = optimizers_.size() > 1 && current_.backward_calls > 1 &&
-                            std::ranges::any_of(parameters, has_spared);
+                            std::ranges::any_of(weights, has_spared);
   const bool loses_all = !has_stepped_inside_ && windows_dropped_ > std::max<int64_t>(windows_, 3);
   if (!may_be_meant && !loses_all) return;
   fail(
@@ -193,7 +195,7 @@ void Accumulation::require_plain_steps(Steps& steps, const std::vector<Parameter
 }
 
 void Accumulation::drop_window() {
-  for (Parameter* parameter : engine_.parameters()) parameter->drop_gradient();
+  for (Weight* weight : store_.all()) weight->drop_gradient();
   window_.drop_all();
   current_.is_dropped = true;
 }
@@ -202,7 +204,7 @@ void Accumulation::start_afresh() {
   window_ = Window(length_);
   current_ = {};
   ++micro_batches_;
-  engine_.reducer().set_idle(false);
+  reducer_.set_idle(false);
 }
 
 bool Accumulation::holds_gradients(bool with_new_groups) {
@@ -213,12 +215,11 @@ bool Accumulation::holds_gradients(bool with_new_groups) {
     for (const auto& group : groups.first(count))
       trained.insert(trained.end(), group.params().begin(), group.params().end());
   }
-  const auto parameters =
-      optimizers_.empty() ? engine_.parameters() : engine_.parameters_of(trained);
-  return std::ranges::any_of(parameters, [](const Parameter* parameter) {
-    if (parameter->window.is_only_restored()) return false;
-    return !is_cleared(parameter->weight.grad()) ||
-           (parameter->sharded && !is_cleared(parameter->original.grad()));
+  const auto weights = optimizers_.empty() ? store_.all() : store_.find_all(trained);
+  return std::ranges::any_of(weights, [](Weight* weight) {
+    if (WindowGradient::of(*weight).is_only_restored()) return false;
+    return !is_cleared(weight->local().grad()) ||
+           (weight->sharded() != nullptr && !is_cleared(weight->tensor().grad()));
   });
 }
 

@@ -6,20 +6,23 @@
 #include <span>
 
 #include "data/batch_in_hand.hpp"
-#include "parallel/data/data_parallel.hpp"
+#include "parallel/parallelism.hpp"
 #include "training/window.hpp"
 
 namespace accel::detail {
 
-/// Divides the program's calls into micro-batches and windows, and holds each window's gradients.
+/// Groups the program's calls into micro-batches and windows, and holds each window's gradients.
 /// Sharding's placeholders must be hidden around its calls.
 ///
 /// `accumulate()` says where a micro-batch begins. Without it, one ends when the optimizers have
-/// stepped. A loop in which that is not plain is refused.
+/// stepped. A loop in which that is ambiguous is refused.
 class Accumulation {
  public:
-  Accumulation(DataParallel& engine, int64_t length)
-      : engine_(engine), length_(length), window_(length) {}
+  Accumulation(Parallelism& parallel, int64_t length)
+      : store_(parallel.weights),
+        reducer_(parallel.data.reducer()),
+        length_(length),
+        window_(length) {}
 
   [[nodiscard]] const Window& window() const { return window_; }
   [[nodiscard]] bool has_used_scopes() const { return has_used_scopes_; }
@@ -41,17 +44,17 @@ class Accumulation {
 
   /// Gets the gradients ready for a backward, and returns what to multiply its loss by. Gradients
   /// are at present multiplied by `loss_scale`.
-  double before_backward(LossWeight weight, const Window::Ranks& ranks, double loss_scale);
+  double before_backward(LossWeight loss_weight, const Window::Ranks& ranks, double loss_scale);
   void after_backward();
   /// Closes a window whose closing micro-batch made no backward call.
   void close(const Window::Ranks& ranks, double loss_scale);
 
   /// For each `step`, whether or not it closes the window.
-  void note_step(const torch::optim::Optimizer& optimizer, std::span<const at::Tensor> weights);
+  void note_step(const torch::optim::Optimizer& optimizer, std::span<const at::Tensor> tensors);
 
   /// Drops all gradients. The window goes on, with only its later micro-batches.
   void drop_window();
-  /// After the engine has dropped all gradients. The next micro-batch is a window's first.
+  /// After all gradients have been dropped. The next micro-batch is a window's first.
   void start_afresh();
 
   /// Whether this rank has a gradient that is not all zeros. Once there are prepared optimizers,
@@ -68,7 +71,7 @@ class Accumulation {
     bool has_question = false;
   };
   struct Steps {
-    int64_t micro_batch = -1;  ///< Of the last one.
+    int64_t micro_batch = -1;  ///< The one in which it last stepped.
     int64_t backward_calls = 0;
     int64_t windows_without_update = 0;
     int64_t window = -1;
@@ -80,9 +83,10 @@ class Accumulation {
   void follow_clearing();
   void apply(const Window::Factors& factors, bool was_open, double loss_scale);
   [[nodiscard]] bool awaits_another_optimizer(const at::Tensor& loss) const;
-  void require_plain_steps(Steps& steps, const std::vector<Parameter*>& parameters);
+  void require_plain_steps(Steps& steps, const WeightList& weights);
 
-  DataParallel& engine_;
+  WeightStore& store_;
+  GradientReducer& reducer_;
   int64_t length_;
   Window window_;
   MicroBatch current_;

@@ -64,8 +64,8 @@ bool attempt(Communicator& ranks, const std::function<void()>& work) {
 
 int64_t search_batch_size(TrainingStep& step, const std::function<void(int64_t)>& work,
                           int64_t first) {
-  step.engine().require_undivided("find_executable_batch_size()");
-  Communicator& ranks = step.engine().ranks();
+  require_no_model_parallelism(step.job(), "find_executable_batch_size()");
+  Communicator& ranks = *step.job().world;
   ranks.require_same(fmt::format("find_executable_batch_size(), from {}", first),
                      "Start from the same size on all ranks.");
   if (first < 1) fail("find_executable_batch_size() cannot start from a size of {}", first);

@@ -2,6 +2,7 @@
 
 #include <ATen/Functions.h>
 
+#include <map>
 #include <unordered_set>
 
 #include "torch_internals/kernels.hpp"
@@ -9,11 +10,6 @@
 
 namespace accel::detail {
 namespace {
-
-at::Tensor norm_of_norms(std::vector<at::Tensor> norms, double order, c10::Device device) {
-  for (at::Tensor& norm : norms) norm = norm.to(device);
-  return at::linalg_vector_norm(at::stack(norms), order);
-}
 
 at::Tensor norm_of(const std::vector<at::Tensor>& gradients, double order, c10::Device device) {
   if (gradients.empty()) return at::zeros({}, at::device(device));
@@ -23,7 +19,9 @@ at::Tensor norm_of(const std::vector<at::Tensor>& gradients, double order, c10::
   for (const auto& gradient : gradients) {
     wide.push_back(gradient.element_size() == 2 ? gradient.to(at::kFloat) : gradient);
   }
-  return norm_of_norms(norm_each(wide, order), order, wide[0].device()).to(device);
+  auto norms = norm_each(wide, order);
+  for (at::Tensor& norm : norms) norm = norm.to(device);
+  return at::linalg_vector_norm(at::stack(norms), order);
 }
 
 }  // namespace
@@ -41,54 +39,39 @@ std::vector<at::Tensor> gradients_of(const std::vector<at::Tensor>& weights) {
   return gradients;
 }
 
-GradientSet::GradientSet(DataParallel& engine, const std::vector<at::Tensor>& weights)
-    : engine_(engine), weights_(weights) {
-  const auto hidden = engine.hide_placeholders();
-  whole_ = gradients_of(weights);
-  if (engine.sharding() == nullptr) return;
-  std::vector<at::Tensor> shards;
-  for (const Parameter* parameter : engine.parameters_of(weights)) {
-    if (!parameter->sharded) continue;
-    shards.push_back(parameter->weight);
-    shard_dtype_ = c10::promoteTypes(shard_dtype_.value_or(at::kFloat),
-                                     c10::toRealValueType(parameter->weight.scalar_type()));
+GradientSet::GradientSet(const WeightStore& store, const std::vector<at::Tensor>& tensors)
+    : store_(store), weights_(tensors.size()) {
+  const auto hidden = store.hide_placeholders();
+  const Layout repeated_everywhere(at::empty({0}), store.job().state.mesh);
+  std::vector<at::Tensor> held;
+  std::vector<at::Tensor> first;
+  for (const at::Tensor& tensor : tensors) {
+    const Weight* weight = store.find(tensor);
+    const Layout& layout = weight != nullptr ? weight->layout() : repeated_everywhere;
+    is_partial_ = is_partial_ || layout.is_partial();
+    dtype_ = c10::promoteTypes(dtype_, c10::toRealValueType(tensor.scalar_type()));
+    // Inside a window, a sharded weight may also have a gradient that is not reduce-scattered yet.
+    held.push_back(tensor);
+    held.push_back(weight != nullptr ? weight->local() : tensor);
+    if (layout.is_first_copy()) first.push_back(held.back());
   }
-  shards_ = gradients_of(shards);
+  gradients_ = gradients_of(held);
+  if (is_partial_) first_copies_ = gradients_of(first);
 }
 
 at::Tensor GradientSet::local_norm(double order) const {
-  const c10::Device device = engine_.device();
-  return norm_of_norms({norm_of(whole_, order, device), norm_of(shards_, order, device)}, order,
-                       device);
+  return norm_of(gradients_, order, store_.job().state.device);
 }
 
 at::Tensor GradientSet::norm(double order) const {
-  const ModelParallel* divided = engine_.model_parallel();
-  if (divided == nullptr) return undivided_norm(order);
-  std::vector<at::Tensor> counted;
-  auto dtype = at::kFloat;
-  for (const at::Tensor& weight : weights_) {
-    dtype = c10::promoteTypes(dtype, c10::toRealValueType(weight.scalar_type()));
-    if (divided->counts(weight)) counted.push_back(weight);
-  }
-  const auto own = GradientSet(engine_, counted).undivided_norm(order).to(dtype);
-  divided->ranks().require_same(
-      fmt::format("clip_grad_norm_(), of order {}, over {} weights", order, weights_.size()));
-  const auto all = at::empty({divided->ranks().size()}, own.options());
-  divided->ranks().all_gather(all, own);
-  return at::linalg_vector_norm(all, order);
-}
-
-at::Tensor GradientSet::undivided_norm(double order) const {
-  const c10::Device device = engine_.device();
-  if (!shard_dtype_) return norm_of(whole_, order, device);
-  engine_.ranks().require_same(fmt::format("clip_grad_norm_(), of order {}", order));
-  Communicator& ranks = engine_.sharding()->group().exchange.ranks();
-  const auto own = norm_of(shards_, order, device).to(*shard_dtype_);
+  if (!is_partial_) return local_norm(order);
+  Communicator& ranks = *store_.job().world;
+  ranks.require_same(
+      fmt::format("clip_grad_norm_(), of order {}, over {} weights", order, weights_));
+  const auto own = norm_of(first_copies_, order, store_.job().state.device).to(dtype_);
   const auto all = at::empty({ranks.size()}, own.options());
   ranks.all_gather(all, own);
-  return norm_of_norms({norm_of(whole_, order, device), at::linalg_vector_norm(all, order)}, order,
-                       device);
+  return at::linalg_vector_norm(all, order);
 }
 
 void GradientSet::clip_to_norm(const at::Tensor& norm, double limit) const {
@@ -96,14 +79,17 @@ void GradientSet::clip_to_norm(const at::Tensor& norm, double limit) const {
   const auto factor = (norm + epsilon).reciprocal_().mul_(limit).clamp_max_(1);
   // On the CPU, reading the factor costs nothing and usually saves a pass over all gradients.
   if (factor.is_cpu() && factor.item<double>() == 1) return;
-  multiply_each(whole_, factor);
-  multiply_each(shards_, factor);
+  // Offloaded shards are on another device than the rest.
+  std::map<c10::DeviceType, std::vector<at::Tensor>> by_device;
+  for (const at::Tensor& gradient : gradients_)
+    by_device[gradient.device().type()].push_back(gradient);
+  for (const auto& [device, gradients] : by_device) multiply_each(gradients, factor);
 }
 
 void GradientSet::clip_to_value(double limit) const {
-  for (const auto* gradients : {&whole_, &shards_}) {
-    for (const auto& gradient : *gradients) gradient.clamp_(-limit, limit);
-  }
+  // A rank may still be reading the others' shards.
+  if (store_.sharding() != nullptr) store_.sharding()->group().finish_writing("reading gradients");
+  for (const auto& gradient : gradients_) gradient.clamp_(-limit, limit);
 }
 
 }  // namespace accel::detail

@@ -1,40 +1,39 @@
-// Clipping of gradients, whole or sharded.
+// Clipping of gradients, whatever their layout.
 #pragma once
-
-#include <ATen/core/Tensor.h>
 
 #include <vector>
 
-#include "parallel/data/data_parallel.hpp"
+#include "weights/weight_store.hpp"
 
 namespace accel::detail {
 
 /// The gradients of these weights, each once even if a weight is listed twice.
 std::vector<at::Tensor> gradients_of(const std::vector<at::Tensor>& weights);
 
-/// This rank's share of the gradients of some of the program's weights.
+/// This rank's elements of the gradients of some of the program's weights.
 class GradientSet {
  public:
-  GradientSet(DataParallel& engine, const std::vector<at::Tensor>& weights);
+  GradientSet(const WeightStore& store, const std::vector<at::Tensor>& tensors);
 
   /// The norm of what this rank holds, as a scalar tensor.
   [[nodiscard]] at::Tensor local_norm(double order) const;
-  /// The norm with each element counted once. Collective if some weight is sharded or divided.
+  /// The norm with each element counted once. Collective unless every rank holds all the weights
+  /// whole.
   [[nodiscard]] at::Tensor norm(double order) const;
 
   void clip_to_norm(const at::Tensor& norm, double limit) const;
+  /// Collective under sharding.
   void clip_to_value(double limit) const;
 
  private:
-  /// The same for a model that is divided along neither the pipeline nor the tensor axis.
-  [[nodiscard]] at::Tensor undivided_norm(double order) const;
-
-  DataParallel& engine_;
-  std::vector<at::Tensor> weights_;
-  std::vector<at::Tensor> whole_;
-  std::vector<at::Tensor> shards_;
-  /// The widest dtype of a sharded weight, which all ranks know even if their parts are empty.
-  std::optional<at::ScalarType> shard_dtype_;
+  const WeightStore& store_;
+  size_t weights_;
+  std::vector<at::Tensor> gradients_;
+  /// Those of `gradients_` that no lower rank holds too.
+  std::vector<at::Tensor> first_copies_;
+  bool is_partial_ = false;
+  /// The widest among the weights, which all ranks know even if they hold none of their elements.
+  at::ScalarType dtype_ = at::kFloat;
 };
 
 }  // namespace accel::detail

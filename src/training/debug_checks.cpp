@@ -7,10 +7,17 @@
 namespace accel::detail {
 namespace {
 
+// When backward first made a weight's gradient not finite, on one clock for all weights, or else 0.
+struct BadGradient final : Weight::Attachment {
+  explicit BadGradient(const Weight& /*weight*/) {}
+  void on_gradient_dropped() override { time = 0; }
+  int64_t time = 0;
+};
+
 // The ranks that have a name to give.
-std::map<int, std::string> gather_names(Communicator& ranks, const Parameter* own) {
+std::map<int, std::string> gather_names(Communicator& ranks, const Weight* own) {
   std::map<int, std::string> names;
-  const auto all = ranks.all_gather_bytes(own != nullptr ? own->name : "");
+  const auto all = ranks.all_gather_bytes(own != nullptr ? own->name() : "");
   for (int rank = 0; rank < ranks.size(); ++rank) {
     if (!all[rank].empty()) names[ranks.membership().job_ranks[rank]] = all[rank];
   }
@@ -19,16 +26,23 @@ std::map<int, std::string> gather_names(Communicator& ranks, const Parameter* ow
 
 }  // namespace
 
-void require_finite_gradients(DataParallel& engine) {
-  const Parameter* first = nullptr;
-  const Parameter* reduced = nullptr;
+void watch_for_bad_gradients(WeightStore& store) {
+  store.on_gradient([](Weight& weight) {
+    static std::atomic<int64_t> clock = 0;
+    int64_t& time = weight.attachment<BadGradient>().time;
+    if (time == 0 && !is_all_finite(weight.tensor().grad())) time = ++clock;
+  });
+}
+
+void require_finite_gradients(WeightStore& store, Communicator& ranks) {
+  const Weight* first = nullptr;
+  const Weight* reduced = nullptr;
   int64_t earliest = std::numeric_limits<int64_t>::max();
-  for (Parameter* parameter : engine.parameters()) {
-    const int64_t time = std::exchange(parameter->spoiled_at, 0);
-    if (time > 0 && time < earliest) std::tie(first, earliest) = std::pair(parameter, time);
-    if (reduced == nullptr && !is_all_finite(parameter->weight.grad())) reduced = parameter;
+  for (Weight* weight : store.all()) {
+    const int64_t time = std::exchange(weight->attachment<BadGradient>().time, 0);
+    if (time > 0 && time < earliest) std::tie(first, earliest) = std::pair(weight, time);
+    if (reduced == nullptr && !is_all_finite(weight->local().grad())) reduced = weight;
   }
-  Communicator& ranks = engine.gradient_ranks();
   ranks.require_same("the check for gradients that are not finite");
   if (const auto names = gather_names(ranks, first); !names.empty()) {
     fail(

@@ -1,11 +1,15 @@
-// What the option `debug` adds to a step. It is collective, and throws on all ranks.
+// What the option `debug` adds to a step.
 #pragma once
 
-#include "parallel/data/data_parallel.hpp"
+#include "weights/weight_store.hpp"
 
 namespace accel::detail {
 
-/// After a reduction. Names the weight and rank where backward first made an infinity or NaN.
-void require_finite_gradients(DataParallel& engine);
+/// From now on, notes each weight to which backward gives an infinity or NaN.
+void watch_for_bad_gradients(WeightStore& store);
+
+/// Collective, after a reduction over `ranks`. Throws on all of them if a gradient is not finite,
+/// and names the weight and rank where backward first made it so.
+void require_finite_gradients(WeightStore& store, Communicator& ranks);
 
 }  // namespace accel::detail

@@ -40,7 +40,7 @@ c10::IValue widened(const c10::IValue& value) {
 struct ForwardScope::Active {
   RandomScope own_numbers{RandomScope::Kind::Call};
   std::optional<AutocastScope> autocast;
-  std::optional<SyncBatchNormScope> batch_norm;
+  std::optional<RewriteScope> rewrites;
   bool was_member_statement = false;
 };
 
@@ -52,7 +52,7 @@ ForwardScope::ForwardScope(const ForwardMode& mode, Use use) : active_(std::make
     active_->autocast.emplace(AutocastState{
         .device = mode.device, .enabled = true, .dtype = *mode.autocast, .caches = true});
   }
-  if (mode.syncs_batch_norm) active_->batch_norm.emplace();
+  active_->rewrites.emplace(mode.rewrites.lock());
 }
 
 ForwardScope::~ForwardScope() { is_member_statement = active_->was_member_statement; }

@@ -47,8 +47,7 @@ bool Join::exchange(const TrainingCall* own) {
   for (auto& [rank, name] : names) name += places[rank];
   fail(
       "the ranks' calls inside join_uneven_inputs() do not match\n{}Ranks that still have data "
-      "must "
-      "make the same calls in the same order.",
+      "must make the same calls in the same order.",
       lines_by_rank(names));
 }
 

@@ -29,7 +29,7 @@ struct TrainingCall {
   bool flag = false;
   /// Clipping's limit and order, a step's rates, or a backward's `Accumulation::Start`.
   std::vector<double> numbers{};
-  /// Places among the engine's parameters: those to clip, or those without a gradient.
+  /// Indices in `WeightStore::all()`: the weights to clip, or those without a gradient.
   std::vector<int64_t> parameters{};
   bool in_micro_batch = false;
   /// For `SaveState`.

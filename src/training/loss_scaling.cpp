@@ -10,6 +10,15 @@
 #include "training/clipping.hpp"
 
 namespace accel::detail {
+namespace {
+
+// Whether the last reduction left an infinity or NaN in a weight's gradient on some rank.
+struct Overflow final : Weight::Attachment {
+  explicit Overflow(const Weight& /*weight*/) {}
+  bool is_found = false;
+};
+
+}  // namespace
 
 LossScaling::LossScaling(const ScalerSettings& settings) : settings_(settings) {
   scaler_.enabled_ = settings.enabled;
@@ -17,40 +26,41 @@ LossScaling::LossScaling(const ScalerSettings& settings) : settings_(settings) {
   at_reduction_ = scaler_;
 }
 
-void LossScaling::scale(DataParallel& engine) {
+void LossScaling::scale(WeightStore& store) {
   if (!settings_.enabled || factor_) return;
   factor_ = scaler_.get_scale();
-  engine.scale_gradients(*factor_);
+  for (const Weight* weight : store.all()) weight->scale_gradient(*factor_);
 }
 
-void LossScaling::unscale(DataParallel& engine) {
+void LossScaling::unscale(WeightStore& store) {
   if (!settings_.enabled) return;
-  const auto parameters = engine.parameters();
-  std::vector<at::Tensor> weights;
-  for (Parameter* parameter : parameters) {
-    weights.push_back(parameter->weight);
-    parameter->overflowed = false;
+  const Job& job = store.job();
+  const WeightList weights = store.all();
+  std::vector<at::Tensor> tensors;
+  for (Weight* weight : weights) {
+    tensors.push_back(weight->local());
+    weight->attachment<Overflow>().is_found = false;
   }
-  const auto found = scale_and_check(gradients_of(weights), 1 / factor(), engine.device());
+  const auto found = scale_and_check(gradients_of(tensors), 1 / factor(), job.state.device);
   factor_.reset();
   at_reduction_ = scaler_;
   was_refused_ = false;
-  engine.ranks().require_same("the scaler's check for overflows");
-  engine.ranks().all_reduce(found, ReduceOp::Max);
+  job.groups.gradient->require_same("the scaler's check for overflows");
+  job.groups.gradient->all_reduce(found, ReduceOp::Max);
   if (found.item<float>() == 0) return;
 
   // This is rare enough for a second pass. It cannot wait for the step, since clipping may come
   // first and hide an infinity.
   std::vector<at::Tensor> flags;
   flags.reserve(weights.size());
-  for (const at::Tensor& weight : weights) {
-    flags.push_back(scale_and_check(gradients_of({weight}), 1, engine.device()));
+  for (const at::Tensor& tensor : tensors) {
+    flags.push_back(scale_and_check(gradients_of({tensor}), 1, job.state.device));
   }
   auto all = at::stack(flags);
-  engine.ranks().all_reduce(all, ReduceOp::Max);
+  job.groups.gradient->all_reduce(all, ReduceOp::Max);
   all = all.cpu();
   for (int64_t index = 0; index < all.numel(); ++index) {
-    parameters[index]->overflowed = all.accessor<float, 1>()[index] != 0;
+    weights[index]->attachment<Overflow>().is_found = all.accessor<float, 1>()[index] != 0;
   }
 }
 
@@ -62,12 +72,14 @@ void LossScaling::restore(const State& state) {
   at_reduction_ = scaler_;
 }
 
-bool LossScaling::judge(DataParallel& engine, std::span<const at::Tensor> weights) {
+bool LossScaling::judge(WeightStore& store, std::span<const at::Tensor> tensors) {
   if (!settings_.enabled) return true;
-  bool overflowed = std::ranges::any_of(engine.parameters_of(weights), &Parameter::overflowed);
-  if (const ModelParallel* divided = engine.model_parallel()) {
-    divided->ranks().require_same("the scaler's verdict");
-    overflowed = divided->ranks().all_reduce_number(overflowed ? 1 : 0, ReduceOp::Max) > 0;
+  bool overflowed = std::ranges::any_of(store.find_all(tensors), [](Weight* weight) {
+    return weight->attachment<Overflow>().is_found;
+  });
+  if (Communicator& ranks = *store.job().groups.model; ranks.size() > 1) {
+    ranks.require_same("the scaler's verdict");
+    overflowed = ranks.all_reduce_number(overflowed ? 1 : 0, ReduceOp::Max) > 0;
   }
   was_refused_ = was_refused_ || overflowed;
   scaler_ = at_reduction_;

@@ -6,7 +6,7 @@
 
 #include "base/report.hpp"
 #include "config/settings.hpp"
-#include "parallel/data/data_parallel.hpp"
+#include "weights/weight_store.hpp"
 
 namespace accel::detail {
 
@@ -21,9 +21,9 @@ class LossScaling {
   [[nodiscard]] double factor() const { return factor_.value_or(1); }
 
   /// Before a backward. Scales the gradients that it will add to.
-  void scale(DataParallel& engine);
+  void scale(WeightStore& store);
   /// Collective, after a reduction. Also finds the gradients that are not finite on some rank.
-  void unscale(DataParallel& engine);
+  void unscale(WeightStore& store);
   /// For when all gradients have been dropped.
   void reset() { factor_.reset(); }
 
@@ -40,7 +40,7 @@ class LossScaling {
 
   /// Whether an optimizer of these weights may step. The scale moves once per reduction, however
   /// many optimizers ask, and backs off if any of them may not. Throws if that no longer helps.
-  bool judge(DataParallel& engine, std::span<const at::Tensor> weights);
+  bool judge(WeightStore& store, std::span<const at::Tensor> tensors);
 
  private:
   void update(bool overflowed);

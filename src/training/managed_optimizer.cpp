@@ -16,7 +16,6 @@
 #include "torch_internals/autocast.hpp"
 #include "torch_internals/profiler.hpp"
 #include "training/clipping.hpp"
-#include "training/on_masters.hpp"
 
 namespace accel::detail {
 
@@ -64,27 +63,35 @@ std::shared_ptr<TrainingStep> lock_step(const std::weak_ptr<TrainingStep>& step)
   return alive;
 }
 
-ManagedOptimizer::ManagedOptimizer(torch::optim::Optimizer& optimizer,
+ManagedOptimizer::ManagedOptimizer(torch::optim::Optimizer& optimizer, Parallelism& parallel,
                                    const std::shared_ptr<TrainingStep>& step)
-    : optimizer_(optimizer), step_(step), serial_(step->make_serial()) {
-  register_weights(*step, Arrival::BeforeForward);
-  step->engine().world().require_same("prepare(optimizer), " + summarize(optimizer),
-                                      "Give the optimizer the same options on all ranks.");
-  step->engine().require_none_summoned("prepare(optimizer)");
-  move_state_to_weights(optimizer_, step->engine());
+    : optimizer_(optimizer), step_(step), parallel_(parallel), serial_(step->make_serial()) {
+  register_weights(Arrival::BeforeForward);
+  step->job().world->require_same("prepare(optimizer), " + summarize(optimizer),
+                                  "Give the optimizer the same options on all ranks.");
+  parallel.weights.require_none_summoned("prepare(optimizer)");
+  adopt_state(/*is_partial=*/false);
   step->accumulation().add_optimizer(optimizer_);
-  step->histories()[&optimizer_] = {};
+  step->updates().add(optimizer_);
+}
+
+void ManagedOptimizer::adopt_state(bool is_partial) {
+  const WeightStore& store = parallel_.weights;
+  const bool may_split = store.sharding() != nullptr || store.job().groups.model->size() > 1;
+  steps_on_shards_ = is_partial || !may_split || can_step_on_shards(optimizer_, store);
+  const OnShards scope = on_shards();
+  move_state_to_weights(optimizer_);
 }
 
 ManagedOptimizer::~ManagedOptimizer() {
   const auto step = step_.lock();
   if (!step) return;
-  step->histories().erase(&optimizer_);
+  step->updates().remove(optimizer_);
   step->accumulation().remove_optimizer(optimizer_);
 }
 
 bool ManagedOptimizer::step_was_skipped() const {
-  return lock_step(step_)->histories()[&optimizer_].last_was_skipped();
+  return lock_step(step_)->updates().entries().at(&optimizer_).last_was_skipped();
 }
 
 std::vector<at::Tensor> ManagedOptimizer::weights() const {
@@ -95,18 +102,14 @@ std::vector<at::Tensor> ManagedOptimizer::weights() const {
   return all;
 }
 
-void ManagedOptimizer::register_weights(TrainingStep& step, Arrival arrival) {
+void ManagedOptimizer::register_weights(Arrival arrival) {
   auto current = weights();
   const auto same = [](const at::Tensor& left, const at::Tensor& right) {
     return left.is_same(right);
   };
-  if (replica_ && std::ranges::equal(current, registered_, same)) return;
-  NamedTensors named;
-  for (const at::Tensor& weight : current) {
-    named.emplace_back(fmt::format("the optimizer's tensor #{}", named.size()), weight);
-  }
-  step.engine().follow_models(arrival);
-  replica_ = step.engine().add_optimizer(named, arrival);
+  if (held_ && std::ranges::equal(current, registered_, same)) return;
+  parallel_.models.follow_changes(arrival);
+  held_ = parallel_.models.add_optimizer(current, arrival);
   registered_ = std::move(current);
 }
 
@@ -119,8 +122,7 @@ std::vector<double> ManagedOptimizer::rates() const {
 }
 
 void ManagedOptimizer::require_same_rates(TrainingStep& step) const {
-  const DataParallel& engine = step.engine();
-  (engine.is_local() ? engine.gradient_ranks() : engine.world())
+  (parallel_.data.is_local() ? parallel_.data.ranks() : *step.job().world)
       .require_same(
           fmt::format("optimizer.step(), with the learning rate {}", fmt::join(rates(), " ")),
           "Prepare the scheduler, and step it on all ranks.");
@@ -128,7 +130,7 @@ void ManagedOptimizer::require_same_rates(TrainingStep& step) const {
 
 void ManagedOptimizer::clip(TrainingStep& step) const {
   if (const double limit = step.settings().gradient_clipping; limit > 0) {
-    const GradientSet gradients(step.engine(), registered_);
+    const GradientSet gradients(parallel_.weights, registered_);
     gradients.clip_to_norm(gradients.norm(2), limit);
   }
 }
@@ -141,7 +143,7 @@ void ManagedOptimizer::step() {
   if (dynamic_cast<torch::optim::LBFGS*>(&optimizer_) != nullptr) {
     fail("LBFGS evaluates the loss several times per step. Call optimizer.step(closure).");
   }
-  register_weights(*step, Arrival::AfterForward);
+  register_weights(Arrival::AfterForward);
   if (!step->window().closes()) return note_step(*step);
   step->finish_gradients(last_reduction_);
   note_step(*step);
@@ -150,41 +152,68 @@ void ManagedOptimizer::step() {
 
 void ManagedOptimizer::note_step(TrainingStep& step) {
   if (step.settings().gradient_accumulation_steps == 1) return;
-  const auto hidden = step.engine().hide_placeholders();
+  const auto hidden = parallel_.weights.hide_placeholders();
   step.accumulation().note_step(optimizer_, registered_);
 }
 
 void ManagedOptimizer::update(TrainingStep& step) {
   const Span span(Phase::Optimizer, "optimizer.step");
-  DataParallel& engine = step.engine();
-  const auto plain = suspend_autocast(engine.device().type());
+  WeightStore& store = parallel_.weights;
+  const auto plain = suspend_autocast(step.job().state.device.type());
   require_same_rates(step);
-  const bool applies = step.scaling().judge(engine, registered_);
+  const bool applies = step.scaling().judge(store, registered_);
   step.record_update(optimizer_, applies);
   if (!applies) return;
   step.check_before_update();
   clip(step);
-  run_optimizer(step);
-  engine.publish(registered_);
+  run_optimizer();
   forget_cast_weights();
   step.check_after_update();
-  if (step.local_steps() > 0 && ++local_updates_ % step.local_steps() == 0) {
-    engine.average_weights(engine.parameters_of(registered_));
-    engine.average_buffers();
-  }
+  if (step.local_steps() > 0 && ++local_updates_ % step.local_steps() == 0)
+    step.average_models(store.find_all(registered_));
 }
 
-void ManagedOptimizer::run_optimizer(TrainingStep& step) {
-  const OnMasters on_masters(optimizer_, step.engine());
-  prepare_sparse_step(optimizer_);
-  if (!can_fuse(optimizer_)) {
-    shared_update_.stop_sharing();
-    const RandomScope alike(RandomScope::Kind::Shared);  // For an optimizer that adds noise.
-    optimizer_.step();
-    return;
+std::unique_ptr<WholeWeights> ManagedOptimizer::make_weights_whole() {
+  WeightStore& store = parallel_.weights;
+  const auto is_partial = [&](const at::Tensor& tensor) {
+    return store.layout_of(tensor).is_partial();
+  };
+  if (std::ranges::none_of(registered_, is_partial)) return nullptr;
+  about_whole_state_(fmt::format(
+      "{} gets whole weights for its step, and every rank keeps all of its state. To save that "
+      "memory, an optimizer must derive from accel::ElementWiseOptimizer, and make its state in "
+      "step().",
+      c10::demangle(typeid(optimizer_).name())));
+  return std::make_unique<WholeWeights>(store, registered_, /*with_gradients=*/true,
+                                        "optimizer.step()");
+}
+
+void ManagedOptimizer::run_optimizer() {
+  if (steps_on_shards_) {
+    update_local_elements();
+    if (parallel_.weights.sharding() == nullptr) return;
+    WeightList updated = parallel_.weights.find_all(registered_);
+    std::erase_if(updated, [](const Weight* weight) { return !weight->local().grad().defined(); });
+    return parallel_.weights.publish(updated, "optimizer.step()");
   }
+  const auto whole = make_weights_whole();
+  prepare_sparse_step(optimizer_);
+  step_unfused();
+  if (whole) whole->keep_all();
+}
+
+void ManagedOptimizer::step_unfused() {
+  shared_update_.stop_sharing();
+  const RandomScope alike(RandomScope::Kind::Shared);  // For an optimizer that adds noise.
+  optimizer_.step();
+}
+
+void ManagedOptimizer::update_local_elements() {
+  const OnShards scope = on_shards();
+  prepare_sparse_step(optimizer_);
+  if (!can_fuse(optimizer_)) return step_unfused();
   step_sparse_weights(optimizer_);
-  HostGroup* host = on_masters.has_shards() ? nullptr : step.engine().gradient_ranks().host_group();
+  HostGroup* host = scope.has_shards() ? nullptr : parallel_.data.ranks().host_group();
   for (const auto& updates : begin_fused_step(optimizer_)) {
     if (host != nullptr && shared_update_.apply(*host, optimizer_, updates)) continue;
     apply_whole_updates(optimizer_, updates);
@@ -198,7 +227,7 @@ at::Tensor ManagedOptimizer::evaluate(TrainingStep& step,
   step.finish_gradients(last_reduction_);
   // A line search branches on the loss, so all ranks must see the same one.
   const at::Tensor mean = weighted_like_gradients(returned, losses);
-  Communicator& ranks = step.engine().gradient_ranks();
+  Communicator& ranks = parallel_.data.ranks();
   ranks.require_same("optimizer.step(closure)");
   ranks.all_reduce(mean, ReduceOp::Mean);
   return mean;
@@ -213,8 +242,8 @@ at::Tensor ManagedOptimizer::step(const torch::optim::Optimizer::LossClosure& cl
   step->before_training();
   if (step->is_joining())
     fail("optimizer.step(closure) cannot be used inside join_uneven_inputs()");
-  register_weights(*step, Arrival::BeforeForward);
-  const auto autocast = AutocastState::current(step->engine().device().type());
+  register_weights(Arrival::BeforeForward);
+  const auto autocast = AutocastState::current(step->job().state.device.type());
   const auto evaluate_as_outside = [&] {
     const at::AutoGradMode with_gradients(true);
     const AutocastScope as_outside(autocast);
@@ -225,8 +254,6 @@ at::Tensor ManagedOptimizer::step(const torch::optim::Optimizer::LossClosure& cl
     update(*step);
     return loss;
   }
-  step->engine().require_undivided("an optimizer that evaluates its closure itself");
-  const OnMasters refuses_shards(optimizer_, step->engine());
   const Settings& settings = step->settings();
   if (settings.scaler.enabled || settings.amp_level == AmpLevel::O2 || step->local_steps() > 0) {
     fail(
@@ -237,11 +264,18 @@ at::Tensor ManagedOptimizer::step(const torch::optim::Optimizer::LossClosure& cl
   step->check_before_update();
 
   const auto plain = suspend_autocast(autocast.device);
+  auto whole = make_weights_whole();
   auto first_loss = optimizer_.step([&] {
+    // The closure trains, for which the weights need their usual layout.
+    if (whole) whole->keep_all();
+    whole.reset();
     auto loss = evaluate_as_outside();
     clip(*step);
+    whole = make_weights_whole();
     return loss;
   });
+  if (whole) whole->keep_all();
+  whole.reset();
   step->record_update(optimizer_, /*was_applied=*/true);
   step->check_after_update();
   return first_loss;
@@ -249,8 +283,8 @@ at::Tensor ManagedOptimizer::step(const torch::optim::Optimizer::LossClosure& cl
 
 void ManagedOptimizer::copy_state_from_first_rank() {
   if (std::exchange(local_updates_, 0) == 0) return;
-  const DataParallel& engine = lock_step(step_)->engine();
-  Communicator& ranks = engine.ranks();
+  const Job& job = lock_step(step_)->job();
+  Communicator& ranks = *job.groups.gradient;
   std::ostringstream saved;
   if (ranks.rank() == 0) {
     torch::serialize::OutputArchive archive;
@@ -259,7 +293,7 @@ void ManagedOptimizer::copy_state_from_first_rank() {
   }
   const std::string bytes = ranks.broadcast_bytes(std::move(saved).str(), 0);
   torch::serialize::InputArchive archive;
-  archive.load_from(bytes.data(), bytes.size(), engine.device());
+  archive.load_from(bytes.data(), bytes.size(), job.state.device);
   if (archive.keys().empty()) {
     return about_unsaved_state_(
         "an optimizer saves no state, so each rank keeps its own after local SGD. If it has any, "
@@ -279,6 +313,8 @@ void ManagedOptimizer::zero_grad(bool set_to_none) {
     if (gradient.requires_grad()) gradient = gradient.detach();
     gradient.zero_();
   }
+  // This frees the shards' gradients at once, rather than at accel's next call.
+  static_cast<void>(parallel_.weights.hide_placeholders());
 }
 
 }  // namespace accel::detail

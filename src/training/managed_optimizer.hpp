@@ -6,6 +6,8 @@
 #include <vector>
 
 #include "parallel/data/shared_update.hpp"
+#include "parallel/whole_weights.hpp"
+#include "training/on_shards.hpp"
 #include "training/training_step.hpp"
 
 namespace accel::detail {
@@ -14,7 +16,8 @@ namespace accel::detail {
 class ManagedOptimizer {
  public:
   /// Collective. Registers the optimizer's tensors that belong to no prepared model.
-  ManagedOptimizer(torch::optim::Optimizer& optimizer, const std::shared_ptr<TrainingStep>& step);
+  ManagedOptimizer(torch::optim::Optimizer& optimizer, Parallelism& parallel,
+                   const std::shared_ptr<TrainingStep>& step);
 
   ManagedOptimizer(const ManagedOptimizer&) = delete;
   ManagedOptimizer& operator=(const ManagedOptimizer&) = delete;
@@ -25,7 +28,18 @@ class ManagedOptimizer {
   [[nodiscard]] int64_t serial() const { return serial_; }
 
   /// Takes the parameter groups as they now are. Collective if they have changed.
-  void register_weights(TrainingStep& step, Arrival arrival);
+  void register_weights(Arrival arrival);
+  /// Keeps alive the models that have taken its weights over since then.
+  void hold_models() { held_ = parallel_.models.hold(registered_); }
+
+  /// An optimizer steps either on this rank's elements of its weights, or on whole weights with
+  /// whole state on every rank. This scope is for using its state, and in the second case does
+  /// nothing.
+  [[nodiscard]] OnShards on_shards() const {
+    return {optimizer_, parallel_.weights, steps_on_shards_};
+  }
+  /// For state that has just been loaded: this rank's part of it, or the whole.
+  void adopt_state(bool is_partial);
 
   void step();
   at::Tensor step(const torch::optim::Optimizer::LossClosure& closure);
@@ -33,7 +47,8 @@ class ManagedOptimizer {
 
   [[nodiscard]] bool step_was_skipped() const;
 
-  /// What follows each of the program's own calls of `step`, as a scheduler's step would.
+  /// Sets work that follows each of the program's calls of `step`, such as a DeepSpeed file's
+  /// schedule.
   void set_after_step(std::function<void()> work) { after_step_ = std::move(work); }
   void after_step() const { after_step_(); }
 
@@ -50,19 +65,26 @@ class ManagedOptimizer {
   void note_step(TrainingStep& step);
   void require_same_rates(TrainingStep& step) const;
   void clip(TrainingStep& step) const;
+  /// Null unless the optimizer needs whole weights, and some rank lacks them.
+  [[nodiscard]] std::unique_ptr<WholeWeights> make_weights_whole();
   void update(TrainingStep& step);
-  void run_optimizer(TrainingStep& step);
+  void run_optimizer();
+  void update_local_elements();
+  void step_unfused();
 
   torch::optim::Optimizer& optimizer_;
   std::weak_ptr<TrainingStep> step_;
+  Parallelism& parallel_;  // Valid while `step_` is.
   int64_t serial_;
   std::vector<at::Tensor> registered_;
-  std::shared_ptr<Replica> replica_;
+  std::optional<HeldWeights> held_;
+  bool steps_on_shards_ = false;
   int64_t last_reduction_ = 0;
   int64_t local_updates_ = 0;
   SharedUpdate shared_update_;
   std::function<void()> after_step_ = [] {};
   OneTimeWarning about_unsaved_state_;
+  OneTimeWarning about_whole_state_;
 };
 
 /// Throws if the Accelerator that made a handle has been destroyed.

@@ -27,16 +27,16 @@ bool drives(const torch::optim::LRScheduler& scheduler, torch::optim::Optimizer&
 void ManagedScheduler::catch_up() {
   const auto step = lock_step(step_);
   closed_windows_ = step->closed_windows();
-  update_clock_ = step->update_clock();
+  update_clock_ = step->updates().clock();
 }
 
 bool ManagedScheduler::has_only_skipped(const torch::optim::LRScheduler& scheduler) {
   const auto step = lock_step(step_);
-  const int64_t since = std::exchange(update_clock_, step->update_clock());
+  const int64_t since = std::exchange(update_clock_, step->updates().clock());
   // Inside a window, only an update makes this a call per epoch: the last window may have closed
   // without one, if the program skipped its step.
   const bool is_inside = !step->window().closes();
-  return std::ranges::any_of(step->histories(), [&](const auto& entry) {
+  return std::ranges::any_of(step->updates().entries(), [&](const auto& entry) {
     const auto& [optimizer, history] = entry;
     return (is_inside || history.skipped_at > since) && history.applied_at <= since &&
            drives(scheduler, *optimizer);
@@ -61,7 +61,7 @@ bool ManagedScheduler::take_turn() {
 
 double ManagedScheduler::mean_over_ranks(double metric) {
   lock_step(step_)->before_training();
-  Communicator& ranks = lock_step(step_)->engine().world();
+  Communicator& ranks = *lock_step(step_)->job().world;
   ranks.require_same("scheduler.step(metric)");
   return ranks.all_reduce_number(metric, ReduceOp::Mean);
 }

@@ -7,7 +7,6 @@
 
 #include <cmath>
 
-#include "parallel/model_parallel.hpp"
 #include "state/random_streams.hpp"
 #include "torch_internals/loss_graph.hpp"
 #include "torch_internals/tensors.hpp"
@@ -102,7 +101,7 @@ class Interpreter {
 
   // Collective.
   at::Tensor mean_loss() {
-    const c10::Device device = step_.engine().device();
+    const c10::Device device = step_.job().state.device;
     if (ranks_.size() > 1) {
       const int last = ranks_.size() - 1;
       const auto dtype = decode<int>(ranks_.broadcast_bytes(
@@ -219,7 +218,7 @@ class Interpreter {
       const auto& outline = outlines[index];
       if (!outline) continue;
       const auto& [dtype, sizes, is_trained, is_on_cpu] = *outline;
-      const c10::Device device = is_on_cpu ? at::kCPU : step_.engine().device();
+      const c10::Device device = is_on_cpu ? at::kCPU : step_.job().state.device;
       tensors[index] = at::empty(sizes, at::dtype(at::ScalarType(dtype)).device(device));
       ranks_.receive(tensors[index], peer);
       tensors[index].requires_grad_(is_trained);
@@ -254,14 +253,14 @@ class Interpreter {
 
 }  // namespace
 
-at::Tensor PipelineRunner::run(TrainingStep& step, const ForwardMode& mode, const Replica& model,
+at::Tensor PipelineRunner::run(TrainingStep& step, const ForwardMode& mode, ManagedModel& model,
                                const PipelineCall& call, const BatchInHand& batch) {
   if (!call.loss) fail("pipeline_step() needs a loss function");
   const ModelParallelSettings& settings = step.settings().model_parallel;
-  const bool has_stages = model.division && !model.division->stages.empty();
+  const bool has_stages = !model.stages.empty();
   const auto alone = make_single_communicator();
-  Communicator& ranks = has_stages ? step.engine().model_parallel()->pipeline_ranks() : *alone;
-  Interpreter interpreter(step, mode, call, has_stages ? &model.division->stages : nullptr, ranks);
+  Communicator& ranks = has_stages ? *step.job().groups.pipeline : *alone;
+  Interpreter interpreter(step, mode, call, has_stages ? &model.stages : nullptr, ranks);
   const PipelineShape shape{
       .order = has_stages ? settings.schedule : PipelineSchedule::OneFOneB,
       .ranks = ranks.size(),
@@ -272,7 +271,7 @@ at::Tensor PipelineRunner::run(TrainingStep& step, const ForwardMode& mode, cons
   if (has_stages) {
     // The target's values stand for the batch, where reading them does not wait for a GPU.
     const bool compares = call.target.is_cpu() || step.settings().debug;
-    step.engine().model_parallel()->ranks().require_same(
+    step.job().groups.model->require_same(
         fmt::format("pipeline_step(), {} on the targets {} with the digest {:016x}",
                     shape.trains ? "training" : "evaluating", describe(call.target),
                     compares ? digest(call.target) : 0),
@@ -282,12 +281,13 @@ at::Tensor PipelineRunner::run(TrainingStep& step, const ForwardMode& mode, cons
   shape_ = shape;
 
   // The loss's factor is settled before any forward, and alike on stages without BatchNorm.
-  if (mode.syncs_batch_norm) step.batch_group()->has_mixed = true;
+  if (step.settings().sync_batch_norm && step.batch_group()->ranks->size() > 1)
+    step.batch_group()->has_mixed = true;
   const RandomScope own_numbers(RandomScope::Kind::Stage);
   if (shape.trains) {
     step.backward_in_parts(
         call.options.weight ? std::optional(interpreter.total_weight()) : std::nullopt, batch,
-        [&](double factor) { interpreter.run(actions_, factor); });
+        has_stages, [&](double factor) { interpreter.run(actions_, factor); });
   } else {
     interpreter.run(actions_, 0);
   }

@@ -12,7 +12,7 @@ namespace accel::detail {
 class PipelineRunner {
  public:
   /// Collective. See `Accelerator::pipeline_step`.
-  at::Tensor run(TrainingStep& step, const ForwardMode& mode, const Replica& model,
+  at::Tensor run(TrainingStep& step, const ForwardMode& mode, ManagedModel& model,
                  const PipelineCall& call, const BatchInHand& batch);
 
  private:

@@ -1,30 +1,30 @@
 // Finds ranks that no longer train one model.
 #pragma once
 
-#include "parallel/data/data_parallel.hpp"
+#include "weights/weight_store.hpp"
 
 namespace accel::detail {
 
-/// What is compared of a sparse embedding, all of whose rows would take longer than many steps.
+/// Which rows of a sparse embedding are compared. All of them would take longer than many steps.
 enum class TableRows : std::uint8_t { All, InGradient };
 
 /// Collective. Throws if a weight differs between ranks that should hold the same values. Unless
 /// `is_exact`, a difference of rounding, as between unlike CPUs, is mended instead.
-void require_identical_replicas(DataParallel& engine, std::string_view call, bool is_exact,
+void require_identical_replicas(WeightStore& store, std::string_view call, bool is_exact,
                                 TableRows rows = TableRows::All);
 
 /// Decides which updates compare the replicas, so that this costs little on average.
 class ReplicaCheck {
  public:
   /// Collective.
-  void before_update(DataParallel& engine, bool is_debug);
-  void after_update(DataParallel& engine, bool is_debug);
+  void before_update(WeightStore& store, bool is_debug);
+  void after_update(WeightStore& store, bool is_debug);
 
  private:
   int64_t updates_ = 0;
-  /// Those before which the program had written to a weight.
+  /// The updates before which the program had written to a weight.
   int64_t edited_updates_ = 0;
-  int64_t versions_ = 0;
+  uint64_t versions_ = 0;
 };
 
 }  // namespace accel::detail

@@ -12,6 +12,7 @@
 #include "torch_internals/autograd.hpp"
 #include "torch_internals/loss_graph.hpp"
 #include "torch_internals/tensors.hpp"
+#include "parallel/repeated_weights.hpp"
 #include "training/debug_checks.hpp"
 
 namespace accel::detail {
@@ -37,47 +38,51 @@ double mean_weight(Communicator& ranks, LossWeight total) {
 
 }  // namespace
 
-TrainingStep::TrainingStep(const Job& job, const Settings& settings)
+TrainingStep::TrainingStep(Parallelism& parallel, const Settings& settings)
     : settings_(settings),
-      engine_(job, settings),
-      accumulation_(engine_, settings.gradient_accumulation_steps),
+      weights_(parallel.weights),
+      data_(parallel.data),
+      models_(parallel.models),
+      accumulation_(parallel, settings.gradient_accumulation_steps),
       scaling_(settings.scaler),
-      batch_group_(std::make_shared<BatchGroup>(BatchGroup{.ranks = job.data_ranks})) {
-  engine_.reducer().set_hook(make_comm_hook(settings, compression_));
+      batch_group_(std::make_shared<BatchGroup>(BatchGroup{.ranks = job().groups.statistics})) {
+  data_.reducer().set_hook(make_comm_hook(settings, compression_));
+  // The scaler expects overflows, and skips their updates.
+  if (settings.debug && !settings.scaler.enabled) watch_for_bad_gradients(weights_);
 }
 
 void TrainingStep::record_update(torch::optim::Optimizer& optimizer, bool was_applied) {
-  UpdateHistory& history = histories_[&optimizer];
-  (was_applied ? history.applied_at : history.skipped_at) = ++update_clock_;
+  updates_.record(optimizer, was_applied);
   awaits_update_ = false;
 }
 
 void TrainingStep::set_local_steps(int64_t steps) {
   local_steps_ = steps;
-  engine_.set_local(steps > 0);
+  data_.set_local(steps > 0);
 }
 
 void TrainingStep::set_join(Join* join) {
   join_ = join;
-  engine_.set_buffer_sources({});
+  buffer_sources_ = {};
 }
 
 TrainingCall TrainingStep::announce(TrainingCall call) {
   if (join_ == nullptr) return call;
   call.in_micro_batch = in_micro_batch_;
   call = join_->announce(call);
-  engine_.set_buffer_sources(
-      {.leader = join_->leader(), .weight = join_->is_following() ? 0. : 1., .are_uneven = true});
+  buffer_sources_ = {
+      .leader = join_->leader(), .weight = join_->is_following() ? 0. : 1., .are_uneven = true};
   return call;
 }
 
-std::vector<int64_t> TrainingStep::places_where(c10::function_ref<bool(const Parameter&)> holds) {
-  std::vector<int64_t> places;
-  const auto parameters = engine_.parameters();
-  for (int64_t place = 0; place < std::ssize(parameters); ++place) {
-    if (holds(*parameters[place])) places.push_back(place);
+std::vector<int64_t> TrainingStep::weight_indices_if(
+    c10::function_ref<bool(const Weight&)> matches) {
+  std::vector<int64_t> indices;
+  const WeightList weights = weights_.all();
+  for (int64_t index = 0; index < std::ssize(weights); ++index) {
+    if (matches(*weights[index])) indices.push_back(index);
   }
-  return places;
+  return indices;
 }
 
 void TrainingStep::enter_no_sync() {
@@ -86,8 +91,8 @@ void TrainingStep::enter_no_sync() {
 }
 
 void TrainingStep::start_afresh() {
-  const auto hidden = engine_.hide_placeholders();
-  engine_.drop_gradients();
+  const auto hidden = weights_.hide_placeholders();
+  data_.drop_gradients();
   scaling_.reset();
   accumulation_.start_afresh();
   owes_reduction_ = awaits_update_ = false;
@@ -96,12 +101,12 @@ void TrainingStep::start_afresh() {
 void TrainingStep::resume_after(int64_t closed_windows) {
   start_afresh();
   closed_windows_ = closed_windows;
-  for (auto& [optimizer, history] : histories_) history = {};
+  updates_.forget_steps();
 }
 
 bool TrainingStep::awaits_update() {
   if (!awaits_update_) return false;
-  const auto hidden = engine_.hide_placeholders();
+  const auto hidden = weights_.hide_placeholders();
   return accumulation_.has_gradients();
 }
 
@@ -124,7 +129,7 @@ void TrainingStep::enter_micro_batch(const BatchInHand& batch) {
   if (in_micro_batch_) fail("accumulate() is already open. Open one scope per micro-batch.");
   const bool ends_epoch =
       announce({.kind = TrainingCall::Kind::Accumulate, .flag = batch.is_last}).flag;
-  const auto hidden = engine_.hide_placeholders();
+  const auto hidden = weights_.hide_placeholders();
   accumulation_.begin_micro_batch(Accumulation::Start::Scope, batch,
                                   ends_epoch && settings_.sync_with_dataloader);
   in_micro_batch_ = true;
@@ -137,10 +142,11 @@ void TrainingStep::backward(const at::Tensor& loss, std::optional<double> weight
          describe(loss));
   }
   before_training();
-  engine_.require_none_summoned("backward()");
-  const auto hidden = engine_.hide_placeholders();
+  models_.require_some_split();
+  weights_.require_none_summoned("backward()");
+  const auto hidden = weights_.hide_placeholders();
   warn_if_no_region_is_marked();
-  const auto plain = suspend_autocast(engine_.device().type());
+  const auto plain = suspend_autocast(job().state.device.type());
   const double factor = open_backward(loss, weight, batch);
   const auto run = [&] { guard([&] { run_backward(loss, factor, retain_graph); }); };
   window().closes() && no_sync_depth_ == 0 ? reduce(run) : run_part(run);
@@ -148,12 +154,13 @@ void TrainingStep::backward(const at::Tensor& loss, std::optional<double> weight
 }
 
 void TrainingStep::backward_in_parts(std::optional<double> weight, const BatchInHand& batch,
-                                     const std::function<void(double)>& work) {
+                                     bool has_stages, const std::function<void(double)>& work) {
   before_training();
-  engine_.require_none_summoned("backward()");
-  const auto hidden = engine_.hide_placeholders();
+  models_.require_some_split();
+  weights_.require_none_summoned("backward()");
+  const auto hidden = weights_.hide_placeholders();
   const double factor = open_backward({}, weight, batch);
-  guard([&] { engine_.add_stage_gradients([&] { work(factor); }); });
+  guard([&] { has_stages ? add_stage_gradients(weights_, [&] { work(factor); }) : work(factor); });
   warn_if_no_region_is_marked();
   if (window().closes() && no_sync_depth_ == 0) reduce([] {});
   accumulation_.after_backward();
@@ -169,9 +176,9 @@ void TrainingStep::guard(const std::function<void()>& backward) {
 }
 
 void TrainingStep::run_part(const std::function<void()>& backward) {
-  const auto plain = suspend_autocast(engine_.device().type());
+  const auto plain = suspend_autocast(job().state.device.type());
   owes_reduction_ = true;
-  engine_.accumulate_gradients(backward, /*may_send=*/no_sync_depth_ == 0);
+  data_.accumulate_gradients(backward, /*may_send=*/no_sync_depth_ == 0);
 }
 
 std::vector<TrainingStep::WeightedLoss> TrainingStep::run_closure(
@@ -193,7 +200,7 @@ std::vector<TrainingStep::WeightedLoss> TrainingStep::run_closure(
 }
 
 bool TrainingStep::averages_losses() const {
-  return engine_.gradient_ranks().size() > 1 || settings_.gradient_accumulation_steps > 1;
+  return data_.ranks().size() > 1 || settings_.gradient_accumulation_steps > 1;
 }
 
 LossWeight TrainingStep::weight_of(const at::Tensor& loss, std::optional<double> given,
@@ -221,7 +228,7 @@ LossWeight TrainingStep::weight_of(const at::Tensor& loss, std::optional<double>
   return {.kind = rows ? Rows : Equal,
           .value = own_rows,
           .rows = rows,
-          .mean = engine_.is_local() ? own_rows : batch.mean_rows,
+          .mean = data_.is_local() ? own_rows : batch.mean_rows,
           .is_uniform = !batch.is_uneven};
 }
 
@@ -235,29 +242,29 @@ void TrainingStep::warn_if_no_region_is_marked() {
 
 double TrainingStep::open_backward(const at::Tensor& loss, std::optional<double> weight,
                                    const BatchInHand& batch) {
-  engine_.settle_plain_gradients();
+  data_.settle_plain_gradients();
   begin_micro_batch_if_due(loss, batch);
   const LossWeight counted = weight_of(loss, weight, batch);
   if (batch_group_->may_have_mixed && !batch_group_->has_mixed && loss.defined())
     batch_group_->has_mixed = has_node(loss, exchange_node_mark);
   if (!is_joining()) {
-    engine_.set_buffer_sources({.leader = batch.first_with_rows,
-                                .weight = static_cast<double>(batch.rows),
-                                .are_uneven = batch.is_uneven});
+    buffer_sources_ = {.leader = batch.first_with_rows,
+                       .weight = static_cast<double>(batch.rows),
+                       .are_uneven = batch.is_uneven};
   }
   // A rank that is still in forward joins exchanges, but has not got its window ready for the
   // gradients that they would bring.
-  const bool sends = no_sync_depth_ == 0 && (window().closes() || engine_.mixes_early());
-  if (sends && engine_.sharding() != nullptr) engine_.ranks().require_same("backward()");
+  const bool sends = no_sync_depth_ == 0 && (window().closes() || data_.reduces_early());
+  if (sends && weights_.sharding() != nullptr) job().groups.gradient->require_same("backward()");
   restart_segments();
   awaits_update_ = true;
 
   const bool was_closed = window().is_closed();
   // In a closed window the scaler goes last. Its write to a shard that is empty or all zeros would
   // look like the program's clearing.
-  if (!was_closed) scaling_.scale(engine_);
+  if (!was_closed) scaling_.scale(weights_);
   const double factor = accumulation_.before_backward(counted, exchanges(), scaling_.factor());
-  scaling_.scale(engine_);
+  scaling_.scale(weights_);
   if (!was_closed) count_window();
   if (closure_losses_ != nullptr && loss.defined())
     closure_losses_->push_back({loss.detach(), factor});
@@ -272,14 +279,14 @@ void TrainingStep::begin_micro_batch_if_due(const at::Tensor& loss, const BatchI
   bool ends_epoch = batch.is_last;
   if (is_joining()) {
     // Inside a window, each rank has its own gradients.
-    const TrainingCall agreed =
-        announce({.kind = TrainingCall::Kind::Backward,
-                  .flag = ends_epoch,
-                  .numbers = {static_cast<double>(start)},
-                  .parameters = places_where([&](const Parameter& parameter) {
-                    return !window().is_open() && !parameter.weight.grad().defined() &&
-                           !parameter.original.grad().defined();
-                  })});
+    const TrainingCall agreed = announce({.kind = TrainingCall::Kind::Backward,
+                                          .flag = ends_epoch,
+                                          .numbers = {static_cast<double>(start)},
+                                          .parameters = weight_indices_if([&](const Weight& one) {
+                                            return !window().is_open() &&
+                                                   !one.local().grad().defined() &&
+                                                   !one.tensor().grad().defined();
+                                          })});
     start = static_cast<Start>(agreed.numbers.at(0));
     ends_epoch = agreed.flag;
   }
@@ -299,10 +306,10 @@ void TrainingStep::run_backward(const at::Tensor& loss, double factor, bool reta
 }
 
 Window::Ranks TrainingStep::exchanges() {
-  Communicator& among = engine_.gradient_ranks();
+  Communicator& among = data_.ranks();
   Window::Ranks ranks{.mean = [&among](LossWeight total) { return mean_weight(among, total); },
                       .are_uneven = is_joining()};
-  if (!batch_group_->has_mixed && !engine_.mixes_early()) return ranks;
+  if (!batch_group_->has_mixed && !data_.reduces_early()) return ranks;
   ranks.max = [&among](double weight) {
     among.require_same("backward(), with a weight or a cross_entropy");
     return among.all_reduce_number(weight, ReduceOp::Max);
@@ -317,29 +324,30 @@ void TrainingStep::count_window() {
 }
 
 void TrainingStep::reduce(const std::function<void()>& backward) {
-  const auto plain = suspend_autocast(engine_.device().type());
+  const auto plain = suspend_autocast(job().state.device.type());
   // BatchNorm's collectives and the buckets use two communicators. Ranks need not launch on those
   // in one order, without which NCCL can deadlock.
-  if (batch_group_->has_mixed && !engine_.device().is_cpu()) engine_.reducer().stop_overlapping();
-  engine_.reduce_gradients(backward, scaling_.factor());
-  // The scaler expects overflows, and skips their updates.
-  if (settings_.debug && !settings_.scaler.enabled) require_finite_gradients(engine_);
-  scaling_.unscale(engine_);
-  if (!engine_.is_local()) engine_.average_buffers();
-  if (!is_joining()) engine_.set_buffer_sources({});
+  if (batch_group_->has_mixed && !job().state.device.is_cpu()) data_.reducer().stop_overlapping();
+  data_.reduce_gradients(backward, scaling_.factor());
+  average_repeated_gradients(weights_);
+  if (settings_.debug && !settings_.scaler.enabled)
+    require_finite_gradients(weights_, data_.ranks());
+  scaling_.unscale(weights_);
+  if (!data_.is_local()) models_.average_buffers(buffer_sources_);
+  if (!is_joining()) buffer_sources_ = {};
   owes_reduction_ = false;
   ++reductions_;
 }
 
 void TrainingStep::finish_gradients() {
-  engine_.require_none_summoned("a step or clipping");
-  const auto hidden = engine_.hide_placeholders();
-  engine_.settle_plain_gradients();
-  if (is_joining() && !owes_reduction_ && engine_.has_local_gradients()) {
+  weights_.require_none_summoned("a step or clipping");
+  const auto hidden = weights_.hide_placeholders();
+  data_.settle_plain_gradients();
+  if (is_joining() && !owes_reduction_ && data_.has_local_gradients()) {
     fail("inside join_uneven_inputs(), gradients must come from accelerator.backward(loss)");
   }
   if (!window().is_open() && !window().is_closed() && settings_.gradient_accumulation_steps > 1 &&
-      engine_.has_local_gradients()) {
+      data_.has_local_gradients()) {
     fail(
         "these gradients did not come from accelerator.backward(), so they cannot be averaged "
         "over the accumulation window. Replace loss.backward() by accelerator.backward(loss).");
@@ -349,23 +357,36 @@ void TrainingStep::finish_gradients() {
     count_window();
     owes_reduction_ = true;
   }
-  if (owes_reduction_ || engine_.has_local_gradients()) reduce([] {});
+  if (owes_reduction_ || data_.has_local_gradients()) reduce([] {});
 }
 
 void TrainingStep::finish_gradients(int64_t& last_seen) {
   finish_gradients();
   if (reductions_ == last_seen) {
-    const auto hidden = engine_.hide_placeholders();
-    engine_.distrust_gradients();
+    const auto hidden = weights_.hide_placeholders();
+    data_.distrust_gradients();
     reduce([] {});
   }
   last_seen = reductions_;
 }
 
+void TrainingStep::check_before_update() {
+  if (!data_.is_local()) replica_check_.before_update(weights_, settings_.debug);
+}
+
+void TrainingStep::check_after_update() {
+  if (!data_.is_local()) replica_check_.after_update(weights_, settings_.debug);
+}
+
+void TrainingStep::average_models(const WeightList& weights) {
+  data_.average_weights(weights);
+  models_.average_buffers(buffer_sources_);
+}
+
 void TrainingStep::check_before_save(std::string_view call) {
-  if (engine_.is_local()) return;
-  require_identical_replicas(engine_, call, settings_.debug);
-  engine_.average_buffers();
+  if (data_.is_local()) return;
+  require_identical_replicas(weights_, call, settings_.debug);
+  models_.average_buffers(buffer_sources_);
 }
 
 }  // namespace accel::detail

@@ -4,7 +4,6 @@
 #include <torch/optim/optimizer.h>
 
 #include <atomic>
-#include <map>
 #include <memory>
 #include <optional>
 #include <span>
@@ -13,34 +12,27 @@
 #include "comm/communicator.hpp"
 #include "config/settings.hpp"
 #include "parallel/data/compression.hpp"
-#include "parallel/data/data_parallel.hpp"
+#include "parallel/parallelism.hpp"
 #include "rewrite/sync_batch_norm.hpp"
 #include "training/accumulation.hpp"
 #include "training/join.hpp"
 #include "training/loss_scaling.hpp"
 #include "training/replica_check.hpp"
+#include "training/update_log.hpp"
 
 namespace accel::detail {
-
-/// When an optimizer's step last took effect and was last skipped, on one clock for all optimizers.
-struct UpdateHistory {
-  int64_t applied_at = 0;
-  int64_t skipped_at = 0;
-
-  [[nodiscard]] bool last_was_skipped() const { return skipped_at > applied_at; }
-};
 
 /// Takes gradients from `backward` to the point where they are averaged over all ranks, and tells
 /// optimizers and schedulers when that is. Its calls are collective wherever they close a window.
 class TrainingStep {
  public:
-  /// Collective.
-  TrainingStep(const Job& job, const Settings& settings);
+  /// `parallel` must outlive it.
+  TrainingStep(Parallelism& parallel, const Settings& settings);
 
   /// Called before each backward, and each step of an optimizer or scheduler.
   std::function<void()> before_training = [] {};
 
-  [[nodiscard]] DataParallel& engine() { return engine_; }
+  [[nodiscard]] const Job& job() const { return weights_.job(); }
   [[nodiscard]] const Settings& settings() const { return settings_; }
   [[nodiscard]] const Window& window() const { return accumulation_.window(); }
   [[nodiscard]] Accumulation& accumulation() { return accumulation_; }
@@ -49,32 +41,29 @@ class TrainingStep {
   [[nodiscard]] PowerSgdStates& compression() { return *compression_; }
   [[nodiscard]] const std::shared_ptr<BatchGroup>& batch_group() const { return batch_group_; }
 
-  /// Of each prepared optimizer.
-  [[nodiscard]] std::map<torch::optim::Optimizer*, UpdateHistory>& histories() {
-    return histories_;
-  }
+  [[nodiscard]] UpdateLog& updates() { return updates_; }
   void record_update(torch::optim::Optimizer& optimizer, bool was_applied);
-  [[nodiscard]] int64_t update_clock() const { return update_clock_; }
 
   /// Updates between two averagings of the weights, or 0 outside local SGD.
   [[nodiscard]] int64_t local_steps() const { return local_steps_; }
   void set_local_steps(int64_t steps);
 
-  /// Null outside `join_uneven_inputs`.
+  /// Sets the running `join_uneven_inputs`, or null.
   void set_join(Join* join);
   [[nodiscard]] bool is_joining() const { return join_ != nullptr; }
   /// Collective while joining, and otherwise does nothing. Returns the call as agreed.
   TrainingCall announce(TrainingCall call);
-  /// Among the engine's parameters.
-  std::vector<int64_t> places_where(c10::function_ref<bool(const Parameter&)> holds);
-  /// For an optimizer or scheduler. It is the same on all ranks, and never 0.
+  /// The indices in `WeightStore::all()` of the matching weights.
+  std::vector<int64_t> weight_indices_if(c10::function_ref<bool(const Weight&)> matches);
+
+  /// A number for an optimizer or scheduler, which is the same on all ranks and never 0.
   int64_t make_serial() { return ++serials_; }
 
-  /// Any thread may call it.
+  /// Notes that a model has reached `accel::checkpoint`. Any thread may call it.
   void note_marked_region() { has_marked_region_ = true; }
   /// Collective. Forgets the window and all gradients, after ranks failed at different points.
   void start_afresh();
-  /// The same, after a load.
+  /// Collective. As `start_afresh`, after loading a checkpoint that had closed so many windows.
   void resume_after(int64_t closed_windows);
   /// Whether this rank has gradients that no update has used yet.
   [[nodiscard]] bool awaits_update();
@@ -90,9 +79,10 @@ class TrainingStep {
   void backward(const at::Tensor& loss, std::optional<double> weight, bool retain_graph,
                 const BatchInHand& batch);
 
-  /// As `backward`, for a loss whose backward comes in parts. `work` gets the loss's factor, and
-  /// runs each part through `run_part`.
-  void backward_in_parts(std::optional<double> weight, const BatchInHand& batch,
+  /// As `backward`, for a loss whose backward comes in micro-batches. `work` gets the loss's
+  /// factor, and runs each part through `run_part`. With `has_stages`, each rank runs only its own
+  /// stages.
+  void backward_in_parts(std::optional<double> weight, const BatchInHand& batch, bool has_stages,
                          const std::function<void(double)>& work);
   void run_part(const std::function<void()>& backward);
   void run_backward(const at::Tensor& loss, double factor, bool retain_graph);
@@ -100,15 +90,18 @@ class TrainingStep {
   /// Reduces what `backward` has not: gradients made under `no_sync`, by a plain `loss.backward()`
   /// or by assignment. The window must be due to close.
   void finish_gradients();
-  /// The same for an optimizer that last stepped at reduction number `last_seen`, which it updates.
-  /// If nothing was reduced since then, the program has written the gradients itself.
+  /// As `finish_gradients()`, for an optimizer that last stepped at reduction number `last_seen`,
+  /// which it updates. If nothing was reduced since then, the program has written the gradients
+  /// itself.
   void finish_gradients(int64_t& last_seen);
 
   /// Collective. Throws if the ranks have stopped training one model.
-  void check_before_update() { replica_check_.before_update(engine_, settings_.debug); }
-  void check_after_update() { replica_check_.after_update(engine_, settings_.debug); }
-  /// Collective. The same before a save, for which it also brings the buffers together.
+  void check_before_update();
+  void check_after_update();
+  /// Collective. Compares the ranks' weights before a save, and averages their buffers.
   void check_before_save(std::string_view call);
+  /// Collective, under local SGD. Averages these weights, and all buffers.
+  void average_models(const WeightList& weights);
 
   /// A loss that `backward` was given, and what it was multiplied by before the ranks' average.
   struct WeightedLoss {
@@ -122,7 +115,7 @@ class TrainingStep {
 
   /// Counts windows that have closed.
   [[nodiscard]] int64_t closed_windows() const { return closed_windows_; }
-  /// The same, without those that a checkpoint brought.
+  /// Counts windows that have closed in this process, without those of a loaded checkpoint.
   [[nodiscard]] int64_t own_windows() const { return own_windows_; }
 
  private:
@@ -140,16 +133,18 @@ class TrainingStep {
   void reduce(const std::function<void()>& backward);
 
   Settings settings_;
-  DataParallel engine_;
+  WeightStore& weights_;
+  DataParallel& data_;
+  Models& models_;
   Accumulation accumulation_;
   ReplicaCheck replica_check_;
   LossScaling scaling_;
   std::shared_ptr<PowerSgdStates> compression_ = std::make_shared<PowerSgdStates>();
   std::shared_ptr<BatchGroup> batch_group_;
-  std::map<torch::optim::Optimizer*, UpdateHistory> histories_;
+  UpdateLog updates_;
+  BufferSources buffer_sources_;
   Join* join_ = nullptr;
   int64_t serials_ = 0;
-  int64_t update_clock_ = 0;
   int64_t local_steps_ = 0;
   std::atomic<bool> has_marked_region_ = false;
   bool in_micro_batch_ = false;

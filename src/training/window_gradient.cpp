@@ -1,8 +1,9 @@
 #include "training/window_gradient.hpp"
 
 #include "base/report.hpp"
+#include "parallel/data/bucket.hpp"
 #include "torch_internals/lazy_copy.hpp"
-#include "weights/weight.hpp"
+#include "weights/sharding/sharded_weight.hpp"
 
 namespace accel::detail {
 namespace {
@@ -37,24 +38,19 @@ at::Tensor copy_to_show(at::Tensor& sum) {
 
 }  // namespace
 
-bool is_cleared(const at::Tensor& gradient) {
-  if (!gradient.defined()) return true;
-  return !(gradient.is_sparse() ? gradient._values() : gradient).any().item<bool>();
-}
-
 WindowGradient::Shown::Shown(const at::Tensor& gradient)
     : storage(holder_of(gradient)), data(data_of(gradient)), writes(gradient) {}
 
 template <typename Visit>
 void WindowGradient::for_each(Visit visit) {
-  visit(parameter_.weight.mutable_grad(), sums_[0]);
-  if (parameter_.sharded) visit(parameter_.original.mutable_grad(), sums_[1]);
+  visit(weight_.local().mutable_grad(), sums_[0]);
+  if (weight_.sharded() != nullptr) visit(weight_.tensor().mutable_grad(), sums_[1]);
 }
 
 void WindowGradient::open() {
   release();
   for_each([](at::Tensor& gradient, Sums& sums) { sums.earlier = std::exchange(gradient, {}); });
-  parameter_.touched = false;
+  weight_.set_has_new_gradient(false);
 }
 
 WindowGradient::Clearing WindowGradient::find_clearing(bool is_open) {
@@ -66,20 +62,23 @@ WindowGradient::Clearing WindowGradient::find_clearing(bool is_open) {
       return;
     }
     const bool is_foreign =
-        !shown || shown->storage != holder_of(gradient) || (is_open && parameter_.touched);
+        !shown || shown->storage != holder_of(gradient) || (is_open && weight_.has_new_gradient());
     // A write through data() counts in no version, but moves a lazy copy to other memory.
     const bool may_differ = is_foreign || shown->writes.was_written() ||
                             shown->data != data_of(gradient) ||
-                            (!is_open && !parameter_.sharded && !lacks_copy_);
+                            (!is_open && weight_.sharded() == nullptr && !lacks_copy_);
     if (!may_differ) return;
-    if (is_cleared(gradient)) {
+    // An edit may leave only zeros in one rank's shard, which must not count as clearing.
+    const bool is_edited_shard = &sums == sums_.data() && weight_.sharded() != nullptr &&
+                                 weight_.sharded()->gradient().was_left_nonzero();
+    if (!is_edited_shard && is_cleared(gradient)) {
       found = std::max(found, Clearing::Zeroed);
     } else if (is_foreign && is_open) {
       fail(
           "the gradient of {} did not come from accelerator.backward(), so it cannot be averaged "
           "over the accumulation window. Replace loss.backward() by accelerator.backward(loss), "
           "and assign gradients only where sync_gradients() is true.",
-          parameter_.name);
+          weight_.name());
     }
   });
   return found;
@@ -87,7 +86,7 @@ WindowGradient::Clearing WindowGradient::find_clearing(bool is_open) {
 
 bool WindowGradient::follow_clearing(bool spares) {
   const Clearing clearing = find_clearing(/*is_open=*/true);
-  parameter_.touched = false;
+  weight_.set_has_new_gradient(false);
   if (clearing == Clearing::None) return false;
   const bool is_spared = spares && !is_stepped_inside_windows_;
   const auto drop = [&](at::Tensor& sum) {
@@ -131,29 +130,24 @@ void WindowGradient::collect() {
       gradient = copy_to_show(sums.earlier);
     }
   });
-  parameter_.touched = false;
+  weight_.set_has_new_gradient(false);
   watch();
 }
 
 void WindowGradient::keep() {
   // The loop steps in every micro-batch after all, so its clearing was meant.
   const bool drops_spared = std::exchange(has_spared_, false);
-  const bool has_room = parameter_.bucket != nullptr && !parameter_.sharded;
+  const bool has_room = weight_.sharded() == nullptr && BucketSlot::of(weight_).is_idle();
   for_each([&](at::Tensor& gradient, Sums& sums) {
     if (drops_spared) sums.seen.reset();
-    if (has_room && !sums.seen.defined() && !parameter_.bucket->in_flight) {
+    if (has_room && !sums.seen.defined()) {
       // The bucket's memory is idle until the window closes.
       std::swap(gradient, sums.unseen);
-      parameter_.move_gradient_to_slot();
+      BucketSlot::of(weight_).take_gradient();
       std::swap(gradient, sums.unseen);
     }
     move_into_sum(sums.seen, sums.unseen);
   });
-  if (parameter_.sharded) {
-    // The program cannot read this copy, and its clearing would free it only at accel's next call.
-    parameter_.weight.mutable_grad().reset();
-    sums_[0].shown.reset();
-  }
   has_unseen_ = false;
   earlier_is_seen_ = true;
   is_stepped_inside_windows_ = true;
@@ -168,7 +162,7 @@ void WindowGradient::close(bool keeps_copy) {
     move_into_sum(gradient, sums.unseen);
     if (!gradient.defined()) return;
     own_memory(gradient);
-    parameter_.touched = true;
+    weight_.set_has_new_gradient(true);
   });
   has_unseen_ = false;
 }
@@ -180,7 +174,7 @@ void WindowGradient::watch() {
 }
 
 void WindowGradient::restore(double factor) {
-  const bool is_frozen = !parameter_.original.requires_grad();
+  const bool is_frozen = !weight_.tensor().requires_grad();
   is_only_restored_ = is_only_restored_ && is_frozen;
   const bool holds_any = lacks_copy_ || sums_[0].seen.defined() || sums_[1].seen.defined();
   const Clearing clearing = holds_any ? find_clearing(/*is_open=*/false) : Clearing::None;
@@ -190,12 +184,12 @@ void WindowGradient::restore(double factor) {
         "the gradient of {} was cleared between two backward() calls in the last micro-batch of a "
         "window, which has lost the earlier ones. Make the same calls in every micro-batch, or "
         "take the first gradient with torch::autograd::grad().",
-        parameter_.name);
+        weight_.name());
   }
   for_each([&](at::Tensor& gradient, const Sums& sums) {
     if (sums.seen.defined()) gradient = sums.seen * factor;
   });
-  parameter_.touched = true;
+  weight_.set_has_new_gradient(true);
   undone_ = clearing;
   is_only_restored_ = is_frozen;
 }

@@ -6,10 +6,9 @@
 #include <optional>
 
 #include "torch_internals/tensors.hpp"
+#include "weights/weight.hpp"
 
 namespace accel::detail {
-
-struct Parameter;
 
 /// One weight's gradient during an accumulation window. Sharding's placeholders must be hidden
 /// around every call.
@@ -17,9 +16,10 @@ struct Parameter;
 /// The sums are held here, and `grad()` shows a copy until the window closes. So whatever a loop
 /// does to `grad()` in every micro-batch, such as LibTorch's clipping, takes effect once, on the
 /// whole window. Clearing `grad()` drops only what the optimizer's `step` has not seen yet.
-class WindowGradient {
+class WindowGradient final : public Weight::Attachment {
  public:
-  explicit WindowGradient(Parameter& parameter) : parameter_(parameter) {}
+  explicit WindowGradient(Weight& weight) : weight_(weight) {}
+  static WindowGradient& of(Weight& weight) { return weight.attachment<WindowGradient>(); }
 
   /// Before a window's first backward. Sets aside what earlier windows left.
   void open();
@@ -27,25 +27,26 @@ class WindowGradient {
   /// cleared. With `spares`, that drops nothing unless `step` is also called inside windows.
   /// Throws if the program has added to it or replaced it.
   bool follow_clearing(bool spares);
-  /// Before a later backward of the window.
+  /// Takes the copy out of `grad()`, before a later backward of the window.
   void hide();
-  /// Of this window's sums.
+  /// Multiplies this window's sums.
   void scale(double factor);
-  /// After a backward that leaves the window open.
+  /// Adds `grad()` to the sums, after a backward that leaves the window open.
   void collect();
-  /// For a `step` that leaves the window open.
+  /// Marks the sums as seen, for a `step` that leaves the window open.
   void keep();
 
   /// After `hide`. Makes the whole sum the gradient. A copy for `restore` takes memory during the
   /// closing backward, so it is made only on request.
   void close(bool keeps_copy);
-  /// After a backward that closed the window.
+  /// Notes what `grad()` is, so that later changes show. For after a closing backward.
   void watch();
   /// Before another backward of the closing micro-batch. If the gradient has been cleared, brings
   /// back what `step` saw in earlier micro-batches, times `factor`. Throws if it has no copy.
   void restore(double factor);
-  /// When the gradient is used for an update, or dropped.
+  /// Frees the sums, when the gradient is used for an update or dropped.
   void release();
+  void on_gradient_dropped() override { release(); }
   /// When the next window begins. What `restore` brought back for no update is cleared again.
   void expire();
 
@@ -77,7 +78,7 @@ class WindowGradient {
   void for_each(Visit visit);
   Clearing find_clearing(bool is_open);
 
-  Parameter& parameter_;
+  Weight& weight_;
   std::array<Sums, 2> sums_;
   bool has_unseen_ = false;
   bool has_spared_ = false;
@@ -87,8 +88,5 @@ class WindowGradient {
   bool is_only_restored_ = false;
   bool is_stepped_inside_windows_ = false;
 };
-
-/// Whether the gradient is undefined or all zeros. On a GPU this makes the host wait.
-bool is_cleared(const at::Tensor& gradient);
 
 }  // namespace accel::detail

@@ -77,18 +77,18 @@ void give_float32_masters(const ModelTensors& model) {
   }
 }
 
-std::unordered_set<void*> find_lowerable(const ModelTensors& model) {
+std::unordered_set<void*> find_low_precision_weights(const ModelTensors& model) {
   const auto norms = paths_of_norms(model);
   auto kept = find_aliased(model);
   for (const auto& [name, weight] : model.parameters) {
     if (norms.contains(parent_path(name))) kept.insert(identity(weight));
   }
-  std::unordered_set<void*> lowerable;
+  std::unordered_set<void*> found;
   for (const auto& [name, weight] : model.parameters) {
     if (weight.scalar_type() == at::kFloat && weight.dim() >= 2 && !kept.contains(identity(weight)))
-      lowerable.insert(identity(weight));
+      found.insert(identity(weight));
   }
-  return lowerable;
+  return found;
 }
 
 std::unordered_set<void*> find_aliased(const ModelTensors& model) {

@@ -21,7 +21,7 @@ void give_float32_masters(const ModelTensors& model);
 
 /// The identities of the weights that can have a `LowPrecisionForm`: float32 ones with two dims or
 /// more, outside normalisation layers, whose kernels need float32.
-std::unordered_set<void*> find_lowerable(const ModelTensors& model);
+std::unordered_set<void*> find_low_precision_weights(const ModelTensors& model);
 
 /// The identities of distinct parameters or buffers over the same memory, as `set_data` makes them.
 /// Giving one of them other memory would untie them.

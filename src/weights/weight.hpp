@@ -1,115 +1,92 @@
 #pragma once
 
-#include <ATen/core/Tensor.h>
-
-#include <functional>
 #include <memory>
 #include <string>
 #include <vector>
 
-#include "parallel/data/plain_backward.hpp"
 #include "torch_internals/gradient_hook.hpp"
-#include "training/window_gradient.hpp"
-#include "weights/precision.hpp"
+#include "torch_internals/low_precision.hpp"
+#include "weights/layout.hpp"
 
 namespace accel::detail {
 
-struct Bucket;
-struct Division;
 class ShardedWeight;
 
-/// One of the program's weights, and its gradient's way through a reduction.
-struct Parameter {
-  std::string name;
-  at::Tensor original;
-  /// The tensor whose gradient is averaged: the original, or this rank's shard of it.
-  at::Tensor weight;
-  /// For checks. It runs before `hook` can send the gradient away.
-  std::unique_ptr<GradientHook> inspector;
-  std::unique_ptr<GradientHook> hook;
-  /// At most one of these is set.
-  std::unique_ptr<LowPrecisionForm> low_precision;
-  std::shared_ptr<ShardedWeight> sharded;
-  /// The program has the original whole for now, whatever those two say.
-  bool is_summoned = false;
+/// One of the program's parameters. Only the `WeightStore` changes where its values are.
+class Weight : public std::enable_shared_from_this<Weight> {
+ public:
+  /// How it came to be registered. All of this is equal on all ranks.
+  struct Origin {
+    std::string name;
+    /// Equal for the weights that one call registered.
+    int64_t call = 0;
+    /// The serial number of the model that registered it, or 0 if an optimizer did.
+    int64_t model = 0;
+  };
 
-  /// Its place in a bucket, from the first reduction on.
-  Bucket* bucket = nullptr;
-  at::Tensor memory;
-  /// `memory` in the weight's shape. After a reduction this tensor is `weight.grad()`.
-  at::Tensor slot;
+  /// What another part of accel keeps for each weight. It is destroyed with the weight.
+  struct Attachment {
+    Attachment() = default;
+    Attachment(const Attachment&) = delete;
+    Attachment& operator=(const Attachment&) = delete;
+    virtual ~Attachment() = default;
+    virtual void on_gradient_dropped() {}
+  };
 
-  /// It is a sparse embedding's, or some rank's gradient has been sparse. It then gets a bucket
-  /// only once a gradient is dense, and shares that with no other weight.
-  bool may_be_sparse = false;
-  /// The result of its last reduction, if that was sparse.
-  at::Tensor sparse_mean;
+  Weight(Origin origin, const at::Tensor& tensor, const Mesh& mesh)
+      : origin_(std::move(origin)), tensor_(tensor), layout_(tensor, mesh) {}
 
-  /// Backward has added to the gradient since it was last sent.
-  bool touched = false;
-  /// Some rank's backward reached it in the last reduction, so an overlapped one waits for it.
-  bool expected = false;
-  /// What `slot` holds in the reduction under way includes a gradient of this rank's.
-  bool sent = false;
-  WindowGradient window{*this};
-  PlainBackward plain_backward;
-  /// Under loss scaling: the last reduction left an infinity or NaN in it on some rank.
-  bool overflowed = false;
-  /// Under `debug`: when the inspector first saw one, on a clock for all weights; or else 0.
-  int64_t spoiled_at = 0;
+  [[nodiscard]] const Origin& origin() const { return origin_; }
+  [[nodiscard]] const std::string& name() const { return origin_.name; }
+  [[nodiscard]] const Layout& layout() const { return layout_; }
+  /// The tensor that the program's module holds.
+  [[nodiscard]] const at::Tensor& tensor() const { return tensor_; }
+  /// The tensor that gets the averaged gradient and the update: `tensor()`, or this rank's shard.
+  [[nodiscard]] const at::Tensor& local() const;
+  /// Null unless the weight is sharded.
+  [[nodiscard]] ShardedWeight* sharded() const { return sharded_.get(); }
+  /// Whether `tensor()` has all the exact values in memory of its own at present.
+  [[nodiscard]] bool is_whole() const;
+  /// Whether `tensor()` is a whole copy for now, as in `summon_full_params`.
+  [[nodiscard]] bool is_summoned() const { return is_summoned_; }
 
-  [[nodiscard]] at::ScalarType gradient_dtype() const { return weight.scalar_type(); }
-  /// Whether the gradient is something other than the result of the last reduction.
-  [[nodiscard]] bool has_local_gradient() const;
-  [[nodiscard]] bool has_sparse_gradient() const;
+  /// Whether backward or the program has added to the gradient since it was last averaged.
+  [[nodiscard]] bool has_new_gradient() const { return has_new_gradient_; }
+  void set_has_new_gradient(bool has_new) { has_new_gradient_ = has_new; }
+  /// Whether it is a sparse embedding's table, or some rank's gradient for it has been sparse.
+  [[nodiscard]] bool is_sparse_table() const { return is_sparse_table_; }
+  void mark_as_sparse_table() { is_sparse_table_ = true; }
+
+  /// These cover a sharded weight's shard, and its gradient that has yet to be reduce-scattered.
+  void scale_gradient(double factor) const;
   void drop_gradient();
-  /// Makes `slot` the gradient, if there is one and it is not sparse.
-  void move_gradient_to_slot();
-  /// Makes `slot` hold this rank's contribution: the gradient, even a sparse one, or zeros.
-  void fill_slot();
-  /// After an overlapped reduction: adds what backward produced too late for it.
-  void take_back_slot();
+
+  /// The weight's attachment of this type, which is constructed from the weight at first use.
+  template <std::derived_from<Attachment> Kind>
+  Kind& attachment() {
+    static const size_t index = count_attachment_kind();
+    if (index >= attachments_.size()) attachments_.resize(index + 1);
+    if (!attachments_[index]) attachments_[index] = std::make_unique<Kind>(*this);
+    return static_cast<Kind&>(*attachments_[index]);
+  }
 
  private:
-  void make_slot_writable();
-  void copy_gradient_to_slot();
+  friend class WeightStore;
+  static size_t count_attachment_kind();
+
+  Origin origin_;
+  at::Tensor tensor_;
+  Layout layout_;
+  std::unique_ptr<GradientHook> hook_;
+  // At most one of these two is set.
+  std::unique_ptr<LowPrecisionForm> low_precision_;
+  std::shared_ptr<ShardedWeight> sharded_;
+  bool is_summoned_ = false;
+  bool has_new_gradient_ = false;
+  bool is_sparse_table_ = false;
+  std::vector<std::unique_ptr<Attachment>> attachments_;
 };
 
-/// Gradients that are reduced in one call.
-struct Bucket {
-  int64_t index = 0;
-  at::Tensor memory;
-  std::vector<Parameter*> members;
-  /// It took part in the last reduction and the one before, so an overlapped one starts it unasked.
-  bool regular = false;
-  bool reduced_last_time = true;
-  /// Expected members that backward has not reached yet.
-  int64_t waiting_for = 0;
-  bool in_flight = false;
-};
-
-/// The tensors of one model, or those that an optimizer has outside any model.
-struct Replica {
-  /// `inspect`, then `on_gradient`, is called each time that backward has added to the gradient.
-  using Listener = std::function<void(Parameter&)>;
-  void add(std::string name, const at::Tensor& weight, Listener inspect, Listener on_gradient);
-  /// With those in `shards`.
-  [[nodiscard]] std::vector<Parameter*> all_parameters() const;
-
-  bool is_optimizers = false;
-  std::vector<std::unique_ptr<Parameter>> parameters;
-  std::vector<std::unique_ptr<Bucket>> buckets;
-  /// Empty for an optimizer's.
-  ModelTensors model;
-  /// The weights that the model has gained since it was prepared.
-  std::vector<std::shared_ptr<Replica>> additions;
-  /// The sharded parameters, of which the ranks along the replicate axis hold the same part.
-  std::shared_ptr<Replica> shards;
-  /// Null unless the model is divided along the pipeline or tensor axis. Weights on other stages
-  /// are only there.
-  std::shared_ptr<Division> division;
-  /// Replicas that were first to register parameters of this one.
-  std::vector<std::shared_ptr<Replica>> owners;
-};
+using WeightList = std::vector<Weight*>;
 
 }  // namespace accel::detail

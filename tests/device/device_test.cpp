@@ -87,7 +87,7 @@ TEST_F(Gpu, StartsBucketsDuringBackward) {
   ACCEL_REQUIRE_RANKS(2);
   restart({.bucket_cap_mb = 1e-4});
   ASSERT_TRUE(trains_like_one_process({.optimizers = {make_sgd}}));
-  EXPECT_EQ(detail::live_runtime()->step->engine().reducer().overlapped_buckets() > 0,
+  EXPECT_EQ(detail::live_runtime()->parallel->data.reducer().overlapped_buckets() > 0,
             !shares_gpu());
 }
 

@@ -1,4 +1,4 @@
-#include "parallel/data/data_parallel.hpp"
+#include "parallel/parallelism.hpp"
 
 #include "support/training.hpp"
 
@@ -146,14 +146,16 @@ TEST_F(DataParallel, StartsReductionsWhileBackwardRunsWhenItOverlaps) {
   ACCEL_REQUIRE_RANKS(2);
   const auto settings =
       detail::resolve_settings({.bucket_cap_mb = 1e-6, .overlap_communication = true}, {});
-  detail::DataParallel engine(detail::join_job(settings, {}, std::nullopt), settings);
+  detail::Parallelism parallel(detail::join_job(settings, {}, std::nullopt), settings);
   const auto net = make_mlp();
-  const auto replica = engine.add_model(detail::tensors_of(*net));
+  const auto model = parallel.models.prepare(detail::tensors_of(*net));
   for (int64_t update = 0; update < 3; ++update) {
     net.ptr()->zero_grad();
-    engine.reduce_gradients([&] { loss_of(net, batch_at({update, 0, rank})).backward(); }, 1);
+    parallel.data.reduce_gradients([&] { loss_of(net, batch_at({update, 0, rank})).backward(); },
+                                   1);
   }
-  EXPECT_EQ(engine.reducer().overlapped_buckets(), 2 * 6) << "all six, from the second step on";
+  EXPECT_EQ(parallel.data.reducer().overlapped_buckets(), 2 * 6)
+      << "all six, from the second step on";
   const auto oracle = make_mlp();
   backward_alone(oracle, 2);
   EXPECT_TRUE(match(gradients_of(net->parameters()), gradients_of(oracle->parameters())));

@@ -37,18 +37,18 @@ TEST(BucketPlan, HoldsEachTensorOnceLastFirstAlignedAndWithinTheCap) {
   }
 }
 
-TEST(Stretches, HoldEachElementOnceAndComeInWholeTurnsOfUpTo1024Ranks) {
+TEST(Chunks, HoldEachElementOnceAndComeInWholeTurnsOfUpTo1024Ranks) {
   std::mt19937 random(5);
   for (int trial = 0; trial < 200; ++trial) {
     const Numbers sizes = random_sizes(random);
     const int64_t ranks = std::uniform_int_distribution(1, trial % 2 == 0 ? 4 : 1024)(random);
     const int64_t most = int64_t{64} * std::uniform_int_distribution(1, 500)(random);
-    const auto stretches = detail::plan_stretches(sizes, ranks, most, 64);
-    ASSERT_EQ(std::ssize(stretches) % ranks, 0);
+    const auto chunks = detail::plan_update_chunks(sizes, ranks, most, 64);
+    ASSERT_EQ(std::ssize(chunks) % ranks, 0);
     Numbers ends(sizes.size());
-    for (const auto& stretch : stretches) {
+    for (const auto& chunk : chunks) {
       int64_t length = 0;
-      for (const auto& [tensor, elements] : stretch) {
+      for (const auto& [tensor, elements] : chunk) {
         ASSERT_EQ(elements.begin, ends[tensor]);
         ASSERT_EQ(elements.begin % 64, 0);
         ends[tensor] = elements.end;

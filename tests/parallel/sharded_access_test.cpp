@@ -118,7 +118,8 @@ TEST_P(ShardedAccess, WritesThatWouldBeMixedOrLostAreRefused) {
   EXPECT_TRUE(holds_expected());
 
   net->to(at::kDouble);
-  EXPECT_TRUE(refuses([&] { return holds_expected(); }, {".weight has been given other data"}));
+  EXPECT_TRUE(refuses([&] { return holds_expected(); },
+                      {".weight has been given data of another shape, dtype"}));
 }
 
 TEST_P(ShardedAccess, AViewFromBeforeShardingDoesNotGoStale) {
@@ -128,15 +129,14 @@ TEST_P(ShardedAccess, AViewFromBeforeShardingDoesNotGoStale) {
   EXPECT_TRUE(throws_with([&] { view.sum(); }, {"shared the memory of weight"}));
 }
 
-TEST_P(ShardedAccess, GradientsThrowRatherThanLookEmpty) {
+TEST_P(ShardedAccess, GradientsAndOptimizerStateRefuseRawAccess) {
   for (const auto strategy : {SHARD_OPTIMIZER, FULL_SHARD}) {
     use(sharded(strategy));
     torch::optim::SGD sgd(net->parameters(), torch::optim::SGDOptions(0.1).momentum(0.5));
     const auto optimizer = accelerator->prepare(sgd);
     accelerator->backward((*model)(inputs).sum());
-    const Fragments message{"the gradient of 0.weight is sharded"};
-    EXPECT_TRUE(refuses([&] { torch::nn::utils::clip_grad_norm_(net->parameters(), 1); }, message));
-    EXPECT_TRUE(refuses([&] { sgd.step(); }, message));
+    EXPECT_TRUE(throws_with([&] { return weight.grad().data_ptr(); },
+                            {"the gradient of 0.weight is sharded"}));
     optimizer.step();
     std::ostringstream file;
     EXPECT_TRUE(refuses([&] { torch::save(sgd, file); }, {"only one rank's part"}));

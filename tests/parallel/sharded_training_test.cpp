@@ -74,9 +74,6 @@ TEST_P(ShardedTraining, TakesEveryElementWiseOptimizerAndGroups) {
 }
 
 TEST_P(ShardedTraining, RefusesWhatNeedsWholeTensors) {
-  LBFGS lbfgs(net->parameters());
-  EXPECT_TRUE(
-      refuses([&] { return accelerator->prepare(net, lbfgs); }, {"LBFGS cannot train sharded"}));
   EXPECT_TRUE(refuses([&] { accelerator->local_sgd(2, [] {}); }, {"NO_SHARD"}));
   EXPECT_TRUE(refuses([&] { accelerator->register_comm_hook([](const auto&) {}); }, {"NO_SHARD"}));
   EXPECT_TRUE(refuses([&] { use({.comm_hook = DDPCommunicationHookType::FP16}); }, {"NO_SHARD"}));

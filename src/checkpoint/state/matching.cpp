@@ -15,7 +15,7 @@ std::string key_of(const Datum& key) {
   return key.kind() == Datum::Kind::Text ? key.text() : std::to_string(key.integer());
 }
 
-Matches match_by_name(const std::vector<LiveTensor>& weights,
+Matches match_by_name(const std::vector<StateTensor>& weights,
                       const std::vector<const Datum*>& states, const std::vector<Datum>& names,
                       Differences& differences) {
   if (names.size() != states.size()) throw Malformed("its param_names do not fit its params");
@@ -23,7 +23,7 @@ Matches match_by_name(const std::vector<LiveTensor>& weights,
   for (size_t index = 0; index < names.size(); ++index) saved[names[index].text()] = index;
   std::set<std::string> used;
   Matches matches;
-  for (const LiveTensor& weight : weights) {
+  for (const StateTensor& weight : weights) {
     const size_t before = matches.size();
     for (const std::string& own : weight.names) {
       // Python's DDP wraps a model in an attribute of that name.
@@ -58,7 +58,7 @@ bool has_tensors(std::span<const MatchedState> matches) {
 
 std::vector<Shape> shapes_of(std::span<const MatchedState> matches) {
   std::vector<Shape> shapes;
-  for (const MatchedState& match : matches) shapes.push_back(match.weight->sizes());
+  for (const MatchedState& match : matches) shapes.push_back(match.weight->layout.sizes);
   return shapes;
 }
 
@@ -127,12 +127,12 @@ void require_sure_order(std::span<const MatchedState> rest, size_t skipped,
   }
 }
 
-Matches match_without_names(const std::vector<LiveTensor>& weights,
+Matches match_without_names(const std::vector<StateTensor>& weights,
                             const std::vector<const Datum*>& states, std::string_view subject) {
   // LibTorch lists a tied weight under each name, and Python once.
   std::set<void*> seen;
   Matches matches;
-  for (const LiveTensor& weight : weights) {
+  for (const StateTensor& weight : weights) {
     if (seen.insert(identity(weight.tensor)).second || weights.size() == states.size())
       matches.push_back({&weight, nullptr, weight.names[0]});
   }
@@ -153,12 +153,12 @@ Matches match_without_names(const std::vector<LiveTensor>& weights,
     return std::ranges::count(shapes, entry.first) == 1;
   };
   if (by_shape.size() == shaped && std::ranges::all_of(by_shape, fits_one)) {
-    for (MatchedState& match : matches) match.state = by_shape[match.weight->sizes()];
+    for (MatchedState& match : matches) match.state = by_shape[match.weight->layout.sizes];
     return matches;
   }
   std::map<Shape, std::string> last_alike;
   for (const MatchedState& match : matches) {
-    const std::string earlier = std::exchange(last_alike[match.weight->sizes()], match.name);
+    const std::string earlier = std::exchange(last_alike[match.weight->layout.sizes], match.name);
     if (surely_precedes(match.name, earlier)) refuse_lookalikes(subject, earlier, match.name);
   }
   require_sure_order(matches, 0, subject);
@@ -167,7 +167,7 @@ Matches match_without_names(const std::vector<LiveTensor>& weights,
 
 }  // namespace
 
-std::vector<Matches> match_groups(std::span<const std::vector<LiveTensor>> groups,
+std::vector<Matches> match_groups(std::span<const std::vector<StateTensor>> groups,
                                   const Datum& saved, std::string_view subject,
                                   Differences& differences) {
   const Datum& saved_states = saved.at("state");

@@ -6,7 +6,7 @@
 namespace accel::detail {
 
 struct MatchedState {
-  const LiveTensor* weight = nullptr;
+  const StateTensor* weight = nullptr;
   /// Null if the weight has none yet.
   const Datum* state = nullptr;
   /// The weight's, as it was saved.
@@ -15,8 +15,8 @@ struct MatchedState {
 
 /// `saved` is Python's state dict, with as many groups. Weights are matched by name, or if it has
 /// no names by shape and position. Throws an error that begins with `subject` if that leaves doubt.
-std::vector<std::vector<MatchedState>> match_groups(std::span<const std::vector<LiveTensor>> groups,
-                                                    const Datum& saved, std::string_view subject,
-                                                    Differences& differences);
+std::vector<std::vector<MatchedState>> match_groups(
+    std::span<const std::vector<StateTensor>> groups, const Datum& saved, std::string_view subject,
+    Differences& differences);
 
 }  // namespace accel::detail

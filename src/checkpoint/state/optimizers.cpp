@@ -76,7 +76,7 @@ std::shared_ptr<OptimizerOptions> read_options(const OptimizerOptions& present, 
   return options;
 }
 
-Datum describe_state(OptimizerParamState& state, const LiveTensor& weight, Snapshot& snapshot,
+Datum describe_state(OptimizerParamState& state, const StateTensor& weight, Snapshot& snapshot,
                      NamedBytes* apart) {
   const StateFields fields = fields_of(state);
   Datum described = Datum::dict();
@@ -89,7 +89,7 @@ Datum describe_state(OptimizerParamState& state, const LiveTensor& weight, Snaps
   }
   for (const auto& [name, tensor] : fields.tensors) {
     if (!tensor->defined()) continue;
-    auto held = snapshot.hold(*tensor, weight.layout(), weight.placement);
+    auto held = snapshot.hold(*tensor, weight.layout, weight.names[0]);
     if (apart != nullptr) apart->emplace_back(apart_name(name, weight.names[0]), held);
     described.add(name, apart != nullptr ? Datum() : Datum(held));
   }
@@ -121,43 +121,29 @@ std::unique_ptr<OptimizerParamState> state_like(const Optimizer& optimizer,
 }
 
 // Each weight with the first model that has it, by its identity.
-std::unordered_map<void*, std::pair<size_t, LiveTensor>> weights_of(
-    std::span<const ModelTensors> models, DataParallel& engine) {
-  std::unordered_map<void*, std::pair<size_t, LiveTensor>> known;
+auto weights_of(std::span<const ModelTensors> models, const WeightStore& store) {
+  std::unordered_map<void*, std::pair<size_t, StateTensor>> known;
   for (size_t model = 0; model < models.size(); ++model) {
     for (const auto& [name, weight] : models[model].parameters) {
-      auto& [owner, live] =
-          known.try_emplace(identity(weight), model, LiveTensor{{}, weight}).first->second;
-      if (owner == model) live.names.push_back(name);
-      live.placement = engine.placement_of(weight);
+      const auto [entry, is_new] =
+          known.try_emplace(identity(weight), model, StateTensor(name, weight, &store));
+      auto& [owner, live] = entry->second;
+      if (!is_new && owner == model) live.names.push_back(name);
     }
   }
-  for (Parameter* parameter : engine.parameters()) {
-    const auto found = known.find(identity(parameter->original));
-    if (found != known.end() && parameter->sharded) found->second.second.parameter = parameter;
-  }
   return known;
-}
-
-// One of a module that was replaced may be sharded.
-LiveTensor loose_tensor(size_t number, const at::Tensor& weight, DataParallel& engine) {
-  LiveTensor live{{fmt::format("#{}", number)}, weight};
-  for (Parameter* parameter : engine.parameters_of({&weight, 1})) {
-    if (parameter->sharded) live.parameter = parameter;
-  }
-  return live;
 }
 
 }  // namespace
 
 OptimizerWeights::OptimizerWeights(Optimizer& optimizer, std::span<const ModelTensors> models,
-                                   DataParallel& engine) {
-  auto known = weights_of(models, engine);
+                                   const WeightStore& store) {
+  auto known = weights_of(models, store);
   std::set<size_t> owners;
   for (const auto& group : optimizer.param_groups()) {
     for (const at::Tensor& weight : group.params()) {
       if (!known.contains(identity(weight))) {
-        loose.push_back(loose_tensor(loose.size(), weight, engine));
+        loose.emplace_back(fmt::format("#{}", loose.size()), weight, &store);
         known.try_emplace(identity(weight), models.size(), loose.back());
       }
       owners.insert(known.at(identity(weight)).first);
@@ -195,9 +181,9 @@ void require_own_state_saved(const Optimizer& optimizer, const Datum& saved, boo
   }
 }
 
-ForeignStates outline_foreign_states(Optimizer& optimizer, const DataParallel& engine) {
+ForeignStates outline_foreign_states(Optimizer& optimizer, const WeightStore& store) {
   ForeignStates foreign;
-  if (engine.model_parallel() == nullptr || !has_known_state(optimizer)) return foreign;
+  if (store.job().groups.pipeline->size() == 1 || !has_known_state(optimizer)) return foreign;
   // By the weight's place in the optimizer.
   std::map<int64_t, StateOutline> own;
   std::vector<at::Tensor> weights;
@@ -208,12 +194,12 @@ ForeignStates outline_foreign_states(Optimizer& optimizer, const DataParallel& e
         own[std::ssize(weights) - 1] = outline_of(*state->second);
     }
   }
-  const auto all = engine.model_parallel()->pipeline_ranks().all_gather_bytes(encode(own));
+  const auto all = store.job().groups.pipeline->all_gather_bytes(encode(own));
   for (int rank = 0; rank < std::ssize(all); ++rank) {
     for (const auto& [place, outline] : decode<decltype(own)>(all[rank])) {
-      const auto placement = engine.placement_of(weights.at(place));
-      if (!placement || placement->is_here() || !placement->is_on(rank)) continue;
-      foreign[identity(weights[place])] = state_like(optimizer, outline, placement->dtype);
+      const Layout layout = store.layout_of(weights.at(place));
+      if (layout.is_here() || !layout.is_on(rank)) continue;
+      foreign[identity(weights[place])] = state_like(optimizer, outline, layout.dtype);
     }
   }
   return foreign;
@@ -227,7 +213,7 @@ Datum describe_optimizer(Optimizer& optimizer, const OptimizerWeights& weights,
   for (size_t index = 0; index < weights.groups.size(); ++index) {
     Datum own_keys = Datum::list();
     Datum names = Datum::list();
-    for (const LiveTensor& weight : weights.groups[index]) {
+    for (const StateTensor& weight : weights.groups[index]) {
       const auto [key, is_new] = keys.try_emplace(identity(weight.tensor), std::ssize(keys));
       if (!is_new) continue;
       own_keys.add(key->second);
@@ -300,9 +286,9 @@ OptimizerLoad::OptimizerLoad(Optimizer& optimizer, const OptimizerWeights& weigh
   differences.require_none(subject);
 }
 
-void OptimizerLoad::add_entry(const LiveTensor& weight, const std::string& name, const Datum& state,
-                              const StoredTensors& apart, std::span<const char* const> needed,
-                              Differences& differences) {
+void OptimizerLoad::add_entry(const StateTensor& weight, const std::string& name,
+                              const Datum& state, const StoredTensors& apart,
+                              std::span<const char* const> needed, Differences& differences) {
   const auto blank = make_state(*optimizer_);
   const StateFields fields = fields_of(*blank);
   Entry entry{.weight = weight, .step = fields.step != nullptr ? state.at("step").integer() : 0};
@@ -321,7 +307,7 @@ void OptimizerLoad::add_entry(const LiveTensor& weight, const std::string& name,
       differences.keys.missing_keys.push_back(apart_name(field, name));
     }
   }
-  if (weight.is_here()) entries_.push_back(std::move(entry));
+  if (weight.layout.is_here()) entries_.push_back(std::move(entry));
 }
 
 void OptimizerLoad::require_present(const StoredCheckpoint& checkpoint) const {
@@ -337,13 +323,12 @@ void OptimizerLoad::apply() const {
     auto state = make_state(*optimizer_);
     const StateFields fields = fields_of(*state);
     if (fields.step != nullptr) *fields.step = step;
-    const auto options = weight.exact().options();
+    const at::Tensor local = weight.local();
     for (const auto& [field, tensor] : fields.tensors) {
       if (!tensors.contains(field)) continue;
-      *tensor = weight.layout() != nullptr
-                    ? at::empty({weight.layout()->part.size()}, options)
-                    : at::empty_strided(weight.tensor.sizes(), weight.order(), options);
-
+      *tensor = weight.layout.is_sharded
+                    ? at::empty_like(local)
+                    : at::empty_strided(local.sizes(), weight.layout.strides, local.options());
       weight.read(*tensor, *tensors.at(field));
     }
     optimizer_->state()[identity(weight.tensor)] = std::move(state);

@@ -14,16 +14,15 @@ struct OptimizerWeights {
   /// Names begin with "1:" and so on if the optimizer spans several models. Tensors that belong to
   /// none are "#0", "#1" and so on.
   OptimizerWeights(torch::optim::Optimizer& optimizer, std::span<const ModelTensors> models,
-                   DataParallel& engine);
+                   const WeightStore& store);
 
   /// By group, as the optimizer lists them.
-  std::vector<std::vector<LiveTensor>> groups;
-  /// Those of no model, whose values are saved with the optimizer.
-  std::vector<LiveTensor> loose;
+  std::vector<std::vector<StateTensor>> groups;
+  /// The tensors that belong to no model, whose values are saved with the optimizer.
+  std::vector<StateTensor> loose;
 };
 
-/// Whether it is exactly one of the six whose state accel knows. Any other is saved by its own
-/// `save()`.
+/// Whether `make_state` knows its class. Any other optimizer is saved by its own `save()`.
 bool has_known_state(const torch::optim::Optimizer& optimizer);
 
 /// Throws if an optimizer that saves itself may have state that is not among the `saved` entries.
@@ -33,8 +32,7 @@ void require_own_state_saved(const torch::optim::Optimizer& optimizer, const Dat
 /// Collective along the pipeline axis. For the weights on other stages: state of the form that they
 /// have there, without values.
 using ForeignStates = std::unordered_map<void*, std::unique_ptr<torch::optim::OptimizerParamState>>;
-ForeignStates outline_foreign_states(torch::optim::Optimizer& optimizer,
-                                     const DataParallel& engine);
+ForeignStates outline_foreign_states(torch::optim::Optimizer& optimizer, const WeightStore& store);
 
 /// With `apart`, the tensors that have a weight's shape go there, and not into the result.
 Datum describe_optimizer(torch::optim::Optimizer& optimizer, const OptimizerWeights& weights,
@@ -45,7 +43,7 @@ Datum describe_optimizer(torch::optim::Optimizer& optimizer, const OptimizerWeig
 std::function<void()> plan_options(torch::optim::Optimizer& optimizer, const Datum& saved,
                                    size_t first, std::string_view subject);
 
-/// The state of the weights. Changes nothing until it is applied.
+/// The loading of the per-weight state. Nothing changes until `apply`.
 class OptimizerLoad {
  public:
   /// Throws `Malformed`, or `Error` that begins with `subject` if the state does not fit.
@@ -58,12 +56,12 @@ class OptimizerLoad {
 
  private:
   struct Entry {
-    LiveTensor weight;
+    StateTensor weight;
     int64_t step = 0;
     StoredTensors tensors{};
   };
 
-  void add_entry(const LiveTensor& weight, const std::string& name, const Datum& state,
+  void add_entry(const StateTensor& weight, const std::string& name, const Datum& state,
                  const StoredTensors& apart, std::span<const char* const> needed,
                  Differences& differences);
 

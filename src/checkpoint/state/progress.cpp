@@ -181,7 +181,7 @@ Change plan_compression(TrainingStep& step, const Datum* saved) {
 }
 
 Datum describe_object(const Stateful& object, Snapshot& snapshot) {
-  if (object.model) return dict_of(hold_tensors(live_tensors(object.model(), nullptr), snapshot));
+  if (object.model) return dict_of(hold_tensors(state_tensors(object.model(), nullptr), snapshot));
   if (object.state_dict) return to_datum(object.state_dict(), snapshot);
   torch::serialize::OutputArchive archive;
   object.save(archive);
@@ -191,7 +191,7 @@ Datum describe_object(const Stateful& object, Snapshot& snapshot) {
 Change plan_object(const Stateful& object, const Datum& saved, std::string_view subject) {
   if (object.model) {
     Differences differences;
-    const WeightLoad load(live_tensors(object.model(), nullptr), tensors_in(saved), differences);
+    const WeightLoad load(state_tensors(object.model(), nullptr), tensors_in(saved), differences);
     differences.require_none(subject);
     return [load] { load.apply(); };
   }

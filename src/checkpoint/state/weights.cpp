@@ -47,73 +47,51 @@ std::string list_names(std::string_view label, const std::vector<std::string>& n
 
 }  // namespace
 
-const ShardLayout* LiveTensor::layout() const {
-  return parameter != nullptr && parameter->sharded ? &parameter->sharded->layout() : nullptr;
+StateTensor::StateTensor(std::string name, const at::Tensor& own, const WeightStore* owner)
+    : names{std::move(name)},
+      tensor(own),
+      layout(owner != nullptr ? owner->layout_of(own) : Layout(own, make_mesh({1, 1, 1, 1}, 0, 1))),
+      store(owner) {}
+
+void StateTensor::require_in(const StoredCheckpoint& checkpoint, const StoredTensor& stored) const {
+  for (const Range run : layout.runs(layout.local_elements()))
+    checkpoint.require_elements(stored, run, layout.strides);
 }
 
-at::Tensor LiveTensor::exact() const {
-  if (!is_here()) return at::empty({0}, placement->dtype);
-  if (parameter == nullptr) return tensor.detach();
-  return untracked(parameter->sharded->current());
-}
-
-std::vector<Range> LiveTensor::runs() const {
-  const Range part =
-      layout() != nullptr ? layout()->part : Range{.end = is_here() ? tensor.numel() : 0};
-  return placement ? placement->runs(placement->tensor_rank, part) : std::vector{part};
-}
-
-void LiveTensor::require_in(const StoredCheckpoint& checkpoint, const StoredTensor& stored) const {
-  for (const Range run : runs()) checkpoint.require_elements(stored, run, order());
-}
-
-void LiveTensor::read(const at::Tensor& target, const StoredTensor& stored) const {
-  const Shape strides = placement || layout() != nullptr ? order() : target.strides().vec();
+void StateTensor::read(const at::Tensor& target, const StoredTensor& stored) const {
+  // This is a copy only if set_data() has given a slice other strides.
+  const at::Tensor flat = layout.is_sharded ? untracked(target) : layout.flatten(target);
   Range place;
-  for (const Range run : runs()) {
+  for (const Range run : layout.runs(layout.local_elements())) {
     place = {.begin = place.end, .end = place.end + run.size()};
-    read_into(flat_memory(target, place), stored, run, strides);
+    read_into(flat.narrow(0, place.begin, place.size()), stored, run, layout.strides);
   }
+  if (!flat.is_alias_of(target)) target.copy_(flat.as_strided(target.sizes(), layout.strides));
 }
 
-Shape LiveTensor::order() const {
-  if (placement) return placement->strides;
-  if (layout() != nullptr) return layout()->strides;
-  return is_dense(tensor) ? tensor.strides().vec() : row_major(tensor.sizes().vec());
-}
-
-std::vector<LiveTensor> live_tensors(const ModelTensors& model, DataParallel* engine) {
-  std::unordered_map<void*, Parameter*> disguised;
-  for (Parameter* parameter :
-       engine != nullptr ? engine->parameters() : std::vector<Parameter*>()) {
-    if (parameter->sharded && !parameter->is_summoned) {
-      disguised[identity(parameter->original)] = parameter;
-    }
-  }
-  std::vector<LiveTensor> tensors;
+std::vector<StateTensor> state_tensors(const ModelTensors& model, const WeightStore* store) {
+  std::vector<StateTensor> tensors;
   std::map<decltype(memory_key({})), size_t> places;
   for (const bool is_buffer : {false, true}) {
     for (const auto& [name, tensor] : is_buffer ? model.buffers() : model.parameters) {
       const auto [place, is_new] = places.try_emplace(memory_key(tensor), tensors.size());
-      if (is_new)
-        tensors.push_back({{},
-                           tensor,
-                           disguised[identity(tensor)],
-                           is_buffer,
-                           engine != nullptr ? engine->placement_of(tensor) : nullptr});
-      tensors[place->second].names.push_back(name);
+      if (is_new) {
+        tensors.emplace_back(name, tensor, store).is_buffer = is_buffer;
+      } else {
+        tensors[place->second].names.push_back(name);
+      }
     }
   }
   return tensors;
 }
 
-NamedBytes hold_tensors(std::span<const LiveTensor> tensors, Snapshot& snapshot) {
+NamedBytes hold_tensors(std::span<const StateTensor> tensors, Snapshot& snapshot) {
   NamedBytes held;
-  for (const LiveTensor& live : tensors) {
-    const at::Tensor exact = live.exact();
-    const bool is_sparse = exact.layout() != at::kStrided && !exact.is_mkldnn();
-    for (const auto& [suffix, part] : is_sparse ? split_sparse(exact) : NamedTensors{{"", exact}}) {
-      const auto tensor = snapshot.hold(part, live.layout(), live.placement);
+  for (const StateTensor& live : tensors) {
+    const at::Tensor local = live.local();
+    const bool is_sparse = local.layout() != at::kStrided && !local.is_mkldnn();
+    for (const auto& [suffix, part] : is_sparse ? split_sparse(local) : NamedTensors{{"", local}}) {
+      const auto tensor = snapshot.hold(part, live.layout, live.names[0]);
       for (const std::string& name : live.names) held.emplace_back(name + suffix, tensor);
     }
   }
@@ -121,9 +99,9 @@ NamedBytes hold_tensors(std::span<const LiveTensor> tensors, Snapshot& snapshot)
 }
 
 StoredTensors with_model_names(const StoredTensors& stored, const ModelTensors& model) {
-  const auto tensors = live_tensors(model, nullptr);
+  const auto tensors = state_tensors(model, nullptr);
   const auto is_in = [](const StoredTensors& names) {
-    return [&names](const LiveTensor& live) {
+    return [&names](const StateTensor& live) {
       return std::ranges::any_of(live.names,
                                  [&](const auto& name) { return names.contains(name); });
     };
@@ -150,16 +128,16 @@ StoredTensors with_model_names(const StoredTensors& stored, const ModelTensors& 
 }
 
 bool Differences::compare(const std::string& name, const StoredTensor& stored,
-                          const LiveTensor& live) {
+                          const StateTensor& live) {
   const at::Tensor& tensor = live.tensor;
   const bool converts =
       stored.type.bits >= 8 && (tensor.is_complex() || !stored.type.name.starts_with("complex"));
-  if (converts && live.sizes() == stored.shape && !tensor.is_meta()) {
+  if (converts && live.layout.sizes == stored.shape && !tensor.is_meta()) {
     if (stored.sparse) read_sparse(stored);  // Its indices are checked before anything changes.
     return true;
   }
   misshapen.push_back(fmt::format("{} is {} in the file but {}{}{} here", name, stored.describe(),
-                                  dtype_name(tensor.scalar_type()), live.sizes(),
+                                  dtype_name(tensor.scalar_type()), live.layout.sizes,
                                   tensor.is_meta() ? " on the meta device" : ""));
   return false;
 }
@@ -171,11 +149,11 @@ void Differences::require_none(std::string_view subject, std::string_view remedy
   if (!lists.empty()) fail("{}{}{}{}", subject, lists, remedy.empty() ? "" : "\n", remedy);
 }
 
-WeightLoad::WeightLoad(std::vector<LiveTensor> tensors, const StoredTensors& entries,
+WeightLoad::WeightLoad(std::vector<StateTensor> tensors, const StoredTensors& entries,
                        Differences& differences) {
   const StoredTensors stored = join_sparse(entries);
   std::set<const StoredTensor*> used;
-  for (LiveTensor& live : tensors) {
+  for (StateTensor& live : tensors) {
     std::shared_ptr<const StoredTensor> source;
     for (const std::string& name : live.names) {
       const auto found = stored.find(name);
@@ -191,7 +169,7 @@ WeightLoad::WeightLoad(std::vector<LiveTensor> tensors, const StoredTensors& ent
     if (std::ranges::none_of(live.names, [&](const auto& name) { return stored.contains(name); })) {
       differences.keys.missing_keys.push_back(live.names[0]);
     }
-    if (source && live.parameter == nullptr && !live.placement && is_expanded(live.tensor) &&
+    if (source && !live.layout.is_partial() && is_expanded(live.tensor) &&
         !can_hold(live.tensor, read_tensor(*source))) {
       differences.misshapen.push_back(fmt::format(
           "{} was made by expand() here, but its values in the file do not repeat. Register a "
@@ -213,9 +191,9 @@ void WeightLoad::require_present(const StoredCheckpoint& checkpoint) const {
 void WeightLoad::apply() const {
   const at::NoGradGuard no_grad;
   for (const auto& [live, stored] : pairs_) {
-    if (!live.is_here()) continue;
-    const at::Tensor exact = live.exact();
-    if (live.placement || live.layout() != nullptr || takes_raw_bytes(exact)) {
+    if (!live.layout.is_here()) continue;
+    const at::Tensor exact = live.local();
+    if (live.layout.is_partial() || takes_raw_bytes(exact)) {
       live.read(exact, *stored);
     } else {
       // A sparse tensor shares no memory with its detached self once it is given other indices.
@@ -226,13 +204,12 @@ void WeightLoad::apply() const {
   }
 }
 
-void WeightLoad::publish(DataParallel& engine) const {
-  if (engine.sharding() == nullptr) return;
-  std::vector<Parameter*> sharded;
+void WeightLoad::publish(const WeightStore& store) const {
+  WeightList sharded;
   for (const auto& [live, stored] : pairs_) {
-    if (live.layout() != nullptr) sharded.push_back(live.parameter);
+    if (live.layout.is_sharded) sharded.push_back(store.find(live.tensor));
   }
-  engine.sharding()->publish(sharded, "loading weights");
+  store.publish(sharded, "loading weights");
 }
 
 }  // namespace accel::detail

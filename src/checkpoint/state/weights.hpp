@@ -5,41 +5,35 @@
 
 #include "checkpoint/snapshot.hpp"
 #include "checkpoint/storage/stored_checkpoint.hpp"
-#include "parallel/data/data_parallel.hpp"
+#include "weights/weight_store.hpp"
 
 namespace accel::detail {
 
-/// One of the program's tensors, under all its names.
-struct LiveTensor {
+/// One entry of a model's state dict, under all its names.
+struct StateTensor {
+  /// `owner` is null for a model that is not prepared.
+  StateTensor(std::string name, const at::Tensor& own, const WeightStore* owner);
+
   std::vector<std::string> names;
   at::Tensor tensor;
-  /// Null unless the engine keeps its exact values elsewhere.
-  Parameter* parameter = nullptr;
+  Layout layout;
+  const WeightStore* store;
   bool is_buffer = false;
-  /// Null unless it is a weight of a model that is divided.
-  std::shared_ptr<const Placement> placement{};
 
-  /// Null unless it is sharded.
-  [[nodiscard]] const ShardLayout* layout() const;
-  [[nodiscard]] bool is_here() const { return !placement || placement->is_here(); }
-  /// Of the whole.
-  [[nodiscard]] Shape sizes() const { return placement ? placement->sizes : tensor.sizes().vec(); }
-  /// Its values in full precision: the shard, the master, the tensor itself, or none.
-  [[nodiscard]] at::Tensor exact() const;
-  /// What this rank holds of it, and the strides by which that is counted.
-  [[nodiscard]] std::vector<Range> runs() const;
-  [[nodiscard]] Shape order() const;
-
-  /// Throws unless this host has those runs of `stored`.
+  /// This rank's elements, in full precision.
+  [[nodiscard]] at::Tensor local() const {
+    return store != nullptr ? store->local_values(tensor) : tensor.detach();
+  }
+  /// Throws unless this host's disk has this rank's elements of `stored`.
   void require_in(const StoredCheckpoint& checkpoint, const StoredTensor& stored) const;
-  /// Reads them into a dense tensor that is laid out as `exact()`.
+  /// Reads those elements into a tensor of `local()`'s shape, which must be dense.
   void read(const at::Tensor& target, const StoredTensor& stored) const;
 };
 
-/// `engine` may be null for a model that is not prepared.
-std::vector<LiveTensor> live_tensors(const ModelTensors& model, DataParallel* engine);
+std::vector<StateTensor> state_tensors(const ModelTensors& model, const WeightStore* store);
+
 /// A sparse tensor becomes several entries, as `split_sparse` names them.
-NamedBytes hold_tensors(std::span<const LiveTensor> tensors, Snapshot& snapshot);
+NamedBytes hold_tensors(std::span<const StateTensor> tensors, Snapshot& snapshot);
 
 /// Gives the model's names to stored tensors that have none of them, where only one reading is
 /// possible: a list such as `parameters()`, or names that all have a wrapper's prefix such as
@@ -48,8 +42,8 @@ StoredTensors with_model_names(const StoredTensors& stored, const ModelTensors& 
 
 /// Collects the ways in which stored tensors do not fit the program's.
 struct Differences {
-  /// Returns whether it fits.
-  bool compare(const std::string& name, const StoredTensor& stored, const LiveTensor& live);
+  /// Returns whether the stored tensor fits, and notes it if not.
+  bool compare(const std::string& name, const StoredTensor& stored, const StateTensor& live);
   /// Throws unless there are none. `subject` reads like "x.bin does not match the model".
   void require_none(std::string_view subject, std::string_view remedy = {}) const;
 
@@ -57,21 +51,21 @@ struct Differences {
   std::vector<std::string> misshapen;
 };
 
-/// Checks all when it is made, and changes nothing until it is applied.
+/// The loading of some tensors. The constructor checks them all, and nothing changes until `apply`.
 class WeightLoad {
  public:
-  WeightLoad(std::vector<LiveTensor> tensors, const StoredTensors& entries,
+  WeightLoad(std::vector<StateTensor> tensors, const StoredTensors& entries,
              Differences& differences);
 
   /// Throws unless this host has all that this rank needs.
   void require_present(const StoredCheckpoint& checkpoint) const;
   /// Writes to this rank's memory only. No other rank may be reading its shards.
   void apply() const;
-  /// Collective, after all ranks have applied.
-  void publish(DataParallel& engine) const;
+  /// Collective, after every rank has called `apply`.
+  void publish(const WeightStore& store) const;
 
  private:
-  std::vector<std::pair<LiveTensor, std::shared_ptr<const StoredTensor>>> pairs_;
+  std::vector<std::pair<StateTensor, std::shared_ptr<const StoredTensor>>> pairs_;
 };
 
 }  // namespace accel::detail

@@ -3,8 +3,8 @@
 #include <ATen/ops/empty.h>
 
 #include "comm/operations.hpp"
+#include "parallel/data/bucket.hpp"
 #include "torch_internals/tensors.hpp"
-#include "weights/weight.hpp"
 
 namespace accel {
 
@@ -15,17 +15,14 @@ const at::Tensor& GradBucket::buffer() const { return bucket_->memory; }
 std::vector<at::Tensor> GradBucket::gradients() const {
   std::vector<at::Tensor> gradients;
   gradients.reserve(bucket_->members.size());
-  // Not the slots themselves, which move out of the bucket if anyone keeps them.
-  for (const detail::Parameter* member : bucket_->members) {
-    gradients.push_back(detail::place_in(member->memory, member->slot));
-  }
+  for (const detail::BucketSlot* member : bucket_->members) gradients.push_back(member->alias());
   return gradients;
 }
 
 std::vector<at::Tensor> GradBucket::parameters() const {
   std::vector<at::Tensor> weights;
   weights.reserve(bucket_->members.size());
-  for (const detail::Parameter* member : bucket_->members) weights.push_back(member->weight);
+  for (const auto* member : bucket_->members) weights.push_back(member->weight().local());
   return weights;
 }
 

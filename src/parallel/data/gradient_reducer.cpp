@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <map>
+#include <ranges>
 #include <unordered_map>
 
 #include "base/phases.hpp"
@@ -18,16 +19,9 @@ namespace {
 
 constexpr int64_t alignment_bytes = 64;
 
-template <typename Function>
-void for_each_parameter(const Replicas& replicas, Function function) {
-  for (const auto& replica : replicas) {
-    for (const auto& parameter : replica->parameters) function(*parameter);
-  }
-}
-
 }  // namespace
 
-// What holds for a parameter on any rank.
+// Each fact is 1 if it holds for a weight on any rank.
 struct GradientReducer::Usage {
   uint8_t trainable = 0;
   uint8_t has_dense = 0;
@@ -56,37 +50,51 @@ std::function<void(Communicator&)> GradientReducer::averaging(const Bucket& buck
 
 void GradientReducer::settle() {
   land();
-  replicas_.clear();
+  slots_.clear();
+  weights_.clear();
 }
 
-void GradientReducer::begin(Replicas replicas, double loss_scale) {
+std::vector<Bucket*> GradientReducer::buckets_of(const Slots& slots) {
+  std::vector<Bucket*> buckets;
+  for (const BucketSlot* slot : slots) {
+    if (slot->bucket_ && slot->bucket_->members.front() == slot)
+      buckets.push_back(slot->bucket_.get());
+  }
+  std::ranges::sort(buckets, {}, &Bucket::index);
+  return buckets;
+}
+
+void GradientReducer::begin(const WeightList& weights, double loss_scale) {
   settle();
   loss_scale_ = loss_scale;
-  replicas_ = std::move(replicas);
-  for_each_parameter(replicas_, [](Parameter& parameter) { parameter.sent = false; });
+  for (Weight* weight : weights) {
+    weights_.push_back(weight->shared_from_this());
+    slots_[weight->origin().call].emplace_back(&BucketSlot::of(*weight))->is_sent_ = false;
+  }
   if (!settings_.overlap) return;
 
   // Ranks must start the same buckets before they can know what the others used, so they go by what
   // they agreed on in the last two reductions. A wrong guess costs time, not correctness.
   ranks_->require_same("backward()");
   reducing_ = true;
-  for (size_t index = replicas_.size(); index-- > 0;) {
-    for (const auto& bucket : replicas_[index]->buckets) {
+  for (const auto& [call, slots] : std::views::reverse(slots_)) {
+    for (Bucket* bucket : buckets_of(slots)) {
       if (!bucket->regular) continue;
-      bucket->waiting_for = std::ranges::count(bucket->members, true, &Parameter::expected);
-      queued_.push_back(bucket.get());
+      bucket->waiting_for = std::ranges::count(bucket->members, true, &BucketSlot::is_expected_);
+      queued_.push_back(bucket);
     }
   }
 }
 
-void GradientReducer::on_gradient(Parameter& parameter) {
+void GradientReducer::on_gradient(Weight& weight) {
   const std::scoped_lock lock(mutex_);
-  if (parameter.weight.grad().defined()) parameter.touched = true;
-  if (is_idle_ || parameter.bucket == nullptr || parameter.bucket->in_flight) return;
+  BucketSlot& slot = BucketSlot::of(weight);
+  if (slot.gradient().defined()) weight.set_has_new_gradient(true);
+  if (is_idle_ || !slot.is_idle()) return;
   // Copying at once reads the gradient from the cache, and lets the next one reuse its memory.
-  parameter.move_gradient_to_slot();
+  slot.take_gradient();
   if (!reducing_) return;
-  if (std::exchange(parameter.expected, false)) --parameter.bucket->waiting_for;
+  if (std::exchange(slot.is_expected_, false)) --slot.bucket_->waiting_for;
   while (!queued_.empty() && queued_.front()->waiting_for <= 0) {
     start(*queued_.front());
     queued_.pop_front();
@@ -95,14 +103,13 @@ void GradientReducer::on_gradient(Parameter& parameter) {
 }
 
 void GradientReducer::start(Bucket& bucket) {
-  for (Parameter* member : bucket.members) {
+  for (BucketSlot* member : bucket.members) {
     // A sparse gradient waits until it is known whether another rank's is dense.
-    at::Tensor& gradient = member->weight.mutable_grad();
-    at::Tensor waiting = member->has_sparse_gradient() ? std::exchange(gradient, {}) : at::Tensor();
-    member->fill_slot();
-    member->touched = member->touched && waiting.defined();
+    at::Tensor waiting = member->is_sparse() ? std::exchange(member->gradient(), {}) : at::Tensor();
+    member->fill();
+    if (!waiting.defined()) member->weight_.set_has_new_gradient(false);
     // Should backward come by again, it must not write into memory that is being reduced.
-    gradient = std::move(waiting);
+    member->gradient() = std::move(waiting);
   }
   bucket.in_flight = true;
   flights_.push_back({&bucket, background_->start(averaging(bucket))});
@@ -131,14 +138,15 @@ void GradientReducer::finish() {
   land();
 
   std::vector<Usage> usage;
-  for_each_parameter(replicas_, [&](const Parameter& parameter) {
-    const bool is_sparse = parameter.has_sparse_gradient();
-    const bool is_strided = parameter.weight.grad().defined() && !is_sparse;
-    usage.push_back({.trainable = static_cast<uint8_t>(parameter.weight.requires_grad()),
-                     .has_dense = static_cast<uint8_t>(parameter.sent || is_strided),
-                     .has_sparse = static_cast<uint8_t>(is_sparse),
-                     .unreduced = static_cast<uint8_t>(parameter.has_local_gradient())});
-  });
+  for (const auto& [call, slots] : slots_) {
+    for (const BucketSlot* slot : slots) {
+      const bool is_strided = slot->gradient().defined() && !slot->is_sparse();
+      usage.push_back({.trainable = static_cast<uint8_t>(slot->weight_.local().requires_grad()),
+                       .has_dense = static_cast<uint8_t>(slot->is_sent_ || is_strided),
+                       .has_sparse = static_cast<uint8_t>(slot->is_sparse()),
+                       .unreduced = static_cast<uint8_t>(slot->has_local_gradient())});
+    }
+  }
   ranks_->require_same(fmt::format("backward(), over {} prepared parameters", usage.size()),
                        "Prepare the same objects, and keep their handles, on all ranks.");
   ranks_->all_reduce(
@@ -147,114 +155,111 @@ void GradientReducer::finish() {
 
   const auto sparse = reduce_sparse(usage);
   for (const Bucket* bucket : started) {
-    for (Parameter* member : bucket->members) member->take_back_slot();
+    for (BucketSlot* member : bucket->members) member->add_late_gradient();
   }
   std::span<const Usage> rest = usage;
-  for (const auto& replica : replicas_) {
-    reduce_rest(*replica, rest.first(replica->parameters.size()), started);
-    rest = rest.subspan(replica->parameters.size());
+  for (const auto& [call, slots] : slots_) {
+    reduce_rest(slots, rest.first(slots.size()), started);
+    rest = rest.subspan(slots.size());
   }
-  for (const Parameter* parameter : sparse)
-    parameter->weight.mutable_grad() = parameter->sparse_mean;
+  for (const auto& [slot, mean] : sparse) slot->set_sparse_mean(mean);
   if (!sparse.empty()) {
-    for (const auto& replica : replicas_) part_from_sparse(*replica);
+    for (const auto& [call, slots] : slots_) part_from_sparse(slots);
   }
-  replicas_.clear();
+  settle();
 }
 
-std::vector<Parameter*> GradientReducer::reduce_sparse(std::span<Usage> usage) {
-  std::vector<Parameter*> sparse;
+std::vector<std::pair<BucketSlot*, at::Tensor>> GradientReducer::reduce_sparse(
+    std::span<Usage> usage) {
+  std::vector<std::pair<BucketSlot*, at::Tensor>> means;
   size_t index = 0;
-  for_each_parameter(replicas_, [&](Parameter& parameter) {
-    Usage& facts = usage[index++];
-    if (facts.has_sparse == 0) return;
-    parameter.may_be_sparse = true;
-    if (facts.has_dense != 0) {  // In one process, too, their sum would be dense.
-      facts.unreduced = 1;
-      return;
+  for (const auto& [call, slots] : slots_) {
+    for (BucketSlot* slot : slots) {
+      Usage& facts = usage[index++];
+      if (facts.has_sparse == 0) continue;
+      slot->weight_.mark_as_sparse_table();
+      if (facts.has_dense != 0) {  // In one process, too, their sum would be dense.
+        facts.unreduced = 1;
+        continue;
+      }
+      at::Tensor gradient = std::exchange(slot->gradient(), {});
+      if (facts.unreduced != 0) {
+        gradient = average_sparse(
+            *ranks_, gradient.defined() ? gradient : sparse_zeros_like(slot->weight_.local()));
+      }
+      slot->weight_.set_has_new_gradient(false);
+      facts = {};
+      means.emplace_back(slot, std::move(gradient));
     }
-    at::Tensor gradient = std::exchange(parameter.weight.mutable_grad(), {});
-    if (facts.unreduced != 0) {
-      gradient = average_sparse(
-          *ranks_, gradient.defined() ? gradient : sparse_zeros_like(parameter.weight));
-    }
-    parameter.sparse_mean = std::move(gradient);
-    parameter.touched = false;
-    facts = {};
-    sparse.push_back(&parameter);
-  });
-  return sparse;
+  }
+  return means;
 }
 
-void GradientReducer::part_from_sparse(Replica& replica) {
-  std::vector<Parameter*> others;
-  std::erase_if(replica.buckets, [&](const auto& bucket) {
-    const auto& members = bucket->members;
-    if (members.size() == 1 || std::ranges::none_of(members, &Parameter::may_be_sparse))
-      return false;
-    for (Parameter* member : members) {
-      member->bucket = nullptr;
-      member->memory = member->slot = at::Tensor();
-      if (!member->has_sparse_gradient()) others.push_back(member);
-    }
-    return true;
-  });
-  add_buckets(replica, others);
-  for (Parameter* parameter : others) parameter->move_gradient_to_slot();
+void GradientReducer::part_from_sparse(const Slots& slots) {
+  const auto is_table = [](const BucketSlot* slot) { return slot->weight_.is_sparse_table(); };
+  Slots others;
+  for (const Bucket* bucket : buckets_of(slots)) {
+    const Slots members = bucket->members;
+    if (members.size() == 1 || std::ranges::none_of(members, is_table)) continue;
+    members.front()->dissolve_bucket();
+    std::ranges::remove_copy_if(members, std::back_inserter(others), &BucketSlot::is_sparse);
+  }
+  add_buckets(others);
+  for (BucketSlot* slot : others) slot->take_gradient();
 }
 
 void GradientReducer::reduce_now(const Bucket& bucket) {
-  for (Parameter* member : bucket.members) member->fill_slot();
+  for (BucketSlot* member : bucket.members) member->fill();
   const auto average = averaging(bucket);
   // A hook's state must stay on one stream.
   const bool on_side = background_ && !settings_.device.is_cpu();
   on_side ? background_->start(average).get() : average(*traffic_);
 }
 
-void GradientReducer::reduce_rest(Replica& replica, std::span<const Usage> usage,
+void GradientReducer::reduce_rest(const Slots& slots, std::span<const Usage> usage,
                                   const std::vector<Bucket*>& started) {
-  std::unordered_map<const Parameter*, Usage> usage_of;
-  std::vector<Parameter*> unplaced;
+  std::unordered_map<const BucketSlot*, Usage> usage_of;
+  Slots unplaced;
   bool needs_buckets = false;
   for (size_t index = 0; index < usage.size(); ++index) {
-    Parameter& parameter = *replica.parameters[index];
-    usage_of[&parameter] = usage[index];
-    if (parameter.bucket != nullptr) continue;
+    BucketSlot* slot = slots[index];
+    usage_of[slot] = usage[index];
+    if (slot->bucket_) continue;
     const bool unreduced = usage[index].unreduced != 0;
-    if (unreduced || (usage[index].trainable != 0 && !parameter.may_be_sparse))
-      unplaced.push_back(&parameter);
+    if (unreduced || (usage[index].trainable != 0 && !slot->weight_.is_sparse_table()))
+      unplaced.push_back(slot);
     needs_buckets = needs_buckets || unreduced;
   }
   // A model that is only evaluated never gets buckets, and a weight thawed later gets new ones.
-  if (needs_buckets) add_buckets(replica, unplaced);
+  if (needs_buckets) add_buckets(unplaced);
 
-  for (const auto& bucket : replica.buckets) {
+  for (Bucket* bucket : buckets_of(slots)) {
     const auto any_member = [&](uint8_t Usage::* fact) {
       return std::ranges::any_of(bucket->members,
-                                 [&](Parameter* member) { return usage_of[member].*fact != 0; });
+                                 [&](BucketSlot* member) { return usage_of[member].*fact != 0; });
     };
     const bool unreduced = any_member(&Usage::unreduced);
     if (unreduced) reduce_now(*bucket);
-    const bool took_part = unreduced || std::ranges::count(started, bucket.get()) > 0;
+    const bool took_part = unreduced || std::ranges::count(started, bucket) > 0;
     const bool needed = took_part && any_member(&Usage::has_dense);
     bucket->regular = needed && bucket->reduced_last_time;
     bucket->reduced_last_time = needed;
-    for (Parameter* member : bucket->members) {
-      member->touched = false;
+    for (BucketSlot* member : bucket->members) {
+      member->weight_.set_has_new_gradient(false);
       if (!took_part) continue;
-      member->expected = usage_of[member].has_dense != 0;
-      member->weight.mutable_grad() = member->expected ? member->slot : at::Tensor();
+      member->is_expected_ = usage_of[member].has_dense != 0;
+      member->gradient() = member->is_expected_ ? member->view_ : at::Tensor();
     }
   }
 }
 
-void GradientReducer::add_buckets(Replica& replica, const std::vector<Parameter*>& parameters) {
-  // By dtype, and by a number that only a weight which may be sparse has.
-  std::map<std::pair<at::ScalarType, int64_t>, std::vector<Parameter*>> kinds;
-  int64_t loners = 0;
-  for (auto* const parameter : parameters) {
-    const int64_t loner = parameter->may_be_sparse ? ++loners : 0;
-    kinds[{parameter->gradient_dtype(), loner}].push_back(parameter);
+void GradientReducer::add_buckets(const Slots& slots) {
+  // By dtype. A sparse table shares its bucket with no other weight, so it has a number of its own.
+  std::map<std::pair<at::ScalarType, int64_t>, Slots> kinds;
+  int64_t tables = 0;
+  for (BucketSlot* slot : slots) {
+    const Weight& weight = slot->weight_;
+    kinds[{weight.local().scalar_type(), weight.is_sparse_table() ? ++tables : 0}].push_back(slot);
   }
   for (const auto& [kind, members] : kinds) {
     const at::ScalarType dtype = kind.first;
@@ -263,7 +268,8 @@ void GradientReducer::add_buckets(Replica& replica, const std::vector<Parameter*
     const auto real_dtype = c10::toRealValueType(dtype);
     const auto item_bytes = static_cast<int64_t>(c10::elementSize(real_dtype));
     std::vector<int64_t> sizes;
-    for (const Parameter* member : members) sizes.push_back(member->weight.numel() * width);
+    for (const BucketSlot* member : members)
+      sizes.push_back(member->weight_.local().numel() * width);
     const BucketPlan plan =
         plan_buckets(sizes, settings_.bucket_bytes / item_bytes, alignment_bytes / item_bytes);
     const auto memory =
@@ -272,14 +278,14 @@ void GradientReducer::add_buckets(Replica& replica, const std::vector<Parameter*
             : at::zeros({plan.total}, at::dtype(real_dtype).device(settings_.device));
 
     for (const auto& planned : plan.buckets) {
-      Bucket& bucket = *replica.buckets.emplace_back(std::make_unique<Bucket>());
-      bucket.index = buckets_made_++;
-      bucket.memory = memory.narrow(0, planned.elements.begin, planned.elements.size());
+      const auto bucket = std::make_shared<Bucket>();
+      bucket->index = buckets_made_++;
+      bucket->memory = memory.narrow(0, planned.elements.begin, planned.elements.size());
       for (const size_t index : planned.members) {
-        Parameter& member = *bucket.members.emplace_back(members[index]);
-        member.bucket = &bucket;
-        member.memory = memory.narrow(0, plan.offsets[index], sizes[index]);
-        member.slot = place_in(member.memory, member.weight, dtype);
+        BucketSlot& member = *bucket->members.emplace_back(members[index]);
+        member.bucket_ = bucket;
+        member.memory_ = memory.narrow(0, plan.offsets[index], sizes[index]);
+        member.view_ = place_in(member.memory_, member.weight_.local(), dtype);
       }
     }
   }

@@ -4,6 +4,7 @@
 
 #include <deque>
 #include <future>
+#include <map>
 #include <memory>
 #include <mutex>
 #include <span>
@@ -11,11 +12,9 @@
 
 #include "comm/background_queue.hpp"
 #include "comm/communicator.hpp"
-#include "weights/weight.hpp"
+#include "parallel/data/bucket.hpp"
 
 namespace accel::detail {
-
-using Replicas = std::vector<std::shared_ptr<Replica>>;
 
 /// Averages gradients across ranks, bucket by bucket in one fixed order.
 ///
@@ -36,15 +35,15 @@ class GradientReducer {
   GradientReducer(std::shared_ptr<Communicator> ranks, Settings settings);
 
   /// Collective. Comes before the backward, if any, whose gradients `finish` averages.
-  void begin(Replicas replicas, double loss_scale);
+  void begin(const WeightList& weights, double loss_scale);
   /// Called from autograd's threads, whether or not a reduction has begun.
-  void on_gradient(Parameter& parameter);
+  void on_gradient(Weight& weight);
   /// Collective. Returns when all gradients are averaged.
   void finish();
   /// In place of `finish` when backward threw. The other ranks still get the buckets that they
   /// wait for, so that they reach their next collective and learn of the failure.
   void abandon() { start_queued(); }
-  /// Waits for what a failed reduction left under way, and lets go of its replicas.
+  /// Waits for what a failed reduction left under way, and lets go of its weights.
   void settle();
 
   /// Averages buckets in place of a plain reduction. Not while a reduction is under way.
@@ -53,10 +52,10 @@ class GradientReducer {
   /// While an accumulation window is open, new gradients stay out of the buckets.
   void set_idle(bool idle) { is_idle_ = idle; }
 
-  /// Not while a reduction is under way, and on all ranks alike.
+  /// All ranks must call it, and not while a reduction is under way.
   void stop_overlapping() { settings_.overlap = false; }
 
-  /// Buckets that were started during backward so far.
+  /// How many buckets have been started during backward so far.
   [[nodiscard]] int64_t overlapped_buckets() const { return overlapped_buckets_; }
 
  private:
@@ -71,14 +70,17 @@ class GradientReducer {
   void land();
   /// Can run on the background thread, for as long as the bucket lives.
   [[nodiscard]] std::function<void(Communicator&)> averaging(const Bucket& bucket) const;
-  void add_buckets(Replica& replica, const std::vector<Parameter*>& parameters);
-  /// Takes the gradients that stay sparse off their weights and out of `usage`, and returns the
-  /// parameters whose `sparse_mean` is to be their gradient.
-  std::vector<Parameter*> reduce_sparse(std::span<Usage> usage);
+  using Slots = std::vector<BucketSlot*>;
+  /// The slots' buckets, in the order in which they were made.
+  static std::vector<Bucket*> buckets_of(const Slots& slots);
+  void add_buckets(const Slots& slots);
+  /// Takes the gradients that stay sparse off their weights and out of `usage`, and returns their
+  /// means.
+  std::vector<std::pair<BucketSlot*, at::Tensor>> reduce_sparse(std::span<Usage> usage);
   /// Gives new buckets to the weights that share one with a weight that has turned out sparse.
-  void part_from_sparse(Replica& replica);
+  void part_from_sparse(const Slots& slots);
   void reduce_now(const Bucket& bucket);
-  void reduce_rest(Replica& replica, std::span<const Usage> usage,
+  void reduce_rest(const Slots& slots, std::span<const Usage> usage,
                    const std::vector<Bucket*>& started);
 
   std::shared_ptr<Communicator> ranks_;
@@ -91,8 +93,9 @@ class GradientReducer {
   std::mutex mutex_;
   bool reducing_ = false;
   bool is_idle_ = false;
-  Replicas replicas_;
-  std::deque<Bucket*> queued_;  // To be started during backward, in this order.
+  std::vector<std::shared_ptr<Weight>> weights_;  // Of the reduction under way.
+  std::map<int64_t, Slots> slots_;                // Theirs, by `Origin::call`. No bucket spans two.
+  std::deque<Bucket*> queued_;                    // To be started during backward, in this order.
   std::vector<Flight> flights_;
   int64_t overlapped_buckets_ = 0;
   // Last, so that its thread ends before the buckets that it works on.

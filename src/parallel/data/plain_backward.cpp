@@ -3,7 +3,6 @@
 #include "base/report.hpp"
 #include "parallel/data/sparse_buffers.hpp"
 #include "torch_internals/storage_guard.hpp"
-#include "weights/weight.hpp"
 
 namespace accel::detail {
 namespace {
@@ -16,9 +15,9 @@ uint64_t digest_if_readable(const at::Tensor& tensor) {
 
 }  // namespace
 
-void PlainBackward::note(const Parameter& parameter) {
-  const Digests now{.weight = digest_if_readable(parameter.original),
-                    .gradient = digest_if_readable(parameter.original.grad())};
+void PlainBackward::note() {
+  const Digests now{.weight = digest_if_readable(weight_.tensor()),
+                    .gradient = digest_if_readable(weight_.tensor().grad())};
   const auto before = std::exchange(digests_, now);
   if (!before || before->weight == now.weight) return;
   digests_.reset();
@@ -26,18 +25,18 @@ void PlainBackward::note(const Parameter& parameter) {
       "the weight {} was updated between two calls of a plain loss.backward(), so each rank is "
       "training its own model. Call accelerator.backward(loss), and step() on the optimizer that "
       "prepare() returned.",
-      parameter.name);
+      weight_.name());
 }
 
-void PlainBackward::settle(const Parameter& parameter) {
+void PlainBackward::settle() {
   const auto before = std::exchange(digests_, std::nullopt);
   if (!before) return;
-  const at::Tensor& gradient = parameter.original.grad();
+  const at::Tensor& gradient = weight_.tensor().grad();
   if (before->gradient == digest_if_readable(gradient) || is_cleared(gradient)) return;
   fail(
       "the gradient of {} came from a plain loss.backward(), and was changed, as by clipping, "
       "before the ranks had averaged it. Call accelerator.backward(loss), which averages at once.",
-      parameter.name);
+      weight_.name());
 }
 
 }  // namespace accel::detail

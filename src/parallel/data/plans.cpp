@@ -20,24 +20,24 @@ BucketPlan plan_buckets(std::span<const int64_t> sizes, int64_t capacity, int64_
   return plan;
 }
 
-std::vector<std::vector<Piece>> plan_stretches(std::span<const int64_t> sizes, int64_t ranks,
-                                               int64_t most, int64_t granule) {
+std::vector<std::vector<Piece>> plan_update_chunks(std::span<const int64_t> sizes, int64_t ranks,
+                                                   int64_t most, int64_t granule) {
   int64_t total = 0;
   for (const int64_t size : sizes) total += round_up(size, granule);
   if (total == 0) return {};
   const int64_t count = round_up(divide_up(total, most), ranks);
   const int64_t length = round_up(divide_up(total, count), granule);
-  std::vector<std::vector<Piece>> stretches(count);
+  std::vector<std::vector<Piece>> chunks(count);
   int64_t position = 0;
   for (size_t tensor = 0; tensor < sizes.size(); ++tensor) {
     for (int64_t begin = 0; begin < sizes[tensor];) {
       const int64_t end = std::min(sizes[tensor], begin + length - (position % length));
-      stretches[position / length].push_back({tensor, {.begin = begin, .end = end}});
+      chunks[position / length].push_back({tensor, {.begin = begin, .end = end}});
       position += round_up(end - begin, granule);
       begin = end;
     }
   }
-  return stretches;
+  return chunks;
 }
 
 }  // namespace accel::detail

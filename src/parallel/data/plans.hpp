@@ -26,7 +26,7 @@ BucketPlan plan_buckets(std::span<const int64_t> sizes, int64_t capacity, int64_
 /// Cuts the concatenated tensors into nearly equal chunks of at most `most` elements. The number of
 /// chunks is a multiple of `ranks`; the last may be empty. `most` and the cuts within a tensor are
 /// multiples of `granule`, and each piece counts as rounded up to such a multiple.
-std::vector<std::vector<Piece>> plan_stretches(std::span<const int64_t> sizes, int64_t ranks,
-                                               int64_t most, int64_t granule);
+std::vector<std::vector<Piece>> plan_update_chunks(std::span<const int64_t> sizes, int64_t ranks,
+                                                   int64_t most, int64_t granule);
 
 }  // namespace accel::detail

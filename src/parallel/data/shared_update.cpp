@@ -21,11 +21,11 @@ int64_t padded_bytes(const at::Tensor& weight) {
   return round_up(weight.numel(), granule) * weight.element_size();
 }
 
-// Calls `copy(weights, mail, bytes)` for each piece of a stretch.
+// Calls `copy(weights, mail, bytes)` for each piece of a chunk.
 template <typename Copy>
-void exchange(std::span<const WeightUpdate> updates, std::span<const Piece> stretch,
-              std::byte* mail, Copy copy) {
-  for (const Piece& piece : stretch) {
+void exchange(std::span<const WeightUpdate> updates, std::span<const Piece> chunk, std::byte* mail,
+              Copy copy) {
+  for (const Piece& piece : chunk) {
     const at::Tensor& weight = updates[piece.tensor].weight;
     const int64_t bytes = piece.elements.size() * weight.element_size();
     auto* values = static_cast<std::byte*>(weight.data_ptr());
@@ -49,21 +49,20 @@ bool SharedUpdate::apply(HostGroup& host, torch::optim::Optimizer& optimizer,
 
   std::vector<int64_t> sizes;
   for (const WeightUpdate& update : updates) sizes.push_back(update.weight.numel());
-  const auto stretches = plan_stretches(sizes, host.size(), most_per_turn, granule);
-  move_state_home(host, updates, stretches);
-  for (size_t first = 0; first < stretches.size(); first += host.size(), ++turns_) {
+  const auto chunks = plan_update_chunks(sizes, host.size(), most_per_turn, granule);
+  move_state_home(host, updates, chunks);
+  for (size_t first = 0; first < chunks.size(); first += host.size(), ++turns_) {
     // Mailboxes alternate. One is written again two barriers later, when all have read it.
     const auto mailbox = [&](int rank) {
       return mailboxes_->data() + (((rank * int64_t{2}) + (turns_ % 2)) * mailbox_bytes);
     };
-    const auto& own = stretches[first + host.rank()];
+    const auto& own = chunks[first + host.rank()];
     apply_updates(optimizer, updates, own);
     exchange(updates, own, mailbox(host.rank()),
              [](auto* weights, auto* mail, int64_t bytes) { copy_bytes(mail, weights, bytes); });
     host.barrier();
     for (int rank = 0; rank < host.size(); ++rank) {
-      if (rank != host.rank())
-        exchange(updates, stretches[first + rank], mailbox(rank), copy_bytes);
+      if (rank != host.rank()) exchange(updates, chunks[first + rank], mailbox(rank), copy_bytes);
     }
   }
   return true;
@@ -108,9 +107,9 @@ bool SharedUpdate::make_homes(HostGroup& host, std::span<const WeightUpdate> upd
 
 // State is new on the first step, and whenever the program has loaded or replaced it.
 void SharedUpdate::move_state_home(HostGroup& host, std::span<const WeightUpdate> updates,
-                                   const std::vector<std::vector<Piece>>& stretches) {
-  for (size_t own = host.rank(); own < stretches.size(); own += host.size()) {
-    for (const Piece& piece : stretches[own]) {
+                                   const std::vector<std::vector<Piece>>& chunks) {
+  for (size_t own = host.rank(); own < chunks.size(); own += host.size()) {
+    for (const Piece& piece : chunks[own]) {
       const WeightUpdate& update = updates[piece.tensor];
       const Home& home = homes_.at(identity(update.weight));
       for (size_t kind = 0; kind < update.state.size(); ++kind) {

@@ -41,7 +41,7 @@ class SharedUpdate {
 
   bool make_homes(HostGroup& host, std::span<const WeightUpdate> updates);
   void move_state_home(HostGroup& host, std::span<const WeightUpdate> updates,
-                       const std::vector<std::vector<Piece>>& stretches);
+                       const std::vector<std::vector<Piece>>& chunks);
 
   std::unordered_map<void*, Home> homes_;
   std::vector<std::shared_ptr<SharedSegment>> segments_;

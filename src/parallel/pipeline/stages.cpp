@@ -17,50 +17,42 @@ std::shared_ptr<torch::nn::Module> PipelineImpl::clone(
 }
 
 namespace detail {
-namespace {
 
-std::vector<int64_t> find_stage_begins(const torch::nn::SequentialImpl& layers, int64_t stages,
-                                       const std::string& asked) {
-  if (const auto* pipeline = dynamic_cast<const PipelineImpl*>(&layers)) {
+const std::vector<int64_t>& stage_begins(const PipelineImpl& pipeline) {
+  return pipeline.stage_begins_;
+}
+
+std::vector<int64_t> plan_stages(const torch::nn::Module* model,
+                                 const ModelParallelSettings& settings) {
+  const auto* layers = dynamic_cast<const torch::nn::SequentialImpl*>(model);
+  if (layers == nullptr || settings.pipeline_size == 1) return {};
+  const int64_t stages = settings.pipeline_size * settings.stages_per_rank;
+  if (const auto* pipeline = dynamic_cast<const PipelineImpl*>(layers)) {
     const auto& listed = stage_begins(*pipeline);
     if (listed.empty() || std::ssize(listed) % stages != 0) {
-      fail("{}, so the Pipeline needs a multiple of {} stages, but it has {}", asked, stages,
-           listed.size());
+      fail(
+          "pp_size is {} and vpp_size {}, so the Pipeline needs a multiple of {} stages, but it "
+          "has {}",
+          settings.pipeline_size, settings.stages_per_rank, stages, listed.size());
     }
     std::vector<int64_t> begins{0};
     for (int64_t stage = 1; stage < stages; ++stage)
       begins.push_back(listed[stage * std::ssize(listed) / stages]);
     return begins;
   }
-  if (std::ssize(layers) < stages)
-    fail("{}, but the Sequential has only {} module(s) for {} stages", asked, layers.size(),
-         stages);
+  if (std::ssize(*layers) < stages) return {};
   std::vector<int64_t> costs;
-  for (const auto& layer : layers) {
+  for (const auto& layer : *layers) {
     int64_t& cost = costs.emplace_back(0);
     for (const auto& weight : layer.ptr()->parameters()) cost += weight.numel();
   }
   return balance_stages(costs, stages);
 }
 
-}  // namespace
-
-const std::vector<int64_t>& stage_begins(const PipelineImpl& pipeline) {
-  return pipeline.stage_begins_;
-}
-
 std::vector<PipelineStage> cut_into_stages(const torch::nn::Module* model,
-                                           const ModelParallelSettings& settings) {
-  std::string asked = fmt::format("pp_size is {}", settings.pipeline_size);
-  if (settings.stages_per_rank > 1)
-    asked += fmt::format(" and vpp_size {}", settings.stages_per_rank);
+                                           std::vector<int64_t> begins) {
   const auto* layers = dynamic_cast<const torch::nn::SequentialImpl*>(model);
-  if (layers == nullptr) {
-    fail("{}, but the model has no stages. Make it a torch::nn::Sequential or an accel::Pipeline.",
-         asked);
-  }
-  auto begins =
-      find_stage_begins(*layers, settings.pipeline_size * settings.stages_per_rank, asked);
+  if (layers == nullptr || begins.empty()) return {};
   begins.push_back(std::ssize(*layers));
   std::vector<PipelineStage> stages;
   for (size_t stage = 1; stage < begins.size(); ++stage)

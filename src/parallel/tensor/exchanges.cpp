@@ -5,6 +5,7 @@
 
 #include "base/report.hpp"
 #include "comm/comparison.hpp"
+#include "torch_internals/generators.hpp"
 #include "torch_internals/interception.hpp"
 #include "torch_internals/tensors.hpp"
 
@@ -100,6 +101,21 @@ struct Exchange : torch::autograd::Function<Exchange> {
 };
 
 }  // namespace
+
+std::shared_ptr<TensorGroup> make_tensor_group(const Job& job,
+                                               std::optional<int64_t> sequence_dim) {
+  const auto& ranks = job.groups.tensor;
+  return std::make_shared<TensorGroup>(
+      TensorGroup{ranks, ranks->rank(), ranks->size(), sequence_dim});
+}
+
+void share_generators(const Job& job) {
+  for (const c10::Device device : {c10::Device(at::kCPU), job.state.device}) {
+    const GeneratorState generator(default_generator(device));
+    job.groups.tensor->broadcast(generator.state(), 0);
+    generator.restore();
+  }
+}
 
 void require_same_input(const TensorGroup& group, std::string_view layer, const at::Tensor& input) {
   constexpr int64_t first_inputs = 16;

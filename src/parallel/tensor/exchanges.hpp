@@ -3,7 +3,7 @@
 
 #include <ATen/core/Tensor.h>
 
-#include "comm/communicator.hpp"
+#include "state/job.hpp"
 
 namespace accel::detail {
 
@@ -17,6 +17,13 @@ struct TensorGroup {
   /// Calls of `require_same_input` so far.
   mutable int64_t inputs = 0;
 };
+
+std::shared_ptr<TensorGroup> make_tensor_group(const Job& job,
+                                               std::optional<int64_t> sequence_dim = {});
+
+/// Collective. Gives the tensor-parallel ranks the first one's random state, since dropout outside
+/// the split layers must draw the same mask on all of them.
+void share_generators(const Job& job);
 
 /// The forward or backward of an exchange.
 struct Move {

@@ -65,8 +65,8 @@ OwnIndices own_indices(const at::Tensor& indices, int64_t share, int rank) {
 void detail::refuse_archive_of_slices() {
   fail(
       "this model is divided among tp_size ranks, so torch::save and torch::load would see only "
-      "one "
-      "rank's slices. Use save_model() and load_checkpoint_in_model(), or load before prepare().");
+      "one rank's slices. Use save_model() and load_checkpoint_in_model(), or load before "
+      "prepare().");
 }
 
 ColumnParallelLinearImpl::ColumnParallelLinearImpl(const torch::nn::LinearOptions& linear,
@@ -153,7 +153,7 @@ std::shared_ptr<torch::nn::Module> VocabParallelEmbeddingImpl::clone(
   return clone_layer<EmbeddingImpl>(*this, device);
 }
 
-at::Tensor detail::divided_cross_entropy(
+at::Tensor detail::parallel_cross_entropy(
     const Group& group, bool gathers, const at::Tensor& logits, const at::Tensor& target,
     int64_t vocab_size, const torch::nn::functional::CrossEntropyFuncOptions& options) {
   constexpr std::string_view call = "vocab_parallel_cross_entropy()";

@@ -1,16 +1,22 @@
+#include "parallel/tensor/tensor_plan.hpp"
+
 #include "base/report.hpp"
-#include "parallel/tensor/layers.hpp"
 #include "torch_internals/tensors.hpp"
 
 namespace accel::detail {
 namespace {
 
-// Null if it is none of these.
+// Null if the module is none of these layers.
 template <typename Layer, typename... Others>
 std::shared_ptr<const TensorGroup>* find_group(torch::nn::Module& module) {
   if (auto* layer = module.as<Layer>()) return &group_of(*layer);
   if constexpr (sizeof...(Others) > 0) return find_group<Others...>(module);
   return nullptr;
+}
+
+std::shared_ptr<const TensorGroup>* find_layer_group(torch::nn::Module& module) {
+  return find_group<ColumnParallelLinear, RowParallelLinear, VocabParallelEmbedding, SplitSequence,
+                    GatherSequence>(module);
 }
 
 class TensorPlanner {
@@ -19,8 +25,7 @@ class TensorPlanner {
 
   void visit(const std::string& path, torch::nn::Module& module) {
     path_ = path.empty() ? "the model" : path;
-    auto* group = find_group<ColumnParallelLinear, RowParallelLinear, VocabParallelEmbedding,
-                             SplitSequence, GatherSequence>(module);
+    const auto* group = find_layer_group(module);
     if (group == nullptr) {
       for (const auto& weight : module.parameters(/*recurse=*/false))
         plain_.emplace_back(identity(weight), path_);
@@ -30,7 +35,6 @@ class TensorPlanner {
       fail("{} was divided by an earlier prepare(). Keep that handle, or build the model anew.",
            path_);
     }
-    plan_.groups.push_back(group);
     if (const auto* column = module.as<ColumnParallelLinear>()) {
       for (const at::Tensor& weight : {column->weight, column->bias})
         cut(weight, {0, column->parallel_options.parts}, "out_features");
@@ -47,12 +51,7 @@ class TensorPlanner {
   }
 
   TensorPlan finish() {
-    if (plan_.cuts.empty()) {
-      fail(
-          "tp_size is {}, but the model has no layer to divide. Build it from "
-          "accel::ColumnParallelLinear, RowParallelLinear and VocabParallelEmbedding.",
-          settings_.tensor_size);
-    }
+    if (plan_.cuts.empty()) return {};
     if (settings_.sequence_parallel && !plan_.sequence_dim) {
       fail(
           "sequence_parallel is on, but the model has no accel::SplitSequence. Add one after its "
@@ -100,12 +99,20 @@ class TensorPlanner {
 }  // namespace
 
 TensorPlan plan_tensor_cuts(const torch::nn::Module* model, const ModelParallelSettings& settings) {
+  if (model == nullptr || settings.tensor_size == 1) return {};
   TensorPlanner planner(settings);
-  if (model == nullptr) return planner.finish();
   planner.visit("", const_cast<torch::nn::Module&>(*model));
   for (const auto& item : model->named_modules("", /*include_self=*/false))
     planner.visit(item.key(), *item.value());
   return planner.finish();
+}
+
+std::vector<std::shared_ptr<const TensorGroup>*> find_layer_groups(const torch::nn::Module& model) {
+  std::vector groups{find_layer_group(const_cast<torch::nn::Module&>(model))};
+  for (const auto& module : model.modules(/*include_self=*/false))
+    groups.push_back(find_layer_group(*module));
+  std::erase(groups, nullptr);
+  return groups;
 }
 
 }  // namespace accel::detail

@@ -26,7 +26,7 @@ std::shared_ptr<Unit> Gatherer::make_unit() {
 void Gatherer::acquire(const std::shared_ptr<Unit>& unit, bool for_writing) {
   if (for_writing && unit->is_mapped) evict(*unit);
   if (unit->last_use == 0) {
-    auto next = predict_after(*unit);
+    auto next = unit->find_gradient ? nullptr : predict_after(*unit);
     if (in_backward_ && settings_.backward_prefetch == BackwardPrefetch::BACKWARD_POST) {
       after_gradient_ = next;
     }
@@ -106,12 +106,14 @@ void Gatherer::serve(int64_t id) {
         "another rank is using a sharded model that this rank has destroyed. Keep it until all "
         "ranks are done with it, for example until after wait_for_everyone().");
   }
-  const bool receives = std::exchange(unit->awaits_gather, false);
+  const bool receives = unit->awaits_gather;
   std::vector<PartedTensor> tensors;
   for (size_t index = 0; index < unit->members.size(); ++index) {
     tensors.push_back(unit->members[index].tensor);
+    if (unit->find_gradient) tensors.back().part = unit->find_gradient(exchange_.ranks());
     if (receives) tensors.back().whole = unit->whole(index);
   }
+  unit->awaits_gather = false;
   auto arrival =
       exchange_.transfer([tensors = std::move(tensors), device = device_](Communicator& ranks) {
         gather_parts(ranks, tensors, device);

@@ -2,47 +2,74 @@
 
 #include <memory>
 
+#include "state/job.hpp"
+#include "torch_internals/storage_guard.hpp"
+#include "weights/layout.hpp"
 #include "weights/sharding/gatherer.hpp"
 #include "weights/sharding/shard_exchange.hpp"
-#include "weights/sharding/shard_layout.hpp"
 
 namespace accel::detail {
 
-/// The ranks that divide one copy of each model.
+/// The ranks that hold the shards of one copy of each model.
 struct ShardGroup {
-  ShardGroup(std::shared_ptr<Communicator> all, std::shared_ptr<Communicator> own,
-             c10::Device own_device, c10::Device for_shards, bool overlap,
-             Gatherer::Settings prefetch, std::function<void(std::span<const int64_t>)> reduce)
-      : data_ranks(std::move(all)),
-        device(own_device),
-        shard_device(for_shards),
-        exchange(std::move(own), device, overlap,
+  ShardGroup(const Job& job, bool overlap, Gatherer::Settings prefetch,
+             std::function<void(std::span<const int64_t>)> reduce)
+      : groups(job.groups),
+        device(job.state.device),
+        shard_device(job.shard_device),
+        exchange(groups.shard, device, overlap,
                  {.gather = [this](int64_t unit) { gatherer.serve(unit); },
                   .reduce = std::move(reduce)}),
         gatherer(exchange, device, prefetch) {}
 
-  /// Collective, right after an operation has been opened on `data_ranks`. The whole of which
-  /// `shard` is this rank's part.
-  [[nodiscard]] at::Tensor gather_whole(const ShardLayout& layout, const at::Tensor& shard) const;
-
-  /// A copy of this rank's part of a weight, where shards are kept.
+  /// A copy of a shard, on the device where shards are kept.
   [[nodiscard]] at::Tensor make_shard(const at::Tensor& part) const;
-
   /// Collective, after shards have been written to. No rank may read them until all are done.
   void finish_writing(std::string_view call);
 
-  std::shared_ptr<Communicator> data_ranks;
+  Groups groups;
   c10::Device device;
   c10::Device shard_device;
   ShardExchange exchange;
   Gatherer gatherer;
 };
 
-/// Returns the tensor that stands for the unit's last member: each operation on that, or on a view
-/// of it, first gathers the unit. An operation that writes to it is collective, and throws unless
-/// all ranks write the same. It also writes to `rounded`, if that is defined.
-at::Tensor gather_on_use(const std::shared_ptr<ShardGroup>& group,
-                         const std::shared_ptr<Unit>& unit, const ShardLayout& layout,
-                         const at::Tensor& rounded = {});
+/// Stands in for the memory of a unit's last member. Each operation on its tensor, or on a view of
+/// it, first gathers the unit. An operation that writes is collective, and throws unless all ranks
+/// write the same values.
+class GatherOnUse : public StorageGuard {
+ public:
+  /// `subject` reads like "weight fc.bias".
+  GatherOnUse(const std::shared_ptr<ShardGroup>& group, std::shared_ptr<Unit> unit, Layout layout,
+              std::string subject);
+
+  /// Call it once. The tensor keeps this guard alive.
+  at::Tensor make_stand_in();
+
+  bool intercept(Operation& operation) override;
+  void open(bool writes) override;
+  void keep_writes() override { keep(*open_group_, unit_->whole(member_)); }
+  void close(bool may_have_written) noexcept override;
+
+ protected:
+  /// Stores this rank's part of the values that all ranks have written.
+  virtual void store(const at::Tensor& shard, const at::Tensor& all) const = 0;
+
+  [[nodiscard]] std::shared_ptr<ShardGroup> lock_group() const;
+  [[nodiscard]] const Layout& layout() const { return layout_; }
+  [[nodiscard]] const Unit& unit() const { return *unit_; }
+  [[nodiscard]] const PartedTensor& member() const { return unit_->members[member_].tensor; }
+
+ private:
+  void keep(ShardGroup& group, const at::Tensor& all) const;
+
+  std::weak_ptr<ShardGroup> group_;
+  std::shared_ptr<Unit> unit_;
+  size_t member_;
+  Layout layout_;
+  std::string subject_;
+  std::shared_ptr<ShardGroup> open_group_;
+  int depth_ = 0;
+};
 
 }  // namespace accel::detail

@@ -1,77 +1,70 @@
 #pragma once
 
-#include <ATen/core/Tensor.h>
-
-#include <memory>
-
-#include "weights/sharding/shard_group.hpp"
-#include "weights/weight.hpp"
+#include "weights/sharding/sharded_gradient.hpp"
 
 namespace accel::detail {
 
-/// Ties the program's tensor, `Parameter::original`, to this rank's shard, `Parameter::weight`.
+/// Ties the program's tensor to this rank's shard of it.
 ///
-/// Backward leaves whole gradients on the original, from where they are reduced into the shard's.
-/// Between accel's calls the original's gradient is then a placeholder, through which the program
-/// can clear the shard's but not read it.
-class ShardedWeight : public std::enable_shared_from_this<ShardedWeight> {
+/// Under ZeRO stage 3 the program's tensor is a stand-in that gathers on use. Otherwise it *stays
+/// whole*, and the shard is a view of it. So does a weight to which the program has given memory of
+/// its own with `set_data`: updates then reach that memory, as they would in one process.
+class ShardedWeight {
  public:
-  /// How the whole weight comes about.
+  /// How the program's tensor gets its values.
   struct Keeping {
-    /// Holds the shard. Null for a weight that stays whole.
+    /// The unit that holds the shard. Null for a weight that stays whole.
     std::shared_ptr<Unit> home{};
     /// The unit that a forward gathers, if it differs from `home` by having low-precision members.
     std::shared_ptr<Unit> mixed{};
-    /// Gives the weight a `LowPrecisionForm`. That is part of `mixed`, or else stays whole. The
+    /// Gives the weight a `LowPrecisionForm`, which is part of `mixed` or else stays whole. The
     /// exact values are then gathered only for an operation that needs them.
     std::optional<at::ScalarType> low_precision{};
     LowPrecisionForm::Readers readers{};
   };
 
-  /// Takes the shard out of the original.
-  ShardedWeight(Parameter& parameter, int64_t id, const std::shared_ptr<ShardGroup>& group,
+  /// Takes the shard out of the weight's tensor.
+  ShardedWeight(Weight& weight, int64_t id, const std::shared_ptr<ShardGroup>& group,
                 const Keeping& keeping);
-  ShardedWeight(const ShardedWeight&) = delete;
-  ShardedWeight& operator=(const ShardedWeight&) = delete;
-  ~ShardedWeight();
 
   [[nodiscard]] int64_t id() const { return id_; }
-  [[nodiscard]] const ShardLayout& layout() const { return layout_; }
-  [[nodiscard]] bool stays_whole() const { return !stand_in_.defined(); }
+  [[nodiscard]] Weight& weight() const { return weight_; }
+  [[nodiscard]] ShardedGradient& gradient() { return gradient_; }
+  [[nodiscard]] bool stays_whole() const;
+  [[nodiscard]] const at::Tensor& shard() const { return shard_; }
 
-  /// The shard, with whatever the program has written to a weight that stays whole.
+  /// Throws if the program has changed the tensor's shape, dtype or device.
+  void require_same_kind() const;
+  /// The shard, brought up to date with whatever the program has done to its tensor.
   const at::Tensor& current();
-  /// What renews a whole copy from the shards, if this rank keeps one.
-  [[nodiscard]] std::optional<PartedTensor> for_publishing() const;
+  /// The full-size tensor that must be gathered anew after an update, if this rank keeps one.
+  [[nodiscard]] const at::Tensor& full_copy() const;
   /// Gives a weight that does not stay whole new values. All ranks must pass the same.
-  void overwrite(const at::Tensor& whole) const;
+  void overwrite(const at::Tensor& slice) const;
 
-  /// Applies what the program has done to the placeholder, and takes that away.
-  void hide_placeholder();
-  void show_placeholder();
-
-  /// One that has not been reduced yet.
-  [[nodiscard]] bool has_whole_gradient() const;
-  /// Moves it, or else zeros, into a reduction whose result becomes part of the shard's gradient.
-  [[nodiscard]] PartedTensor take_whole_gradient();
+  /// Whether backward has left a full-size gradient that has yet to be reduce-scattered.
+  [[nodiscard]] bool has_unreduced_gradient() const;
+  /// Moves that gradient, or else zeros, into a reduction whose result is added to the shard's
+  /// gradient. A first result goes into `bucket_memory`, if that is defined.
+  [[nodiscard]] PartedTensor start_reduction(const at::Tensor& bucket_memory);
 
  private:
-  /// Returns the tensor that the original becomes.
-  at::Tensor make_stand_in(const std::shared_ptr<ShardGroup>& group, const Keeping& keeping);
-  void require_unchanged() const;
+  at::Tensor make_stand_in(const Keeping& keeping);
 
-  Parameter& parameter_;
+  Weight& weight_;
   int64_t id_;
-  ShardLayout layout_;
-  /// Of a weight that stays whole: the shard is not a view of it.
-  bool is_apart_;
+  std::shared_ptr<ShardGroup> group_;
+  ShardedGradient gradient_;
+  at::Tensor shard_;
+  // Both are undefined unless the weight is gathered on use.
   at::Tensor stand_in_;
-  /// Whole and in low precision. Undefined if it is gathered on use, or there is none.
+  at::Tensor shard_in_unit_;
+  /// The shard of a weight that stays whole, where it cannot be a view: offloaded, or in another
+  /// order.
+  at::Tensor separate_shard_;
+  /// Full-size and in low precision. Undefined if that form is gathered on use, or there is none.
   at::Tensor rounded_;
   std::optional<LowPrecisionForm> low_precision_;
-  at::Tensor placeholder_;
-  /// What `show_placeholder` left as the original's gradient, if the shard has one.
-  at::Tensor shown_;
   at::Tensor gradient_memory_;
 };
 

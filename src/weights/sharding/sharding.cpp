@@ -18,8 +18,8 @@ namespace {
 // The memory that weights had before they were sharded. A view of it would silently go stale.
 class FormerMemory {
  public:
-  void add(const Parameter& parameter) {
-    former_.emplace_back(parameter.original.storage().getWeakStorageImpl(), parameter.name);
+  void add(const Weight& weight) {
+    former_.emplace_back(weight.tensor().storage().getWeakStorageImpl(), weight.name());
   }
 
   void revoke_unless_in(const ModelTensors& model) const {
@@ -41,49 +41,25 @@ class FormerMemory {
 };
 
 // Tells each unit that a forward gathers which ones lie around it.
-void nest_units(const ShardPlan& plan, std::span<const ShardedWeight::Keeping> units) {
+void nest_units(std::span<const Sharding::UnitPlan> plan,
+                std::span<const ShardedWeight::Keeping> units) {
   const auto usual = [&](size_t index) -> Unit& {
     return units[index].mixed ? *units[index].mixed : *units[index].home;
   };
   for (size_t index = 0; index < units.size(); ++index) {
-    for (const size_t outer : plan.units[index].enclosing)
+    for (const size_t outer : plan[index].enclosing)
       usual(index).enclosing.push_back(usual(outer).id);
   }
 }
 
 }  // namespace
 
-ShardPlan plan_shards(UnitPlanner& planner, const ModelTensors& model,
-                      const std::function<bool(const at::Tensor&)>& is_taken) {
-  const auto aliased = find_aliased(model);
-  std::unordered_map<void*, size_t> indices;
-  std::vector<at::Tensor> weights;
-  std::vector<WeightOutline> outlines;
-  for (const auto& [name, weight] : model.parameters) {
-    if (is_taken(weight) || aliased.contains(identity(weight))) continue;
-    if (weight.numel() == 0 || !is_dense(weight)) continue;
-    const auto [entry, is_new] = indices.try_emplace(identity(weight), weights.size());
-    if (is_new) {
-      weights.push_back(weight);
-      outlines.push_back({.names = {}, .elements = weight.numel()});
-    }
-    outlines[entry->second].names.push_back(name);
-  }
-  ShardPlan plan;
-  for (const PlannedUnit& unit : planner.plan(model.modules, outlines)) {
-    plan.units.push_back({.weights = {}, .enclosing = unit.enclosing});
-    for (const size_t index : unit.weights) plan.units.back().weights.push_back(weights[index]);
-  }
-  return plan;
-}
-
-Sharding::Sharding(const Job& job, c10::Device device, const Settings& settings)
-    : settings_(settings),
+Sharding::Sharding(const Job& job, Settings settings)
+    : settings_(std::move(settings)),
       world_(job.world),
-      group_(std::make_shared<ShardGroup>(
-          job.data_ranks, job.shard_ranks, device, settings.shard_device, settings.overlap,
-          settings.prefetch, [this](auto ids) { serve_reduction(ids); })) {
-  for (const auto& ranks : {world_, group_->data_ranks}) {
+      group_(std::make_shared<ShardGroup>(job, settings_.overlap, settings_.prefetch,
+                                          [this](auto ids) { serve_reduction(ids); })) {
+  for (const auto& ranks : {world_, group_->groups.gradient}) {
     ranks->before_each_operation([this] {
       const std::scoped_lock lock(group_->exchange.mutex());
       group_->exchange.wait_at_collective();
@@ -92,57 +68,29 @@ Sharding::Sharding(const Job& job, c10::Device device, const Settings& settings)
 }
 
 Sharding::~Sharding() {
-  for (const auto& ranks : {world_, group_->data_ranks}) ranks->before_each_operation(nullptr);
+  for (const auto& ranks : {world_, group_->groups.gradient}) ranks->before_each_operation(nullptr);
 }
 
-void Sharding::shard(Replica& replica, const ModelTensors& model, const ShardPlan& plan) {
-  const auto lowerable =
-      settings_.low_precision ? find_lowerable(model) : std::unordered_set<void*>();
-  std::unordered_map<void*, std::unique_ptr<Parameter>*> places;
-  for (auto& parameter : replica.parameters) places[identity(parameter->original)] = &parameter;
-  const auto is_lowered = [&](const at::Tensor& weight) {
-    return lowerable.contains(identity(weight));
-  };
-  const auto readers = settings_.amp_level == AmpLevel::O2 ? LowPrecisionForm::Readers::Most
-                                                           : LowPrecisionForm::Readers::Autocast;
-  const auto is_gathered = [&](const at::Tensor& weight) {
-    return stage() == 3 || is_lowered(weight);
-  };
+void Sharding::shard(std::span<const UnitPlan> plan, const ModelTensors& model,
+                     c10::function_ref<void(Weight&, std::shared_ptr<ShardedWeight>)> keep) {
   std::vector<ShardedWeight::Keeping> units;
-  for (const auto& planned : plan.units) {
-    std::vector<at::Tensor> gathered;
-    std::ranges::copy_if(planned.weights, std::back_inserter(gathered), is_gathered);
-    const bool is_mixed = stage() == 3 && std::ranges::any_of(gathered, is_lowered);
-    units.push_back({.home = make_home(gathered),
-                     .mixed = is_mixed ? group_->gatherer.make_unit() : nullptr,
-                     .readers = readers});
-  }
+  for (const UnitPlan& planned : plan) units.push_back(make_units(planned));
   if (stage() == 3) nest_units(plan, units);
 
-  replica.shards = std::make_shared<Replica>();
   FormerMemory former;
   DeviceMove to_device(group_->device);
   const ReuseFreedMemory reuse;
-  const auto tidy = c10::make_scope_exit([&] { std::erase(replica.parameters, nullptr); });
   for (size_t index = 0; index < units.size(); ++index) {
-    for (const at::Tensor& weight : plan.units[index].weights) {
-      make_plain(weight);
-      auto& place = *places.at(identity(weight));
-      Parameter& parameter = *place;
-      former.add(parameter);
-      to_device(weight);
-      copy_from_rank(*group_->data_ranks, 0, {weight});
-      auto keeping = is_gathered(weight) ? units[index] : ShardedWeight::Keeping();
-      if (is_lowered(weight)) keeping.low_precision = settings_.low_precision;
-      const auto sharded =
-          std::make_shared<ShardedWeight>(parameter, weights_made_++, group_, keeping);
-      weights_[sharded->id()] = parameter.sharded = sharded;
-      parameter.hook.reset();
-      parameter.hook =
-          std::make_unique<GradientHook>(weight, [self = std::weak_ptr(self_), &parameter] {
-            if (const auto alive = self.lock()) (*alive)->on_gradient(*parameter.sharded);
-          });
-      replica.shards->parameters.push_back(std::move(place));
+    for (const auto& [weight, is_low_precision] : plan[index].members) {
+      make_plain(weight->tensor());
+      former.add(*weight);
+      to_device(weight->tensor());
+      copy_from_rank(*group_->groups.gradient, 0, {weight->tensor()});
+      auto keeping = stage() == 3 || is_low_precision ? units[index] : ShardedWeight::Keeping();
+      if (is_low_precision) keeping.low_precision = settings_.low_precision;
+      auto sharded = std::make_shared<ShardedWeight>(*weight, weights_made_++, group_, keeping);
+      weights_[sharded->id()] = sharded;
+      keep(*weight, std::move(sharded));
     }
   }
   former.revoke_unless_in(model);
@@ -150,14 +98,21 @@ void Sharding::shard(Replica& replica, const ModelTensors& model, const ShardPla
   group_->finish_writing("prepare(model)");
 }
 
-std::shared_ptr<Unit> Sharding::make_home(std::span<const at::Tensor> weights) {
-  if (weights.empty()) return nullptr;
-  auto unit = group_->gatherer.make_unit();
-  Communicator& ranks = group_->exchange.ranks();
-  if (ranks.host_group() != nullptr && !ranks.spans_hosts()) {
-    unit->share_memory(*ranks.host_group(), weights);
+ShardedWeight::Keeping Sharding::make_units(const UnitPlan& plan) {
+  std::vector<at::Tensor> gathered;
+  bool is_mixed = false;
+  for (const auto& [weight, is_low_precision] : plan.members) {
+    if (stage() == 3 || is_low_precision) gathered.push_back(weight->tensor());
+    is_mixed = is_mixed || (stage() == 3 && is_low_precision);
   }
-  return unit;
+  if (gathered.empty()) return {};
+  const auto home = group_->gatherer.make_unit();
+  Communicator& ranks = group_->exchange.ranks();
+  if (ranks.host_group() != nullptr && !ranks.spans_hosts())
+    home->share_memory(*ranks.host_group(), gathered);
+  return {.home = home,
+          .mixed = is_mixed ? group_->gatherer.make_unit() : nullptr,
+          .readers = settings_.readers};
 }
 
 void Sharding::for_each_weight(c10::function_ref<void(ShardedWeight&)> visit) {
@@ -165,18 +120,28 @@ void Sharding::for_each_weight(c10::function_ref<void(ShardedWeight&)> visit) {
   for (const auto& [id, weight] : weights_) visit(*weight.lock());
 }
 
+// A summoned weight's data, and perhaps its gradient, are other tensors for now.
 void Sharding::hide_placeholders() {
-  if (hidden_depth_++ > 0) return;
-  try {
-    for_each_weight([](ShardedWeight& weight) { weight.hide_placeholder(); });
-  } catch (...) {
-    show_placeholders();
-    throw;
+  if (hidden_depth_ > 0) {
+    ++hidden_depth_;
+    return;
   }
+  for_each_weight([](ShardedWeight& sharded) {
+    if (sharded.weight().is_summoned()) return;
+    sharded.require_same_kind();
+    sharded.gradient().copy_foreign_placeholder();
+  });
+  for_each_weight([](ShardedWeight& sharded) {
+    if (!sharded.weight().is_summoned()) sharded.gradient().hide();
+  });
+  hidden_depth_ = 1;
 }
 
 void Sharding::show_placeholders() {
-  if (--hidden_depth_ == 0) for_each_weight([](auto& weight) { weight.show_placeholder(); });
+  if (--hidden_depth_ > 0) return;
+  for_each_weight([](ShardedWeight& sharded) {
+    if (!sharded.weight().is_summoned()) sharded.gradient().show();
+  });
 }
 
 void Sharding::run_backward(const std::function<void()>& backward, bool reduces) {
@@ -206,8 +171,7 @@ void Sharding::on_gradient(const ShardedWeight& weight) {
   group_->gatherer.on_gradient();
   if (!reduces_) return;
   pending_.push_back(weight.id());
-  pending_bytes_ +=
-      weight.layout().elements * static_cast<int64_t>(c10::elementSize(weight.layout().dtype));
+  pending_bytes_ += static_cast<int64_t>(weight.weight().tensor().nbytes());
   if (pending_bytes_ >= settings_.bucket_bytes) reduce_pending();
 }
 
@@ -216,7 +180,7 @@ void Sharding::reduce_pending() {
   // Another rank may have asked for some of them already.
   std::erase_if(pending_, [&](int64_t id) {
     const auto weight = weights_[id].lock();
-    return !weight || !weight->has_whole_gradient();
+    return !weight || !weight->has_unreduced_gradient();
   });
   group_->exchange.request_reduction(std::exchange(pending_, {}));
 }
@@ -230,22 +194,35 @@ void Sharding::serve_reduction(std::span<const int64_t> ids) {
     if (!weight) {
       fail("another rank has a gradient for a sharded model whose handles this rank has dropped");
     }
-    tensors.push_back(weight->take_whole_gradient());
+    tensors.push_back(weight->start_reduction(settings_.bucket_memory(weight->weight())));
   }
   group_->exchange.transfer([tensors = std::move(tensors), device = group_->device](
                                 Communicator& ranks) { reduce_parts(ranks, tensors, device); });
 }
 
-void Sharding::publish(std::span<Parameter* const> parameters, std::string_view call) {
+void Sharding::publish(std::span<Weight* const> weights, std::string_view call) {
   const std::scoped_lock lock(group_->exchange.mutex());
   std::vector<PartedTensor> tensors;
-  for (const Parameter* parameter : parameters) {
-    if (!parameter->sharded) continue;
-    bump_version(parameter->original);
-    if (auto copy = parameter->sharded->for_publishing()) tensors.push_back(*std::move(copy));
+  std::vector<const Weight*> owners;
+  for (const Weight* weight : weights) {
+    if (weight->sharded() == nullptr) continue;
+    bump_version(weight->tensor());
+    const at::Tensor& copy = weight->sharded()->full_copy();
+    if (!copy.defined()) continue;
+    owners.push_back(weight);
+    tensors.push_back({.elements = copy.numel(),
+                       .dtype = copy.scalar_type(),
+                       .part = untracked(weight->local()),
+                       .whole = weight->layout().flatten(copy)});
   }
-  group_->finish_writing(call);
+  group_->finish_writing(fmt::format("{}, with {} unsharded copies", call, tensors.size()));
   gather_parts(group_->exchange.ranks(), tensors, group_->device);
+  for (size_t index = 0; index < owners.size(); ++index) {
+    // set_data() may have given it other strides, so that it was gathered into a copy.
+    const at::Tensor copy = untracked(owners[index]->sharded()->full_copy());
+    if (!tensors[index].whole.is_alias_of(copy))
+      copy.copy_(tensors[index].whole.as_strided(copy.sizes(), owners[index]->layout().strides));
+  }
 }
 
 }  // namespace accel::detail

@@ -11,7 +11,7 @@ namespace {
 // As LibTorch's allocator aligns, since some kernels round differently otherwise.
 constexpr int64_t alignment = 64;
 
-// The stretches between this rank's parts.
+// The byte ranges between this rank's parts.
 void for_each_foreign_range(const Unit& unit, c10::function_ref<void(Range)> visit) {
   int64_t begin = 0;
   for (const Unit::Member& member : unit.members) {
@@ -32,21 +32,21 @@ void Unit::share_memory(HostGroup& host, std::span<const at::Tensor> weights) {
   if (shared) shared->close_file();  // A model can have thousands of units.
 }
 
-void Unit::add(const ShardLayout& layout, const at::Tensor& shard) {
+void Unit::add(const Layout& layout, const at::Tensor& shard) {
   const at::ScalarType dtype = layout.dtype;
   const auto width = static_cast<int64_t>(c10::elementSize(dtype));
   const int64_t begin = round_up(bytes, alignment);
-  bytes = begin + (layout.elements * width);
-  const Range own{.begin = begin + (layout.part.begin * width),
-                  .end = begin + (layout.part.end * width)};
+  const int64_t elements = layout.slice_elements();
+  bytes = begin + (elements * width);
+  const Range local = layout.local_elements();
+  const Range own{.begin = begin + (local.begin * width), .end = begin + (local.end * width)};
   const auto part =
       shared && own.size() > 0
           ? place_in(shared->bytes().narrow(0, own.begin, own.size()), shard).copy_(shard)
           : shard;
-  members.push_back(
-      {.tensor = {.elements = layout.elements, .dtype = dtype, .part = part, .whole = {}},
-       .bytes = {.begin = begin, .end = bytes},
-       .own_bytes = own});
+  members.push_back({.tensor = {.elements = elements, .dtype = dtype, .part = part, .whole = {}},
+                     .bytes = {.begin = begin, .end = bytes},
+                     .own_bytes = own});
 }
 
 void Unit::borrow(const std::shared_ptr<Unit>& from, at::ScalarType dtype) {

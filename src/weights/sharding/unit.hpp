@@ -2,13 +2,14 @@
 
 #include <ATen/core/Tensor.h>
 
+#include <functional>
 #include <future>
 #include <memory>
 #include <vector>
 
 #include "comm/parts.hpp"
 #include "comm/shm/shared_segment.hpp"
-#include "weights/sharding/shard_layout.hpp"
+#include "weights/layout.hpp"
 
 namespace accel::detail {
 
@@ -32,7 +33,7 @@ struct Unit {
   /// it changes nothing.
   void share_memory(HostGroup& host, std::span<const at::Tensor> weights);
   /// Adds a member. `shard` is kept, unless memory is shared.
-  void add(const ShardLayout& layout, const at::Tensor& shard);
+  void add(const Layout& layout, const at::Tensor& shard);
   /// Adds the last member of `from`, which becomes `home`, to be gathered in `dtype`.
   void borrow(const std::shared_ptr<Unit>& from, at::ScalarType dtype);
 
@@ -52,6 +53,8 @@ struct Unit {
   int64_t bytes = 0;
   std::shared_ptr<SharedSegment> shared;
   std::shared_ptr<Unit> home;
+  /// Set if the one member is a gradient. Collective: returns this rank's shard of it as it is now.
+  std::function<at::Tensor(Communicator&)> find_gradient;
 
   /// Defined from the moment that this rank asks for the weights until they are evicted.
   at::Tensor buffer;

@@ -146,9 +146,10 @@ TEST_F(Pipelines, WhatCannotRunIsRefusedByName) {
   EXPECT_TRUE(refuses([&] { restart(staged({.pipeline_schedule = PipelineSchedule::VPP})); },
                       {"vpp_size above 1"}));
   restart({.pp_size = ranks});
-  const torch::nn::Linear layer(2, 2);
-  EXPECT_TRUE(is_refused(layer, {"no stages", "Sequential"}));
-  EXPECT_TRUE(is_refused(torch::nn::Sequential(layer), {"only 1 module(s)"}));
+  const auto short_model = accelerator->prepare(torch::nn::Sequential(torch::nn::Linear(2, 2)));
+  EXPECT_TRUE(
+      refuses([&] { accelerator->backward(short_model(on_device(at::ones({2}))).sum()); },
+              {"no prepared model has stages", fmt::format("of {} modules or more", ranks)}));
   Pipeline listed;
   for (int stage = 0; stage <= ranks; ++stage) listed->add_stage(torch::nn::Tanh());
   EXPECT_TRUE(

@@ -176,7 +176,9 @@ TEST_F(TensorParallel, WhatCannotBeDividedIsRefusedByName) {
   };
   EXPECT_TRUE(refuses([&] { restart({.tp_size = 3}); }, {"tp_size 3 does not divide"}));
   restart(divided());
-  EXPECT_TRUE(is_refused(make_mlp(), {"tp_size is 2", "no layer to divide"}));
+  const auto uncut = accelerator->prepare(make_mlp());
+  EXPECT_TRUE(refuses([&] { accelerator->backward(uncut(batch_at({}).data).sum()); },
+                      {"tp_size is 2", "no prepared model has a layer to split"}));
   EXPECT_TRUE(is_refused(Sequential(RowParallelLinear(5, 4)), {"the 5 in_features of 0"}));
   EXPECT_TRUE(is_refused(ColumnParallelLinear(2, 4, ColumnParallelOptions{.parts = {3, 1}}),
                          {"part of 3 out_features"}));
@@ -189,9 +191,6 @@ TEST_F(TensorParallel, WhatCannotBeDividedIsRefusedByName) {
   const auto model = accelerator->prepare(row);
   EXPECT_TRUE(refuses([&] { model(on_device(at::ones({1 + (rank % 2), 2}))); },
                       {"RowParallelLinear's forward", "the same batch"}));
-  EXPECT_TRUE(refuses([&] { accelerator->summon_full_params(model, [] {}); }, {"tp_size"}));
-  torch::optim::LBFGS lbfgs(row->parameters());
-  EXPECT_TRUE(refuses([&] { static_cast<void>(accelerator->prepare(lbfgs)); }, {"LBFGS cannot"}));
 
   restart(divided({.sequence_parallel = true}));
   EXPECT_TRUE(is_refused(row, {"divided by an earlier prepare()"}));

@@ -1,0 +1,127 @@
+#include "parallel/model_plan.hpp"
+
+#include <c10/util/strides.h>
+
+#include <algorithm>
+
+#include "base/report.hpp"
+#include "parallel/pipeline/stages.hpp"
+#include "parallel/tensor/tensor_plan.hpp"
+#include "torch_internals/tensors.hpp"
+#include "weights/precision.hpp"
+
+namespace accel::detail {
+namespace {
+
+// The pipeline ranks that use each parameter and buffer, by its identity.
+std::unordered_map<void*, std::set<int>> find_users(const std::vector<PipelineStage>& stages,
+                                                    int ranks) {
+  std::unordered_map<void*, std::set<int>> users;
+  for (int stage = 0; stage < std::ssize(stages); ++stage) {
+    for (const auto& layer : stages[stage]) {
+      for (const auto& list : {layer.ptr()->parameters(), layer.ptr()->buffers()}) {
+        for (const at::Tensor& tensor : list) users[identity(tensor)].insert(stage % ranks);
+      }
+    }
+  }
+  return users;
+}
+
+void add_cut(Layout& layout, const Cut& cut) {
+  layout.cut = cut;
+  layout.strides = cut.dim == 1 ? std::vector<int64_t>{1, layout.sizes[0]}
+                                : at::IntArrayRef(c10::contiguous_strides(layout.sizes)).vec();
+}
+
+}  // namespace
+
+bool ModelPlan::has_cuts() const {
+  return std::ranges::any_of(layouts,
+                             [](const auto& entry) { return entry.second.cut.has_value(); });
+}
+
+ModelPlanner::ModelPlanner(const WeightStore& store, const Settings& settings)
+    : store_(store),
+      model_parallel_(settings.model_parallel),
+      uses_low_precision_(low_precision(settings).has_value()) {
+  if (settings.sharding.strategy != ShardingStrategy::NO_SHARD)
+    units_.emplace(settings.sharding.units);
+}
+
+// Autocast would keep its copies of gathered weights in the graph, which undoes the sharding.
+std::optional<at::ScalarType> ModelPlanner::low_precision(const Settings& settings) {
+  const bool arranges =
+      settings.amp_level == AmpLevel::O2 || zero_stage(settings.sharding.strategy) == 3;
+  return arranges ? dtype_of(settings.mixed_precision) : std::nullopt;
+}
+
+ModelPlan ModelPlanner::plan(const ModelTensors& model,
+                             const std::function<bool(const at::Tensor&)>& is_new, bool may_cut,
+                             bool may_pipeline) {
+  const Mesh& mesh = store_.job().state.mesh;
+  const int pipeline_size = mesh.size(Axis::Pipeline);
+  const TensorPlan cuts = may_cut ? plan_tensor_cuts(model.module, model_parallel_) : TensorPlan();
+  ModelPlan plan;
+  plan.sequence_dim = cuts.sequence_dim;
+  if (may_pipeline) plan.stage_begins = plan_stages(model.module, model_parallel_);
+  auto users = find_users(cut_into_stages(model.module, plan.stage_begins), pipeline_size);
+
+  const auto aliased = find_aliased(model);
+  const auto low_precision =
+      uses_low_precision_ ? find_low_precision_weights(model) : std::unordered_set<void*>();
+  std::unordered_set<void*> seen;
+  for (const auto& [name, weight] : model.parameters) {
+    if (!seen.insert(identity(weight)).second) continue;
+    if (low_precision.contains(identity(weight))) plan.low_precision.insert(name);
+    Layout layout(weight, mesh);
+    if (const auto cut = cuts.cuts.find(identity(weight)); cut != cuts.cuts.end())
+      add_cut(layout, cut->second);
+    if (const auto& stages = users[identity(weight)]; std::ssize(stages) < pipeline_size)
+      layout.stages.assign(stages.begin(), stages.end());
+    if (layout.is_model_parallel() && (!is_new(weight) || aliased.contains(identity(weight)))) {
+      fail(
+          "{} shares memory with another tensor or belongs to another prepared model, so tp_size "
+          "or "
+          "pp_size cannot split it. To tie two weights, register one tensor under both names.",
+          name);
+    }
+    if (is_new(weight)) plan.layouts.emplace_back(name, std::move(layout));
+  }
+  // A model that is not pipelined may be called in the loss, which only the last stage computes.
+  const int unlisted = plan.stage_begins.empty() ? pipeline_size - 1 : 0;
+  for (const auto& [name, buffer] : model.buffers()) {
+    const auto& stages = users[identity(buffer)];
+    plan.buffer_stages[name] = stages.empty() ? unlisted : *stages.begin();
+  }
+  plan_units(model, plan);
+  return plan;
+}
+
+void ModelPlanner::plan_units(const ModelTensors& model, ModelPlan& plan) {
+  if (!units_) return;
+  // A shard's gradient is dense, and would not tell which rows of a sparse table were used.
+  auto unsharded = find_aliased(model);
+  for (const at::Tensor& table : model.sparse_tables) unsharded.insert(identity(table));
+  std::map<std::string_view, at::Tensor> tensors(model.parameters.begin(), model.parameters.end());
+  std::unordered_map<void*, std::vector<std::string>> names;
+  for (const auto& [name, weight] : model.parameters) names[identity(weight)].push_back(name);
+
+  std::vector<size_t> candidates;
+  std::vector<WeightOutline> outlines;
+  for (size_t index = 0; index < plan.layouts.size(); ++index) {
+    const auto& [name, layout] = plan.layouts[index];
+    const at::Tensor& weight = tensors.at(name);
+    if (!layout.is_here() || weight.numel() == 0 || unsharded.contains(identity(weight))) continue;
+    if (!layout.is_model_parallel() && !is_dense(weight)) continue;
+    candidates.push_back(index);
+    outlines.push_back({.names = names.at(identity(weight)), .elements = layout.slice_elements()});
+  }
+  auto units = units_->plan(model.modules, outlines);
+  if (store_.sharding() == nullptr) return;
+  for (PlannedUnit& unit : units) {
+    for (size_t& weight : unit.weights) weight = candidates[weight];
+  }
+  plan.units = std::move(units);
+}
+
+}  // namespace accel::detail

@@ -1,0 +1,347 @@
+#include "parallel/models.hpp"
+
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <unordered_set>
+
+#include "base/machine.hpp"
+#include "base/report.hpp"
+#include "comm/comparison.hpp"
+#include "parallel/data/bucket.hpp"
+#include "parallel/data/sparse_buffers.hpp"
+#include "parallel/tensor/exchanges.hpp"
+#include "parallel/tensor/tensor_plan.hpp"
+#include "torch_internals/tensors.hpp"
+#include "weights/device_move.hpp"
+#include "weights/precision.hpp"
+
+namespace accel::detail {
+namespace {
+
+// Describes a tensor for the ranks to compare. Throws if accel cannot take it.
+std::string checked_signature(std::string_view call, c10::Device device, const std::string& name,
+                              const at::Tensor& tensor, bool is_weight) {
+  if (is_weight && !tensor.is_leaf()) {
+    fail(
+        "{} found that {} was computed from another tensor, so it never gets a gradient. Use "
+        "Module::to() rather than Tensor::to() on a parameter.",
+        call, name);
+  }
+  const bool is_strided = tensor.layout() == at::kStrided;
+  if ((tensor.device() != device && !tensor.is_cpu()) || tensor.is_mkldnn() ||
+      (is_weight && !is_strided)) {
+    fail("{} needs dense weights, and dense or sparse buffers, on {}, but {} is a {} tensor on {}",
+         call, device.str(), name, c10::str(tensor.layout()), tensor.device().str());
+  }
+  std::string signature = fmt::format(", {} {}", name, describe(tensor));
+  if (!is_strided)
+    return signature + c10::str(" ", tensor.layout(), " in ", tensor.sparse_dim(), " dims");
+  // Gradients travel in memory order.
+  return tensor.is_contiguous() ? signature : signature + c10::str(" strides ", tensor.strides());
+}
+
+std::string cuts_signature(const ModelPlan& plan) {
+  std::string signature;
+  for (const auto& [name, layout] : plan.layouts) {
+    if (!layout.is_model_parallel()) continue;
+    signature += fmt::format(", {} in parts {} on {}", name, layout.cut.value_or(Cut()).parts,
+                             layout.stages);
+  }
+  return signature;
+}
+
+std::string units_signature(const ModelPlan& plan) {
+  std::string signature = "prepare(model)";
+  for (size_t unit = 0; unit < plan.units.size(); ++unit) {
+    for (const size_t weight : plan.units[unit].weights)
+      signature += fmt::format(", {} in unit {}", plan.layouts[weight].first, unit);
+  }
+  return signature;
+}
+
+// The tensors that are not among `known`, each once.
+NamedTensors new_among(NamedTensors tensors, const NamedTensors& known) {
+  std::unordered_set<void*> seen;
+  for (const auto& [name, tensor] : known) seen.insert(identity(tensor));
+  std::erase_if(tensors,
+                [&](const auto& entry) { return !seen.insert(identity(entry.second)).second; });
+  return tensors;
+}
+
+}  // namespace
+
+std::vector<at::Tensor> values_of(const NamedTensors& tensors) {
+  std::vector<at::Tensor> values(tensors.size());
+  std::ranges::transform(tensors, values.begin(), &NamedTensors::value_type::second);
+  return values;
+}
+
+Models::Models(WeightStore& store, const Settings& settings)
+    : store_(store), job_(store.job()), settings_(settings), planner_(store, settings) {}
+
+Models::~Models() {
+  for (const auto& known : models_) {
+    if (const auto model = known.lock()) model->rewrites.reset();
+  }
+}
+
+std::vector<std::shared_ptr<ManagedModel>> Models::all() const {
+  std::vector<std::shared_ptr<ManagedModel>> alive;
+  for (const auto& known : models_) {
+    if (auto model = known.lock()) alive.push_back(std::move(model));
+  }
+  return alive;
+}
+
+// A model takes its weights over from an optimizer that was prepared before it, to lay them out.
+bool Models::is_new(const at::Tensor& tensor) const {
+  const Weight* weight = store_.find(tensor);
+  const bool lays_out = store_.sharding() != nullptr || job_.groups.model->size() > 1;
+  return weight == nullptr || (lays_out && weight->origin().model == 0);
+}
+
+std::shared_ptr<ManagedModel> Models::prepare(const ModelTensors& tensors) {
+  std::erase_if(models_, [](const auto& known) { return known.expired(); });
+  for (auto& known : all()) {
+    if (known->tensors.identity == tensors.identity) return known;
+  }
+  if (ModelPlanner::low_precision(settings_)) give_float32_masters(tensors);
+  // A frozen model beside a pipeline is a teacher or a reference, which the program calls directly.
+  const bool is_teacher =
+      has_pipelined_a_model_ &&
+      std::ranges::none_of(values_of(tensors.parameters), &at::Tensor::requires_grad);
+  const ModelPlan plan = planner_.plan(
+      tensors, [&](const at::Tensor& tensor) { return is_new(tensor); }, /*may_cut=*/true,
+      !is_teacher);
+
+  auto model = std::make_shared<ManagedModel>();
+  model->serial = ++serials_;
+  model->has_cuts = plan.has_cuts();
+  model->stages = cut_into_stages(tensors.module, plan.stage_begins);
+  apply(*model, tensors, plan, tensors.buffers());
+  has_cut_a_model_ = has_cut_a_model_ || model->has_cuts;
+  has_pipelined_a_model_ = has_pipelined_a_model_ || !model->stages.empty();
+  models_.push_back(model);
+  return model;
+}
+
+// The order in which a model is changed: stages and tensor cuts, shards, precision, rewrites.
+void Models::apply(ManagedModel& model, const ModelTensors& tensors, const ModelPlan& plan,
+                   NamedTensors buffers) {
+  const std::map<std::string_view, at::Tensor> by_name(tensors.parameters.begin(),
+                                                       tensors.parameters.end());
+  Intake intake{.call = "prepare(model)", .buffers = std::move(buffers), .model = model.serial};
+  for (const auto& [name, layout] : plan.layouts)
+    intake.weights.emplace_back(name, by_name.at(name));
+  const auto weights = add(intake, cuts_signature(plan));
+
+  std::vector<Sharding::UnitPlan> units;
+  std::set<size_t> sharded;
+  for (const PlannedUnit& unit : plan.units) {
+    units.push_back({.members = {}, .enclosing = unit.enclosing});
+    sharded.insert(unit.weights.begin(), unit.weights.end());
+    for (const size_t index : unit.weights)
+      units.back().members.emplace_back(weights[index].get(),
+                                        plan.low_precision.contains(weights[index]->name()));
+  }
+
+  // Weights that are cut or sharded are made whole one at a time, so the model need not fit a rank.
+  std::vector<at::Tensor> whole;
+  for (size_t index = 0; index < weights.size(); ++index) {
+    const Layout& layout = plan.layouts[index].second;
+    if (layout.is_model_parallel()) {
+      synchronize({weights[index]->tensor()}, {}, nullptr);
+      store_.keep_slice(*weights[index], layout);
+    } else if (!sharded.contains(index) || job_.groups.model->size() > 1) {
+      whole.push_back(weights[index]->tensor());
+    }
+  }
+  synchronize(whole, intake.buffers, &tensors);
+  if (job_.groups.model->size() > 1) return_free_memory();
+  if (plan.has_cuts()) {
+    const auto group = make_tensor_group(job_, plan.sequence_dim);
+    for (auto* place : find_layer_groups(*tensors.module)) *place = group;
+  }
+  if (job_.groups.tensor->size() > 1) share_generators(job_);
+
+  if (store_.sharding() != nullptr) {
+    job_.groups.gradient->require_same(units_signature(plan), "Build the same model on all ranks.");
+    if (!units.empty()) store_.keep_shards(units, tensors);
+  }
+
+  const auto dtype =
+      settings_.amp_level == AmpLevel::O2 ? dtype_of(settings_.mixed_precision) : std::nullopt;
+  for (const std::string& name : plan.low_precision) {
+    if (dtype) WeightStore::use_low_precision(*store_.find(by_name.at(name)), *dtype);
+  }
+  for (const at::Tensor& table : tensors.sparse_tables) {
+    if (Weight* weight = store_.find(table)) weight->mark_as_sparse_table();
+  }
+  const bool keeps_plain_weights =
+      !dtype && store_.sharding() == nullptr && job_.groups.model->size() == 1;
+  if (keeps_plain_weights && !job_.state.device.is_cpu()) tensors.after_move();
+
+  if (!model.rewrites) model.rewrites = std::make_shared<Rewrites>(rewrites_);
+  model.buffer_stages = plan.buffer_stages;
+  model.held = hold(values_of(tensors.parameters), model.serial);
+  model.tensors = tensors;
+}
+
+std::vector<std::shared_ptr<Weight>> Models::add(const Intake& intake,
+                                                 std::string_view plan_signature) {
+  const c10::Device device = job_.state.device;
+  std::string signature(intake.call);
+  for (const auto& [name, tensor] : intake.weights) {
+    signature += checked_signature(intake.call, device, name, tensor, /*is_weight=*/true);
+    if (Weight* known = store_.find(tensor);
+        known != nullptr && BucketSlot::of(*known).view().defined()) {
+      fail(
+          "prepare(model) cannot shard or split a model that has been trained through its "
+          "optimizer "
+          "alone. Prepare the model before the first backward().");
+    }
+  }
+  if (settings_.broadcast_buffers || job_.groups.model->size() > 1) {
+    for (const auto& [name, tensor] : intake.buffers)
+      signature += checked_signature(intake.call, device, name, tensor, /*is_weight=*/false);
+  }
+  job_.world->require_same(signature.append(plan_signature), "Build the same model on all ranks.");
+
+  if (intake.arrival == Arrival::AfterForward) {
+    if (const auto unequal = find_unequal(*job_.world, values_of(intake.weights));
+        !unequal.empty()) {
+      fail(
+          "{} was added after prepare() and has been used with different values on different "
+          "ranks. "
+          "Call prepare() again after the change, which gives all ranks rank 0's values.",
+          intake.weights[unequal.front()].first);
+    }
+  }
+  ++calls_;
+  std::vector<std::shared_ptr<Weight>> weights;
+  weights.reserve(intake.weights.size());
+  for (const auto& [name, tensor] : intake.weights)
+    weights.push_back(store_.add({.name = name, .call = calls_, .model = intake.model}, tensor));
+  return weights;
+}
+
+void Models::synchronize(std::vector<at::Tensor> weights, const NamedTensors& buffers,
+                         const ModelTensors* model) const {
+  DeviceMove to_device(job_.state.device, model);
+  for (const at::Tensor& weight : weights) to_device(weight);
+  for (const auto& [name, buffer] : buffers) to_device(buffer);
+  copy_any_layout_from_rank(*job_.world, 0, std::move(weights));
+  copy_any_layout_from_rank(settings_.broadcast_buffers ? *job_.world : *job_.groups.model, 0,
+                            values_of(buffers));
+}
+
+HeldWeights Models::hold(std::span<const at::Tensor> tensors, int64_t before) const {
+  HeldWeights held;
+  std::set<int64_t> owners;
+  for (const at::Tensor& tensor : tensors) {
+    Weight* weight = store_.find(tensor);
+    if (weight != nullptr)
+      owners.insert(held.weights.emplace_back(weight->shared_from_this())->origin().model);
+  }
+  for (auto& model : all()) {
+    if (model->serial < before && owners.contains(model->serial))
+      held.models.push_back(std::move(model));
+  }
+  return held;
+}
+
+HeldWeights Models::add_optimizer(std::span<const at::Tensor> tensors, Arrival arrival) {
+  NamedTensors loose;
+  for (size_t index = 0; index < tensors.size(); ++index) {
+    if (store_.find(tensors[index]) == nullptr)
+      loose.emplace_back(fmt::format("the optimizer's tensor #{}", index), tensors[index]);
+  }
+  loose = new_among(std::move(loose), {});
+  const auto added = add({.call = "prepare(optimizer)", .weights = loose, .arrival = arrival});
+  synchronize(values_of(loose), {}, nullptr);
+  return hold(tensors);
+}
+
+void Models::follow_changes(Arrival arrival) {
+  for (const auto& model : all()) {
+    if (auto tensors = model->tensors.rescan()) extend(*model, std::move(*tensors), arrival);
+  }
+}
+
+void Models::extend(ManagedModel& model, ModelTensors tensors, Arrival arrival) {
+  NamedTensors weights = new_among(tensors.parameters, model.tensors.parameters);
+  NamedTensors buffers = new_among(tensors.buffers(), model.tensors.buffers());
+  const bool is_split = model.has_cuts || !model.stages.empty();
+  if (is_split && !weights.empty()) {
+    fail(
+        "the weight {} was added to a model after prepare() had divided it by tp_size or pp_size. "
+        "Change the model before prepare().",
+        weights.front().first);
+  }
+  std::vector<std::shared_ptr<Weight>> added;
+  if (!is_split && (!weights.empty() || !buffers.empty())) {
+    if (arrival == Arrival::BeforeForward) {
+      if (ModelPlanner::low_precision(settings_)) give_float32_masters(tensors);
+      const auto is_gained = [&](const at::Tensor& tensor) { return is_new(tensor); };
+      return apply(model, tensors,
+                   planner_.plan(tensors, is_gained, /*may_cut=*/false, /*may_pipeline=*/false),
+                   std::move(buffers));
+    }
+    std::erase_if(weights, [&](const auto& entry) { return store_.find(entry.second) != nullptr; });
+    added = add({.call = "the use of a changed model",
+                 .weights = weights,
+                 .model = model.serial,
+                 .arrival = arrival});
+    synchronize(values_of(weights), {}, nullptr);
+  }
+  model.held = hold(values_of(tensors.parameters), model.serial);
+  model.tensors = std::move(tensors);
+}
+
+void Models::require_some_split() const {
+  const ModelParallelSettings& sizes = settings_.model_parallel;
+  if (serials_ > 0 && sizes.tensor_size > 1 && !has_cut_a_model_) {
+    fail(
+        "tp_size is {}, but no prepared model has a layer to split. Build one from "
+        "accel::ColumnParallelLinear, RowParallelLinear and VocabParallelEmbedding.",
+        sizes.tensor_size);
+  }
+  if (serials_ > 0 && sizes.pipeline_size > 1 && !has_pipelined_a_model_) {
+    fail(
+        "pp_size is {}, but no prepared model has stages. Make one an accel::Pipeline, or a "
+        "torch::nn::Sequential of {} modules or more.",
+        sizes.pipeline_size, sizes.pipeline_size * sizes.stages_per_rank);
+  }
+}
+
+void Models::average_buffers(const BufferSources& sources) const {
+  Communicator& ranks = *job_.groups.statistics;
+  if (!settings_.broadcast_buffers || ranks.size() == 1) return;
+  std::vector<at::Tensor> dense;
+  std::vector<at::Tensor> sparse;
+  std::unordered_set<void*> listed;
+  for (const auto& model : all()) {
+    for (const auto& [name, buffer] : model->tensors.buffers()) {
+      if (listed.insert(identity(buffer)).second)
+        (buffer.layout() == at::kStrided ? dense : sparse).push_back(buffer);
+    }
+  }
+  detail::average_buffers(ranks, dense, sources);
+  average_sparse_buffers(ranks, sparse, sources);
+}
+
+void Models::spread_buffers() const {
+  if (job_.groups.pipeline->size() == 1) return;
+  std::map<int, std::vector<at::Tensor>> by_stage;
+  for (const auto& model : all()) {
+    for (const auto& [name, buffer] : model->tensors.buffers()) {
+      const auto stage = model->buffer_stages.find(name);
+      if (stage != model->buffer_stages.end()) by_stage[stage->second].push_back(buffer);
+    }
+  }
+  for (const auto& [stage, buffers] : by_stage)
+    copy_any_layout_from_rank(*job_.groups.pipeline, stage, buffers);
+}
+
+}  // namespace accel::detail

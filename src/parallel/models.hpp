@@ -1,0 +1,112 @@
+#pragma once
+
+#include "parallel/data/buffers.hpp"
+#include "parallel/model_plan.hpp"
+#include "parallel/pipeline/stages.hpp"
+#include "rewrite/rewrite.hpp"
+
+namespace accel::detail {
+
+/// When accel learns of a tensor.
+enum class Arrival : std::uint8_t {
+  /// It gets rank 0's values, and is sharded or kept in low precision as the settings say.
+  BeforeForward,
+  /// A graph may have used it, so it stays as it is, and must already be equal on all ranks.
+  AfterForward,
+};
+
+struct ManagedModel;
+
+/// Keeps some weights registered, and the models that were first to register them.
+struct HeldWeights {
+  std::vector<std::shared_ptr<Weight>> weights;
+  std::vector<std::shared_ptr<ManagedModel>> models;
+};
+
+/// The state behind all `PreparedModel` handles to one module.
+struct ManagedModel {
+  /// Counts from 1, in the order of preparing.
+  int64_t serial = 0;
+  ModelTensors tensors;
+  HeldWeights held;
+  /// All ranks' pipeline stages. Empty if it is not pipelined.
+  std::vector<PipelineStage> stages;
+  /// See `ModelPlan`.
+  std::map<std::string, int> buffer_stages;
+  bool has_cuts = false;
+  /// What its calls pass through. Null once the Accelerator is gone.
+  std::shared_ptr<const Rewrites> rewrites;
+};
+
+/// The prepared models. It applies each model's plan, and follows the program's later changes.
+class Models {
+ public:
+  Models(WeightStore& store, const Settings& settings);
+  Models(const Models&) = delete;
+  Models& operator=(const Models&) = delete;
+  ~Models();
+
+  /// Sets what the calls of models that are prepared from now on pass through.
+  void set_rewrites(std::vector<std::shared_ptr<const Rewrite>> list) {
+    rewrites_ = std::move(list);
+  }
+
+  /// Those that a handle still holds, in the order of preparing.
+  [[nodiscard]] std::vector<std::shared_ptr<ManagedModel>> all() const;
+
+  /// Collective, unless the module is prepared already.
+  std::shared_ptr<ManagedModel> prepare(const ModelTensors& tensors);
+  /// Takes each model as it now is. Collective if one has gained tensors.
+  void follow_changes(Arrival arrival);
+  /// Collective. Registers those of an optimizer's tensors that belong to no prepared model.
+  HeldWeights add_optimizer(std::span<const at::Tensor> tensors, Arrival arrival);
+  /// For registered tensors. It holds only models with a serial number below `before`.
+  [[nodiscard]] HeldWeights hold(std::span<const at::Tensor> tensors,
+                                 int64_t before = INT64_MAX) const;
+
+  /// Throws if `tp_size` or `pp_size` is above 1, and models are prepared but none is split that
+  /// way.
+  void require_some_split() const;
+
+  /// Collective. Averages buffers over the data-parallel ranks, if `broadcast_buffers` is on.
+  void average_buffers(const BufferSources& sources) const;
+  /// Collective. Gives all pipeline stages each buffer as the stage that updates it has it.
+  void spread_buffers() const;
+
+ private:
+  /// Tensors to register, which are all new.
+  struct Intake {
+    std::string_view call;
+    NamedTensors weights{};
+    NamedTensors buffers{};
+    int64_t model = 0;
+    Arrival arrival = Arrival::BeforeForward;
+  };
+
+  void apply(ManagedModel& model, const ModelTensors& tensors, const ModelPlan& plan,
+             NamedTensors buffers);
+  void extend(ManagedModel& model, ModelTensors tensors, Arrival arrival);
+  /// Checks the tensors, compares them across ranks, and registers the weights.
+  std::vector<std::shared_ptr<Weight>> add(const Intake& intake,
+                                           std::string_view plan_signature = {});
+  /// Puts weights and buffers on the device, with rank 0's values.
+  void synchronize(std::vector<at::Tensor> weights, const NamedTensors& buffers,
+                   const ModelTensors* model) const;
+  [[nodiscard]] bool is_new(const at::Tensor& tensor) const;
+
+  WeightStore& store_;
+  const Job& job_;
+  Settings settings_;
+  ModelPlanner planner_;
+  std::vector<std::shared_ptr<const Rewrite>> rewrites_;
+  std::vector<std::weak_ptr<ManagedModel>> models_;
+  int64_t serials_ = 0;
+  int64_t calls_ = 0;
+  bool has_cut_a_model_ = false;
+  bool has_pipelined_a_model_ = false;
+};
+
+/// The tensors without their names.
+std::vector<at::Tensor> values_of(const NamedTensors& tensors);
+
+}  // namespace accel::detail

@@ -1,0 +1,69 @@
+#include "rewrite/rewrite.hpp"
+
+#include <c10/util/ScopeExit.h>
+
+#include <algorithm>
+#include <mutex>
+
+namespace accel::detail {
+namespace {
+
+std::mutex default_rewrites_mutex;
+std::shared_ptr<const Rewrites> default_rewrites;
+
+thread_local std::shared_ptr<const Rewrites> scope_rewrites;
+// The index of the first rewrite that sees this thread's calls.
+thread_local size_t rewrite_position = 0;
+
+}  // namespace
+
+Rewrites::Rewrites(std::vector<std::shared_ptr<const Rewrite>> rewrites)
+    : rewrites_(std::move(rewrites)) {
+  std::ranges::stable_sort(rewrites_, {}, &Rewrite::phase);
+  for (const auto& rewrite : rewrites_) {
+    auto& handles = operators_.emplace_back();
+    for (const std::string& name : rewrite->operators())
+      handles.push_back(hook_operator(name, handle));
+  }
+}
+
+void Rewrites::set_default(std::shared_ptr<const Rewrites> rewrites) {
+  set_hooks_enabled(!rewrites->rewrites_.empty());
+  const std::scoped_lock lock(default_rewrites_mutex);
+  default_rewrites = std::move(rewrites);
+}
+
+void Rewrites::handle(HookedCall& call) {
+  auto rewrites = scope_rewrites;
+  if (!rewrites) {
+    const std::scoped_lock lock(default_rewrites_mutex);
+    rewrites = default_rewrites;
+  }
+  rewrites ? rewrites->apply_from(rewrite_position, call, /*is_rewritten=*/false) : call.run();
+}
+
+void Rewrites::apply_from(size_t first, HookedCall& call, bool is_rewritten) const {
+  size_t index = first;
+  while (index < rewrites_.size() && std::ranges::count(operators_[index], call.handle()) == 0)
+    ++index;
+  if (index >= rewrites_.size() && !is_rewritten) return call.run();
+  const auto restore = c10::make_scope_exit(
+      [outer = std::exchange(rewrite_position, index + 1)] { rewrite_position = outer; });
+  if (index >= rewrites_.size()) return call.run();
+  rewrites_[index]->apply(call, [&] { apply_from(index + 1, call, /*is_rewritten=*/true); });
+}
+
+RewriteScope::RewriteScope(std::shared_ptr<const Rewrites> rewrites)
+    : outer_(std::exchange(scope_rewrites, std::move(rewrites))),
+      outer_position_(std::exchange(rewrite_position, 0)),
+      had_hooks_(set_hooks_enabled(true)) {}
+
+RewriteScope::~RewriteScope() {
+  scope_rewrites = std::move(outer_);
+  rewrite_position = outer_position_;
+  set_hooks_enabled(had_hooks_);
+}
+
+std::shared_ptr<const Rewrites> RewriteScope::active() { return scope_rewrites; }
+
+}  // namespace accel::detail

@@ -1,0 +1,69 @@
+// Changing what some operators do inside a model that knows nothing of accel.
+#pragma once
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "torch_internals/operator_hooks.hpp"
+
+namespace accel::detail {
+
+/// Replaces or wraps the calls of some operators.
+class Rewrite {
+ public:
+  /// A call passes through the phases in this order. After them come the recording for
+  /// recomputation, the gathering of sharded weights, autocast and autograd.
+  enum class Phase : std::uint8_t {
+    Exchange,      ///< Communicates with other ranks.
+    NumberFormat,  ///< Changes the operands' dtypes.
+  };
+
+  Rewrite() = default;
+  Rewrite(const Rewrite&) = delete;
+  Rewrite& operator=(const Rewrite&) = delete;
+  virtual ~Rewrite() = default;
+
+  [[nodiscard]] virtual Phase phase() const = 0;
+  /// Names as `hook_operator` takes them.
+  [[nodiscard]] virtual std::vector<std::string> operators() const = 0;
+  /// Must call either `next`, which passes the call on, or `call.answer`. Operators that it calls
+  /// itself pass through the later rewrites only, and those inside LibTorch's kernel through none.
+  virtual void apply(HookedCall& call, c10::function_ref<void()> next) const = 0;
+};
+
+/// An ordered list of rewrites: by phase, and within a phase as given.
+class Rewrites {
+ public:
+  explicit Rewrites(std::vector<std::shared_ptr<const Rewrite>> rewrites);
+
+  /// Sets the list that applies outside any `RewriteScope`, and enables this thread's hooks for it.
+  static void set_default(std::shared_ptr<const Rewrites> rewrites);
+
+ private:
+  static void handle(HookedCall& call);
+  void apply_from(size_t first, HookedCall& call, bool is_rewritten) const;
+
+  std::vector<std::shared_ptr<const Rewrite>> rewrites_;
+  std::vector<std::vector<c10::OperatorHandle>> operators_;
+};
+
+/// While alive, this thread's operators pass through one model's rewrites.
+class RewriteScope {
+ public:
+  /// With null, the default list applies.
+  explicit RewriteScope(std::shared_ptr<const Rewrites> rewrites);
+  RewriteScope(const RewriteScope&) = delete;
+  RewriteScope& operator=(const RewriteScope&) = delete;
+  ~RewriteScope();
+
+  /// What the innermost scope was given, so that recomputation can open the same again.
+  static std::shared_ptr<const Rewrites> active();
+
+ private:
+  std::shared_ptr<const Rewrites> outer_;
+  size_t outer_position_;
+  bool had_hooks_;
+};
+
+}  // namespace accel::detail
