@@ -1,5 +1,4 @@
-// The progress bar and the logger, which ask the live Accelerator or else the launcher who they
-// are.
+// The progress bar and the logger. They get their rank from the Accelerator, or else the launcher.
 #include <accel/progress.hpp>
 
 #include "api/runtime.hpp"
@@ -11,13 +10,13 @@
 namespace accel {
 namespace {
 
-struct Speaker {
+struct LoggingRank {
   int rank = 0;
   int ranks = 1;
   LogLevel level{};
 };
 
-Speaker find_speaker() {
+LoggingRank find_logging_rank() {
   if (const detail::Runtime* runtime = detail::live_runtime()) {
     const AcceleratorState& state = runtime->job.state;
     return {state.process_index, state.num_processes, runtime->settings.tracking.log_level};
@@ -95,7 +94,7 @@ ProgressBar::ProgressBar(ProgressBarOptions options) {
   if (options.total.value_or(0) < 0 || options.initial < 0) {
     detail::fail("a ProgressBar's total and initial count must be 0 or more");
   }
-  if (find_speaker().rank == 0) display_ = std::make_unique<Display>(std::move(options));
+  if (find_logging_rank().rank == 0) display_ = std::make_unique<Display>(std::move(options));
 }
 
 // NOLINTNEXTLINE(*-exception-escape): only for lack of memory for one line.
@@ -114,21 +113,21 @@ void ProgressBar::set_postfix(std::string text) {
 
 void detail::write_log_line(const std::string& name, const LoggerOptions& options, LogLevel level,
                             const std::string& text) {
-  const Speaker speaker = find_speaker();
-  if (level < options.log_level.value_or(speaker.level)) return;
-  if (speaker.rank > 0 && options.main_process_only && !options.in_order) return;
+  const LoggingRank own = find_logging_rank();
+  if (level < options.log_level.value_or(own.level)) return;
+  if (own.rank > 0 && options.main_process_only && !options.in_order) return;
   constexpr std::array levels{"DEBUG", "INFO", "WARNING", "ERROR"};
   const std::string line = fmt::format(
       "{} {} {}{}: {}", local_time("%Y-%m-%d %H:%M:%S"), levels.at(static_cast<size_t>(level)),
-      name, speaker.ranks > 1 ? fmt::format(" (rank {})", speaker.rank) : "", text);
-  if (!options.in_order || speaker.ranks == 1) return write_line(stderr, line);
+      name, own.ranks > 1 ? fmt::format(" (rank {})", own.rank) : "", text);
+  if (!options.in_order || own.ranks == 1) return write_line(stderr, line);
 
   // Lines that ranks wrote in turn could still overtake each other on their way to the launcher.
   const Runtime* runtime = live_runtime();
   if (runtime == nullptr) fail("a Logger with in_order needs an Accelerator");
   runtime->job.world->require_same("a Logger's line with in_order");
   for (const std::string& each : runtime->job.world->all_gather_bytes(line)) {
-    if (speaker.rank == 0) write_line(stderr, each);
+    if (own.rank == 0) write_line(stderr, each);
   }
 }
 

@@ -14,9 +14,9 @@ class BackgroundSave {
   BackgroundSave& operator=(const BackgroundSave&) = delete;
   ~BackgroundSave();
 
-  /// After a `wait`.
+  /// The previous save must have been waited for.
   void start(std::function<void()> save);
-  /// Rethrows what the last save threw, once.
+  /// Waits for the running save, if any, and rethrows its exception.
   void wait();
 
  private:

@@ -5,6 +5,7 @@
 #include <c10/util/ScopeExit.h>
 
 #include "checkpoint/verdict.hpp"
+#include "checkpoint/verification.hpp"
 
 namespace accel::detail {
 namespace {
@@ -18,16 +19,6 @@ bool comes_into_view(const Path& path) {
     const std::filesystem::directory_iterator opened(reached /= part, ignored);
   }
   return is_present(path);
-}
-
-// If a kill came between two disks' commits, one has only the stage of what the other has
-// published.
-std::vector<std::string> published_ids(Communicator& ranks, std::string_view call,
-                                       const Path& target) {
-  std::string id;
-  on_all_ranks(ranks, call,
-               [&] { id = find_whole_manifest(FolderView(target)).value_or(Manifest()).id; });
-  return ranks.all_gather_bytes(id);
 }
 
 std::vector<ListedFile> write_files(const Commit& commit, Verdict& verdict) {
@@ -62,17 +53,14 @@ std::vector<ListedFile> write_files(const Commit& commit, Verdict& verdict) {
 
 std::vector<ListedFile> exchange_lists(Communicator& ranks, const Destination& destination,
                                        const std::vector<ListedFile>& own) {
-  std::vector<std::tuple<std::string, int64_t, std::vector<uint32_t>>> fields;
-  fields.reserve(own.size());
-  for (const ListedFile& file : own) fields.emplace_back(file.name, file.bytes, file.checksums);
-  const auto lists = ranks.all_gather_bytes(encode(fields));
+  const auto lists = ranks.all_gather_bytes(encode(own));
   std::vector<ListedFile> all;
   std::set<std::string> names;
   for (const bool is_remote : {false, true}) {
     for (size_t rank = 0; destination.commits() && rank < lists.size(); ++rank) {
       if (is_remote != (destination.committers[rank] != destination.rank)) continue;
-      for (const auto& [name, bytes, checksums] : decode<decltype(fields)>(lists[rank])) {
-        if (names.insert(name).second) all.push_back({name, bytes, checksums, is_remote});
+      for (const ListedFile& file : decode<std::vector<ListedFile>>(lists[rank])) {
+        if (names.insert(file.name).second) all.emplace_back(file).is_remote = is_remote;
       }
     }
   }

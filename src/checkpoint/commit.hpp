@@ -8,11 +8,11 @@
 
 namespace accel::detail {
 
-/// This rank's stage, and who shares it.
+/// Where this rank writes during a save. One rank per disk, its committer, publishes the stage.
 struct Destination {
   Stage stage;
   std::string id;
-  /// For each rank, the lowest one that writes to the same disk.
+  /// Each rank's committer: the lowest rank that writes to the same disk.
   std::vector<int64_t> committers;
   int rank = 0;
   std::shared_ptr<FolderLock> lock{};
@@ -24,26 +24,26 @@ struct Destination {
 enum class Disks : std::uint8_t {
   Shared,     ///< Throws unless all ranks see rank 0's stage.
   FirstOnly,  ///< Only rank 0 will write.
-  EachNode,   ///< A host that does not see it gets a stage of its own.
+  EachNode,   ///< A host that does not see rank 0's stage gets one of its own.
 };
 
-/// Collective. Makes the stages. A committer first calls `claim`, which must keep other jobs
-/// away. Without one, it locks the target for as long as the result lives.
+/// Collective. Creates a stage on each disk. A committer first calls `claim`, which must keep other
+/// jobs away. Without a `claim`, it locks the target for as long as the result lives.
 Destination open_destination(const Job& job, std::string_view call, const Path& target, Disks disks,
                              const std::function<void()>& claim = nullptr);
 
 struct PlannedFile {
   FileRecipe recipe;
-  /// If not, this rank only helps to gather what another writes.
+  /// Whether this rank writes the file. Otherwise it only takes part in gathering its tensors.
   bool is_own = true;
-  /// Whether writing it may be collective.
+  /// Whether the recipe may make collective calls.
   bool is_gathered = false;
 };
 
 struct Commit {
   std::string call;
   Destination destination;
-  /// In one order on all ranks that gather for each other.
+  /// Ranks that gather tensors together must list their files in the same order.
   std::vector<PlannedFile> files{};
   /// A committer calls it when all files are in their stages. It may add files, and returns the
   /// names of those in the target that are obsolete. Files on other disks are marked as remote.
@@ -52,8 +52,8 @@ struct Commit {
   std::function<void()> afterwards{};
 };
 
-/// Collective. Throws on all ranks if any fails, and then leaves the target as it was, or
-/// committed.
+/// Collective. Writes the files and publishes them. If any rank fails, all throw, and the target
+/// has either all its old files or all the new ones.
 void run_commit(Communicator& ranks, const Commit& commit);
 
 }  // namespace accel::detail

@@ -6,16 +6,16 @@
 
 namespace accel::detail {
 
-/// The memory into which asynchronous saves copy. It is kept, because the first write to a page
-/// takes several times as long as the copy itself.
+/// The host buffer into which asynchronous saves copy tensors. It is reused, because the first
+/// write to a page takes several times as long as the copy itself.
 class CopyMemory {
  public:
-  /// For a GPU it is pinned.
+  /// The buffer is pinned if `device` is a GPU.
   explicit CopyMemory(c10::Device device) : device_(device) {}
 
-  /// Has a thread make those first writes.
+  /// Allocates for a save of about `bytes`, and touches the pages on a background thread.
   void expect(int64_t bytes);
-  /// At least that many bytes. The last save must be over.
+  /// Returns a buffer of at least `bytes`. The previous save must have finished.
   const at::Tensor& take(int64_t bytes);
 
  private:

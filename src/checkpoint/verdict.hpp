@@ -10,10 +10,10 @@ namespace accel::detail {
 /// expect, and then fails all ranks together.
 class Verdict {
  public:
-  /// Does nothing after a failure.
+  /// Runs `work` and records what it throws. After a failure it runs nothing.
   void attempt(c10::function_ref<void()> work);
 
-  /// Collective. Throws on all ranks if any has failed: `Damage` if that is all that they met.
+  /// Collective. Throws on all ranks if any has failed. It is `Damage` only if every failure was.
   void settle(Communicator& ranks, std::string_view call) const;
 
  private:
@@ -22,7 +22,7 @@ class Verdict {
   bool is_damage_ = false;
 };
 
-/// Collective. `work` must not communicate.
+/// Collective. Runs `work`, which must not communicate, and throws on all ranks if it fails on any.
 void on_all_ranks(Communicator& ranks, std::string_view call, c10::function_ref<void()> work);
 
 }  // namespace accel::detail

@@ -6,10 +6,10 @@ namespace accel::detail {
 namespace {
 
 std::string id_in(const FolderView& folder) {
-  return find_whole_manifest(folder).value_or(Manifest()).id;
+  return find_intact_manifest(folder).value_or(Manifest()).id;
 }
 
-// A kill between two disks' commits leaves one with only the stage of what the other has published.
+// Prefers a stage that this disk has not committed, if another disk has published its id.
 FolderView catch_up(const Path& folder, const std::vector<std::string>& ids) {
   for (const std::string& id : std::set(ids.begin(), ids.end())) {
     if (id.empty()) continue;
@@ -40,10 +40,15 @@ void run_checks(Communicator& ranks, std::string_view call, const Readers& reade
   });
 }
 
-VerifiedCheckpoint open_verified(Communicator& ranks, std::string_view call, const Path& folder) {
+std::vector<std::string> published_ids(Communicator& ranks, std::string_view call,
+                                       const Path& folder) {
   std::string id;
   on_all_ranks(ranks, call, [&] { id = id_in(FolderView(folder)); });
-  const auto published = ranks.all_gather_bytes(id);
+  return ranks.all_gather_bytes(id);
+}
+
+VerifiedCheckpoint open_verified(Communicator& ranks, std::string_view call, const Path& folder) {
+  const auto published = published_ids(ranks, call, folder);
   std::vector<StoredCheckpoint> opened;
   on_all_ranks(ranks, call, [&] { opened.emplace_back(catch_up(folder, published)); });
   StoredCheckpoint& stored = opened.front();
@@ -54,8 +59,8 @@ VerifiedCheckpoint open_verified(Communicator& ranks, std::string_view call, con
     throw Damage(fmt::format("{} holds different checkpoints for ranks 0 and {}", shown(folder),
                              other - ids.begin()));
   }
-  const Readers readers(
-      ranks, call, stored.manifest() ? stored.folder().locate(std::string(manifest_name)) : folder);
+  const Readers readers(ranks, call,
+                        stored.manifest() ? stored.folder().locate(manifest_name) : folder);
   run_checks(ranks, call, readers, [&] { return stored.checks(); });
   return {.stored = std::move(stored), .readers = readers};
 }

@@ -1,4 +1,4 @@
-// Numbers in files, which are all little-endian, and where written bytes go.
+// Reading and writing the bytes of files, whose numbers are all little-endian.
 #pragma once
 
 #include <bit>
@@ -14,12 +14,14 @@ namespace accel::detail {
 static_assert(std::endian::native == std::endian::little,
               "tensors are stored as they lie in memory");
 
-/// Takes a file's bytes in order. An empty one stands for a rank that only helps to produce them.
+/// Receives a file's bytes in order. It is empty on a rank that only takes part in gathering them.
 using Sink = std::function<void(std::string_view)>;
 
-template <typename Number>
-void append_number(std::string& bytes, std::type_identity_t<Number> number) {
-  bytes.append(reinterpret_cast<const char*>(&number), sizeof number);
+/// Concatenates the bytes of the numbers, each as wide as its type.
+template <typename... Numbers>
+std::string little_endian(Numbers... numbers) {
+  return (std::string() + ... +
+          std::string(reinterpret_cast<const char*>(&numbers), sizeof numbers));
 }
 
 /// Throws `Malformed` if the file is the short text that Git LFS leaves in place of the real one.
@@ -29,7 +31,7 @@ inline void require_no_lfs_pointer(const InputFile& file) {
   throw Malformed("it is a Git LFS pointer, not the file itself. Fetch that with `git lfs pull`");
 }
 
-/// Throws `Malformed` rather than read past the end.
+/// A cursor over bytes in memory. It throws `Malformed` rather than read past their end.
 class ByteReader {
  public:
   explicit ByteReader(std::string_view bytes) : rest_(bytes) {}

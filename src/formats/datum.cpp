@@ -10,11 +10,10 @@ namespace accel::detail {
 namespace {
 
 void for_each_stored(const Datum& datum, const std::function<void(const StoredTensor&)>& visit) {
-  using enum Datum::Kind;
-  if (datum.kind() == Tensor) visit(*datum.stored());
-  if (datum.kind() != List && datum.kind() != Tuple && datum.kind() != Dict) return;
+  if (datum.kind() == Datum::Kind::Tensor) visit(*datum.stored());
+  if (!datum.is_container()) return;
   for (const Datum& item : datum.items()) for_each_stored(item, visit);
-  if (datum.kind() != Dict) return;
+  if (datum.kind() != Datum::Kind::Dict) return;
   for (const Datum& key : datum.keys()) for_each_stored(key, visit);
 }
 
@@ -84,7 +83,7 @@ std::shared_ptr<const StoredTensor> Datum::stored() const {
 }
 
 const std::vector<Datum>& Datum::items() const {
-  require(kind_ == Kind::List || kind_ == Kind::Tuple || kind_ == Kind::Dict, "a list");
+  require(is_container(), "a list");
   return items_;
 }
 

@@ -1,4 +1,4 @@
-// Plain data as Python has it.
+// The Python values that `torch.save` files hold.
 #pragma once
 
 #include <concepts>
@@ -7,7 +7,7 @@
 
 namespace accel::detail {
 
-/// A tree of values. What reads it throws `Malformed` on finding another kind than it asked for.
+/// A Python value, with all that it contains. An accessor throws `Malformed` for the wrong kind.
 class Datum {
  public:
   /// `Other` is an object that could only have been rebuilt by running code.
@@ -38,28 +38,30 @@ class Datum {
   static Datum dict(std::initializer_list<std::pair<Datum, Datum>> entries = {});
   static Datum other(std::string class_name);
 
-  /// To a list.
+  /// Appends to a list.
   void add(Datum item) { items_.push_back(std::move(item)); }
-  /// To a dict that lacks the key.
+  /// Adds an entry to a dict, which must not have the key yet.
   void add(Datum key, Datum value);
 
   [[nodiscard]] Kind kind() const { return kind_; }
   [[nodiscard]] bool is_none() const { return kind_ == Kind::None; }
-  /// "a list", for messages.
+  /// Whether it is a list, a tuple or a dict.
+  [[nodiscard]] bool is_container() const { return kind_ >= Kind::List && kind_ <= Kind::Dict; }
+  /// Names the kind for a message, as in "a list".
   [[nodiscard]] std::string describe() const;
 
-  /// These take any number, also in a tensor of one element.
+  /// `number` and `integer` also read a tensor with one element.
   [[nodiscard]] double number() const;
   [[nodiscard]] int64_t integer() const;
   [[nodiscard]] const std::string& text() const;
   [[nodiscard]] const std::shared_ptr<const TensorBytes>& tensor() const;
-  /// Of a tensor that was read from a file.
+  /// The tensor, which must be one that was read from a file.
   [[nodiscard]] std::shared_ptr<const StoredTensor> stored() const;
-  /// Of a list or tuple, or the values of a dict.
+  /// The items of a list or tuple, or the values of a dict.
   [[nodiscard]] const std::vector<Datum>& items() const;
   [[nodiscard]] const std::vector<Datum>& keys() const;
 
-  /// Null if the key is absent or stands for None.
+  /// Looks a key up in a dict. Returns null if it is absent or its value is None.
   [[nodiscard]] const Datum* find(std::string_view key) const;
   [[nodiscard]] const Datum& at(std::string_view key) const;
 
@@ -79,9 +81,9 @@ class Datum {
 Datum tuple_of(const Shape& numbers);
 Shape shape_of(const Datum& numbers);
 
-/// For tensors of one file that are read whole, with no model to bound their shapes. Throws
-/// `Malformed` if they need more than `file_limits::unpacked_bytes`, as a few bytes can that are
-/// expanded, sparse or referred to many times.
+/// Throws `Malformed` if the tensors of one file need more memory than
+/// `file_limits::unpacked_bytes`, as expanded, sparse or repeated ones can. Call it where no model
+/// bounds their shapes.
 void require_proportionate(const Datum& datum);
 
 }  // namespace accel::detail

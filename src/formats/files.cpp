@@ -8,7 +8,6 @@
 #include <algorithm>
 #include <cerrno>
 #include <climits>
-#include <optional>
 
 #include "base/text.hpp"
 
@@ -21,7 +20,7 @@ std::function<int(const FileChange&)> change_observer;
 
 std::string reason(int error) { return std::generic_category().message(error); }
 
-// Returns what the system call does.
+// Makes a system call that changes the file system, unless a test fails it. Retries on EINTR.
 template <typename Call>
 auto change(const FileChange& what, Call call) -> decltype(call()) {
   if (const int error = change_observer ? change_observer(what) : 0; error != 0) {
@@ -60,20 +59,14 @@ uint32_t checksum(std::string_view bytes, uint32_t earlier) {
 
 InputFile::InputFile(Path path, Keep keep)
     // Without O_NONBLOCK, opening a named pipe would wait for a writer.
-    : path_(std::move(path)), descriptor_(open(path_.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK)) {
-  if (descriptor_ < 0) fail_to_read(path_);
+    : path_(std::move(path)), file_(open(path_.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK)) {
+  if (file_.get() < 0) fail_to_read(path_);
   struct stat status{};
-  if (fstat(descriptor_, &status) != 0 || !S_ISREG(status.st_mode)) {
-    close(descriptor_);
+  if (fstat(file_.get(), &status) != 0 || !S_ISREG(status.st_mode))
     throw Damage(fmt::format("cannot read {}: it is not a regular file", shown(path_)));
-  }
   size_ = status.st_size;
   version_ = {size_, status.st_mtim.tv_sec, status.st_mtim.tv_nsec};
-  if (keep == Keep::Closed) close(std::exchange(descriptor_, -1));
-}
-
-InputFile::~InputFile() {
-  if (descriptor_ >= 0) close(descriptor_);
+  if (keep == Keep::Closed) file_ = File();
 }
 
 void InputFile::require_within(int64_t offset, int64_t count) const {
@@ -83,14 +76,14 @@ void InputFile::require_within(int64_t offset, int64_t count) const {
 }
 
 void InputFile::read(int64_t offset, std::span<char> bytes) const {
-  if (descriptor_ < 0) {
+  if (file_.get() < 0) {
     const InputFile again(path_);
     if (again.version_ != version_) fail("{} was replaced while it was being read", shown(path_));
     return again.read(offset, bytes);
   }
   require_within(offset, std::ssize(bytes));
   while (!bytes.empty()) {
-    const ssize_t count = pread(descriptor_, bytes.data(), bytes.size(), offset);
+    const ssize_t count = pread(file_.get(), bytes.data(), bytes.size(), offset);
     if (count < 0 && errno == EINTR) continue;
     if (count <= 0) fail_to_read(path_, count < 0 ? errno : EIO);
     offset += count;
@@ -118,36 +111,31 @@ void InputFile::scan(int64_t offset, int64_t count,
 }
 
 OutputFile::OutputFile(Path path) : path_(std::move(path)) {
-  descriptor_ = change({Create, path_}, [&] {
+  const auto create = [&] {
     return open(path_.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
-  });
-  if (descriptor_ < 0) fail_to("create", path_);
-}
-
-OutputFile::~OutputFile() {
-  if (descriptor_ >= 0) close(descriptor_);
+  };
+  file_ = File(change({Create, path_}, create));
+  if (file_.get() < 0) fail_to("create", path_);
 }
 
 void OutputFile::write(std::string_view bytes) {
   constexpr int64_t batch_bytes = int64_t{8} << 20;
   while (!bytes.empty()) {
     const ssize_t count =
-        change({Write, path_}, [&] { return ::write(descriptor_, bytes.data(), bytes.size()); });
+        change({Write, path_}, [&] { return ::write(file_.get(), bytes.data(), bytes.size()); });
     if (count <= 0) fail_to("write", path_, count < 0 ? errno : ENOSPC);
     written_ += count;
     bytes.remove_prefix(count);
   }
-  if (written_ - on_its_way_ < batch_bytes) return;
+  if (written_ - submitted_ < batch_bytes) return;
   // Only a hint, so that the disk works while the next bytes are made. `finish` sees any error.
-  sync_file_range(descriptor_, on_its_way_, written_ - on_its_way_, SYNC_FILE_RANGE_WRITE);
-  on_its_way_ = written_;
+  sync_file_range(file_.get(), submitted_, written_ - submitted_, SYNC_FILE_RANGE_WRITE);
+  submitted_ = written_;
 }
 
 void OutputFile::finish() {
-  if (change({Sync, path_}, [&] { return fsync(descriptor_); }) < 0) fail_to("write", path_);
-  if (change({Close, path_}, [&] { return close(std::exchange(descriptor_, -1)); }) < 0) {
-    fail_to("write", path_);
-  }
+  if (change({Sync, path_}, [&] { return fsync(file_.get()); }) < 0) fail_to("write", path_);
+  if (change({Close, path_}, [&] { return close(file_.release()); }) < 0) fail_to("write", path_);
 }
 
 void write_file(const Path& path, std::string_view bytes) {
@@ -168,12 +156,11 @@ void make_folders(const Path& folder) {
 }
 
 void sync_path(const Path& path) {
-  const int descriptor = open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK);
-  if (descriptor < 0) fail_to("sync", path);
-  const int error = change({Sync, path}, [&] { return fsync(descriptor); }) < 0 ? errno : 0;
-  close(descriptor);
+  const File file(open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK));
+  if (file.get() < 0) fail_to("sync", path);
+  if (change({Sync, path}, [&] { return fsync(file.get()); }) == 0) return;
   // Some network file systems cannot sync a folder, and have no need to.
-  if (error != 0 && error != EINVAL && error != ENOTSUP) fail_to("sync", path, error);
+  if (errno != EINVAL && errno != ENOTSUP) fail_to("sync", path);
 }
 
 void rename_path(const Path& from, const Path& to) {
@@ -199,6 +186,13 @@ void remove_tree(const Path& path) {
     for (const std::string& name : names_in(path)) remove_tree(path / name);
   }
   remove_path(path);
+}
+
+bool is_still_named(const File& file, const Path& path) {
+  struct stat opened{};
+  struct stat named{};
+  return fstat(file.get(), &opened) == 0 && stat(path.c_str(), &named) == 0 &&
+         opened.st_ino == named.st_ino;
 }
 
 bool is_present(const Path& path) {

@@ -1,4 +1,4 @@
-// Every way in which checkpoints touch the file system.
+// File-system calls that throw errors with the path in them. Checkpoints use no others.
 #pragma once
 
 #include <array>
@@ -11,13 +11,14 @@
 #include <utility>
 #include <vector>
 
+#include "base/process.hpp"
 #include "base/report.hpp"
 
 namespace accel::detail {
 
 using Path = std::filesystem::path;
 
-/// For a message.
+/// Formats a path for a message, with control characters escaped.
 std::string shown(const Path& path);
 
 /// What a parser throws. `reading` turns it into `Damage` that names the file.
@@ -28,6 +29,7 @@ class Malformed : public std::runtime_error {
       : std::runtime_error(fmt::format(format, std::forward<Args>(args)...)) {}
 };
 
+/// Returns `parse()`. If that throws `Malformed`, throws `Damage` that names `path` instead.
 template <typename Parse>
 auto reading(const Path& path, Parse parse) {
   try {
@@ -37,7 +39,7 @@ auto reading(const Path& path, Parse parse) {
   }
 }
 
-/// Whether a name that a file gave us stays inside the folder that it is joined to.
+/// Whether an untrusted relative path stays inside the folder that it is joined to.
 bool stays_inside(std::string_view name);
 
 /// CRC-32, as in zip files, continued from `earlier`.
@@ -46,15 +48,12 @@ uint32_t checksum(std::string_view bytes, uint32_t earlier = 0);
 /// A regular file. Any number of threads may read it.
 class InputFile {
  public:
-  /// `Closed` opens it anew for each read, since a process may have only so many files open. A read
-  /// then throws if the file has been replaced.
+  /// `Closed` reopens the file for each read, since a process may have only so many files open. A
+  /// read then throws if the file has been replaced.
   enum class Keep : std::uint8_t { Open, Closed };
 
   /// Throws `Damage` if it is missing, and `Error` if it may not be read.
   explicit InputFile(Path path, Keep keep = Keep::Open);
-  InputFile(const InputFile&) = delete;
-  InputFile& operator=(const InputFile&) = delete;
-  ~InputFile();
 
   [[nodiscard]] const Path& path() const { return path_; }
   [[nodiscard]] int64_t size() const { return size_; }
@@ -62,14 +61,14 @@ class InputFile {
   /// These throw `Damage` unless all the bytes are there.
   void read(int64_t offset, std::span<char> bytes) const;
   [[nodiscard]] std::string read(int64_t offset, int64_t count) const;
-  /// In pieces that fit in the cache.
+  /// Passes the bytes to `take`, in chunks that fit in the CPU's cache.
   void scan(int64_t offset, int64_t count, const std::function<void(std::string_view)>& take) const;
 
  private:
   void require_within(int64_t offset, int64_t count) const;
 
   Path path_;
-  int descriptor_;
+  File file_;
   int64_t size_ = 0;
   std::array<int64_t, 3> version_{};  // Its size, and the time of its last write.
 };
@@ -78,40 +77,39 @@ class InputFile {
 class OutputFile {
  public:
   explicit OutputFile(Path path);
-  OutputFile(const OutputFile&) = delete;
-  OutputFile& operator=(const OutputFile&) = delete;
-  ~OutputFile();
 
   void write(std::string_view bytes);
   void finish();
 
  private:
   Path path_;
-  int descriptor_ = -1;
+  File file_;
   int64_t written_ = 0;
-  int64_t on_its_way_ = 0;  // To the disk.
+  int64_t submitted_ = 0;  // The bytes that the kernel has been asked to write back.
 };
 
 void write_file(const Path& path, std::string_view bytes);
 /// Makes missing parents too, and syncs the folder that holds each.
 void make_folders(const Path& folder);
-/// Takes a file or a folder.
+/// Calls `fsync` on a file or a folder.
 void sync_path(const Path& path);
 void rename_path(const Path& from, const Path& to);
 /// Gives `to` the permissions of `from`, if that is a file.
 void copy_permissions(const Path& from, const Path& to);
-/// Takes a file or an empty folder. Does nothing if it is missing or a folder that is not empty.
+/// Removes a file or an empty folder. Does nothing for a missing path or a folder with contents.
 void remove_path(const Path& path);
-/// Follows no link.
+/// Removes a path with all its contents, without following links.
 void remove_tree(const Path& path);
 
-/// False only if it is known to be absent. Throws if that cannot be found out.
+/// Whether `path` still names the open file. The last holder of a lock may have replaced it.
+bool is_still_named(const File& file, const Path& path);
+/// Whether the path exists, even as a dangling link. Throws if that cannot be found out.
 bool is_present(const Path& path);
 /// Throws if the path, or a folder above it, is a link that leads nowhere.
 void require_no_dangling_link(const Path& path);
-/// Sorted. Empty if the folder is absent.
+/// The sorted names of a folder's entries. A missing folder has none.
 std::vector<std::string> names_in(const Path& folder);
-/// Equal for all processes that reach the same file, and all but surely not for a copy.
+/// A hash that is equal on all hosts that reach the same file, and differs for a copy of it.
 int64_t file_identity(const Path& path);
 
 struct FileChange {

@@ -9,16 +9,16 @@ namespace accel::detail {
 
 using Json = nlohmann::json;
 
-/// Refuses oversized text before it reads any.
+/// Reads JSON text from a file. It checks the size against the limit before it allocates.
 std::string read_json_text(const InputFile& file, int64_t offset, uint64_t bytes);
 /// Throws unless the text is within `file_limits`. It allocates nothing.
 void require_json_limits(std::string_view text);
-/// Takes only an object.
+/// Parses a JSON object, within `file_limits`.
 Json parse_json(std::string_view text);
 
 const Json& member(const Json& object, const char* key, Json::value_t type);
 std::string text_in(const Json& object, const char* key);
-/// Whole numbers from 0.
+/// A count is an integer that is not negative.
 int64_t count_in(const Json& object, const char* key);
 std::vector<int64_t> counts_in(const Json& object, const char* key);
 

@@ -1,11 +1,11 @@
-// How much a file may ask of its reader. docs/limits.md states the same numbers.
+// The limits that protect readers from hostile files. docs/limits.md states the same numbers.
 #pragma once
 
 #include <cstdint>
 
 namespace accel::detail::file_limits {
 
-/// Of a safetensors header, an index or a manifest. The size is that of the safetensors library.
+/// The JSON of a safetensors header, an index or a manifest. The size is safetensors' own limit.
 inline constexpr int64_t json_bytes = 100'000'000;
 inline constexpr int64_t json_values = 2'000'000;
 inline constexpr int64_t json_depth = 32;
@@ -14,13 +14,13 @@ inline constexpr int64_t pickle_bytes = int64_t{256} << 20;
 inline constexpr int64_t pickle_depth = 64;
 /// Each number, string and container is a value, and a tensor takes about 25.
 inline constexpr int64_t pickle_values = 2'000'000;
-/// In the state that a checkpoint's manifest lists, which may be a program's long list of numbers.
+/// The limit for accel's own checkpoints, where a program may keep a long list of numbers.
 inline constexpr int64_t own_pickle_values = 20'000'000;
 /// How many times larger than its archive a compressed pickle or TorchScript source may be.
 inline constexpr int64_t pickle_compression = 100;
 
 inline constexpr int64_t zip_directory_bytes = 100'000'000;
-/// Of one model, in all its files.
+/// The tensors of one model in all its files, and the length of their names in one file.
 inline constexpr int64_t tensors = 1'000'000;
 inline constexpr int64_t name_bytes = 100'000'000;
 

@@ -12,7 +12,7 @@ namespace accel::detail {
 struct StorageReference {
   const ElementType* type = nullptr;
   std::string key;
-  /// The elements of that storage that are meant. All of them, unless the file is very old.
+  /// Set only in files from before PyTorch 1.0, where a storage could be a view of another.
   int64_t view_offset = 0;
   std::optional<int64_t> view_size{};
 
@@ -32,8 +32,7 @@ struct PickledTensor {
 
 struct PickleOptions {
   std::function<Datum(const PickledTensor&)> make_tensor;
-  /// Is told of every storage, also of those inside objects that are not rebuilt. The type is null
-  /// if it is unknown.
+  /// Called for every storage, also inside objects that are not rebuilt. An unknown type is null.
   std::function<void(std::string_view key, const ElementType*)> on_storage{};
   /// The modules of these classes become their state dicts.
   const ScriptClasses* classes = nullptr;
@@ -45,8 +44,8 @@ struct PickleOptions {
 /// `most_values`. Throws `Malformed`.
 Datum unpickle(ByteReader& bytes, const PickleOptions& options);
 
-/// A pickle that `torch.load` takes with `weights_only=True`. Each distinct tensor is appended to
-/// `storages`, and its place there is its key. Throws `Error` if `unpickle` would refuse it.
+/// Writes a pickle that `torch.load` takes with `weights_only=True`. Each distinct tensor is added
+/// to `storages`, and its index there is its key. Throws `Error` if `unpickle` would refuse it.
 std::string pickle(const Datum& datum, std::vector<const TensorBytes*>& storages,
                    int64_t most_values = file_limits::own_pickle_values);
 

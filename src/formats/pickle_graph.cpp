@@ -21,9 +21,7 @@ class Machine {
     while (true) {
       const auto opcode = static_cast<Opcode>(bytes_.number<uint8_t>());
       if (opcode == STOP) return *pop();
-      if (!run_literal(opcode) && !run_container(opcode) && !run_other(opcode)) {
-        throw Malformed("its pickle has the opcode {:#x}", static_cast<int>(opcode));
-      }
+      execute(opcode);
     }
   }
 
@@ -33,11 +31,12 @@ class Machine {
     throw Malformed("its pickle has too many values: the limit is {}", most_values_);
   }
 
-  bool push(Node node) {
+  void push(Node node) {
     require_room(nodes_.size());
     stack_.push_back(&nodes_.emplace_back(std::move(node)));
-    return true;
   }
+
+  void push_text(uint64_t length) { push({.kind = Kind::Text, .text = bytes_.take(length)}); }
 
   [[nodiscard]] Node* top() const {
     if (stack_.size() <= (marks_.empty() ? 0 : marks_.back())) {
@@ -65,18 +64,17 @@ class Machine {
     return items;
   }
 
-  bool extend(const std::vector<const Node*>& items) {
+  void extend(const std::vector<const Node*>& items) {
     top()->items.insert(top()->items.end(), items.begin(), items.end());
-    return true;
   }
 
-  bool push_long(std::string_view digits) {
+  void push_long(std::string_view digits) {
     // A seed may need all 64 bits, and a ninth byte for its sign.
     if (digits.size() == 9 && digits.back() == 0) digits.remove_suffix(1);
     if (digits.size() > 8) return push({.kind = Kind::Other, .text = "int"});
     int64_t value = !digits.empty() && static_cast<int8_t>(digits.back()) < 0 ? -1 : 0;
     digits.copy(reinterpret_cast<char*>(&value), digits.size());
-    return push({Kind::Integer, value});
+    push({Kind::Integer, value});
   }
 
   std::string_view take_line() {
@@ -86,14 +84,41 @@ class Machine {
   }
 
   // Python 2 wrote its 64-bit integers as text.
-  bool push_decimal(std::string_view digits) {
+  void push_decimal(std::string_view digits) {
     int64_t value = 0;
     if (std::from_chars(digits.begin(), digits.end(), value).ec != std::errc())
       return push({.kind = Kind::Other, .text = "int"});
-    return push({Kind::Integer, value});
+    push({Kind::Integer, value});
   }
 
-  bool run_literal(Opcode opcode) {
+  // The global's module and name are on the stack.
+  void push_global() {
+    constexpr size_t longest = 2000;
+    const auto parts = pop(2);
+    if (parts[0]->text.size() + parts[1]->text.size() > longest)
+      throw Malformed("its pickle names a class with more than {} letters", longest);
+    push({.kind = Kind::Global, .text = parts[1]->text, .callee = parts[0]});
+  }
+
+  // A reference makes no node, but the stack and the containers grow all the same.
+  void push_again(Node* node) {
+    require_room(references_++);
+    stack_.push_back(node);
+  }
+
+  void remember(size_t key) {
+    require_room(key);
+    if (key >= memo_.size()) memo_.resize(key + 1);
+    memo_[key] = top();
+  }
+
+  void recall(size_t key) {
+    if (key >= memo_.size() || memo_[key] == nullptr)
+      throw Malformed("its pickle refers to a value that it lacks");
+    push_again(memo_[key]);
+  }
+
+  void execute(Opcode opcode) {
     switch (opcode) {
       case NONE:
         return push({});
@@ -118,20 +143,13 @@ class Machine {
       case SHORT_BINUNICODE:
       case SHORT_BINSTRING:
       case SHORT_BINBYTES:
-        return push({.kind = Kind::Text, .text = bytes_.take(bytes_.number<uint8_t>())});
+        return push_text(bytes_.number<uint8_t>());
       case BINUNICODE:
       case BINSTRING:
       case BINBYTES:
-        return push({.kind = Kind::Text, .text = bytes_.take(bytes_.number<uint32_t>())});
+        return push_text(bytes_.number<uint32_t>());
       case BYTEARRAY8:
-        return push({.kind = Kind::Text, .text = bytes_.take(bytes_.number<uint64_t>())});
-      default:
-        return false;
-    }
-  }
-
-  bool run_container(Opcode opcode) {
-    switch (opcode) {
+        return push_text(bytes_.number<uint64_t>());
       case EMPTY_TUPLE:
         return push({Kind::Tuple});
       case EMPTY_LIST:
@@ -155,40 +173,6 @@ class Machine {
       case SETITEMS:
       case ADDITEMS:
         return extend(pop_marked());
-      default:
-        return false;
-    }
-  }
-
-  // Its module and name are on the stack.
-  bool push_global() {
-    constexpr size_t longest = 2000;
-    const auto parts = pop(2);
-    if (parts[0]->text.size() + parts[1]->text.size() > longest)
-      throw Malformed("its pickle names a class with more than {} letters", longest);
-    return push({.kind = Kind::Global, .text = parts[1]->text, .callee = parts[0]});
-  }
-
-  // These make no node, but the stack and the containers grow all the same.
-  void push_again(Node* node) {
-    require_room(references_++);
-    stack_.push_back(node);
-  }
-
-  void remember(size_t key) {
-    require_room(key);
-    if (key >= memo_.size()) memo_.resize(key + 1);
-    memo_[key] = top();
-  }
-
-  void recall(size_t key) {
-    if (key >= memo_.size() || memo_[key] == nullptr)
-      throw Malformed("its pickle refers to a value that it lacks");
-    push_again(memo_[key]);
-  }
-
-  bool run_other(Opcode opcode) {
-    switch (opcode) {
       case GLOBAL:
         push({.kind = Kind::Text, .text = take_line()});
         push({.kind = Kind::Text, .text = take_line()});
@@ -208,40 +192,34 @@ class Machine {
       case PROTO:
       case FRAME:
         bytes_.take(opcode == PROTO ? 1 : 8);
-        break;
+        return;
       case MARK:
         require_room(marks_.size());
-        marks_.push_back(stack_.size());
-        break;
+        return marks_.push_back(stack_.size());
       case BUILD: {
         const Node* state = pop();
         top()->state = state;
-        break;
+        return;
       }
       case POP:
         pop();
-        break;
+        return;
       case POP_MARK:
         pop_marked();
-        break;
+        return;
       case DUP:
-        push_again(top());
-        break;
+        return push_again(top());
       case BINPUT:
       case LONG_BINPUT:
-        remember(opcode == BINPUT ? bytes_.number<uint8_t>() : bytes_.number<uint32_t>());
-        break;
+        return remember(opcode == BINPUT ? bytes_.number<uint8_t>() : bytes_.number<uint32_t>());
       case MEMOIZE:
-        remember(memo_.size());
-        break;
+        return remember(memo_.size());
       case BINGET:
       case LONG_BINGET:
-        recall(opcode == BINGET ? bytes_.number<uint8_t>() : bytes_.number<uint32_t>());
-        break;
+        return recall(opcode == BINGET ? bytes_.number<uint8_t>() : bytes_.number<uint32_t>());
       default:
-        return false;
+        throw Malformed("its pickle has the opcode {:#x}", static_cast<int>(opcode));
     }
-    return true;
   }
 
   ByteReader& bytes_;

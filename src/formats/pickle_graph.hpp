@@ -20,14 +20,14 @@ struct PickleNode {
     List,
     Dict,
     Global,      ///< `text` is its name, and `callee` the text of its module.
-    Call,        ///< Of `callee`, with `arguments`. `items` were then set on the result.
+    Call,        ///< `callee(*arguments)`. `items` were then added to the result.
     Persistent,  ///< `arguments` is its id.
     Other,
   };
   Kind kind = Kind::None;
   int64_t bits = 0;
   std::string_view text{};
-  /// A dict's keys and values take turns.
+  /// In a dict, keys and values alternate.
   std::vector<const PickleNode*> items{};
   const PickleNode* callee = nullptr;
   const PickleNode* arguments = nullptr;

@@ -1,4 +1,4 @@
-// The second pass over a pickle: it turns the graph of the first into a tree.
+// The second pass over a pickle: it turns the graph that `run_pickle` returns into a `Datum`.
 #include <array>
 
 #include "base/text.hpp"
@@ -11,7 +11,7 @@ namespace {
 using Node = PickleNode;
 using Kind = Node::Kind;
 
-// The name of a global in that module, or nothing.
+// Returns the node's name if it is a global of that Python module, and else "".
 std::string_view name_in(std::string_view module, const Node& node) {
   return node.kind == Kind::Global && node.callee->text == module ? node.text : "";
 }
@@ -21,7 +21,7 @@ const Node& item(const Node& tuple, size_t index) {
   return *tuple.items[index];
 }
 
-// Null if it is unknown.
+// Returns null for an unknown storage class.
 const ElementType* type_of_storage(const Node& storage_class) {
   constexpr std::string_view suffix = "Storage";
   const bool is_untyped = name_in("torch.storage", storage_class) == "UntypedStorage";
@@ -220,10 +220,7 @@ class TreeBuilder {
         throw Malformed("its pickle has a sparse tensor inside another");
     }
     const Shape shape = shape_of(build(item(data, is_python ? count : 1), depth));
-    const auto tensor =
-        std::make_shared<StoredTensor>(sparse.parts.back()->type, shape, row_major(shape));
-    tensor->sparse = std::move(sparse);
-    return tensor;
+    return std::make_shared<StoredTensor>(shape, std::move(sparse));
   }
 
   const PickleOptions& options_;

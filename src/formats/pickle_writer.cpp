@@ -1,4 +1,3 @@
-#include <algorithm>
 #include <unordered_map>
 
 #include "formats/pickle.hpp"
@@ -22,8 +21,7 @@ class Pickler {
  private:
   template <typename... Numbers>
   void put(Opcode opcode, Numbers... arguments) {
-    bytes_ += static_cast<char>(opcode);
-    (append_number<Numbers>(bytes_, arguments), ...);
+    bytes_ += little_endian(opcode, arguments...);
   }
 
   void put_global(std::string_view module, std::string_view name) {

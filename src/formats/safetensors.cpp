@@ -11,7 +11,7 @@ namespace {
 
 constexpr int64_t header_offset = 8;
 constexpr const char* metadata_key = "__metadata__";
-// The entry of a tensor with that name. No module's tensor has a name that ends with a dot.
+// Stands for a tensor named `__metadata__`. No module's tensor has a name that ends with a dot.
 constexpr const char* escaped_metadata_key = "__metadata__.";
 constexpr const char* format_key = "format";
 constexpr const char* parts_key = "accel.parts";
@@ -128,9 +128,7 @@ void write(NamedBytes tensors, Json metadata, const Sink& sink) {
         "a smaller max_shard_size.",
         order.size(), error.what());
   }
-  std::string prefix;
-  append_number<uint64_t>(prefix, text.size());
-  if (sink) sink(prefix + text);
+  if (sink) sink(little_endian(uint64_t{text.size()}) + text);
   for (const TensorBytes* tensor : order) tensor->stream(sink);
 }
 

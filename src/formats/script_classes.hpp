@@ -1,5 +1,5 @@
-// The TorchScript source in a file from LibTorch's `torch::save` or from `torch.jit.save`. It alone
-// says which of a module's tensors are parameters and buffers. It is searched, and never compiled.
+// Finds the names of modules' parameters and buffers in the TorchScript source that `torch::save`
+// and `torch.jit.save` store. Only the source has them. It is searched as text, and never compiled.
 #pragma once
 
 #include <map>
@@ -12,11 +12,10 @@ class ScriptClasses {
  public:
   using Names = std::set<std::string, std::less<>>;
 
-  /// `path` is that of the source below code/, such as "__torch__/nn/linear.py". Throws
-  /// `Malformed`.
+  /// Scans one source file. `path` is relative to code/ in the archive. Throws `Malformed`.
   void add(std::string_view path, std::string_view source);
 
-  /// The parameters and buffers of a class, or null if it is no module.
+  /// Returns the names of a class's parameters and buffers, or null if it is not a module.
   [[nodiscard]] const Names* weights_of(std::string_view python_module,
                                         std::string_view class_name) const;
 

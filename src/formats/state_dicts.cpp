@@ -14,11 +14,6 @@ namespace {
 constexpr auto usual_entries = std::to_array<std::string_view>(
     {"state_dict", "model_state_dict", "model_state", "model", "module", "net"});
 
-bool is_container(const Datum& datum) {
-  using enum Datum::Kind;
-  return datum.kind() == Dict || datum.kind() == List || datum.kind() == Tuple;
-}
-
 // Such as a quantized tensor, or one on the meta device.
 bool is_unreadable_tensor(const Datum& datum) {
   if (datum.kind() != Datum::Kind::Other) return false;
@@ -35,7 +30,7 @@ std::string key_at(const Datum& container, size_t index) {
 }
 
 int64_t count_tensors(const Datum& datum) {
-  if (!is_container(datum))
+  if (!datum.is_container())
     return datum.kind() == Datum::Kind::Tensor || is_unreadable_tensor(datum) ? 1 : 0;
   int64_t count = 0;
   for (const Datum& item : datum.items()) count += count_tensors(item);
@@ -44,12 +39,12 @@ int64_t count_tensors(const Datum& datum) {
 
 bool is_optimizer_state(const Datum& datum) {
   if (datum.kind() == Datum::Kind::Dict) return datum.find("param_groups") != nullptr;
-  return is_container(datum) && std::ranges::any_of(datum.items(), is_optimizer_state);
+  return datum.is_container() && std::ranges::any_of(datum.items(), is_optimizer_state);
 }
 
-// Returns `saved` itself if its own tensors are the weights.
+// Finds the state dict in what a training script saved. That may be `saved` itself.
 const Datum* unwrap(const Datum& saved, const std::string& path) {
-  if (!is_container(saved)) return &saved;
+  if (!saved.is_container()) return &saved;
   std::vector<size_t> usual;
   std::vector<size_t> others;
   int64_t loose = 0;
@@ -58,7 +53,7 @@ const Datum* unwrap(const Datum& saved, const std::string& path) {
     const Datum& item = saved.items()[index];
     const std::string key = key_at(saved, index);
     const int64_t count = is_extra_state(key) ? 0 : count_tensors(item);
-    if (!is_container(item)) {
+    if (!item.is_container()) {
       loose += count;
     } else if (count > 0 && !is_optimizer_state(item)) {
       (std::ranges::count(usual_entries, key) > 0 ? usual : others).push_back(index);
@@ -80,46 +75,37 @@ const Datum* unwrap(const Datum& saved, const std::string& path) {
       fmt::join(names, ", "));
 }
 
-class TensorNamer {
- public:
-  explicit TensorNamer(std::string_view entry) : prefix_(entry) {
-    if (!entry.empty()) prefix_ += '.';
-  }
-
+struct TensorNamer {
+  // Adds the tensors in a container, whose own dotted name is `name`.
   void add_items(const Datum& container) {
+    const size_t length = name.size();
     for (size_t index = 0; index < container.items().size(); ++index) {
-      const size_t length = name_.size();
-      name_ += key_at(container, index);
-      add(container.items()[index]);
-      name_.resize(length);
+      const Datum& value = container.items()[index];
+      name += key_at(container, index) + (value.is_container() ? "." : "");
+      value.is_container() ? add_items(value) : add_value(value);
+      name.resize(length);
     }
   }
 
-  StoredTensors tensors;
-
- private:
-  void add(const Datum& value) {
-    if (is_container(value)) {
-      name_ += '.';
-      return add_items(value);
-    }
-    if (count_tensors(value) == 0 || !name_.starts_with(prefix_)) return;
-    bytes_ += std::ssize(name_);
-    if (bytes_ > file_limits::name_bytes) {
+  void add_value(const Datum& value) {
+    if (count_tensors(value) == 0 || !name.starts_with(prefix)) return;
+    name_bytes += std::ssize(name);
+    if (name_bytes > file_limits::name_bytes) {
       throw Malformed("its tensors' names take more than the limit of {} bytes",
                       file_limits::name_bytes);
     }
     if (value.kind() == Datum::Kind::Tensor) {
-      tensors[name_.substr(prefix_.size())] = value.stored();
-    } else if (!is_extra_state(name_)) {
+      tensors[name.substr(prefix.size())] = value.stored();
+    } else if (!is_extra_state(name)) {
       throw Malformed("its '{}' is {}. Save it as a plain tensor, which is not quantized",
-                      printable(name_), value.describe());
+                      printable(name), value.describe());
     }
   }
 
-  std::string prefix_;
-  std::string name_;
-  int64_t bytes_ = 0;
+  std::string prefix;
+  std::string name{};
+  int64_t name_bytes = 0;
+  StoredTensors tensors{};
 };
 
 }  // namespace
@@ -130,11 +116,11 @@ bool is_extra_state(std::string_view name) {
 
 StoredTensors find_state_dict(const Datum& saved, std::string_view entry) {
   if (saved.kind() == Datum::Kind::Tensor) return find_state_dict(Datum::list({saved}), entry);
-  if (!is_container(saved)) {
+  if (!saved.is_container()) {
     throw Malformed("it holds {}, not a state dict. Save the model's state_dict() instead",
                     saved.describe());
   }
-  TensorNamer namer(entry);
+  TensorNamer namer{.prefix = entry.empty() ? "" : fmt::format("{}.", entry)};
   namer.add_items(entry.empty() ? *unwrap(saved, "") : saved);
   if (entry.empty() && namer.tensors.empty() && !saved.items().empty()) {
     const auto object = std::ranges::find(saved.items(), Datum::Kind::Other, &Datum::kind);

@@ -15,7 +15,7 @@ bool is_extra_state(std::string_view name);
 /// If `entry` is not empty, all tensors below that dotted path are taken instead.
 StoredTensors find_state_dict(const Datum& saved, std::string_view entry = {});
 
-/// The tensors whose names begin with `entry` and a dot, without that beginning.
+/// Selects the tensors whose names begin with `entry` and a dot, and strips that prefix.
 StoredTensors tensors_below(const StoredTensors& tensors, std::string_view entry);
 
 }  // namespace accel::detail

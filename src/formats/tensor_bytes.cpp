@@ -90,8 +90,13 @@ StoredTensor::StoredTensor(const ElementType& element_type, Shape sizes, Shape s
     span_ = multiply_add(shape[dim] - 1, strides_[dim], span_);
   }
   multiply_add(span_, type.bits);
-  if (type.bits % 8 != 0 && !lies_in(row_major(shape)))
+  if (type.bits % 8 != 0 && !has_strides(row_major(shape)))
     throw Malformed("a packed tensor is strided");
+}
+
+StoredTensor::StoredTensor(const Shape& sizes, SparseParts parts)
+    : StoredTensor(parts.parts.back()->type, sizes, row_major(sizes)) {
+  sparse = std::move(parts);
 }
 
 int64_t StoredTensor::file_bytes() const {
@@ -110,7 +115,7 @@ void StoredTensor::add(Extent extent) {
   if (own.size() > 0) extents_.emplace(own.begin, std::move(extent));
 }
 
-bool StoredTensor::lies_in(const Shape& order) const {
+bool StoredTensor::has_strides(const Shape& order) const {
   for (size_t dim = 0; dim < shape.size(); ++dim) {
     if (shape[dim] > 1 && strides_[dim] != order[dim]) return elements == 0;
   }
@@ -132,7 +137,7 @@ bool StoredTensor::for_each_extent(Range wanted,
 }
 
 bool StoredTensor::has(Range wanted, const Shape& order) const {
-  return sparse || for_each_extent(lies_in(order) ? wanted : Range{.end = span_}, nullptr);
+  return sparse || for_each_extent(has_strides(order) ? wanted : Range{.end = span_}, nullptr);
 }
 
 void StoredTensor::read_memory(Range wanted, char* target) const {
@@ -148,7 +153,7 @@ void StoredTensor::read_memory(Range wanted, char* target) const {
 
 void StoredTensor::read(Range wanted, const Shape& order, char* target) const {
   if (sparse) fail("cannot copy the sparse tensor {}. Load it into a model.", describe());
-  if (lies_in(order)) return read_memory(wanted, target);
+  if (has_strides(order)) return read_memory(wanted, target);
   const int64_t width = type.bits / 8;
   if (!has(wanted, order)) throw_gap(*this);
   std::string memory(span_ * width, '\0');
@@ -180,7 +185,7 @@ void StoredTensor::stream(const Sink& sink) const {
   if (!sink) return;
   const Shape order = row_major(shape);
   // Reordering reads all its memory each time, but strides of 0 can make a tensor far larger.
-  const int64_t piece = round_up(std::max<int64_t>(lies_in(order) ? 0 : span_, 1 << 16), 4);
+  const int64_t piece = round_up(std::max<int64_t>(has_strides(order) ? 0 : span_, 1 << 16), 4);
   std::string buffer;
   for (int64_t begin = 0; begin < elements; begin += piece) {
     const Range range{.begin = begin, .end = begin + std::min(piece, elements - begin)};

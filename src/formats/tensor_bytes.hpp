@@ -1,4 +1,4 @@
-// Tensors as the formats see them, without LibTorch.
+// Tensors as a dtype, a shape and a source of bytes, so that the formats need no LibTorch.
 #pragma once
 
 #include <map>
@@ -10,7 +10,7 @@
 
 namespace accel::detail {
 
-/// An element type under the names that each format has for it, which are empty where it has none.
+/// A dtype, with its name in each format. A name is empty if that format lacks the dtype.
 struct ElementType {
   std::string_view name;  ///< As in Python, without "torch.".
   std::string_view in_safetensors;
@@ -26,6 +26,7 @@ using Shape = std::vector<int64_t>;
 /// Strides, in elements, of a tensor in row-major order.
 Shape row_major(const Shape& shape);
 
+/// A tensor that can be written to a file, whether it lies in memory or in another file.
 class TensorBytes {
  public:
   /// Throws `Malformed` if its size is negative, overflows or is no whole number of bytes.
@@ -34,7 +35,7 @@ class TensorBytes {
   TensorBytes& operator=(const TensorBytes&) = delete;
   virtual ~TensorBytes() = default;
 
-  /// Passes on its elements in row-major order.
+  /// Passes the elements to `sink`, in row-major order.
   virtual void stream(const Sink& sink) const = 0;
 
   /// "float32[8, 128]"
@@ -46,22 +47,22 @@ class TensorBytes {
   int64_t bytes = 0;
 };
 
-/// Names that share one object are tied.
+/// A state dict to be written. Tied weights share one `TensorBytes`.
 using NamedBytes = std::vector<std::pair<std::string, std::shared_ptr<const TensorBytes>>>;
 
 class DeflatedRecord;
 class StoredTensor;
 
-/// A stretch of a tensor's memory that lies in a file.
+/// Where in a file a contiguous range of a tensor's memory lies.
 struct Extent {
   std::shared_ptr<const InputFile> file;
   int64_t offset = 0;
   Range elements;
-  /// If set, `offset` counts in this record of the file.
+  /// If set, `offset` is relative to the inflated contents of this zip record.
   std::shared_ptr<const DeflatedRecord> deflated{};
 };
 
-/// How PyTorch keeps a sparse tensor. Nothing has checked that the parts fit each other.
+/// The dense tensors that make up a sparse one. They have not been validated against each other.
 struct SparseParts {
   enum class Layout : std::uint8_t { Coo, Csr, Csc, Bsr, Bsc };
   Layout layout = Layout::Coo;
@@ -74,31 +75,32 @@ class StoredTensor final : public TensorBytes {
  public:
   /// Throws `Malformed` if the strides overflow.
   StoredTensor(const ElementType& element_type, Shape sizes, Shape strides);
+  StoredTensor(const Shape& sizes, SparseParts parts);
 
-  /// The elements of memory that the strides reach.
+  /// The number of elements of memory from the first element to the last.
   [[nodiscard]] int64_t span() const { return span_; }
   [[nodiscard]] const Shape& strides() const { return strides_; }
 
   /// The size of the largest file that holds some of it.
   [[nodiscard]] int64_t file_bytes() const;
 
-  /// Throws `Malformed` unless it lies within both the span and its file.
+  /// Throws `Malformed` unless the extent lies within both the span and its file.
   void add(Extent extent);
   /// Whether `read` would find all these elements.
   [[nodiscard]] bool has(Range wanted, const Shape& order) const;
 
-  /// Some elements, counted in the memory of a dense tensor with the strides `order`. Throws if it
-  /// is sparse, as `stream` does.
+  /// Reads the `wanted` range of the memory that the tensor would have with the dense strides
+  /// `order`. Like `stream`, it throws for a sparse tensor.
   void read(Range wanted, const Shape& order, char* target) const;
   void stream(const Sink& sink) const override;
 
-  /// In a safetensors file, the one of its names that is no alias.
+  /// The name under which a safetensors file stores it. Its other names are aliases.
   std::string entry_name;
-  /// If set, it has no memory of its own.
+  /// Set for a sparse tensor, which has no extents of its own.
   std::optional<SparseParts> sparse;
 
  private:
-  [[nodiscard]] bool lies_in(const Shape& order) const;
+  [[nodiscard]] bool has_strides(const Shape& order) const;
   /// Returns false at a gap.
   bool for_each_extent(Range wanted, const std::function<void(const Extent&)>& visit) const;
   void read_memory(Range wanted, char* target) const;

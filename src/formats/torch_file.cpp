@@ -51,57 +51,44 @@ class TensorCollector {
   std::map<PickledTensor, std::shared_ptr<StoredTensor>> tensors_;
 };
 
-// The records of a zip archive, by their names below its one folder.
-class TorchArchive {
- public:
-  explicit TorchArchive(std::shared_ptr<const InputFile> file) : file_(std::move(file)) {
-    for (const auto& [path, record] : read_zip(*file_))
-      records_[path.substr(path.find('/') + 1)] = record;
-  }
-
-  Datum read(int64_t most_values) {
-    if (records_.contains("byteorder") && read_record("byteorder") != "little")
-      throw Malformed("it is not little-endian");
-    ScriptClasses classes;
-    std::map<std::string, Storage> storages;
-    for (const auto& [name, record] : records_) {
-      const std::string inner = name.substr(name.find('/') + 1);
-      if (name.starts_with("code/") && name.ends_with(".py")) classes.add(inner, read_record(name));
-      if (!name.starts_with("data/")) continue;
-      storages[inner] = record.inflated_bytes
-                            ? Storage{.bytes = {.end = *record.inflated_bytes},
-                                      .deflated = std::make_shared<DeflatedRecord>(file_, record)}
-                            : Storage{.bytes = record.bytes};
-    }
-    const std::string pickled = read_record("data.pkl");
-    ByteReader bytes(pickled);
-    TensorCollector tensors;
-    Datum datum = unpickle(
-        bytes, {.make_tensor = std::ref(tensors), .classes = &classes, .most_values = most_values});
-    tensors.place(file_, storages);
-    return datum;
-  }
-
- private:
-  std::string read_record(const std::string& name) {
-    const auto found = records_.find(name);
-    if (found == records_.end())
+Datum read_zip_format(const std::shared_ptr<const InputFile>& file, int64_t most_values) {
+  // By their names below the archive's one folder.
+  std::map<std::string, ZipRecord> records;
+  for (const auto& [path, record] : read_zip(*file))
+    records[path.substr(path.find('/') + 1)] = record;
+  const int64_t most_bytes =
+      std::min(file_limits::pickle_bytes, file_limits::pickle_compression * file->size());
+  int64_t bytes_read = 0;
+  const auto read_record = [&](const std::string& name) {
+    if (!records.contains(name))
       throw Malformed("it has no {}, as a file from torch.save does", name);
-    const ZipRecord& record = found->second;
-    const int64_t most =
-        std::min(file_limits::pickle_bytes, file_limits::pickle_compression * file_->size());
-    bytes_read_ += record.inflated_bytes.value_or(record.bytes.size());
-    if (bytes_read_ > most) {
-      throw Malformed("its {} is too large: the limit for this file is {} bytes", printable(name),
-                      most);
-    }
-    return read_zip_record(*file_, record);
+    const ZipRecord& record = records.at(name);
+    bytes_read += record.inflated_bytes.value_or(record.bytes.size());
+    if (bytes_read <= most_bytes) return read_zip_record(*file, record);
+    throw Malformed("its {} is too large: the limit for this file is {} bytes", printable(name),
+                    most_bytes);
+  };
+  if (records.contains("byteorder") && read_record("byteorder") != "little")
+    throw Malformed("it is not little-endian");
+  ScriptClasses classes;
+  std::map<std::string, Storage> storages;
+  for (const auto& [name, record] : records) {
+    const std::string inner = name.substr(name.find('/') + 1);
+    if (name.starts_with("code/") && name.ends_with(".py")) classes.add(inner, read_record(name));
+    if (!name.starts_with("data/")) continue;
+    storages[inner] = record.inflated_bytes
+                          ? Storage{.bytes = {.end = *record.inflated_bytes},
+                                    .deflated = std::make_shared<DeflatedRecord>(file, record)}
+                          : Storage{.bytes = record.bytes};
   }
-
-  std::shared_ptr<const InputFile> file_;
-  std::map<std::string, ZipRecord> records_;
-  int64_t bytes_read_ = 0;
-};
+  const std::string pickled = read_record("data.pkl");
+  ByteReader bytes(pickled);
+  TensorCollector tensors;
+  Datum datum = unpickle(
+      bytes, {.make_tensor = std::ref(tensors), .classes = &classes, .most_values = most_values});
+  tensors.place(file, storages);
+  return datum;
+}
 
 // Five pickles: a magic number, a version, a description of the machine, the data and the storages'
 // keys. Then each storage, after its number of elements.
@@ -151,8 +138,7 @@ Datum read_old_format(const std::shared_ptr<const InputFile>& file, int64_t most
 
 Datum read_torch_file(const std::shared_ptr<const InputFile>& file, int64_t most_values) {
   return reading(file->path(), [&] {
-    return is_zip(*file) ? TorchArchive(file).read(most_values)
-                         : read_old_format(file, most_values);
+    return is_zip(*file) ? read_zip_format(file, most_values) : read_old_format(file, most_values);
   });
 }
 

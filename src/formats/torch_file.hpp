@@ -6,9 +6,9 @@
 
 namespace accel::detail {
 
-/// Also takes the format of PyTorch before 1.6, and the files of `torch::pickle_save`. A module
-/// from `torch::save` or `torch.jit.save` becomes its state dict. Tensors stay in the file, and two
-/// that are the same view of one storage are one object. Throws `Damage`.
+/// Reads the file's structure, and leaves tensors' data on disk. Equal views of one storage become
+/// one tensor, and a module from `torch::save` or `torch.jit.save` its state dict. It also reads
+/// the format of PyTorch before 1.6, and files from `torch::pickle_save`. Throws `Damage`.
 Datum read_torch_file(const std::shared_ptr<const InputFile>& file,
                       int64_t most_values = file_limits::pickle_values);
 

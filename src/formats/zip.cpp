@@ -29,17 +29,10 @@ constexpr uint16_t zip64_version = 45;
 constexpr uint16_t zip64_field = 1;
 constexpr uint32_t see_zip64 = 0xffffffff;
 
-template <typename... Numbers>
-std::string packed(Numbers... numbers) {
-  std::string bytes;
-  (append_number<Numbers>(bytes, numbers), ...);
-  return bytes;
-}
-
 // The version needed, the flags for a descriptor and UTF-8, no compression, and 1 January 1980.
 std::string common_fields(uint32_t sum, const std::string& name) {
-  return packed(zip64_version, uint16_t{0x0808}, uint16_t{0}, uint16_t{0}, uint16_t{0x21}, sum,
-                see_zip64, see_zip64, static_cast<uint16_t>(name.size()));
+  return little_endian(zip64_version, uint16_t{0x0808}, uint16_t{0}, uint16_t{0}, uint16_t{0x21},
+                       sum, see_zip64, see_zip64, static_cast<uint16_t>(name.size()));
 }
 
 void expect(ByteReader& bytes, std::string_view signature) {
@@ -214,8 +207,8 @@ void ZipWriter::add(const std::string& name, const std::function<void(const Sink
   const auto padding =
       static_cast<uint16_t>(-(offset + local_header_bytes + name.size() + extra_bytes) % 64);
   put(std::string(local_header) + common_fields(0, name) +
-      packed(static_cast<uint16_t>(extra_bytes + padding)) + name +
-      packed(zip64_field, uint16_t{16}, uint64_t{0}, uint64_t{0}, padding_field, padding) +
+      little_endian(static_cast<uint16_t>(extra_bytes + padding)) + name +
+      little_endian(zip64_field, uint16_t{16}, uint64_t{0}, uint64_t{0}, padding_field, padding) +
       std::string(padding, '\0'));
 
   const uint64_t begin = position_;
@@ -225,12 +218,13 @@ void ZipWriter::add(const std::string& name, const std::function<void(const Sink
     put(bytes);
   });
   const uint64_t bytes = position_ - begin;
-  put(std::string(data_descriptor) + packed(sum, bytes, bytes));
+  put(std::string(data_descriptor) + little_endian(sum, bytes, bytes));
 
   ++records_;
-  directory_ += std::string(directory_header) + packed(zip64_version) + common_fields(sum, name) +
-                packed(uint16_t{28}, uint16_t{0}, uint64_t{0}, see_zip64) + name +
-                packed(zip64_field, uint16_t{24}, bytes, bytes, offset);
+  directory_ += std::string(directory_header) + little_endian(zip64_version) +
+                common_fields(sum, name) +
+                little_endian(uint16_t{28}, uint16_t{0}, uint64_t{0}, see_zip64) + name +
+                little_endian(zip64_field, uint16_t{24}, bytes, bytes, offset);
 }
 
 void ZipWriter::add(const std::string& name, std::string_view bytes) {
@@ -243,10 +237,11 @@ void ZipWriter::finish() {
   const uint64_t offset = position_;
   const uint64_t bytes = directory_.size();
   put(directory_ + std::string(zip64_end) +
-      packed(uint64_t{zip64_end_bytes - 12}, zip64_version, zip64_version, uint64_t{0}, records_,
-             records_, bytes, offset) +
-      std::string(zip64_locator) + packed(uint32_t{0}, offset + bytes, uint32_t{1}) +
-      std::string(plain_end) + packed(uint32_t{0}, see_zip64, see_zip64, see_zip64, uint16_t{0}));
+      little_endian(uint64_t{zip64_end_bytes - 12}, zip64_version, zip64_version, uint64_t{0},
+                    records_, records_, bytes, offset) +
+      std::string(zip64_locator) + little_endian(uint32_t{0}, offset + bytes, uint32_t{1}) +
+      std::string(plain_end) +
+      little_endian(uint32_t{0}, see_zip64, see_zip64, see_zip64, uint16_t{0}));
 }
 
 }  // namespace accel::detail

@@ -14,18 +14,18 @@
 namespace accel::detail {
 
 struct ZipRecord {
-  /// In the file.
+  /// Where the record's data lie in the file.
   Range bytes;
-  /// Of its contents. 0 if the writer computed none.
+  /// The CRC-32 of the inflated contents, or 0 if the writer computed none.
   uint32_t checksum = 0;
-  /// Set if it is compressed.
+  /// Set if the record is compressed.
   std::optional<int64_t> inflated_bytes{};
 };
 
 bool is_zip(const InputFile& file);
 
-/// Reads no record's data. Throws `Malformed` unless all lie within the file, are stored or
-/// deflated, and together stay within `file_limits::unpacked_bytes`.
+/// Reads the archive's directory. Throws `Malformed` unless all records lie within the file, are
+/// stored or deflated, and together stay within `file_limits::unpacked_bytes`.
 std::map<std::string, ZipRecord> read_zip(const InputFile& file);
 
 /// A record's contents. Throws `Damage` if it is compressed and does not match its checksum.
@@ -49,7 +49,7 @@ class DeflatedRecord {
   std::shared_ptr<Cache> cache_;
 };
 
-/// Never goes back, so it can write to a stream. Records begin at multiples of 64 bytes.
+/// Writes an uncompressed archive without seeking. Records begin at multiples of 64 bytes.
 class ZipWriter {
  public:
   explicit ZipWriter(Sink sink) : sink_(std::move(sink)) {}

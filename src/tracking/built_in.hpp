@@ -1,21 +1,23 @@
 // The trackers that `log_with` chooses among. docs/tracking.md has their formats.
-//
-// Unlike a user's, they get no `finish` when a load leaves the run the same. And `finish` may come
-// a second time, to turn `Finished` into `Failed`.
 #pragma once
 
 #include <accel/tracker.hpp>
 
 #include <filesystem>
 
-#include "tracking/mlflow_sender.hpp"
-
 namespace accel::detail {
 
-std::shared_ptr<Tracker> make_jsonl_tracker(std::filesystem::path logging_dir);
-std::shared_ptr<Tracker> make_tensorboard_tracker(std::filesystem::path logging_dir);
-/// It only writes to the disk, from where `sender` takes the values to the server.
-std::shared_ptr<Tracker> make_mlflow_tracker(std::filesystem::path logging_dir,
-                                             std::shared_ptr<MlflowSender> sender);
+/// Unlike a user's tracker, it gets no `finish` when a checkpoint of the same run is loaded. It may
+/// get a second `finish`, which turns `Finished` into `Failed`.
+class BuiltInTracker : public Tracker {
+ public:
+  /// After `finish`, sends to a server what is only on disk so far. Any thread may call it.
+  virtual void drain(RunStatus /*status*/) {}
+};
+
+std::shared_ptr<BuiltInTracker> make_jsonl_tracker(std::filesystem::path logging_dir);
+std::shared_ptr<BuiltInTracker> make_tensorboard_tracker(std::filesystem::path logging_dir);
+/// Throws if an MLFLOW_ variable is malformed, or in a build without libcurl.
+std::shared_ptr<BuiltInTracker> make_mlflow_tracker(std::filesystem::path logging_dir);
 
 }  // namespace accel::detail

@@ -8,6 +8,8 @@
 namespace accel::detail {
 namespace {
 
+enum class Wire : std::uint8_t { Varint = 0, Fixed64 = 1, Counted = 2, Fixed32 = 5 };
+
 constexpr auto castagnoli_table = [] {
   std::array<uint32_t, 256> table{};
   for (uint32_t byte = 0; byte < table.size(); ++byte) {
@@ -35,51 +37,42 @@ uint64_t take_varint(ByteReader& reader) {
   throw Malformed("a number is too long");
 }
 
+std::string as_varint(uint64_t value) {
+  std::string bytes;
+  for (; value >= 0x80; value >>= 7U) bytes += static_cast<char>(value | 0x80U);
+  return bytes + static_cast<char>(value);
+}
+
+std::string field_key(int number, Wire wire) {
+  return as_varint((number * 8) + static_cast<int>(wire));
+}
+
 }  // namespace
 
-void Proto::varint(uint64_t value) {
-  for (; value >= 0x80; value >>= 7U) bytes_ += static_cast<char>(value | 0x80U);
-  bytes_ += static_cast<char>(value);
+std::string integer_field(int number, int64_t value) {
+  return field_key(number, Wire::Varint) + as_varint(value);
 }
 
-void Proto::open(int field, Wire wire) { varint((field * 8) + static_cast<int>(wire)); }
-
-Proto& Proto::integer(int field, int64_t value) {
-  open(field, Wire::Varint);
-  varint(value);
-  return *this;
+std::string float_field(int number, float value) {
+  return field_key(number, Wire::Fixed32) + little_endian(value);
 }
 
-Proto& Proto::real32(int field, float value) {
-  open(field, Wire::Fixed32);
-  append_number<float>(bytes_, value);
-  return *this;
+std::string double_field(int number, double value) {
+  return field_key(number, Wire::Fixed64) + little_endian(value);
 }
 
-Proto& Proto::real64(int field, double value) {
-  open(field, Wire::Fixed64);
-  append_number<double>(bytes_, value);
-  return *this;
+std::string doubles_field(int number, std::span<const double> values) {
+  return bytes_field(number, {reinterpret_cast<const char*>(values.data()), values.size_bytes()});
 }
 
-Proto& Proto::reals(int field, std::span<const double> values) {
-  return text(field, {reinterpret_cast<const char*>(values.data()), values.size_bytes()});
+std::string bytes_field(int number, std::string_view bytes) {
+  return (field_key(number, Wire::Counted) + as_varint(bytes.size())).append(bytes);
 }
 
-Proto& Proto::text(int field, std::string_view bytes) {
-  open(field, Wire::Counted);
-  varint(bytes.size());
-  bytes_ += bytes;
-  return *this;
-}
-
-std::string Proto::record() const {
-  std::string framed;
-  append_number<uint64_t>(framed, bytes_.size());
-  append_number<uint32_t>(framed, masked_crc32c(framed));
-  framed += bytes_;
-  append_number<uint32_t>(framed, masked_crc32c(bytes_));
-  return framed;
+std::string as_tfrecord(const std::string& message) {
+  const std::string length = little_endian(uint64_t{message.size()});
+  return length + little_endian(masked_crc32c(length)) + message +
+         little_endian(masked_crc32c(message));
 }
 
 std::vector<ProtoField> proto_fields(std::string_view message) {

@@ -1,5 +1,5 @@
-// The encodings of TensorBoard's event files. A second protobuf library in the process would clash
-// with LibTorch's, and they take only these few rules.
+// The encodings of TensorBoard's event files: protocol buffers inside TFRecords. They are written
+// by hand, since a second protobuf library in the process would clash with LibTorch's.
 #pragma once
 
 #include <cstdint>
@@ -12,38 +12,26 @@
 
 namespace accel::detail {
 
-enum class Wire : std::uint8_t { Varint = 0, Fixed64 = 1, Counted = 2, Fixed32 = 5 };
+/// Each encodes one field of a protocol buffer. A message is the concatenation of its fields, and
+/// is nested in another with `bytes_field`.
+std::string integer_field(int number, int64_t value);
+std::string float_field(int number, float value);
+std::string double_field(int number, double value);
+std::string doubles_field(int number, std::span<const double> values);
+std::string bytes_field(int number, std::string_view bytes);
 
-/// A protocol buffer message that is being written. Each call adds the field of that number.
-class Proto {
- public:
-  Proto& integer(int field, int64_t value);
-  Proto& real32(int field, float value);
-  Proto& real64(int field, double value);
-  Proto& reals(int field, std::span<const double> values);
-  Proto& text(int field, std::string_view bytes);
-  Proto& message(int field, const Proto& inner) { return text(field, inner.bytes_); }
-
-  [[nodiscard]] const std::string& bytes() const { return bytes_; }
-  /// As a TFRecord: its length and its bytes, each with a checksum.
-  [[nodiscard]] std::string record() const;
-
- private:
-  void open(int field, Wire wire);
-  void varint(uint64_t value);
-
-  std::string bytes_;
-};
+/// Frames a message as a TFRecord: its length and its bytes, each with a checksum.
+std::string as_tfrecord(const std::string& message);
 
 struct ProtoField {
   uint64_t number = 0;
-  /// Of a varint, or the bits of a fixed-width field.
+  /// The value of a varint, or the bits of a fixed-width field.
   uint64_t integer = 0;
-  /// Of a text or a message.
+  /// The contents of a string or a nested message.
   std::string_view bytes{};
 };
 
-/// Throws `Malformed` if the message is.
+/// Splits a message into its fields. Throws `Malformed`.
 std::vector<ProtoField> proto_fields(std::string_view message);
 
 /// Passes on each TFRecord up to the first that is cut short or damaged, as TensorBoard does.

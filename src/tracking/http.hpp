@@ -10,7 +10,7 @@
 
 namespace accel::detail {
 
-/// A request failed for a reason that waiting will not mend, such as a wrong password.
+/// A request failed in a way that a retry cannot fix, such as a wrong password.
 class Refused : public Error {
  public:
   explicit Refused(std::string_view message) : Error(labelled(message)) {}
@@ -20,10 +20,10 @@ struct HttpServer {
   /// Begins with http:// or https://, and holds no credentials.
   std::string url;
   std::string token{};
-  /// If there is one, the token is not sent.
+  /// If `user` is set, the token is not sent.
   std::string user{};
   std::string password{};
-  /// Whole lines, without their ends.
+  /// Extra request headers, each as "Name: value".
   std::vector<std::string> headers{};
   /// A file and a folder of certificate authorities. The file takes the place of the system's.
   std::string authorities_file{};
@@ -51,13 +51,13 @@ class HttpClient {
   HttpClient& operator=(const HttpClient&) = delete;
   virtual ~HttpClient() = default;
 
-  /// `target` follows the server's URL. Throws `Refused` if the certificates do not fit, and
+  /// `target` is appended to the server's URL. Throws `Refused` if TLS verification fails, and
   /// `Error` if no reply comes in time.
   virtual HttpReply request(const char* method, const std::string& target, std::string_view body,
                             std::string_view content_type) = 0;
 };
 
-/// A request asks `gives_up` about once a second. Throws in a build without libcurl.
+/// Throws in a build without libcurl. A request polls `gives_up`, and aborts when that is true.
 std::unique_ptr<HttpClient> make_http_client(const HttpServer& server,
                                              const std::function<bool()>& gives_up);
 

@@ -32,13 +32,13 @@ nlohmann::json record_in_line(const std::string& line) {
 }
 
 // A writer that was killed can leave half a line.
-void append_lines(const Path& path, Unwritten& lines) {
+void append_lines(const Path& path, WriteBuffer& lines) {
   LogFile file(path);
   if (file.size() > 0 && !file.ends_with("\n")) file.append("\n");
   lines.append_to(file);
 }
 
-class JsonlTracker final : public Tracker {
+class JsonlTracker final : public BuiltInTracker {
  public:
   explicit JsonlTracker(Path logging_dir) : logging_dir_(std::move(logging_dir)) {}
 
@@ -47,7 +47,7 @@ class JsonlTracker final : public Tracker {
     if (std::exchange(folder_, folder) != folder) lines_ = {};
     past_ = {};
     has_finished_ = false;
-    if (run.from_checkpoint) survey(run.resumed_after);
+    if (run.from_checkpoint) read_past(run.resumed_after);
     nlohmann::json config = nlohmann::json::object();
     for (const auto& [name, value] : run.config) config[name] = hyperparameter_json(value);
     lines_.add(fmt::format(
@@ -88,18 +88,18 @@ class JsonlTracker final : public Tracker {
   }
 
  private:
-  /// What the file held when a checkpoint was loaded.
+  /// What metrics.jsonl held when a checkpoint was loaded.
   struct Past {
     std::map<std::string, int64_t> last_steps;
     std::set<std::pair<int64_t, std::string>> seen_again;
-    /// These values, and all after that step, have yet to leave the file.
+    /// These values, and all after `valid_until`, have yet to move to superseded.jsonl.
     std::set<std::pair<int64_t, std::string>> superseded;
     std::optional<int64_t> valid_until;
   };
 
   [[nodiscard]] Path path() const { return folder_ / "metrics.jsonl"; }
 
-  void survey(std::optional<int64_t> resumed_after) {
+  void read_past(std::optional<int64_t> resumed_after) {
     std::ifstream file(path());
     for (std::string line; std::getline(file, line);) {
       const nlohmann::json record = record_in_line(line);
@@ -117,7 +117,7 @@ class JsonlTracker final : public Tracker {
   }
 
   // Adds the line to `kept` or to `moved`, or a part of it to each.
-  void sort_line(const std::string& line, Unwritten& kept, Unwritten& moved) const {
+  void sort_line(const std::string& line, WriteBuffer& kept, WriteBuffer& moved) const {
     nlohmann::json record = record_in_line(line);
     if (record.is_null()) return kept.add(line + '\n');
     const int64_t step = record["step"];
@@ -154,8 +154,8 @@ class JsonlTracker final : public Tracker {
   [[nodiscard]] bool rewrite(const LogFile& file, const Path& scratch) const {
     LogFile copy(scratch);
     copy.truncate(0);
-    Unwritten kept;
-    Unwritten moved;
+    WriteBuffer kept;
+    WriteBuffer moved;
     bool has_moved = false;
     const auto write = [&] {
       kept.append_to(copy);
@@ -192,7 +192,7 @@ class JsonlTracker final : public Tracker {
 
   Path logging_dir_;
   Path folder_;
-  Unwritten lines_;
+  WriteBuffer lines_;
   Past past_;
   RepeatCounter images_;
   bool has_finished_ = false;
@@ -201,7 +201,7 @@ class JsonlTracker final : public Tracker {
 
 }  // namespace
 
-std::shared_ptr<Tracker> make_jsonl_tracker(Path logging_dir) {
+std::shared_ptr<BuiltInTracker> make_jsonl_tracker(Path logging_dir) {
   return std::make_shared<JsonlTracker>(std::move(logging_dir));
 }
 

@@ -7,26 +7,13 @@
 
 #include <cstring>
 
-#include "formats/files.hpp"
 #include "tracking/values.hpp"
 
 namespace accel::detail {
 namespace {
 
-// A closed standard stream leaves its descriptor free, and prints would land in a file that took
-// it.
 File open_log(const Path& path, int flags) {
-  File file(open(path.c_str(), O_RDWR | O_APPEND | O_CLOEXEC | flags, 0666));
-  if (file.get() < 0 || file.get() > STDERR_FILENO) return file;
-  return File(fcntl(file.get(), F_DUPFD_CLOEXEC, STDERR_FILENO + 1));
-}
-
-// The last holder of the lock may have replaced or removed the file.
-bool is_still_named(const File& file, const Path& path) {
-  struct stat opened{};
-  struct stat named{};
-  return fstat(file.get(), &opened) == 0 && stat(path.c_str(), &named) == 0 &&
-         opened.st_ino == named.st_ino;
+  return File(open(path.c_str(), O_RDWR | O_APPEND | O_CLOEXEC | flags, 0666));
 }
 
 }  // namespace
@@ -119,19 +106,17 @@ void LogFile::append(std::string_view bytes) {
 void LogFile::truncate(int64_t size) { require(ftruncate(file_.get(), size) == 0); }
 
 void LogFile::replace(const LogFile& old) {
-  struct stat status{};
-  // Some mounted stores have no permissions, and refuse to set them.
-  if (fstat(old.file_.get(), &status) == 0) fchmod(file_.get(), status.st_mode & 0777U);
+  copy_permissions(old.path_, path_);
   require(fsync(file_.get()) == 0 && ::rename(path_.c_str(), old.path_.c_str()) == 0);
   path_ = old.path_;
 }
 
-void Unwritten::add(std::string_view bytes) {
+void WriteBuffer::add(std::string_view bytes) {
   if (bytes_.size() > (size_t{256} << 20)) fail("256 MiB of records wait for room on the disk");
   bytes_ += bytes;
 }
 
-void Unwritten::append_to(LogFile& file) {
+void WriteBuffer::append_to(LogFile& file) {
   file.append(bytes_);
   bytes_.clear();
 }

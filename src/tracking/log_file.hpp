@@ -3,38 +3,36 @@
 
 #include <accel/tracker.hpp>
 
-#include <filesystem>
-
-#include "base/process.hpp"
+#include "formats/files.hpp"
 
 namespace accel::detail {
 
-std::filesystem::path run_folder(const std::filesystem::path& logging_dir, const TrackerRun& run);
+Path run_folder(const Path& logging_dir, const TrackerRun& run);
 
 /// Makes the folder, and throws unless files can be written in it.
-void require_writable(const std::filesystem::path& folder);
+void require_writable(const Path& folder);
 
-/// "7.png" for the first, then "7_2.png" and so on.
-std::filesystem::path numbered(const std::filesystem::path& path, int64_t number);
+/// Returns "7.png" for the number 1, then "7_2.png" and so on.
+Path numbered(const Path& path, int64_t number);
 
 /// Makes an empty file with the first `numbered` name, from `first` on, that is free.
-std::filesystem::path reserve_file(const std::filesystem::path& path, int64_t first = 1);
+Path reserve_file(const Path& path, int64_t first = 1);
 
-/// An open file that no other `LogFile`, in any process, can open meanwhile. All calls throw an
-/// `Error` that names the file.
+/// A file that is open for appending, and locked against every other `LogFile` of any process.
+/// A call that fails throws an `Error` that names the file.
 class LogFile {
  public:
   /// Makes the file and its folders if need be, and waits for the lock.
-  explicit LogFile(std::filesystem::path path);
-  /// Null if the file is missing or locked.
-  static std::unique_ptr<LogFile> if_free(std::filesystem::path path);
+  explicit LogFile(Path path);
+  /// Opens the file without waiting. Returns null if it is missing or locked.
+  static std::unique_ptr<LogFile> if_free(Path path);
   LogFile(const LogFile&) = delete;
   LogFile& operator=(const LogFile&) = delete;
   ~LogFile();
 
-  [[nodiscard]] const std::filesystem::path& path() const { return path_; }
+  [[nodiscard]] const Path& path() const { return path_; }
   [[nodiscard]] int64_t size() const;
-  /// Fewer bytes if the file ends first.
+  /// Returns fewer bytes if the file ends first.
   [[nodiscard]] std::string read(int64_t offset, int64_t count) const;
   [[nodiscard]] bool ends_with(std::string_view bytes) const;
 
@@ -45,15 +43,15 @@ class LogFile {
   void replace(const LogFile& old);
 
  private:
-  LogFile(std::filesystem::path path, File file);
+  LogFile(Path path, File file);
   void require(bool has_worked) const;
 
-  std::filesystem::path path_;
+  Path path_;
   File file_;
 };
 
-/// Bytes on their way to a file. What a full disk refuses stays here.
-class Unwritten {
+/// Bytes that wait to be appended to a file. They stay here while the disk is full.
+class WriteBuffer {
  public:
   /// Throws if 256 MiB are waiting already.
   void add(std::string_view bytes);
@@ -71,7 +69,7 @@ class Unwritten {
 /// Counts the values that one name gets at one step, so that each can have a file of its own.
 class RepeatCounter {
  public:
-  /// 1 for the first value since the name's step changed.
+  /// Returns 1 for the name's first value at this step, then 2 and so on.
   int64_t count(const std::string& name, int64_t step);
 
  private:

@@ -1,8 +1,11 @@
+// The MLflow tracker. It writes to an `MlflowOutbox` on disk, which its `MlflowSender` uploads.
+#include <fmt/ranges.h>
+
 #include <cmath>
 
-#include "formats/files.hpp"
 #include "tracking/built_in.hpp"
-#include "tracking/mlflow_names.hpp"
+#include "tracking/mlflow_sender.hpp"
+#include "tracking/values.hpp"
 
 namespace accel::detail {
 namespace {
@@ -10,14 +13,8 @@ namespace {
 int64_t whole_milliseconds(double seconds) { return std::llround(seconds * 1000); }
 
 std::string bytes_as_hex(std::string_view bytes) {
-  constexpr std::string_view digits = "0123456789abcdef";
-  std::string hex;
-  hex.reserve(2 * bytes.size());
-  for (const char letter : bytes) {
-    const auto byte = static_cast<uint8_t>(letter);
-    hex += {digits[byte / 16], digits[byte % 16]};
-  }
-  return hex;
+  const std::span numbers(reinterpret_cast<const uint8_t*>(bytes.data()), bytes.size());
+  return fmt::format("{:02x}", fmt::join(numbers, ""));
 }
 
 // As in MLflow's client, MLFLOW_RUN_ID is for a process's first run, so a sweep's others are new.
@@ -31,10 +28,9 @@ std::string run_id_for(const std::string& run_id, const std::string& run_name) {
   return claims->names.try_emplace(run_id, run_name).first->second == run_name ? run_id : "";
 }
 
-class MlflowTracker final : public Tracker {
+class MlflowTracker final : public BuiltInTracker {
  public:
-  MlflowTracker(Path logging_dir, std::shared_ptr<MlflowSender> sender)
-      : logging_dir_(std::move(logging_dir)), sender_(std::move(sender)) {}
+  explicit MlflowTracker(Path logging_dir) : logging_dir_(std::move(logging_dir)) {}
 
   void start(const TrackerRun& run) override {
     run_ = run;
@@ -78,10 +74,12 @@ class MlflowTracker final : public Tracker {
     close_outbox();
   }
 
+  void drain(RunStatus status) override { sender_.drain(status); }
+
  private:
   void open_outbox() {
     if (outbox_) close_outbox();
-    const MlflowSettings& settings = sender_->settings();
+    const MlflowSettings& settings = sender_.settings();
     const bool names_experiment =
         !settings.experiment_name.empty() || !settings.experiment_id.empty();
     nlohmann::json params = nlohmann::json::object();
@@ -91,7 +89,7 @@ class MlflowTracker final : public Tracker {
         run_folder(logging_dir_, run_),
         nlohmann::json{
             {"version", MlflowOutbox::version},
-            {"server", sender_->server_fingerprint()},
+            {"server", sender_.server_fingerprint()},
             {"experiment", names_experiment ? settings.experiment_name : run_.project_name},
             {"experiment_id", settings.experiment_id},
             {"run", run_.run_name},
@@ -99,7 +97,7 @@ class MlflowTracker final : public Tracker {
             {"time", whole_milliseconds(seconds_since_1970())},
             {"tags", settings.tags},
             {"params", std::move(params)}});
-    sender_->add(outbox_);
+    sender_.add(outbox_);
   }
 
   void close_outbox() {
@@ -108,7 +106,7 @@ class MlflowTracker final : public Tracker {
   }
 
   Path logging_dir_;
-  std::shared_ptr<MlflowSender> sender_;
+  MlflowSender sender_{read_mlflow_settings(read_environment())};
   TrackerRun run_;
   std::shared_ptr<MlflowOutbox> outbox_;
   RepeatCounter files_;
@@ -116,9 +114,8 @@ class MlflowTracker final : public Tracker {
 
 }  // namespace
 
-std::shared_ptr<Tracker> make_mlflow_tracker(Path logging_dir,
-                                             std::shared_ptr<MlflowSender> sender) {
-  return std::make_shared<MlflowTracker>(std::move(logging_dir), std::move(sender));
+std::shared_ptr<BuiltInTracker> make_mlflow_tracker(Path logging_dir) {
+  return std::make_shared<MlflowTracker>(std::move(logging_dir));
 }
 
 }  // namespace accel::detail

@@ -1,8 +1,10 @@
 #include "tracking/mlflow_api.hpp"
 
 #include <algorithm>
+#include <locale>
 
 #include "base/text.hpp"
+#include "tracking/values.hpp"
 
 namespace accel::detail {
 namespace {
@@ -19,15 +21,54 @@ std::string advice_for_status(long status) {
   return "";
 }
 
+// The server also uses a key as a path, and refuses one that is not in its normal form.
+bool spoils_key_as_path(std::string_view name, size_t place) {
+  const bool begins_part = place == 0 || name[place - 1] == '/';
+  if (name[place] == '/') return begins_part || place + 1 == name.size();
+  if (!begins_part) return false;
+  const std::string_view part = name.substr(place, name.find('/', place) - place);
+  return part == "." || part == ".." || (place == 0 && part.starts_with(".."));
+}
+
+bool looks_like_key_code(std::string_view rest) {
+  return rest.size() >= 4 && rest.starts_with("_x") &&
+         rest.find_first_not_of("0123456789ABCDEF", 2) >= 4;
+}
+
+// Unlike std::isalnum(), it ignores the locale.
+bool is_alphanumeric_or(std::string_view others, char letter) {
+  return std::isalnum(letter, std::locale::classic()) ||
+         others.find(letter) != std::string_view::npos;
+}
+
 }  // namespace
+
+std::string mlflow_key(std::string_view name, KeyLetters letters) {
+  std::string key;
+  for (size_t place = 0; place < name.size(); ++place) {
+    const auto byte = static_cast<unsigned char>(name[place]);
+    const bool is_allowed =
+        byte >= 0x80 ? letters == KeyLetters::Any : is_alphanumeric_or("_-. :/", name[place]);
+    const bool is_plain =
+        is_allowed && !spoils_key_as_path(name, place) && !looks_like_key_code(name.substr(place));
+    key += is_plain ? std::string(1, name[place]) : fmt::format("_x{:02X}_", byte);
+  }
+  return mlflow_name(std::move(key));
+}
+
+std::string mlflow_name(std::string text) {
+  constexpr int64_t longest = 250;
+  const auto begins_character = [](unsigned char byte) { return (byte & 0xc0U) != 0x80; };
+  if (std::ranges::count_if(text, begins_character) <= longest) return text;
+  return shortened_to(longest, std::move(text), '-');
+}
 
 std::string percent_encoded(std::string_view text) {
   std::string encoded;
   for (const char letter : text) {
-    const auto byte = static_cast<unsigned char>(letter);
-    const bool is_plain = (byte < 0x80 && std::isalnum(byte) != 0) ||
-                          std::string_view("-_./").find(letter) != std::string_view::npos;
-    encoded += is_plain ? std::string(1, letter) : fmt::format("%{:02X}", byte);
+    encoded += is_alphanumeric_or("-_./", letter)
+                   ? std::string(1, letter)
+                   : fmt::format("%{:02X}", static_cast<uint8_t>(letter));
   }
   return encoded;
 }
@@ -65,9 +106,11 @@ json MlflowApi::answer_in(const HttpReply& reply) const {
   throw Refused(message);
 }
 
-HttpReply MlflowApi::get(const std::string& call) {
+HttpReply MlflowApi::raw_get(const std::string& call) {
   return http_->request("GET", api_root + call, "", "application/json");
 }
+
+json MlflowApi::get(const std::string& call) { return answer_in(raw_get(call)); }
 
 json MlflowApi::post(const std::string& call, const json& arguments) {
   return answer_in(http_->request("POST", api_root + call, arguments.dump(), "application/json"));
@@ -75,51 +118,16 @@ json MlflowApi::post(const std::string& call, const json& arguments) {
 
 std::string MlflowApi::experiment_id(const std::string& name) {
   const std::string call = "experiments/get-by-name?experiment_name=" + percent_encoded(name);
-  HttpReply found = get(call);
+  HttpReply found = raw_get(call);
   if (found.status == 404) {
     try {
       return post("experiments/create", {{"name", name}}).at("experiment_id");
     } catch (const Rejected&) {
-      found = get(call);  // Another job may just have made it.
+      found = raw_get(call);  // Another job may just have made it.
       if (found.status == 404) throw;
     }
   }
   return answer_in(found).at("experiment").at("experiment_id");
-}
-
-json MlflowApi::get_run(const std::string& run_id) {
-  return answer_in(get("runs/get?run_id=" + percent_encoded(run_id))).at("run");
-}
-
-json MlflowApi::find_run(const std::string& experiment_id, std::string_view tag,
-                         std::string_view value) {
-  const json found = post("runs/search", {{"experiment_ids", json::array({experiment_id})},
-                                          {"filter", fmt::format("tags.{} = '{}'", tag, value)},
-                                          {"max_results", 1}})
-                         .value("runs", json::array());
-  return found.empty() ? json() : found[0];
-}
-
-json MlflowApi::create_run(const json& arguments) {
-  return post("runs/create", arguments).at("run");
-}
-
-void MlflowApi::read_history(const std::string& run_id, const std::string& key,
-                             const std::function<void(const json&)>& take) {
-  const std::string call =
-      fmt::format("metrics/get-history?run_id={}&metric_key={}&max_results=25000",
-                  percent_encoded(run_id), percent_encoded(key));
-  for (std::string page;;) {
-    const json answer =
-        answer_in(get(page.empty() ? call : fmt::format("{}&page_token={}", call, page)));
-    for (const json& point : answer.value("metrics", json::array())) take(point);
-    page = percent_encoded(answer.value("next_page_token", ""));
-    if (page.empty()) return;
-  }
-}
-
-void MlflowApi::log_batch(const std::string& run_id, const char* kind, const json& items) {
-  post("runs/log-batch", {{"run_id", run_id}, {kind, items}});
 }
 
 void MlflowApi::upload(const std::string& artifact_uri, const std::string& path,
@@ -134,13 +142,6 @@ void MlflowApi::upload(const std::string& artifact_uri, const std::string& path,
                                          artifact_uri.substr(folder), percent_encoded(path));
   const HttpReply reply = http_->request("PUT", target, bytes, "application/octet-stream");
   if (reply.status / 100 != 2) static_cast<void>(answer_in(reply));
-}
-
-void MlflowApi::set_status(const std::string& run_id, std::string_view status,
-                           const json& end_time) {
-  json arguments{{"run_id", run_id}, {"status", status}};
-  if (!end_time.is_null()) arguments["end_time"] = end_time;
-  post("runs/update", arguments);
 }
 
 }  // namespace accel::detail

@@ -1,4 +1,4 @@
-// The calls of MLflow's REST API that its tracker needs.
+// A client of MLflow's REST API, and the rules that the server has for names.
 #pragma once
 
 #include <nlohmann/json.hpp>
@@ -7,7 +7,7 @@
 
 namespace accel::detail {
 
-/// The server understood a request, and will never take what it holds.
+/// The server will never accept the contents of a request (HTTP 400 or 413).
 class Rejected : public Refused {
  public:
   using Refused::Refused;
@@ -23,40 +23,38 @@ class Unavailable : public Error {
   int64_t retry_after;
 };
 
-/// Each call throws `Rejected`, another `Refused`, or an exception after which it may be repeated.
-/// Runs are JSON objects as the server gives them, with `info` and `data`.
+/// A call that fails throws `Rejected`, another `Refused`, or an exception that allows a retry.
 class MlflowApi {
  public:
-  /// It does not connect. Throws in a build without libcurl.
+  /// Does not connect yet. Throws in a build without libcurl.
   MlflowApi(const HttpServer& server, const std::function<bool()>& gives_up);
 
-  /// Makes the experiment if need be.
+  /// `call` is an endpoint below /api/2.0/mlflow/, such as "runs/create". Both return the answer.
+  nlohmann::json get(const std::string& call);
+  nlohmann::json post(const std::string& call, const nlohmann::json& arguments);
+  /// Creates the experiment if it does not exist.
   std::string experiment_id(const std::string& name);
-  nlohmann::json get_run(const std::string& run_id);
-  /// Null if the experiment has none with this tag. The value must need no quoting.
-  nlohmann::json find_run(const std::string& experiment_id, std::string_view tag,
-                          std::string_view value);
-  nlohmann::json create_run(const nlohmann::json& arguments);
-  /// Passes on each point of a metric.
-  void read_history(const std::string& run_id, const std::string& key,
-                    const std::function<void(const nlohmann::json&)>& take);
-  /// `kind` is "metrics", "params" or "tags".
-  void log_batch(const std::string& run_id, const char* kind, const nlohmann::json& items);
   void upload(const std::string& artifact_uri, const std::string& path, std::string_view bytes);
-  /// `end_time` is in milliseconds since 1970, or null.
-  void set_status(const std::string& run_id, std::string_view status,
-                  const nlohmann::json& end_time);
 
  private:
   [[nodiscard]] nlohmann::json answer_in(const HttpReply& reply) const;
-  HttpReply get(const std::string& call);
-  nlohmann::json post(const std::string& call, const nlohmann::json& arguments);
+  HttpReply raw_get(const std::string& call);
 
   std::unique_ptr<HttpClient> http_;
   std::vector<std::string> secrets_;
 };
 
-/// For a URL. Keeps slashes.
+/// Escapes a text for a URL. Slashes stay.
 std::string percent_encoded(std::string_view text);
+
+/// The server takes letters of any script in a key, but no symbols. Only it can tell them apart.
+enum class KeyLetters : std::uint8_t { Any, Ascii };
+
+/// Turns a name into a key for a metric, a parameter or a tag. Different names get different keys.
+/// A byte that the server refuses becomes its code, as in "acc_x40_1" for "acc@1".
+std::string mlflow_key(std::string_view name, KeyLetters letters);
+
+/// Shortens a text to the 250 characters that the server stores. Different texts stay different.
+std::string mlflow_name(std::string text);
 
 }  // namespace accel::detail

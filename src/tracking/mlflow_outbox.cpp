@@ -3,7 +3,6 @@
 #include <random>
 #include <sstream>
 
-#include "formats/files.hpp"
 #include "tracking/values.hpp"
 
 namespace accel::detail {

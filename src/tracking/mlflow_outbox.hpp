@@ -7,7 +7,7 @@
 
 namespace accel::detail {
 
-/// What an MLflow server has yet to get of one job's run, as a file of JSON lines in the run's
+/// One job's values that the MLflow server does not have yet, as a file of JSON lines in the run's
 /// folder. It holds no credentials. One thread may add entries while another takes them.
 ///
 /// The first line is the header: `version`, the fingerprint of the `server`, `experiment`,
@@ -15,43 +15,43 @@ namespace accel::detail {
 /// `step` and `time`, or a `file` with its bytes in `hex`, or the `status` at the end with its
 /// `time`.
 ///
-/// The file is locked while its job lives, so one that is free was left behind.
+/// A job locks its file, so a file that is not locked was left behind by a job that has ended.
 class MlflowOutbox {
  public:
   static constexpr int version = 1;
 
-  /// If the disk takes no file, the entries wait in memory.
-  MlflowOutbox(const std::filesystem::path& folder, nlohmann::json header);
+  /// Entries wait in memory while the file cannot be written.
+  MlflowOutbox(const Path& folder, nlohmann::json header);
   /// The outboxes in a run's folder, oldest first.
-  static std::vector<std::filesystem::path> files_in(const std::filesystem::path& folder);
-  /// A closed outbox. Null if its job lives, or it is of another version.
-  static std::shared_ptr<MlflowOutbox> left_behind(const std::filesystem::path& path);
+  static std::vector<Path> files_in(const Path& folder);
+  /// Opens an ended job's outbox. Returns null if its job is running or its version differs.
+  static std::shared_ptr<MlflowOutbox> left_behind(const Path& path);
 
   [[nodiscard]] const nlohmann::json& header() const { return header_; }
-  [[nodiscard]] const std::filesystem::path& path() const { return path_; }
+  [[nodiscard]] const Path& path() const { return path_; }
   [[nodiscard]] bool was_left_behind() const { return was_left_behind_; }
 
   /// Throws if memory is full as well as the disk.
   void add(const nlohmann::json& entry);
-  /// Writes what was added. Returns why it could not, or nothing.
+  /// Writes the added entries to the file. Returns the error message, or "" on success.
   std::string save();
   /// Says that nothing more will be added.
   void close();
 
-  /// The next entries, if there are any. Those of the last call count as delivered.
+  /// Returns the next entries, if any, and marks those of the previous call as delivered.
   std::vector<nlohmann::json> take();
-  /// If it is closed and all is delivered, removes the file and returns true.
+  /// Removes the file and returns true if the outbox is closed and fully delivered.
   bool remove_if_done();
 
  private:
   MlflowOutbox(std::unique_ptr<LogFile> file, nlohmann::json header, int64_t header_bytes);
 
-  std::filesystem::path path_;
+  Path path_;
   nlohmann::json header_;
   bool was_left_behind_ = false;
   std::recursive_mutex mutex_;
   std::unique_ptr<LogFile> file_;
-  Unwritten unwritten_;
+  WriteBuffer unwritten_;
   int64_t header_bytes_ = 0;
   int64_t taken_until_ = 0;
   bool is_closed_ = false;

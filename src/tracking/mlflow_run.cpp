@@ -4,16 +4,15 @@
 #include <cmath>
 
 #include "base/text.hpp"
-#include "formats/files.hpp"
 #include "tracking/log_file.hpp"
-#include "tracking/mlflow_names.hpp"
+#include "tracking/values.hpp"
 
 namespace accel::detail {
 namespace {
 
 using nlohmann::json;
 
-// It survives a renaming of the run.
+// The tag by which a job finds its run, even after a user has renamed that.
 constexpr const char* run_mark_tag = "accel_run";
 
 // Protobuf's JSON may quote a number, or leave out a 0. SQL stores keep infinity as the largest
@@ -68,6 +67,10 @@ MlflowRun::MlflowRun(MlflowApi& api, const json& header, Path rejects_folder)
     earlier_metrics_[latest.at("key")].last_step = stored_step(latest);
 }
 
+json MlflowRun::get_run(const std::string& id) {
+  return api_->get("runs/get?run_id=" + percent_encoded(id)).at("run");
+}
+
 json MlflowRun::find_or_make(const json& header) {
   const std::string name = header.at("run");
   // Encoded, it needs no quoting in a filter.
@@ -76,7 +79,7 @@ json MlflowRun::find_or_make(const json& header) {
   const json marking{{"key", run_mark_tag}, {"value", mark}};
   if (const std::string id = header.at("run_id"); !id.empty()) {
     tags_.queued.push_back(marking);
-    return api_->get_run(id);
+    return get_run(id);
   }
 
   std::string experiment = header.at("experiment_id");
@@ -85,26 +88,20 @@ json MlflowRun::find_or_make(const json& header) {
     if (!wanted.empty() && wanted != experiment)
       throw Refused("MLFLOW_EXPERIMENT_ID and MLFLOW_EXPERIMENT_NAME name different experiments");
   }
-  if (json found = api_->find_run(experiment, run_mark_tag, mark); !found.is_null()) return found;
-
-  json arguments{{"experiment_id", experiment},
-                 {"run_name", mlflow_name(name)},
-                 {"start_time", header.at("time")},
-                 {"tags", json::array({marking})}};
-  if (tags_.queued.empty()) return api_->create_run(arguments);
-  json with_tags = arguments;
-  for (const json& tag : tags_.queued) with_tags["tags"].push_back(placed(tags_, tag));
-  try {
-    json run = api_->create_run(with_tags);
-    tags_.queued.clear();
-    return run;
-  } catch (const Rejected&) {
-    return api_->create_run(arguments);  // Sent in batches, a bad tag costs only itself.
-  }
+  const json search{{"experiment_ids", json::array({experiment})},
+                    {"filter", fmt::format("tags.{} = '{}'", run_mark_tag, mark)},
+                    {"max_results", 1}};
+  const json found = api_->post("runs/search", search).value("runs", json::array());
+  if (!found.empty()) return found[0];
+  const json arguments{{"experiment_id", experiment},
+                       {"run_name", mlflow_name(name)},
+                       {"start_time", header.at("time")},
+                       {"tags", json::array({marking})}};
+  return api_->post("runs/create", arguments).at("run");
 }
 
 void MlflowRun::reopen() {
-  if (!is_running_) api_->set_status(id_, "RUNNING", nullptr);
+  if (!is_running_) api_->post("runs/update", {{"run_id", id_}, {"status", "RUNNING"}});
   is_running_ = true;
 }
 
@@ -117,7 +114,7 @@ void MlflowRun::queue(const json& entry) try {
                                  {"step", entry.at("step").get<int64_t>()}});
     }
   } else if (entry.contains("status")) {
-    ending_ = {{"status", entry["status"].get<std::string>()}, {"time", entry.at("time")}};
+    ending_ = {{"run_id", id_}, {"status", entry["status"]}, {"end_time", entry.at("time")}};
   } else if (const std::string path = entry.at("file"); stays_inside(path)) {
     files_.emplace_back(path, bytes_from_hex(entry.at("hex")));
   }
@@ -136,12 +133,29 @@ bool MlflowRun::send_some() {
   }
   if (ending_.is_null()) return false;
   try {
-    api_->set_status(id_, ending_["status"].get<std::string>(), ending_["time"]);
+    api_->post("runs/update", ending_);
   } catch (const Rejected& error) {
     warn(fmt::format("MLflow rejects the run's end: {}", without_label(error.what())));
   }
   ending_ = nullptr;
   return true;
+}
+
+std::multimap<int64_t, double> MlflowRun::read_history(const std::string& key, int64_t first_step) {
+  const std::string call =
+      fmt::format("metrics/get-history?run_id={}&metric_key={}&max_results=25000",
+                  percent_encoded(id_), percent_encoded(key));
+  std::multimap<int64_t, double> values;
+  for (std::string page;;) {
+    const json answer =
+        api_->get(page.empty() ? call : fmt::format("{}&page_token={}", call, page));
+    for (const json& point : answer.value("metrics", json::array())) {
+      if (stored_step(point) >= first_step)
+        values.emplace(stored_step(point), stored_number(point, "value"));
+    }
+    page = percent_encoded(answer.value("next_page_token", ""));
+    if (page.empty()) return values;
+  }
 }
 
 MlflowRun::Earlier MlflowRun::earlier_value(const Items& items, const std::string& key,
@@ -163,12 +177,7 @@ MlflowRun::Earlier MlflowRun::earlier_value(const Items& items, const std::strin
   const int64_t step = stored_step(item);
   if (step > history.last_step) return Earlier::None;
   if (!history.read_from || step < *history.read_from) {
-    std::multimap<int64_t, double> values;
-    api_->read_history(id_, key, [&](const json& point) {
-      if (stored_step(point) >= step)
-        values.emplace(stored_step(point), stored_number(point, "value"));
-    });
-    history.values = std::move(values);
+    history.values = read_history(key, step);
     history.read_from = step;
   }
   const auto [first, last] = history.values.equal_range(step);
@@ -180,7 +189,7 @@ MlflowRun::Earlier MlflowRun::earlier_value(const Items& items, const std::strin
   return std::any_of(first, last, is_same) ? Earlier::Same : Earlier::Other;
 }
 
-json MlflowRun::placed(const Items& items, json item) {
+json MlflowRun::with_server_key(const Items& items, json item) {
   const std::string name = item["key"];
   const KeyLetters letters = ascii_only_.contains(name) ? KeyLetters::Ascii : KeyLetters::Any;
   for (int attempt = 1;; ++attempt) {
@@ -203,17 +212,17 @@ void MlflowRun::send_batch(Items& items) {
       const json& item = items.queued[index];
       if (items.rejected.contains(item["key"])) {
         rejects += item.dump() + '\n';
-      } else if (json sent = placed(items, item); !sent.is_null()) {
+      } else if (json sent = with_server_key(items, item); !sent.is_null()) {
         batch.push_back(std::move(sent));
       }
     }
-    if (!batch.empty()) api_->log_batch(id_, items.kind, batch);
+    if (!batch.empty()) api_->post("runs/log-batch", {{"run_id", id_}, {items.kind, batch}});
   } catch (const Rejected& error) {
     items.batch = count > 1 ? count / 2 : items.largest_batch;
     if (count == 1) reject_first(items, error);
     return;
   }
-  if (!rejects.empty()) keep(fmt::format("{}.jsonl", items.kind), rejects);
+  if (!rejects.empty()) store_rejected(fmt::format("{}.jsonl", items.kind), rejects);
   items.queued.erase(items.queued.begin(), items.queued.begin() + count);
   if (items.queued.empty()) items.batch = items.largest_batch;
 }
@@ -234,7 +243,7 @@ void MlflowRun::send_file() {
   const auto give_up = [&](const Error& error) {
     about_files_(fmt::format("MLflow rejects a file. Such files go to {}: {}",
                              shown(rejects_folder_), without_label(error.what())));
-    keep(Path("artifacts") / path, bytes);
+    store_rejected(Path("artifacts") / path, bytes);
   };
   try {
     api_->upload(artifact_uri_, path, bytes);
@@ -244,14 +253,14 @@ void MlflowRun::send_file() {
   } catch (const Unavailable& error) {
     // Where only the store of artifacts is broken, files must not hold back the metrics.
     constexpr int most_failures = 3;
-    if (failed_uploads_ > 0) api_->get_run(id_);
+    if (failed_uploads_ > 0) get_run(id_);  // Throws if the whole server is down.
     if (++failed_uploads_ <= most_failures) throw;
     give_up(error);
   }
   files_.pop_front();
 }
 
-void MlflowRun::keep(const Path& name, std::string_view bytes) try {
+void MlflowRun::store_rejected(const Path& name, std::string_view bytes) try {
   const Path path = rejects_folder_ / name;
   LogFile(name.has_parent_path() ? reserve_file(path) : path).append(bytes);
 } catch (const Error& error) {

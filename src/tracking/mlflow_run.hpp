@@ -1,9 +1,9 @@
 #pragma once
 
 #include <deque>
-#include <filesystem>
 #include <set>
 
+#include "formats/files.hpp"
 #include "tracking/mlflow_api.hpp"
 
 namespace accel::detail {
@@ -16,17 +16,17 @@ class MlflowRun {
  public:
   /// Finds or makes the run that an outbox's header names. What the server rejects will be kept in
   /// `rejects_folder`.
-  MlflowRun(MlflowApi& api, const nlohmann::json& header, std::filesystem::path rejects_folder);
+  MlflowRun(MlflowApi& api, const nlohmann::json& header, Path rejects_folder);
 
   /// Marks a run that had ended as running.
   void reopen();
-  /// Ignores an entry that is damaged.
+  /// Queues an entry of the outbox. A damaged one is ignored.
   void queue(const nlohmann::json& entry);
   /// Sends one batch or file. Returns false if nothing is queued. If it throws, nothing is lost.
   bool send_some();
 
  private:
-  /// Tags, parameters or metrics, whose `key` is still the program's name for them.
+  /// A queue of tags, parameters or metrics. Each `key` is the program's name, not yet escaped.
   struct Items {
     const char* kind;
     int64_t largest_batch;
@@ -38,7 +38,7 @@ class MlflowRun {
   /// The points that a metric had when the run was opened.
   struct History {
     int64_t last_step = 0;
-    /// `values` has all from this step on.
+    /// `values` holds the server's points from this step on.
     std::optional<int64_t> read_from{};
     std::multimap<int64_t, double> values{};
   };
@@ -47,15 +47,17 @@ class MlflowRun {
 
   nlohmann::json find_or_make(const nlohmann::json& header);
   Earlier earlier_value(const Items& items, const std::string& key, const nlohmann::json& item);
-  /// The item as it is sent, or null if the server has it.
-  nlohmann::json placed(const Items& items, nlohmann::json item);
+  /// Gives the item the key under which it is sent. Returns null if the server has it already.
+  nlohmann::json with_server_key(const Items& items, nlohmann::json item);
+  std::multimap<int64_t, double> read_history(const std::string& key, int64_t first_step);
+  nlohmann::json get_run(const std::string& id);
   void send_batch(Items& items);
   void reject_first(Items& items, const Rejected& error);
   void send_file();
-  void keep(const std::filesystem::path& name, std::string_view bytes);
+  void store_rejected(const Path& name, std::string_view bytes);
 
   MlflowApi* api_;
-  std::filesystem::path rejects_folder_;
+  Path rejects_folder_;
   std::string id_;
   std::string artifact_uri_;
   bool is_running_ = false;
@@ -67,6 +69,7 @@ class MlflowRun {
   Items params_{.kind = "params", .largest_batch = 100};
   Items metrics_{.kind = "metrics", .largest_batch = 1000};
   std::deque<std::pair<std::string, std::string>> files_;
+  /// The arguments of the call that ends the run, or null.
   nlohmann::json ending_;
   int failed_uploads_ = 0;
   OneTimeWarning about_files_;

@@ -2,7 +2,6 @@
 
 #include <cmath>
 
-#include "formats/files.hpp"
 #include "tracking/tracker_thread.hpp"
 #include "tracking/values.hpp"
 
@@ -23,7 +22,7 @@ MlflowSender::~MlflowSender() { stop_thread(Seconds(0)); }
 std::string MlflowSender::server_fingerprint() const {
   std::string identity = settings_.server.url;
   for (const std::string& header : settings_.server.headers) identity += '\n' + header;
-  return fingerprint_of(identity);
+  return hex_hash(identity);
 }
 
 void MlflowSender::add(const std::shared_ptr<MlflowOutbox>& outbox) {
@@ -109,7 +108,7 @@ std::optional<MlflowSender::Failure> MlflowSender::deliver(Delivery& delivery,
   }
   return std::nullopt;
 } catch (const Refused& error) {
-  return Failure{.reason = std::string(without_label(error.what())), .may_pass = false};
+  return Failure{.reason = std::string(without_label(error.what())), .is_transient = false};
 } catch (const Unavailable& error) {
   return Failure{.reason = std::string(without_label(error.what())),
                  .retry_after = Seconds(error.retry_after)};
@@ -128,7 +127,7 @@ std::optional<MlflowSender::Failure> MlflowSender::send_own() {
     if (!failure) continue;
     last_failure = failure;
     // An earlier job may have named a run that is gone, which must not hold back this job.
-    if (failure->may_pass || !delivery.outbox->was_left_behind()) break;
+    if (failure->is_transient || !delivery.outbox->was_left_behind()) break;
   }
   own_.remove_if([](const Delivery& delivery) { return delivery.is_done; });
   if (last_failure) ++failures_in_a_row_;
@@ -153,7 +152,7 @@ bool MlflowSender::send_some_of_others() try {
                      failure->reason));
   }
   if (failure || other_->is_done) other_.reset();
-  return !failure || !failure->may_pass;
+  return !failure || !failure->is_transient;
 } catch (const std::exception& error) {
   warn(fmt::format("MLflow has yet to get an earlier run: {}", without_label(error.what())));
   return true;
@@ -167,7 +166,7 @@ void MlflowSender::drain(RunStatus status) {
   stop_thread(status == RunStatus::Failed ? Seconds(5) : patience);
   failures_in_a_row_ = 0;
   auto failure = send_own();
-  while (failure && failure->may_pass && pause_after(*failure) < patience_left() &&
+  while (failure && failure->is_transient && pause_after(*failure) < patience_left() &&
          failures_in_a_row_ <= settings_.max_retries.value_or(default_retries)) {
     std::this_thread::sleep_for(pause_after(*failure));
     failure = send_own();

@@ -10,8 +10,8 @@
 
 namespace accel::detail {
 
-/// Empties outboxes into an MLflow server, on a thread of its own, and retries as MLflow's client
-/// does. Its failures are warnings.
+/// Uploads outboxes to an MLflow server on a thread of its own, and retries as MLflow's client
+/// does. It reports failures as warnings.
 class MlflowSender {
  public:
   /// Throws in a build without libcurl.
@@ -22,11 +22,11 @@ class MlflowSender {
   ~MlflowSender();
 
   [[nodiscard]] const MlflowSettings& settings() const { return settings_; }
-  /// For an outbox's header. Another run's outbox is sent only to the server that it was meant for.
+  /// Identifies the server in an outbox's header. Other runs' outboxes are sent only if it matches.
   [[nodiscard]] std::string server_fingerprint() const;
 
-  /// Sends it after what earlier jobs have left of the same run, and before what they have left of
-  /// the project's other runs.
+  /// Queues an outbox behind those that earlier jobs left of the same run, and ahead of those that
+  /// they left of the project's other runs.
   void add(const std::shared_ptr<MlflowOutbox>& outbox);
   /// Ends the thread, and sends the rest for as long as the server takes it. What is then left
   /// stays on the disk, with a warning. It may be called again after another `add`.
@@ -43,24 +43,24 @@ class MlflowSender {
 
   struct Failure {
     std::string reason;
-    bool may_pass = true;
+    bool is_transient = true;
     Seconds retry_after{};
   };
 
   void serve();
   void stop_thread(Seconds patience);
-  /// Infinite until the thread is stopped.
+  /// How much longer to wait for the server. It is infinite until `stop_thread` is called.
   Seconds patience_left();
   [[nodiscard]] Seconds pause_after(const Failure& failure) const;
   /// Stops at the first failure, when the outbox is empty, or after `most_requests`.
   std::optional<Failure> deliver(Delivery& delivery, int64_t most_requests);
   std::optional<Failure> send_own();
-  /// Returns false if there is no more of the project's other runs.
+  /// Sends a few batches of the project's other runs. Returns false if none can be sent now.
   bool send_some_of_others();
 
   MlflowSettings settings_;
   MlflowApi api_;
-  /// Of the thread, and of `drain` once that has ended.
+  /// These three belong to the thread, and to `drain` once the thread has ended.
   std::list<Delivery> own_;
   std::unique_ptr<Delivery> other_;
   int64_t failures_in_a_row_ = 0;
@@ -68,7 +68,7 @@ class MlflowSender {
   std::mutex mutex_;
   std::condition_variable stopping_;
   std::list<Delivery> added_;
-  std::deque<std::filesystem::path> others_;
+  std::deque<Path> others_;
   bool has_looked_for_others_ = false;
   /// Set when the thread is to end.
   std::optional<Seconds> patience_;

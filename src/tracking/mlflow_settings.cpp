@@ -5,7 +5,7 @@
 
 #include "base/text.hpp"
 #include "formats/files.hpp"
-#include "tracking/mlflow_names.hpp"
+#include "tracking/values.hpp"
 
 namespace accel::detail {
 namespace {
@@ -19,7 +19,7 @@ class MlflowVariables {
     return found == environment_->end() ? std::string() : found->second;
   }
 
-  /// For a header of a request.
+  /// A value that is safe to put in an HTTP header.
   [[nodiscard]] std::string line(std::string_view name) const {
     std::string value(trim(text(name)));
     if (value.find_first_of("\r\n") != std::string::npos) fail("{} holds a line break", name);
@@ -42,7 +42,7 @@ class MlflowVariables {
          printable(text(name)));
   }
 
-  /// Absolute, since the program may change its folder.
+  /// The path is made absolute, since the program may change its working directory.
   [[nodiscard]] std::string existing_path(std::string_view name) const {
     const std::string path = text(name);
     if (path.empty()) return {};
@@ -103,8 +103,7 @@ void read_mlflow_credentials(const MlflowVariables& variables, HttpServer& serve
       !variables.text("MLFLOW_TRACKING_AUTH").empty()) {
     fail(
         "MLFLOW_TRACKING_AWS_SIGV4 and MLFLOW_TRACKING_AUTH need plugins of MLflow's Python "
-        "client. "
-        "Unset them, and give MLFLOW_TRACKING_TOKEN or a user name and password.");
+        "client. Unset them, and give MLFLOW_TRACKING_TOKEN or a user name and password.");
   }
   server.token = variables.line("MLFLOW_TRACKING_TOKEN");
   auto stored = stored_mlflow_credentials(variables.text("HOME"));
@@ -114,7 +113,7 @@ void read_mlflow_credentials(const MlflowVariables& variables, HttpServer& serve
   server.password = read("MLFLOW_TRACKING_PASSWORD");
   if (!server.password.empty()) server.user = read("MLFLOW_TRACKING_USERNAME");
 
-  // Those in the URL come first. They leave it here, so that no message can show them.
+  // Credentials in the URL win. They are removed from it, so that no message can show them.
   const size_t host = server.url.find("//") + 2;
   const size_t sign = server.url.rfind('@', server.url.find_first_of("/?#", host));
   if (sign == std::string::npos) return;

@@ -1,5 +1,4 @@
-// The variables of MLflow's client and of Accelerate's tracker, with the meanings that they have
-// there.
+// The MLFLOW_ environment variables, as MLflow's client and Accelerate's tracker read them.
 #pragma once
 
 #include <map>
@@ -12,7 +11,7 @@ namespace accel::detail {
 
 struct MlflowSettings {
   HttpServer server;
-  /// Each is empty if its variable is not set.
+  /// A field is empty if its variable is not set.
   std::string experiment_name{};
   std::string experiment_id{};
   std::string run_id{};

@@ -7,9 +7,9 @@
 
 namespace accel::detail {
 
-/// Has `callback` run once, in place of any earlier one, when the process ends: as `Failed` at an
-/// uncaught exception or an exit status other than 0. It may be empty. The program's own terminate
-/// handler runs after it. A child of `fork` does not run it.
+/// Registers `callback`, in place of any earlier one, to run once when the process ends. It gets
+/// `Failed` for an uncaught exception or an exit status other than 0. It may be empty. The
+/// program's own terminate handler runs after it. A child of `fork` does not run it.
 void on_process_end(std::function<void(RunStatus)> callback);
 
 }  // namespace accel::detail

@@ -6,6 +6,7 @@
 #include <cmath>
 
 #include "base/text.hpp"
+#include "tracking/values.hpp"
 
 namespace accel::detail {
 namespace {
@@ -19,13 +20,6 @@ std::string clock_text(double seconds) {
 std::string rate_text(double rate, const std::string& unit) {
   if (rate < 1) return fmt::format("{:.1f} s/{}", 1 / rate, unit);
   return fmt::format("{:.{}f} {}/s", rate, rate < 100 ? 1 : 0, unit);
-}
-
-// A line that wraps could not be redrawn. No character takes more columns than it has bytes.
-std::string cut_to(std::string text, size_t bytes) {
-  if (text.size() <= bytes) return text;
-  while (bytes > 0 && (static_cast<unsigned char>(text[bytes]) & 0xc0U) == 0x80) --bytes;
-  return text.erase(bytes);
 }
 
 }  // namespace
@@ -56,7 +50,8 @@ std::string progress_line(const Progress& progress, int columns) {
     const auto filled = static_cast<size_t>(share * static_cast<double>(width));
     head += fmt::format("[{:-<{}}] ", std::string(filled, '#'), width);
   }
-  return cut_to(head + tail, columns - 1);
+  // A line that wraps could not be redrawn. No character takes more columns than it has bytes.
+  return cut_to(columns - 1, head + tail);
 }
 
 }  // namespace accel::detail

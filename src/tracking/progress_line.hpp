@@ -9,12 +9,12 @@ struct Progress {
   ProgressBarOptions options;
   int64_t done = 0;
   double seconds = 0;
-  /// Per second. 0 until it is known.
+  /// Units per second, or 0 until that is known.
   double rate = 0;
   std::string postfix{};
 };
 
-/// With 0 `columns` it is a plain line of any length. Otherwise it has a bar, and is narrower.
+/// Renders a line with a bar that is narrower than `columns`. For 0 columns it has no bar or limit.
 std::string progress_line(const Progress& progress, int columns);
 
 }  // namespace accel::detail

@@ -13,6 +13,15 @@ namespace {
 // A rank that is early spends the difference waiting, so whole steps take equally long.
 double work_of(const StepTimes& times) { return times.data + times.compute + times.optimizer; }
 
+std::optional<int> find_straggler(std::span<const StepTimes> ranks) {
+  std::vector<double> work(ranks.size());
+  std::ranges::transform(ranks, work.begin(), work_of);
+  const auto slowest = static_cast<int>(std::ranges::max_element(work) - work.begin());
+  std::ranges::sort(work);
+  const double median = work[(work.size() - 1) / 2];
+  return work.back() > 1.1 * median ? std::optional(slowest) : std::nullopt;
+}
+
 }  // namespace
 
 void detail::StepClock::skip_setup(int64_t steps) {
@@ -44,16 +53,6 @@ StepSummary detail::StepClock::summarize(Communicator& ranks, int64_t steps) {
   steps_ = steps;
   skip_setup(steps);
   return summary;
-}
-
-std::optional<int> detail::find_straggler(std::span<const StepTimes> ranks) {
-  if (ranks.size() < 2) return std::nullopt;
-  std::vector<double> work(ranks.size());
-  std::ranges::transform(ranks, work.begin(), work_of);
-  const auto slowest = static_cast<int>(std::ranges::max_element(work) - work.begin());
-  std::ranges::sort(work);
-  const double usual = work[(work.size() - 1) / 2];
-  return work.back() > 1.1 * usual ? std::optional(slowest) : std::nullopt;
 }
 
 std::ostream& operator<<(std::ostream& stream, const StepSummary& summary) {

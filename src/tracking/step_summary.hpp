@@ -7,12 +7,12 @@
 
 namespace accel::detail {
 
-/// Measures from one summary to the next. `steps` is a count that never goes back.
+/// Times the steps between two calls of `step_summary()`. `steps` counts this job's updates.
 class StepClock {
  public:
-  /// Leaves out the time so far, unless it has seen a step.
+  /// Restarts the clock, unless there has been a step since the last summary.
   void skip_setup(int64_t steps);
-  /// Collective.
+  /// Collective. Gathers each rank's mean times per step, and restarts the clock.
   StepSummary summarize(Communicator& ranks, int64_t steps);
 
  private:
@@ -20,7 +20,5 @@ class StepClock {
   PhaseTimes times_ = phase_times();
   int64_t steps_ = 0;
 };
-
-std::optional<int> find_straggler(std::span<const StepTimes> ranks);
 
 }  // namespace accel::detail

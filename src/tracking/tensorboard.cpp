@@ -12,57 +12,57 @@
 namespace accel::detail {
 namespace {
 
-Proto event_at(double wall_time, int64_t step) {
-  return Proto().real64(1, wall_time).integer(2, step);
+std::string event_record(double wall_time, int64_t step, const std::string& content) {
+  return as_tfrecord(double_field(1, wall_time) + integer_field(2, step) + content);
 }
 
-Proto metadata_for(std::string_view plugin, const Proto& content = {}) {
-  return Proto().message(1, Proto().text(1, plugin).message(2, content));
+// The fields of a summary's value that hold a scalar tensor for a plugin.
+std::string plugin_tensor(std::string_view plugin, std::string_view plugin_data, int dtype,
+                          const std::string& element) {
+  return bytes_field(9, bytes_field(1, bytes_field(1, plugin) + bytes_field(2, plugin_data))) +
+         bytes_field(8, integer_field(1, dtype) + bytes_field(2, "") + element);
 }
 
-Proto summary_value(const std::string& tag, const LogValue& value) {
-  Proto entry = Proto().text(1, tag);
-  if (const auto* number = value.get_if<double>()) entry.real32(2, static_cast<float>(*number));
-  if (const auto* text = value.get_if<std::string>()) {
-    constexpr int string_dtype = 7;
-    entry.message(9, metadata_for("text"));
-    entry.message(8, Proto().integer(1, string_dtype).message(2, {}).text(8, *text));
-  }
+std::string encode_logged(const LogValue& value) {
+  constexpr int string_dtype = 7;
+  if (const auto* text = value.get_if<std::string>())
+    return plugin_tensor("text", "", string_dtype, bytes_field(8, *text));
   if (const auto* image = value.get_if<Image>()) {
     const auto size = image->pixels.sizes();
-    Proto sized = Proto().integer(1, size[1]).integer(2, size[2]).integer(3, size[0]);
-    entry.message(4, sized.text(4, as_png(*image)));
+    return bytes_field(4, integer_field(1, size[1]) + integer_field(2, size[2]) +
+                              integer_field(3, size[0]) + bytes_field(4, as_png(*image)));
   }
   if (const auto* histogram = value.get_if<Histogram>()) {
     const Bins bins(*histogram);
-    Proto moments = Proto().real64(1, bins.min).real64(2, bins.max).real64(3, bins.count);
-    moments.real64(4, bins.sum).real64(5, bins.sum_of_squares);
-    entry.message(5, moments.reals(6, bins.upper_edges).reals(7, bins.counts));
+    return bytes_field(5, double_field(1, bins.min) + double_field(2, bins.max) +
+                              double_field(3, bins.count) + double_field(4, bins.sum) +
+                              double_field(5, bins.sum_of_squares) +
+                              doubles_field(6, bins.upper_edges) + doubles_field(7, bins.counts));
   }
-  return entry;
+  return float_field(2, static_cast<float>(*value.get_if<double>()));
 }
 
-Proto hyperparameter_proto(const LogValue& value) {
-  if (const auto* text = value.get_if<std::string>()) return Proto().text(3, *text);
+std::string encode_hyperparameter(const LogValue& value) {
+  if (const auto* text = value.get_if<std::string>()) return bytes_field(3, *text);
   const nlohmann::json exact = hyperparameter_json(value);
   const double number = exact.is_number() ? exact.get<double>() : *value.get_if<double>();
-  if (exact.is_boolean()) return Proto().integer(4, static_cast<int64_t>(number));
-  // Its numbers are doubles, which would round a long seed.
-  if (exact.is_number_integer() && std::abs(number) >= 0x1p53) return Proto().text(3, exact.dump());
-  return Proto().real64(2, number);
+  if (exact.is_boolean()) return integer_field(4, static_cast<int64_t>(number));
+  // The plugin's numbers are doubles, which would round a long seed.
+  if (exact.is_number_integer() && std::abs(number) >= 0x1p53) return bytes_field(3, exact.dump());
+  return double_field(2, number);
 }
 
-Proto hyperparameters(const TrackerRun& run, double wall_time) {
-  Proto session;
-  for (const auto& [name, value] : run.config) {
-    session.message(1, Proto().text(1, name).message(2, hyperparameter_proto(value)));
-  }
-  session.text(4, run.run_name).real64(5, wall_time);
+std::string hyperparameters_record(const TrackerRun& run) {
+  const double now = seconds_since_1970();
+  std::string session;
+  for (const auto& [name, value] : run.config)
+    session += bytes_field(1, bytes_field(1, name) + bytes_field(2, encode_hyperparameter(value)));
+  session += bytes_field(4, run.run_name) + double_field(5, now);
   constexpr int float_dtype = 1;
-  return Proto()
-      .text(1, "_hparams_/session_start_info")
-      .message(9, metadata_for("hparams", Proto().message(3, session)))
-      .message(8, Proto().integer(1, float_dtype).message(2, {}).real32(5, 0));
+  const std::string value =
+      bytes_field(1, "_hparams_/session_start_info") +
+      plugin_tensor("hparams", bytes_field(3, session), float_dtype, float_field(5, 0));
+  return event_record(now, 0, bytes_field(5, bytes_field(1, value)));
 }
 
 // One value in an event.
@@ -83,7 +83,7 @@ std::vector<std::string> event_files_in(const Path& folder) {
   return names;
 }
 
-// Passes on the events of a run: each value, and each step from which earlier values are void.
+// Reads a run's events. `on_restart` gets the step from which the values so far are discarded.
 void replay_events(const Path& folder, const std::function<void(int64_t, CurvePoint)>& on_point,
                    const std::function<void(int64_t)>& on_restart) {
   bool has_started = false;
@@ -108,7 +108,7 @@ void replay_events(const Path& folder, const std::function<void(int64_t, CurvePo
 // on, and otherwise shows a step as often as it comes. The faster one ignores that mark, and drops
 // a tag's later values when an earlier step comes. So a value gets into the middle of a curve only
 // by a mark, after which all later values are written again.
-class TensorBoardTracker final : public Tracker {
+class TensorBoardTracker final : public BuiltInTracker {
  public:
   explicit TensorBoardTracker(Path logging_dir) : logging_dir_(std::move(logging_dir)) {}
 
@@ -118,18 +118,16 @@ class TensorBoardTracker final : public Tracker {
       events_ = {};
       insertions_.clear();
       has_own_file_ = false;
-      events_.add(event_at(seconds_since_1970(), 0).text(3, "brain.Event:2").record());
+      events_.add(event_record(seconds_since_1970(), 0, bytes_field(3, "brain.Event:2")));
     }
     may_start_over_ = !run.from_checkpoint;
     last_steps_.clear();
-    replay_events(
-        folder_, [&](int64_t step, const CurvePoint& point) { note_step(point.tag, step); },
-        [&](int64_t step) { forget_from(step); });
+    const auto note_step = [&](int64_t step, const CurvePoint& point) {
+      last_steps_[point.tag] = std::max(last_steps_[point.tag], step);
+    };
+    replay_events(folder_, note_step, [&](int64_t step) { forget_from(step); });
     if (run.resumed_after) restart_at(*run.resumed_after + 1);
-    if (run.config.empty()) return;
-    const double now = seconds_since_1970();
-    events_.add(
-        event_at(now, 0).message(5, Proto().message(1, hyperparameters(run, now))).record());
+    if (!run.config.empty()) events_.add(hyperparameters_record(run));
   }
 
   void log(const LogRecord& record) override {
@@ -140,17 +138,17 @@ class TensorBoardTracker final : public Tracker {
     // The program starts afresh under the name of an earlier run.
     if (std::exchange(may_start_over_, false) && std::ranges::any_of(record.values, goes_back))
       restart_at(record.step);
-    Proto summary;
+    std::string summary;
     for (const auto& value : record.values) {
-      const Proto entry = summary_value(value.first, value.second);
+      const std::string entry = bytes_field(1, value.first) + encode_logged(value.second);
       if (goes_back(value)) {
-        insertions_[record.step].push_back({value.first, record.time, entry.bytes()});
+        insertions_[record.step].push_back({value.first, record.time, entry});
       } else {
-        summary.message(1, entry);
+        summary += bytes_field(1, entry);
       }
     }
-    if (!summary.bytes().empty())
-      events_.add(event_at(record.time, record.step).message(5, summary).record());
+    if (!summary.empty())
+      events_.add(event_record(record.time, record.step, bytes_field(5, summary)));
     if (events_.is_large()) write_events();
   }
 
@@ -168,11 +166,6 @@ class TensorBoardTracker final : public Tracker {
   }
 
  private:
-  void note_step(const std::string& tag, int64_t step) {
-    int64_t& last = last_steps_[tag];
-    last = std::max(last, step);
-  }
-
   void forget_from(int64_t step) {
     for (auto& [tag, last] : last_steps_) last = std::min(last, step - 1);
   }
@@ -180,7 +173,7 @@ class TensorBoardTracker final : public Tracker {
   // The reader ignores the first mark of a run, and two do no harm.
   static std::string restart_mark(int64_t step) {
     const std::string mark =
-        event_at(seconds_since_1970(), step).message(7, Proto().integer(1, 1)).record();
+        event_record(seconds_since_1970(), step, bytes_field(7, integer_field(1, 1)));
     return mark + mark;
   }
 
@@ -232,7 +225,7 @@ class TensorBoardTracker final : public Tracker {
     insertions_.clear();
   }
 
-  // Returns false if the step had that very value.
+  // Replaces the step's value of the point's tag. Returns false if the two are equal.
   static bool put(const CurvePoint& point, std::vector<CurvePoint>& step) {
     if (std::ranges::count(step, point.summary_value, &CurvePoint::summary_value) > 0) return false;
     std::erase_if(step, [&](const CurvePoint& old) { return old.tag == point.tag; });
@@ -245,18 +238,19 @@ class TensorBoardTracker final : public Tracker {
     for (const auto& [step, values] : points) {
       for (const CurvePoint& point : values)
         events +=
-            event_at(point.time, step).message(5, Proto().text(1, point.summary_value)).record();
+            event_record(point.time, step, bytes_field(5, bytes_field(1, point.summary_value)));
     }
     return events;
   }
 
   Path logging_dir_;
   Path folder_;
-  Unwritten events_;
+  WriteBuffer events_;
   bool has_own_file_ = false;
   bool may_start_over_ = false;
-  /// Of each tag, at `start`.
+  /// The last step that each tag had when the run started.
   std::map<std::string, int64_t> last_steps_;
+  /// Values that belong in the middle of a curve, and are not written yet.
   PointsByStep insertions_;
   double inserted_at_ = 0;
   double pause_ = 1;
@@ -264,7 +258,7 @@ class TensorBoardTracker final : public Tracker {
 
 }  // namespace
 
-std::shared_ptr<Tracker> make_tensorboard_tracker(Path logging_dir) {
+std::shared_ptr<BuiltInTracker> make_tensorboard_tracker(Path logging_dir) {
   return std::make_shared<TensorBoardTracker>(std::move(logging_dir));
 }
 

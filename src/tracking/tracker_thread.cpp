@@ -6,6 +6,7 @@
 #include <csignal>
 #include <functional>
 #include <mutex>
+#include <set>
 
 #include "base/report.hpp"
 
@@ -24,58 +25,6 @@ size_t bytes_held_by(const LogRecord& record) {
   return bytes;
 }
 
-// Makes a tracker's calls, and warns once of each stretch of failures.
-class Courier {
- public:
-  Courier(std::string name, std::shared_ptr<Tracker> tracker)
-      : name_(std::move(name)), tracker_(std::move(tracker)) {}
-
-  void deliver(const TrackerThread::Message& message) {
-    if (const auto* run = std::get_if<TrackerRun>(&message)) {
-      flush();
-      attempt([&] { tracker_->start(*run); }, "could not start");
-    } else if (const auto* record = std::get_if<LogRecord>(&message)) {
-      attempt([&] { tracker_->log(*record); }, "lost a record");
-    } else {
-      finish(std::get<RunStatus>(message));
-    }
-    needs_flush_ = !std::holds_alternative<RunStatus>(message);
-  }
-
-  void flush() {
-    if (!needs_flush_) return;
-    needs_flush_ = !attempt([&] { tracker_->flush(); }, "will try again");
-    if (!needs_flush_ && std::erase(warned_, "will try again") > 0)
-      warn(fmt::format("the {} tracker has caught up", name_));
-  }
-
- private:
-  void finish(RunStatus status) {
-    attempt([&] { tracker_->flush(); }, "ends with values that it could not store");
-    attempt([&] { tracker_->finish(status); }, "could not finish");
-  }
-
-  bool attempt(const std::function<void()>& call, std::string_view outcome) {
-    std::string reason = "an unknown exception";
-    try {
-      call();
-      return true;
-    } catch (const std::exception& error) {
-      reason = without_label(error.what());
-    } catch (...) {  // NOLINT(*-empty-catch): the reason says so.
-    }
-    if (std::ranges::count(warned_, outcome) > 0) return false;
-    warned_.push_back(outcome);
-    warn(fmt::format("the {} tracker {}: {}", name_, outcome, reason));
-    return false;
-  }
-
-  std::string name_;
-  std::shared_ptr<Tracker> tracker_;
-  bool needs_flush_ = false;
-  std::vector<std::string_view> warned_;
-};
-
 }  // namespace
 
 void block_signals_on_this_thread() {
@@ -84,12 +33,12 @@ void block_signals_on_this_thread() {
   pthread_sigmask(SIG_BLOCK, &all, nullptr);
 }
 
-class TrackerThread::Mailbox {
- public:
+// The thread shares it, since a stuck thread outlives its `TrackerThread`.
+struct TrackerThread::Worker {
   using Clock = std::chrono::steady_clock;
 
   // Waking up once a second, and not for each record, leaves the cores to training.
-  void serve(Courier& courier) {
+  void serve() {
     block_signals_on_this_thread();
     std::unique_lock lock(mutex);
     while (!is_closed) {
@@ -100,10 +49,10 @@ class TrackerThread::Mailbox {
       bytes = 0;
       lock.unlock();
       for (const Message& message : std::exchange(taken, {})) {
-        courier.deliver(message);
+        deliver(message);
         last_progress = Clock::now();
       }
-      courier.flush();
+      flush();
       last_progress = Clock::now();
       lock.lock();
       served = round;
@@ -111,8 +60,46 @@ class TrackerThread::Mailbox {
     }
   }
 
+  void deliver(const Message& message) {
+    if (const auto* run = std::get_if<TrackerRun>(&message)) {
+      flush();
+      attempt([&] { tracker->start(*run); }, "could not start");
+    } else if (const auto* record = std::get_if<LogRecord>(&message)) {
+      attempt([&] { tracker->log(*record); }, "lost a record");
+    } else {
+      attempt([&] { tracker->flush(); }, "ends with values that it could not store");
+      attempt([&] { tracker->finish(std::get<RunStatus>(message)); }, "could not finish");
+    }
+    needs_flush = !std::holds_alternative<RunStatus>(message);
+  }
+
+  void flush() {
+    if (!needs_flush) return;
+    needs_flush = !attempt([&] { tracker->flush(); }, "will try again");
+    if (!needs_flush && warned.erase("will try again") > 0)
+      warn(fmt::format("the {} tracker has caught up", name));
+  }
+
+  // Returns whether the call worked. Each `outcome` is warned of once.
+  bool attempt(const std::function<void()>& call, std::string_view outcome) {
+    std::string reason = "an unknown exception";
+    try {
+      call();
+      return true;
+    } catch (const std::exception& error) {
+      reason = without_label(error.what());
+    } catch (...) {  // NOLINT(*-empty-catch): the reason says so.
+    }
+    if (warned.insert(outcome).second)
+      warn(fmt::format("the {} tracker {}: {}", name, outcome, reason));
+    return false;
+  }
+
   std::string name;
+  std::shared_ptr<Tracker> tracker;
   Seconds patience{};
+  bool needs_flush = false;
+  std::set<std::string_view> warned;
   std::atomic<Clock::time_point> last_progress = Clock::now();
   std::mutex mutex;
   std::condition_variable changed;
@@ -126,62 +113,60 @@ class TrackerThread::Mailbox {
 };
 
 TrackerThread::TrackerThread(std::string name, std::shared_ptr<Tracker> tracker, Seconds patience)
-    : mailbox_(std::make_shared<Mailbox>()) {
-  mailbox_->name = name;
-  mailbox_->patience = patience;
-  thread_ = std::thread(
-      [mailbox = mailbox_, courier = Courier(std::move(name), std::move(tracker))]() mutable {
-        mailbox->serve(courier);
-      });
+    : worker_(std::make_shared<Worker>()) {
+  worker_->name = std::move(name);
+  worker_->tracker = std::move(tracker);
+  worker_->patience = patience;
+  thread_ = std::thread(&Worker::serve, worker_);
 }
 
 TrackerThread::~TrackerThread() {
-  std::unique_lock lock(mailbox_->mutex);
-  mailbox_->is_closed = true;
-  const bool is_stuck = mailbox_->served < mailbox_->asked;
+  std::unique_lock lock(worker_->mutex);
+  worker_->is_closed = true;
+  const bool is_stuck = worker_->served < worker_->asked;
   lock.unlock();
-  mailbox_->changed.notify_all();
+  worker_->changed.notify_all();
   is_stuck ? thread_.detach() : thread_.join();
 }
 
 void TrackerThread::post(Message message) {
   constexpr size_t most_bytes = size_t{1} << 30;
-  std::unique_lock lock(mailbox_->mutex);
+  std::unique_lock lock(worker_->mutex);
   if (const auto* record = std::get_if<LogRecord>(&message)) {
-    if (mailbox_->bytes > most_bytes) {
+    if (worker_->bytes > most_bytes) {
       lock.unlock();
-      hurry();
+      wake();
       if (!wait()) return;
       lock.lock();
     }
-    mailbox_->bytes += bytes_held_by(*record);
+    worker_->bytes += bytes_held_by(*record);
   }
-  mailbox_->messages.push_back(std::move(message));
+  worker_->messages.push_back(std::move(message));
 }
 
-void TrackerThread::hurry() {
-  const std::scoped_lock lock(mailbox_->mutex);
+void TrackerThread::wake() {
+  const std::scoped_lock lock(worker_->mutex);
   // A tracker that is still stuck in an earlier request gets no new patience.
-  if (mailbox_->served == mailbox_->asked) mailbox_->last_progress = Mailbox::Clock::now();
-  ++mailbox_->asked;
-  mailbox_->changed.notify_all();
+  if (worker_->served == worker_->asked) worker_->last_progress = Worker::Clock::now();
+  ++worker_->asked;
+  worker_->changed.notify_all();
 }
 
 bool TrackerThread::wait() {
-  Mailbox& mailbox = *mailbox_;
-  const auto start = Mailbox::Clock::now();
-  std::unique_lock lock(mailbox.mutex);
-  while (mailbox.served != mailbox.asked) {
-    const auto now = Mailbox::Clock::now();
-    if (now - mailbox.last_progress.load() > mailbox.patience) {
-      mailbox.about_giving_up(
+  Worker& worker = *worker_;
+  const auto start = Worker::Clock::now();
+  std::unique_lock lock(worker.mutex);
+  while (worker.served != worker.asked) {
+    const auto now = Worker::Clock::now();
+    if (now - worker.last_progress.load() > worker.patience) {
+      worker.about_giving_up(
           fmt::format("the {} tracker has been stuck for {} s, so it may lack the last values",
-                      mailbox.name, mailbox.patience.count()));
+                      worker.name, worker.patience.count()));
       return false;
     }
     if (now - start > std::chrono::seconds(15))
-      mailbox.about_waiting(fmt::format("waiting for the {} tracker to catch up", mailbox.name));
-    mailbox.changed.wait_for(lock, std::chrono::milliseconds(100));
+      worker.about_waiting(fmt::format("waiting for the {} tracker to catch up", worker.name));
+    worker.changed.wait_for(lock, std::chrono::milliseconds(100));
   }
   return true;
 }

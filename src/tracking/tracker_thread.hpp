@@ -10,33 +10,33 @@
 
 namespace accel::detail {
 
-/// Leaves the program's signals to its own threads.
+/// Blocks all signals, so that they are delivered to the program's own threads.
 void block_signals_on_this_thread();
 
-/// Keeps a tracker's slowness and failures away from training.
+/// Calls a tracker on a thread of its own, so that it cannot slow training down. What the tracker
+/// throws becomes a warning.
 class TrackerThread {
  public:
   /// Stands for the tracker's `start`, `log` or `finish`.
   using Message = std::variant<TrackerRun, LogRecord, RunStatus>;
 
-  /// `name` is for warnings. The tracker counts as stuck when one call takes longer than
-  /// `patience`.
+  /// `name` appears in warnings. A call that takes longer than `patience` counts as stuck.
   TrackerThread(std::string name, std::shared_ptr<Tracker> tracker, Seconds patience);
   TrackerThread(const TrackerThread&) = delete;
   TrackerThread& operator=(const TrackerThread&) = delete;
   /// Does not wait. A tracker that is stuck stays behind, with its thread.
   ~TrackerThread();
 
-  /// Waits for a tracker that is 1 GiB behind. If that is stuck, the record is dropped.
+  /// Queues a message. If 1 GiB is queued it waits, and drops a record if the tracker is stuck.
   void post(Message message);
-  /// Has it deliver what was posted now, rather than within a second.
-  void hurry();
-  /// Waits until that is done. Returns false, with a warning, if the tracker is stuck.
+  /// Wakes the thread to deliver the queue now. Otherwise it does so once a second.
+  void wake();
+  /// Waits for the delivery that `wake` asked for. Warns and returns false if the tracker is stuck.
   bool wait();
 
  private:
-  class Mailbox;
-  std::shared_ptr<Mailbox> mailbox_;
+  struct Worker;
+  std::shared_ptr<Worker> worker_;
   std::thread thread_;
 };
 

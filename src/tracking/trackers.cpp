@@ -5,7 +5,6 @@
 #include <random>
 
 #include "base/text.hpp"
-#include "tracking/built_in.hpp"
 #include "tracking/log_file.hpp"
 #include "tracking/process_end.hpp"
 #include "tracking/values.hpp"
@@ -20,7 +19,7 @@ constexpr Seconds patience_for_user_trackers{10};
 
 }  // namespace
 
-void Trackers::Opened::add_built_in(std::string name, std::shared_ptr<Tracker> tracker) {
+void Trackers::Opened::add_built_in(std::string name, std::shared_ptr<BuiltInTracker> tracker) {
   built_in.push_back(tracker);
   built_in_threads.emplace_back(std::move(name), std::move(tracker), patience_for_files);
 }
@@ -28,6 +27,14 @@ void Trackers::Opened::add_built_in(std::string name, std::shared_ptr<Tracker> t
 void Trackers::Opened::post(const TrackerThread::Message& message) {
   for (TrackerThread& thread : built_in_threads) thread.post(message);
   for (TrackerThread& thread : user_threads) thread.post(message);
+}
+
+bool Trackers::Opened::write_now() {
+  for (TrackerThread& thread : built_in_threads) thread.wake();
+  for (TrackerThread& thread : user_threads) thread.wake();
+  bool is_written = true;
+  for (TrackerThread& thread : built_in_threads) is_written &= thread.wait();
+  return is_written;
 }
 
 RunStatus Trackers::Opened::status() const {
@@ -67,13 +74,12 @@ void Trackers::open(const std::string& project_name, const LogValues& config,
   auto opened = std::make_unique<Opened>();
   opened->run = {.project_name = as_utf8(project_name),
                  .run_name = as_utf8(options.run_name),
-                 .config = for_trackers(config)};
+                 .config = copy_for_trackers(config)};
   opened->training = &training;
   opened->windows_at_load = training.own_windows();
   for (const LoggerType type : is_main_process_ ? settings_.log_with : std::vector<LoggerType>()) {
     if (type == LoggerType::MLFLOW) {
-      opened->mlflow = std::make_shared<MlflowSender>(read_mlflow_settings(read_environment()));
-      opened->add_built_in("MLflow", make_mlflow_tracker(logging_dir_, opened->mlflow));
+      opened->add_built_in("MLflow", make_mlflow_tracker(logging_dir_));
       continue;
     }
     require_writable(logging_dir_ / as_file_name(opened->run.project_name));
@@ -94,7 +100,7 @@ void Trackers::open(const std::string& project_name, const LogValues& config,
 }
 
 void Trackers::name_run() {
-  // A run that the program names is another than that of the checkpoint which it starts from.
+  // A run_name that differs from the checkpoint's starts a new run.
   const std::string& chosen = opened_->run.run_name;
   if (!chosen.empty() && chosen != position_.name) {
     position_ = {.name = chosen};
@@ -123,7 +129,7 @@ void Trackers::interrupt(Opened& opened) {
   for (TrackerThread& thread : opened.user_threads) thread.post(RunStatus::Finished);
 }
 
-bool Trackers::trains_on(const Opened& opened, int64_t step) const {
+bool Trackers::has_resumed_training(const Opened& opened, int64_t step) const {
   if (opened.training->own_windows() > opened.windows_at_load) return true;
   // In a program that never calls backward(), only the steps can tell.
   return opened.training->closed_windows() == 0 && step > position_.last_step.value_or(0);
@@ -132,7 +138,7 @@ bool Trackers::trains_on(const Opened& opened, int64_t step) const {
 void Trackers::log(const LogValues& values, int64_t step) {
   if (step < 0) fail("log() was given the step {}, but steps count from 0", step);
   const TrackerThread::Message record =
-      LogRecord{.values = is_main_process_ ? for_trackers(values) : LogValues(),
+      LogRecord{.values = is_main_process_ ? copy_for_trackers(values) : LogValues(),
                 .step = step,
                 .time = seconds_since_1970()};
   const std::scoped_lock lock(mutex_);
@@ -140,7 +146,7 @@ void Trackers::log(const LogValues& values, int64_t step) {
   if (!is_main_process_) return;
   name_run();
   std::optional<int64_t> resumed_after;
-  if (may_rewind_ && trains_on(*opened_, step)) {
+  if (may_rewind_ && has_resumed_training(*opened_, step)) {
     may_rewind_ = false;
     interrupt(*opened_);
     // A program that logs after it saves has got a step further than its checkpoint says.
@@ -168,18 +174,15 @@ std::function<void(RunStatus)> Trackers::close(RunStatus status) {
   has_loaded_ = may_rewind_ = false;
 
   opened->post(status);
-  for (TrackerThread& thread : opened->built_in_threads) thread.hurry();
-  for (TrackerThread& thread : opened->user_threads) thread.hurry();
-  bool is_written = true;
-  for (TrackerThread& thread : opened->built_in_threads) is_written &= thread.wait();
-  if (opened->mlflow) opened->mlflow->drain(status);
+  const bool is_written = opened->write_now();
+  for (const auto& tracker : opened->built_in) tracker->drain(status);
   for (TrackerThread& thread : opened->user_threads) thread.wait();
 
   if (!is_written || opened->built_in.empty() || status == RunStatus::Failed) return {};
-  return [trackers = opened->built_in, mlflow = opened->mlflow](RunStatus outcome) {
+  return [trackers = opened->built_in](RunStatus outcome) {
     if (outcome == RunStatus::Finished) return;
     for (const auto& tracker : trackers) tracker->finish(outcome);
-    if (mlflow) mlflow->drain(outcome);
+    for (const auto& tracker : trackers) tracker->drain(outcome);
   };
 }
 
@@ -187,9 +190,7 @@ RunPosition Trackers::position() {
   const std::scoped_lock lock(mutex_);
   if (!opened_) return position_.name.empty() ? ended_ : position_;
   if (is_main_process_) name_run();
-  for (TrackerThread& thread : opened_->built_in_threads) thread.hurry();
-  for (TrackerThread& thread : opened_->user_threads) thread.hurry();
-  for (TrackerThread& thread : opened_->built_in_threads) thread.wait();
+  opened_->write_now();
   return position_;
 }
 

@@ -9,11 +9,10 @@
 
 #include "checkpoint/training_state.hpp"
 #include "config/settings.hpp"
+#include "tracking/built_in.hpp"
 #include "tracking/tracker_thread.hpp"
 
 namespace accel::detail {
-
-class MlflowSender;
 
 /// An `Accelerator`'s trackers, and the run that they record. Only the main process has any. Any
 /// thread may make these calls.
@@ -22,30 +21,30 @@ class Trackers {
   Trackers(TrackingSettings settings, bool is_main_process);
   Trackers(const Trackers&) = delete;
   Trackers& operator=(const Trackers&) = delete;
-  /// Closes them. If the process then fails, so has the run.
+  /// Closes the trackers. If the process fails afterwards, the run is still marked as failed.
   ~Trackers();
 
   /// `training` tells whether the program trains after a load. It must outlive this object.
   void open(const std::string& project_name, const LogValues& config,
             const InitTrackersOptions& options, const TrainingStep& training);
   void log(const LogValues& values, int64_t step);
-  /// Does nothing unless they are open. The run has failed if an exception is thrown or handled.
+  /// Ends the run, if one is open: as failed if an exception is being thrown or handled.
   void close();
 
-  /// For a checkpoint. Files first get what was logged, since a resumed run will not repeat that.
+  /// Returns what a checkpoint stores of the run. It first waits for the built-in trackers to
+  /// write, since a resumed run will not log those values again.
   RunPosition position();
-  /// From a checkpoint.
+  /// Continues the run that a loaded checkpoint names.
   void move_to(const RunPosition& position);
 
   [[nodiscard]] const std::filesystem::path& logging_dir() const { return logging_dir_; }
 
  private:
-  /// What is there from `open` to `close`.
+  /// The state that exists from `open` to `close`.
   struct Opened {
     TrackerRun run;
     const TrainingStep* training = nullptr;
-    std::shared_ptr<MlflowSender> mlflow{};
-    std::vector<std::shared_ptr<Tracker>> built_in{};
+    std::vector<std::shared_ptr<BuiltInTracker>> built_in{};
     std::list<TrackerThread> built_in_threads{};
     std::list<TrackerThread> user_threads{};
     /// The name that `built_in` last started with.
@@ -57,18 +56,20 @@ class Trackers {
     int thrown_before = std::uncaught_exceptions();
     std::exception_ptr handled_before = std::current_exception();
 
-    void add_built_in(std::string name, std::shared_ptr<Tracker> tracker);
+    void add_built_in(std::string name, std::shared_ptr<BuiltInTracker> tracker);
     void post(const TrackerThread::Message& message);
+    /// Wakes all threads, and waits for the built-in trackers. Returns false if one is stuck.
+    bool write_now();
     [[nodiscard]] RunStatus status() const;
   };
 
   void name_run();
-  /// As late as possible, so that a load may still say which run this is.
+  /// Sends `start` unless that is done. It is put off, since a load may still change the run.
   void start_run(Opened& opened, std::optional<int64_t> resumed_after) const;
   /// Ends the run for the user's trackers, which get a `finish` for each `start`.
   static void interrupt(Opened& opened);
-  [[nodiscard]] bool trains_on(const Opened& opened, int64_t step) const;
-  /// Returns what marks the run as failed after all, or nothing if a tracker is stuck.
+  [[nodiscard]] bool has_resumed_training(const Opened& opened, int64_t step) const;
+  /// Returns a callback that can still mark the run as failed. It is empty if a tracker is stuck.
   std::function<void(RunStatus)> close(RunStatus status);
 
   TrackingSettings settings_;
@@ -79,7 +80,7 @@ class Trackers {
   RunPosition position_;
   RunPosition ended_;
   bool has_loaded_ = false;
-  /// The run may have steps beyond the checkpoint, which are void if training goes on from there.
+  /// The run may have steps beyond the loaded checkpoint, to be discarded if training resumes.
   bool may_rewind_ = false;
 };
 

@@ -1,15 +1,16 @@
 #include "tracking/values.hpp"
 
 #include <ATen/Functions.h>
-#include <libdeflate.h>
+#include <png.h>
 
+#include <array>
 #include <chrono>
 #include <cmath>
 #include <span>
 
+#include "base/fingerprint.hpp"
 #include "base/report.hpp"
 #include "base/text.hpp"
-#include "formats/files.hpp"
 #include "torch_internals/tensors.hpp"
 
 namespace accel {
@@ -34,7 +35,7 @@ LogValue::LogValue(const at::Tensor& number) {
 namespace detail {
 namespace {
 
-Image checked(const std::string& name, const Image& image) {
+Image checked_copy(const std::string& name, const Image& image) {
   const at::Tensor& given = image.pixels;
   at::Tensor pixels = given.defined() && given.dim() == 2 ? given.unsqueeze(0) : given;
   if (!pixels.defined() || pixels.dim() != 3 || pixels.numel() == 0 || pixels.size(0) == 2 ||
@@ -44,13 +45,16 @@ Image checked(const std::string& name, const Image& image) {
         "or floating values",
         printable(name), describe(given));
   }
+  if (std::max(pixels.size(1), pixels.size(2)) > PNG_USER_WIDTH_MAX)
+    fail("the image {} is {}: the limit is {} pixels a side", printable(name), describe(given),
+         PNG_USER_WIDTH_MAX);
   pixels = pixels.detach();
   if (pixels.is_floating_point())
     pixels = pixels.to(at::kFloat).nan_to_num().clamp_(0, 1).mul_(255).round_();
   return {pixels.to(at::kCPU, at::kByte, false, /*copy=*/true)};
 }
 
-Histogram checked(const std::string& name, const Histogram& histogram) {
+Histogram checked_copy(const std::string& name, const Histogram& histogram) {
   if (!histogram.values.defined() || histogram.values.is_complex()) {
     fail("the histogram {} needs real values, but has {}", printable(name),
          describe(histogram.values));
@@ -59,37 +63,17 @@ Histogram checked(const std::string& name, const Histogram& histogram) {
   return {values.masked_select(values.isfinite())};
 }
 
-void append_big_endian(std::string& bytes, uint64_t number) {
-  for (const unsigned shift : {24U, 16U, 8U, 0U}) bytes += static_cast<char>(number >> shift);
-}
-
-void append_png_chunk(std::string& file, const std::string& type, const std::string& data) {
-  append_big_endian(file, data.size());
-  file += type + data;
-  append_big_endian(file, checksum(data, checksum(type)));
-}
-
-std::string deflated(std::span<const uint8_t> bytes) {
-  const std::unique_ptr<libdeflate_compressor, void (*)(libdeflate_compressor*)> compressor(
-      libdeflate_alloc_compressor(3), libdeflate_free_compressor);
-  if (!compressor) throw std::bad_alloc();
-  std::string packed(libdeflate_zlib_compress_bound(compressor.get(), bytes.size()), '\0');
-  packed.resize(libdeflate_zlib_compress(compressor.get(), bytes.data(), bytes.size(),
-                                         packed.data(), packed.size()));
-  return packed;
-}
-
 }  // namespace
 
-LogValues for_trackers(const LogValues& values) {
+LogValues copy_for_trackers(const LogValues& values) {
   const at::NoGradGuard no_grad;
   LogValues copies;
   for (const auto& [name, value] : values) {
     if (name.empty()) fail("a logged value needs a name");
     LogValue& copy = copies.emplace(as_utf8(name), value).first->second;
     if (const auto* text = value.get_if<std::string>()) copy = as_utf8(*text);
-    if (const auto* image = value.get_if<Image>()) copy = checked(name, *image);
-    if (const auto* histogram = value.get_if<Histogram>()) copy = checked(name, *histogram);
+    if (const auto* image = value.get_if<Image>()) copy = checked_copy(name, *image);
+    if (const auto* histogram = value.get_if<Histogram>()) copy = checked_copy(name, *histogram);
   }
   return copies;
 }
@@ -105,19 +89,20 @@ std::string as_utf8(std::string_view text) {
   return json::parse(json(text).dump(-1, ' ', false, json::error_handler_t::replace));
 }
 
-// FNV-1a.
-std::string fingerprint_of(std::string_view text) {
-  uint64_t hash = 0xcbf29ce484222325U;
-  for (const char letter : text) hash = (hash ^ static_cast<uint8_t>(letter)) * 0x100000001b3U;
-  return fmt::format("{:016x}", hash);
+std::string hex_hash(std::string_view text) {
+  return fmt::format("{:016x}", static_cast<uint64_t>(text_fingerprint(text)));
+}
+
+std::string cut_to(size_t bytes, const std::string& text) {
+  while (bytes > 0 && bytes < text.size() && (static_cast<uint8_t>(text[bytes]) & 0xc0U) == 0x80)
+    --bytes;
+  return text.substr(0, bytes);
 }
 
 std::string shortened_to(size_t bytes, std::string text, char joint) {
   if (text.size() <= bytes) return text;
-  const std::string ending = joint + fingerprint_of(text);
-  size_t kept = bytes - ending.size();
-  while (kept > 0 && (static_cast<uint8_t>(text[kept]) & 0xc0U) == 0x80) --kept;
-  return text.substr(0, kept) + ending;
+  const std::string ending = joint + hex_hash(text);
+  return cut_to(bytes - ending.size(), text) + ending;
 }
 
 std::string as_file_name(std::string_view name) {
@@ -142,35 +127,36 @@ nlohmann::json as_json(double number) {
 nlohmann::json hyperparameter_json(const LogValue& value) {
   const auto& exact = value.exact();
   if (!exact) return *value.get_if<std::string>();
-  const auto convert = []<typename Number>(Number number) -> nlohmann::json {
-    if constexpr (std::floating_point<Number>) {
-      // By way of its shortest digits, so that 0.1F is 0.1.
-      return std::isfinite(number)
-                 ? nlohmann::json(
-                       nlohmann::json::parse(fmt::format("{}", number)).template get<double>())
-                 : as_json(number);
-    } else {
-      return number;
-    }
-  };
-  return std::visit(convert, *exact);
+  const double number = *value.get_if<double>();
+  if (!std::isfinite(number)) return as_json(number);
+  // By way of its shortest digits, so that 0.1F is 0.1.
+  if (const auto* single = std::get_if<float>(&*exact))
+    return nlohmann::json::parse(fmt::format("{}", *single)).get<double>();
+  return std::visit([](auto given) { return nlohmann::json(given); }, *exact);
+}
+
+std::string python_text(const nlohmann::json& value) {
+  if (value.is_string()) return value;
+  if (value.is_boolean()) return value.get<bool>() ? "True" : "False";
+  return value.is_null() ? "None" : value.dump();
 }
 
 std::string as_png(const Image& image) {
-  const at::Tensor& pixels = image.pixels;
-  std::string header;
-  append_big_endian(header, pixels.size(2));
-  append_big_endian(header, pixels.size(1));
-  constexpr std::array<char, 5> color_types{0, 0, 4, 2, 6};
-  header += {8, color_types.at(pixels.size(0)), 0, 0, 0};
-  // Each row begins with its filter, and 0 is none.
-  const at::Tensor rows =
-      at::constant_pad_nd(pixels.permute({1, 2, 0}).flatten(1), {1, 0}).contiguous();
-  std::string file = "\x89PNG\r\n\x1a\n";
-  append_png_chunk(file, "IHDR", header);
-  append_png_chunk(file, "IDAT", deflated({rows.const_data_ptr<uint8_t>(), rows.nbytes()}));
-  append_png_chunk(file, "IEND", "");
-  return file;
+  const at::Tensor pixels = image.pixels.permute({1, 2, 0}).contiguous();
+  constexpr std::array<png_uint_32, 4> formats{PNG_FORMAT_GRAY, PNG_FORMAT_GA, PNG_FORMAT_RGB,
+                                               PNG_FORMAT_RGBA};
+  png_image png{};
+  png.version = PNG_IMAGE_VERSION;
+  png.height = pixels.size(0);
+  png.width = pixels.size(1);
+  png.format = formats.at(pixels.size(2) - 1);
+  png.flags = PNG_IMAGE_FLAG_FAST;
+  png_alloc_size_t size = PNG_IMAGE_PNG_SIZE_MAX(png);
+  std::string file(size, '\0');
+  if (png_image_write_to_memory(&png, file.data(), &size, 0, pixels.const_data_ptr(), 0, nullptr) ==
+      0)
+    fail("cannot encode an image as PNG: {}", std::data(png.message));
+  return file.substr(0, size);
 }
 
 Bins::Bins(const Histogram& histogram) : count(static_cast<double>(histogram.values.numel())) {

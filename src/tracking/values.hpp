@@ -7,26 +7,30 @@
 
 namespace accel::detail {
 
-/// Checked copies, as the `Tracker` interface promises them, with names and texts in UTF-8.
-LogValues for_trackers(const LogValues& values);
+/// Validates the values and copies them to the CPU, with names and strings in UTF-8.
+LogValues copy_for_trackers(const LogValues& values);
 
 double seconds_since_1970();
 
-/// Bytes that are not UTF-8 become U+FFFD.
+/// Replaces bytes that are not UTF-8 by U+FFFD.
 std::string as_utf8(std::string_view text);
-/// Sixteen hex digits that stand for the text, the same in every release.
-std::string fingerprint_of(std::string_view text);
-/// A longer text is cut between two characters, and ends in `joint` and its fingerprint.
+/// A hash of 16 hex digits. It is stored, so it must be the same in every release.
+std::string hex_hash(std::string_view text);
+/// Cuts a text to at most `bytes`, between two UTF-8 characters.
+std::string cut_to(size_t bytes, const std::string& text);
+/// Cuts a text that is longer than `bytes`, and ends it in `joint` and the hash of the whole.
 std::string shortened_to(size_t bytes, std::string text, char joint);
-/// Safe as one component of a path, and different for different names, however long.
+/// Escapes a name for use as one component of a path. Different names give different results.
 std::string as_file_name(std::string_view name);
-/// A whole number has no fraction. JSON lacks "NaN", "Infinity" and "-Infinity", so they are texts.
+/// Writes a whole number without a fraction, and "NaN", "Infinity" and "-Infinity" as strings.
 nlohmann::json as_json(double number);
-/// Of a number or a text. Booleans and integers stay as they were given.
+/// Converts a number or a string. Booleans and integers keep their type.
 nlohmann::json hyperparameter_json(const LogValue& value);
+/// Spells a value as Python's `str` does, which is what MLflow's client sends.
+std::string python_text(const nlohmann::json& value);
 std::string as_png(const Image& image);
 
-/// Equal bins from the least value to the greatest. There are none without values.
+/// A histogram's moments, and equal bins from its minimum to its maximum. No values give no bins.
 struct Bins {
   explicit Bins(const Histogram& histogram);
 

@@ -135,9 +135,7 @@ TEST_F(Formats, AHeaderOrIndexWithTooManyEntriesIsRefusedBeforeItIsParsed) {
   std::string header = "{";
   for (int64_t entry = 0; entry < detail::file_limits::json_values / 2; ++entry)
     header += R"("":[0],)";
-  std::string length;
-  detail::append_number<uint64_t>(length, header.size());
-  write("many.safetensors", length + header);
+  write("many.safetensors", detail::little_endian(uint64_t{header.size()}) + header);
   write("many.json", header);
   for (const char* name : {"many.safetensors", "many.json"})
     EXPECT_TRUE(is_unreadable(name, {name, "too many values", "limit"}));
@@ -173,7 +171,7 @@ TEST_F(Formats, AFileOfAnIndexThatIsReplacedMeanwhileIsNotRead) {
   EXPECT_TRUE(refuses([&] { detail::read_tensor(*tensors.at("w")); }, {"was replaced"}));
 }
 
-TEST_F(Formats, AnyStretchInAnyOrderCanBeReadFromAnyParts) {
+TEST_F(Formats, AnyRangeInAnyOrderCanBeReadFromAnyParts) {
   std::mt19937 random(1);
   const auto below = [&](int64_t end) { return static_cast<int64_t>(random() % end); };
   const auto in_random_order = [&](const at::Tensor& tensor) {
@@ -218,6 +216,32 @@ TEST_F(Formats, ASplitKeepsTheOrderAndFillsEachFileUpToTheLimit) {
       begin = end;
     }
     ASSERT_EQ(begin, bytes.size());
+  }
+}
+
+TEST_F(Formats, OnlyNumberedFilesCountAsAnEarlierExport) {
+  const auto counts = [](const std::string& name) {
+    return detail::is_weight_file(name, detail::Serialization::Safetensors);
+  };
+  for (const char* name :
+       {"model.safetensors", "model.safetensors.index.json", "model-00001-of-100000.safetensors"})
+    EXPECT_TRUE(counts(name)) << name;
+  for (const char* name :
+       {"", "model-1-of-2.safetensors", "model-00001-of-00002.bin",
+        "model-00001-to-00002.safetensors", "my_model-00001-of-00002.safetensors"})
+    EXPECT_FALSE(counts(name)) << name;
+}
+
+TEST_F(Formats, AFoldersOnlyVariantIsChosen) {
+  const detail::FolderView folder(temp_dir());
+  for (const char* name : {"model..bin", "model.a.b.bin", "other.fp16.bin", "model.fp-16.bin"})
+    write(name, "");
+  EXPECT_TRUE(refuses([&] { detail::choose_weights(folder); }, {"has neither"}));
+  for (const char* name : {"model.fp16.safetensors", "pytorch_model.bin.non_ema.index.json",
+                           "diffusion_pytorch_model.safetensors.index.fp16.json"}) {
+    write(name, "");
+    EXPECT_EQ(detail::choose_weights(folder), name);
+    remove(temp_dir() / name);
   }
 }
 

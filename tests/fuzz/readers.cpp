@@ -52,7 +52,9 @@ void read_all(const Datum& datum) {
   const auto file = as_file(bytes);
   const Datum saved = read_torch_file(file);
   read_all(saved);
-  for (const Check& check : own_checks(*file)) check.run();
+  std::vector<Check> checks;
+  add_zip_checks(*file, checks);
+  for (const Check& check : checks) check.run();
   require_proportionate(saved);
   find_state_dict(saved);
 }

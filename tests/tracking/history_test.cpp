@@ -197,11 +197,11 @@ TEST_F(RunHistory, ATrackerIsWaitedForUntilItIsStuck) {
   slow->released = release.get_future();
   detail::TrackerThread thread("slow", slow, std::chrono::seconds(1));
   for (int step = 0; step < 150; ++step) thread.post(LogRecord{.step = step});
-  thread.hurry();
+  thread.wake();
   EXPECT_TRUE(thread.wait());
   EXPECT_EQ(slow->records, 150);
   thread.post(LogRecord{.step = -1});
-  thread.hurry();
+  thread.wake();
   EXPECT_TRUE(contains(errors_of([&] { EXPECT_FALSE(thread.wait()); }), {"stuck for 1 s"}));
   release.set_value();
 }

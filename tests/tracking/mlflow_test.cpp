@@ -1,7 +1,7 @@
 // The MLflow tracker against mlflow_mock.py. viewers_test.cpp has the real server.
 #include "base/process.hpp"
 #include "base/sockets.hpp"
-#include "tracking/mlflow_names.hpp"
+#include "tracking/mlflow_api.hpp"
 #include "tracking/tracked_job.hpp"
 
 namespace accel::tests {

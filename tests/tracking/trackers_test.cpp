@@ -191,6 +191,21 @@ TEST_F(Tracking, MistakesAreNamed) {
   EXPECT_TRUE(refuses([&] { accelerator->init_trackers("demo"); }, {"cannot write to /proc/none"}));
 }
 
+TEST_F(Tracking, ImagesKeepTheirChannelsUpToTheLargestSize) {
+  accelerator->init_trackers("demo");
+  accelerator->log(
+      {{"gray", Image{at::rand({1, 1'000'000})}}, {"rgba", Image{at::rand({4, 9, 2})}}});
+  if (rank == 0) {
+    EXPECT_TRUE(refuses([&] { accelerator->log({{"wide", Image{at::ones({1, 1'000'001})}}}); },
+                        {"wide", "limit"}));
+  }
+  accelerator->end_training();
+  ASSERT_EQ(lines().size(), 3U);
+  constexpr size_t color_type_offset = 25;
+  EXPECT_EQ(read_file(run_folder / "images/gray/0.png").at(color_type_offset), 0);
+  EXPECT_EQ(read_file(run_folder / "images/rgba/0.png").at(color_type_offset), 6);
+}
+
 TEST_F(Tracking, AnImageMustHaveItsChannelsFirst) {
   accelerator->init_trackers("demo");
   if (rank > 0) return;

@@ -26,7 +26,7 @@ uint32_t checksum_of_state(const at::Tensor& state) {
   return checksum({static_cast<const char*>(state.const_data_ptr()), state.nbytes()});
 }
 
-// Undefined for a GPU if the rank had none.
+// Returns an undefined tensor if `device` is a GPU and the rank was saved without one.
 at::Tensor read_generator(const StoredCheckpoint& checkpoint, int64_t rank, c10::Device device) {
   return checkpoint.read(generator_file(rank), [&](const Datum& saved) {
     const Datum* entry = device.is_cpu() ? &saved.at(cpu_key) : saved.find(gpu_key);

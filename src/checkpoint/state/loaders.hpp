@@ -6,15 +6,14 @@
 
 namespace accel::detail {
 
-/// `positions` has one for each rank of the job.
+/// Merges all ranks' positions into the contents of sampler.bin.
 Datum describe_loader(std::vector<LoaderPosition> positions, Snapshot& snapshot);
 
 /// Whether the loader has as many samples and parts as the one that was saved, as far as this rank
 /// knows.
 bool is_of_same_data(const Loader& loader, const Datum& saved);
 
-/// Checks what was saved, and returns the change for later. Throws `Malformed` if it is no
-/// position.
+/// Validates a saved position, and returns a function that restores it. Throws `Malformed`.
 Change plan_loader(Loader& loader, const Datum& saved, std::string_view subject);
 
 }  // namespace accel::detail

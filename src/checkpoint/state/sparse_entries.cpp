@@ -39,9 +39,7 @@ std::shared_ptr<const StoredTensor> make_sparse(const std::string& name, const S
   const at::Tensor sizes = read_tensor(size);
   const Shape shape(sizes.const_data_ptr<int64_t>(),
                     sizes.const_data_ptr<int64_t>() + sizes.numel());
-  auto tensor = std::make_shared<StoredTensor>(sparse.parts.back()->type, shape, row_major(shape));
-  tensor->sparse = std::move(sparse);
-  return tensor;
+  return std::make_shared<StoredTensor>(shape, std::move(sparse));
 } catch (const Malformed& error) {
   throw Damage(fmt::format("the sparse tensor {} is malformed: {}", printable(name), error.what()));
 }

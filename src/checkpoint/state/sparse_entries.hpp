@@ -1,6 +1,5 @@
-// A model's sparse tensors in files. Safetensors has no sparse type, and a graph's adjacency matrix
-// can be far too large to make dense, so each is stored as the few dense tensors that it is made
-// of.
+// Stores a sparse tensor as its dense indices, values and size. Safetensors has no sparse type, and
+// a graph's adjacency matrix can be far too large to make dense.
 #pragma once
 
 #include <accel/detail/model_tensors.hpp>
@@ -9,11 +8,10 @@
 
 namespace accel::detail {
 
-/// Its indices, values and size, each with what its entry adds to the tensor's name, such as
-/// ".sparse_coo.indices".
+/// Returns the indices, values and size, each under a suffix such as ".sparse_coo.indices".
 NamedTensors split_sparse(const at::Tensor& sparse);
 
-/// Replaces each such set of entries by one sparse tensor. Throws `Damage` for a malformed size.
+/// Turns the entries of `split_sparse` back into sparse tensors. Throws `Damage` for a bad size.
 StoredTensors join_sparse(StoredTensors stored);
 
 }  // namespace accel::detail

@@ -14,7 +14,7 @@ using Kind = Datum::Kind;
 
 // A list gets its type back from its items. For one that has none, this key gives the type.
 constexpr const char* empty_list_key = "accel.empty_list";
-// LBFGS keeps such tensors in a list.
+// Marks an undefined tensor, which LBFGS keeps in a list.
 constexpr const char* undefined_key = "accel.undefined_tensor";
 
 std::vector<c10::TypePtr> item_types() {
@@ -22,13 +22,11 @@ std::vector<c10::TypePtr> item_types() {
           c10::TensorType::get()};
 }
 
-Datum from_value(const IValue& value, Snapshot& snapshot, int depth = 0);
-
 template <typename Values>
 std::vector<Datum> from_values(const Values& values, Snapshot& snapshot, int depth) {
   std::vector<Datum> items;
   items.reserve(values.size());
-  for (const IValue& value : values) items.push_back(from_value(value, snapshot, depth + 1));
+  for (const IValue& value : values) items.push_back(value_to_datum(value, snapshot, depth + 1));
   return items;
 }
 
@@ -37,34 +35,6 @@ Datum from_list(const c10::impl::GenericList& list, Snapshot& snapshot, int dept
     if (*type == *list.elementType()) return Datum::dict({{empty_list_key, type->str()}});
   }
   return Datum::list(from_values(list.vec(), snapshot, depth));
-}
-
-Datum from_value(const IValue& value, Snapshot& snapshot, int depth) {
-  // This ends a list that holds itself. The reader's own limit is tested when the file is written.
-  constexpr int deepest = 64;
-  if (depth > deepest) fail("cannot store state that is nested more than {} deep", deepest);
-  if (value.isNone()) return {};
-  if (value.isBool()) return value.toBool();
-  if (value.isInt()) return value.toInt();
-  if (value.isDouble()) return value.toDouble();
-  if (value.isString()) return value.toStringRef();
-  if (value.isTensor() && !value.toTensor().defined()) return Datum::dict({{undefined_key, true}});
-  if (value.isTensor()) return snapshot.hold(value.toTensor());
-  if (value.isTuple())
-    return Datum::tuple(from_values(value.toTupleRef().elements(), snapshot, depth));
-  if (value.isList()) return from_list(value.toList(), snapshot, depth);
-  if (!value.isGenericDict()) {
-    fail(
-        "a checkpoint holds numbers, strings and tensors, alone or in lists, tuples and dicts, but "
-        "was given {}",
-        value.tagKind());
-  }
-  Datum dict = Datum::dict();
-  for (const auto& entry : value.toGenericDict()) {
-    dict.add(from_value(entry.key(), snapshot, depth + 1),
-             from_value(entry.value(), snapshot, depth + 1));
-  }
-  return dict;
 }
 
 IValue to_value(const Datum& datum);
@@ -160,16 +130,40 @@ at::Tensor read_tensor(const StoredTensor& stored) {
 
 Datum to_datum(const StateDict& state, Snapshot& snapshot) {
   Datum dict = Datum::dict();
-  for (const auto& [name, value] : state) dict.add(name, from_value(value, snapshot));
+  for (const auto& [name, value] : state) dict.add(name, value_to_datum(value, snapshot));
   return dict;
 }
 
 Datum to_datum(torch::serialize::OutputArchive& archive, Snapshot& snapshot) {
-  return from_value(archive_as_dict(archive), snapshot);
+  return value_to_datum(archive_as_dict(archive), snapshot);
 }
 
-Datum value_to_datum(const IValue& value, Snapshot& snapshot) {
-  return from_value(value, snapshot);
+Datum value_to_datum(const IValue& value, Snapshot& snapshot, int depth) {
+  // This ends a list that holds itself. The reader's own limit is tested when the file is written.
+  constexpr int deepest = 64;
+  if (depth > deepest) fail("cannot store state that is nested more than {} deep", deepest);
+  if (value.isNone()) return {};
+  if (value.isBool()) return value.toBool();
+  if (value.isInt()) return value.toInt();
+  if (value.isDouble()) return value.toDouble();
+  if (value.isString()) return value.toStringRef();
+  if (value.isTensor() && !value.toTensor().defined()) return Datum::dict({{undefined_key, true}});
+  if (value.isTensor()) return snapshot.hold(value.toTensor());
+  if (value.isTuple())
+    return Datum::tuple(from_values(value.toTupleRef().elements(), snapshot, depth));
+  if (value.isList()) return from_list(value.toList(), snapshot, depth);
+  if (!value.isGenericDict()) {
+    fail(
+        "a checkpoint holds numbers, strings and tensors, alone or in lists, tuples and dicts, but "
+        "was given {}",
+        value.tagKind());
+  }
+  Datum dict = Datum::dict();
+  for (const auto& entry : value.toGenericDict()) {
+    dict.add(value_to_datum(entry.key(), snapshot, depth + 1),
+             value_to_datum(entry.value(), snapshot, depth + 1));
+  }
+  return dict;
 }
 
 IValue datum_to_entries(const Datum& datum) {

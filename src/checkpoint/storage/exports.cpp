@@ -34,28 +34,22 @@ bool has_contents(const FolderView& folder, const ListedFile& file) {
 }  // namespace
 
 StoredModel::StoredModel(const Path& path, std::string_view entry) {
-  const auto add = [&](const std::vector<Check>& more) {
-    checks.insert(checks.end(), more.begin(), more.end());
-  };
   if (path.empty()) fail("the path of the weights is empty");
   const Path whole = normal_folder(path);
   const bool is_folder = is_directory(whole);
   const FolderView folder(is_folder ? whole : whole.parent_path());
-  if (is_folder && folder.has(std::string(manifest_name))) {
+  if (is_folder && folder.has(manifest_name)) {
     const StoredCheckpoint& stored = checkpoint.emplace(folder);
     if (stored.models() == 0) fail("the checkpoint in {} has no model", shown(path));
-    for (const ListedFile& file : stored.manifest().value_or(Manifest()).files) {
-      if (file.name.starts_with(SAFE_MODEL_NAME) || file.name.starts_with(MODEL_NAME))
-        add(stored.checks_of(file));
-    }
+    checks = stored.checks({SAFE_MODEL_NAME, MODEL_NAME});
     tensors = entry.empty() ? stored.model(0) : tensors_below(stored.model(0), entry);
-    if (!entry.empty() && tensors.empty())
-      fail("{} has no tensor below the entry '{}'", shown(path), printable(entry));
-    return;
+  } else {
+    tensors = read_weights(
+        folder, is_folder ? choose_weights(folder) : whole.filename().string(),
+        [&](const InputFile& file) { add_zip_checks(file, checks); }, entry);
   }
-  tensors = read_weights(
-      folder, is_folder ? choose_weights(folder) : whole.filename().string(),
-      [&](const InputFile& file) { add(own_checks(file)); }, entry);
+  if (!entry.empty() && tensors.empty())
+    fail("{} has no tensor below the entry '{}'", shown(path), printable(entry));
 }
 
 std::set<std::string> replaced_by_export(const Stage& stage, std::span<const ListedFile> files,
@@ -63,8 +57,8 @@ std::set<std::string> replaced_by_export(const Stage& stage, std::span<const Lis
   const Path& folder = stage.target();
   const FolderView view(folder);
   const bool has_checkpoint =
-      view.has(std::string(manifest_name)) || view.has(state_file) || view.has(generator_file(0));
-  const Manifest manifest = find_whole_manifest(view).value_or(Manifest());
+      view.has(manifest_name) || view.has(state_file) || view.has(generator_file(0));
+  const Manifest manifest = find_intact_manifest(view).value_or(Manifest());
   std::set<std::string> replaced;
   std::optional<std::string> preferred;
   for (const std::string& name : view.names()) {
@@ -94,7 +88,7 @@ std::set<std::string> replaced_by_export(const Stage& stage, std::span<const Lis
 
 std::set<std::string> replaced_by_checkpoint(const Path& target, const Manifest& next) {
   const FolderView view(target);
-  const auto earlier = find_whole_manifest(view);
+  const auto earlier = find_intact_manifest(view);
   std::set<std::string> replaced;
   if (earlier) {
     if (next.flaw > std::max(earlier->flaw, Flaw::RegisteredNaN)) {
@@ -104,7 +98,7 @@ std::set<std::string> replaced_by_checkpoint(const Path& target, const Manifest&
           next.flaw == Flaw::NaN ? "NaN" : "infinite values", shown(target));
     }
     for (const ListedFile& file : earlier->files) replaced.insert(file.name);
-  } else if (view.has(std::string(manifest_name))) {
+  } else if (view.has(manifest_name)) {
     fail(
         "{} is damaged, so the files beside it cannot be told from others. Remove that "
         "checkpoint, or choose another folder.",

@@ -1,4 +1,4 @@
-// A model's weights on their own, whichever call saved them, and what a save may replace.
+// Opening a model's weights wherever they are saved, and deciding which files a save may replace.
 #pragma once
 
 #include "checkpoint/storage/stored_checkpoint.hpp"
@@ -10,20 +10,20 @@ struct StoredModel {
   /// first model. Reads only headers. `entry` is as in `LoadModelOptions`.
   explicit StoredModel(const Path& path, std::string_view entry = {});
 
-  /// Set if it is one of accel's.
+  /// Set if the path is one of accel's checkpoints.
   std::optional<StoredCheckpoint> checkpoint;
   StoredTensors tensors;
-  /// Of the files that hold the tensors, as far as they have checksums.
+  /// Verifies the files that hold the tensors, as far as they have checksums.
   std::vector<Check> checks;
 };
 
-/// The files of an earlier export to the stage's target. Throws if the new `files` would damage a
-/// checkpoint there, or if loading the folder would then give other weights than theirs.
+/// Returns the files of an earlier export in the stage's target. Throws if the new `files` would
+/// damage a checkpoint there, or if loading the folder afterwards would give other weights.
 std::set<std::string> replaced_by_export(const Stage& stage, std::span<const ListedFile> files,
                                          Serialization serialization);
 
-/// The files of an earlier checkpoint in `target`. Throws if `next` would overwrite any other file,
-/// or if it has diverged and the earlier one had not.
+/// Returns the files of an earlier checkpoint in `target`. Throws if `next` would overwrite any
+/// other file, or if it has NaN or infinite values that the earlier checkpoint lacks.
 std::set<std::string> replaced_by_checkpoint(const Path& target, const Manifest& next);
 
 }  // namespace accel::detail

@@ -9,7 +9,7 @@
 
 namespace accel::detail {
 
-/// What accel keeps beyond Accelerate's files.
+/// Holds the state for which Accelerate's checkpoints have no file.
 inline constexpr const char* state_file = "accel_state.bin";
 
 /// "optimizer.bin", then "optimizer_1.bin" and so on.
@@ -35,7 +35,7 @@ inline std::string generator_file(int64_t rank) {
 inline std::string object_file(size_t index) {
   return fmt::format("custom_checkpoint_{}.pkl", index);
 }
-/// What only this rank has.
+/// Holds the state that differs from rank to rank.
 inline std::string rank_file(int64_t rank) { return fmt::format("accel_state_rank{}.bin", rank); }
 
 }  // namespace accel::detail

@@ -11,7 +11,7 @@ namespace {
 
 constexpr std::string_view stage_mark = ".accel-stage-";
 constexpr std::string_view committed = ".accel-commit";
-// Names that each end with a null character.
+// A file that lists the obsolete names, each followed by a null character.
 constexpr std::string_view obsolete_list = ".accel-obsolete";
 
 std::set<std::string> read_obsolete(const Path& stage) {
@@ -77,15 +77,15 @@ FolderView::FolderView(Path folder, std::string_view id) : folder_(std::move(fol
   obsolete_ = read_obsolete(overlay_);
 }
 
-Path FolderView::locate(const std::string& name) const {
+Path FolderView::locate(std::string_view name) const {
   return is_unfinished() && is_present(overlay_ / name) ? overlay_ / name : folder_ / name;
 }
 
-bool FolderView::has(const std::string& name) const {
-  return !obsolete_.contains(name) && is_present(locate(name));
+bool FolderView::has(std::string_view name) const {
+  return !obsolete_.contains(std::string(name)) && is_present(locate(name));
 }
 
-std::shared_ptr<const InputFile> FolderView::open(const std::string& name) const {
+std::shared_ptr<const InputFile> FolderView::open(std::string_view name) const {
   return std::make_shared<InputFile>(locate(name));
 }
 

@@ -1,4 +1,4 @@
-// Changing many files of a folder in one step. docs/checkpoint-format.md has the protocol.
+// Replacing many files of a folder atomically. docs/checkpoint-format.md has the protocol.
 #pragma once
 
 #include <memory>
@@ -8,25 +8,25 @@
 
 namespace accel::detail {
 
-/// Absolute, with a leading "~" expanded and no separator at its end.
+/// Makes a path absolute, with a leading "~" expanded and no separator at its end.
 Path normal_folder(const Path& folder);
 
-/// A folder as it is once a commit that was cut off has been finished. Changes nothing.
+/// A read-only view of a folder. If a commit was interrupted, it shows that commit as finished.
 class FolderView {
  public:
-  /// With an `id`, as it would be after the commit of that sealed stage.
+  /// With an `id`, it shows the folder as if the sealed stage of that id had been committed.
   explicit FolderView(Path folder, std::string_view id = {});
 
   [[nodiscard]] const Path& path() const { return folder_; }
   /// Whether some files do not lie under their final names yet.
   [[nodiscard]] bool is_unfinished() const { return !overlay_.empty(); }
-  [[nodiscard]] bool has(const std::string& name) const;
-  [[nodiscard]] Path locate(const std::string& name) const;
-  [[nodiscard]] std::shared_ptr<const InputFile> open(const std::string& name) const;
-  /// Of the entries at its top.
+  [[nodiscard]] bool has(std::string_view name) const;
+  [[nodiscard]] Path locate(std::string_view name) const;
+  [[nodiscard]] std::shared_ptr<const InputFile> open(std::string_view name) const;
+  /// The names of the folder's direct entries.
   [[nodiscard]] std::set<std::string> names() const;
 
-  /// Makes the folder what this view shows. Only one process may.
+  /// Finishes the interrupted commit on disk. Only one process may call it.
   void finish() const;
 
  private:
@@ -38,7 +38,7 @@ class FolderView {
 /// A hidden folder in which the next contents of `target` are put together.
 class Stage {
  public:
-  /// Touches nothing. The stage lies in `target` if that exists, and else beside it.
+  /// Only chooses the path: inside `target` if that exists, and else beside it.
   Stage(Path target, std::string_view id, bool target_exists);
 
   [[nodiscard]] const Path& path() const { return path_; }
@@ -47,18 +47,18 @@ class Stage {
   /// Finishes an earlier commit, removes abandoned stages other than those of `kept_ids`, and makes
   /// the folder.
   void create(std::span<const std::string> kept_ids = {}) const;
-  /// The paths from the stage to the files in it.
+  /// All files in the stage, as paths relative to it.
   [[nodiscard]] std::vector<std::string> files() const;
   /// Gives a file in the stage the permissions of the one that it will replace.
   void keep_permissions(const std::string& name) const {
     copy_permissions(target_ / name, path_ / name);
   }
-  /// After all files have been synced. The commit will remove the `obsolete` ones from the target,
-  /// unless it replaces them.
+  /// Makes the stage durable, once its files are synced. The commit will remove the `obsolete`
+  /// files from the target, unless it replaces them.
   void seal(std::set<std::string> obsolete) const;
-  /// Whenever this fails or is cut off, a `FolderView` shows all old files or all new ones.
+  /// Publishes the files. If that is interrupted, a `FolderView` shows all old or all new ones.
   void commit() const;
-  /// Never throws: the next `create` removes what is left.
+  /// Removes the stage. It ignores errors, since the next `create` removes what is left.
   void discard() const noexcept;
 
  private:
@@ -67,7 +67,7 @@ class Stage {
   Path path_;
 };
 
-/// Never the same twice.
+/// Returns 16 random hex digits.
 std::string make_stage_id();
 
 /// Removes the stages in `parent` of new folders whose names begin with `prefix`.

@@ -1,7 +1,6 @@
 #include "checkpoint/storage/lock.hpp"
 
 #include <fcntl.h>
-#include <sys/stat.h>
 #include <unistd.h>
 
 #include <array>
@@ -40,33 +39,24 @@ FolderLock::FolderLock(Path file, const Path& folder) : file_(std::move(file)), 
 
 // Unlike flock(), fcntl()'s lock is not inherited by a forked child, which may outlive the job.
 bool FolderLock::try_lock() {
-  const int descriptor = open(file_.c_str(), O_RDWR | O_CREAT | O_CLOEXEC | O_NOFOLLOW, 0666);
-  if (descriptor < 0) return true;
+  File file(open(file_.c_str(), O_RDWR | O_CREAT | O_CLOEXEC | O_NOFOLLOW, 0666));
+  if (file.get() < 0) return true;
   struct flock whole{};
   whole.l_type = F_WRLCK;
-  if (fcntl(descriptor, F_SETLK, &whole) != 0) {
+  if (fcntl(file.get(), F_SETLK, &whole) != 0) {
     const bool is_taken = errno == EACCES || errno == EAGAIN;
-    close(descriptor);
     if (!is_taken) unlink(file_.c_str());
     return !is_taken;
   }
-  struct stat locked{};
-  struct stat named{};
-  if (fstat(descriptor, &locked) != 0 || stat(file_.c_str(), &named) != 0 ||
-      locked.st_ino != named.st_ino) {
-    close(descriptor);
-    return false;
-  }
-  descriptor_ = descriptor;
+  if (!is_still_named(file, file_)) return false;
   // On a full disk the lock holds without its note.
-  if (ftruncate(descriptor_, 0) == 0) dprintf(descriptor_, "%s\n", describe_this_process().c_str());
+  if (ftruncate(file.get(), 0) == 0) write_all(file.get(), describe_this_process() + '\n');
+  locked_ = std::move(file);
   return true;
 }
 
 FolderLock::~FolderLock() {
-  if (descriptor_ < 0) return;
-  if (getpid() == owner_) unlink(file_.c_str());
-  close(descriptor_);
+  if (locked_.get() >= 0 && getpid() == owner_) unlink(file_.c_str());
 }
 
 }  // namespace accel::detail

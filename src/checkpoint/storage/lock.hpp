@@ -9,8 +9,8 @@ namespace accel::detail {
 /// Keeps other jobs from saving to a folder. The system releases it if this process dies.
 class FolderLock {
  public:
-  /// Locks `file`, which it makes and later removes. Throws an error that names `folder` and the
-  /// other job if there is one. Holds nothing if `file` may not be written or cannot be locked.
+  /// Creates and locks `file`, which the destructor removes. If another job holds it, throws an
+  /// error that names that job and `folder`. Holds nothing if `file` cannot be written or locked.
   FolderLock(Path file, const Path& folder);
   FolderLock(const FolderLock&) = delete;
   FolderLock& operator=(const FolderLock&) = delete;
@@ -21,7 +21,7 @@ class FolderLock {
   bool try_lock();
 
   Path file_;
-  int descriptor_ = -1;
+  File locked_;
   pid_t owner_;
 };
 

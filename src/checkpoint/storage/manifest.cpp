@@ -99,11 +99,11 @@ Manifest read_manifest(const InputFile& file) {
 }
 
 std::optional<Manifest> find_manifest(const FolderView& folder) {
-  const std::string name(manifest_name);
-  return folder.has(name) ? std::optional(read_manifest(*folder.open(name))) : std::nullopt;
+  if (!folder.has(manifest_name)) return std::nullopt;
+  return read_manifest(*folder.open(manifest_name));
 }
 
-std::optional<Manifest> find_whole_manifest(const FolderView& folder) try {
+std::optional<Manifest> find_intact_manifest(const FolderView& folder) try {
   return find_manifest(folder);
 } catch (const Damage&) {
   return std::nullopt;

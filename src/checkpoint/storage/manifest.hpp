@@ -1,4 +1,4 @@
-// The file that makes a folder one of accel's checkpoints.
+// accel_manifest.json, which lists a checkpoint's files with their sizes and checksums.
 #pragma once
 
 #include <optional>
@@ -14,13 +14,13 @@ inline constexpr std::string_view manifest_name = "accel_manifest.json";
 inline constexpr int64_t block_bytes = int64_t{32} << 20;
 
 struct ListedFile {
-  /// Accounts for more bytes at its end.
+  /// Updates the size and the checksums for bytes that are appended to the file.
   void append(std::string_view more);
 
   std::string name;
   int64_t bytes = 0;
   std::vector<uint32_t> checksums{};
-  /// It was written to another host's disk.
+  /// Whether the file was written to another host's disk.
   bool is_remote = false;
 };
 
@@ -36,7 +36,7 @@ enum class Flaw : std::uint8_t {
 
 struct Manifest {
   int64_t version = checkpoint_version;
-  /// Equal on all hosts' disks for one save.
+  /// Identifies one save. It is the same on all hosts' disks.
   std::string id{};
   /// The id of the first checkpoint of the run, which a resumed job carries on.
   std::string line{};
@@ -50,14 +50,14 @@ struct Manifest {
 
 std::string render_manifest(const Manifest& manifest);
 
-/// Throws `Damage` unless it is whole, and a plain `Error` if its version is newer.
+/// Throws `Damage` if the manifest is damaged, and a plain `Error` if its version is newer.
 Manifest read_manifest(const InputFile& file);
-/// Nothing if the folder has none.
+/// Reads a folder's manifest, if it has one. Throws as `read_manifest` does.
 std::optional<Manifest> find_manifest(const FolderView& folder);
-/// Likewise if it has a damaged one.
-std::optional<Manifest> find_whole_manifest(const FolderView& folder);
+/// Reads a folder's manifest, if it has one that is not damaged.
+std::optional<Manifest> find_intact_manifest(const FolderView& folder);
 
-/// Reads the file.
+/// Reads a file to compute its size and checksums.
 ListedFile list_file(const Path& folder, const std::string& name);
 
 }  // namespace accel::detail

@@ -8,14 +8,14 @@
 namespace accel::detail {
 namespace {
 
-// One of a newer version is not ours to remove.
+// A checkpoint of a newer format version counts as having no manifest, so that it is not removed.
 std::optional<Manifest> own_manifest(const Path& folder) try {
   return find_manifest(FolderView(folder));
 } catch (const Error&) {
   return std::nullopt;
 }
 
-bool is_whole_checkpoint(const Path& folder) try {
+bool is_intact_checkpoint(const Path& folder) try {
   for (const Check& check : StoredCheckpoint(FolderView(folder)).checks()) check.run();
   return true;
 } catch (const Damage&) {
@@ -64,7 +64,7 @@ void prune(const Path& checkpoints, const std::string& line, int64_t limit,
     if (manifest && manifest->line != line) continue;
     const bool counts = manifest && !damaged.contains(number);
     const bool is_best =
-        counts && (!least || (manifest->flaw < *least && is_whole_checkpoint(folder)));
+        counts && (!least || (manifest->flaw < *least && is_intact_checkpoint(folder)));
     if (is_best) least = manifest->flaw;
     if (is_best || kept < limit) {
       if (counts) ++kept;

@@ -1,7 +1,6 @@
 // The numbered checkpoints of a project.
 #pragma once
 
-#include <optional>
 #include <set>
 
 #include "formats/files.hpp"
@@ -13,12 +12,12 @@ inline constexpr std::string_view numbered_prefix = "checkpoint_";
 Path checkpoints_in(const Path& project);
 Path numbered_folder(const Path& checkpoints, int64_t number);
 
-/// Of all entries with such a name, whatever they hold.
+/// The number of every entry that is named checkpoint_N, whatever it holds.
 std::set<int64_t> numbers_in(const Path& checkpoints);
 
-/// Removes the checkpoints of one `line` beyond the `limit` newest that are not `damaged`. One that
-/// is whole and has a lesser flaw than all newer ones stays too. It removes only files that a
-/// manifest lists.
+/// Removes a run's old checkpoints, where `line` is the run's `Manifest::line`. It keeps the
+/// `limit` newest that are not `damaged`, and any intact one with a lesser `Flaw` than all newer
+/// ones. It removes only files that a manifest lists.
 void prune(const Path& checkpoints, const std::string& line, int64_t limit,
            const std::set<int64_t>& damaged);
 

@@ -22,21 +22,17 @@ void Check::run() const {
 }
 
 bool holds_checkpoint(const FolderView& folder) {
-  const auto names = {
-      std::string(manifest_name),      std::string(state_file),   generator_file(0),
-      indexed_file(OPTIMIZER_NAME, 0), std::string(WEIGHTS_NAME), std::string(SAFE_WEIGHTS_NAME),
-      indexed_file(FSDP_MODEL_NAME, 0)};
-  return std::ranges::any_of(names, [&](const std::string& name) { return folder.has(name); });
+  return folder.has(manifest_name) || folder.has(state_file) || folder.has(generator_file(0)) ||
+         folder.has(indexed_file(OPTIMIZER_NAME, 0)) || folder.has(WEIGHTS_NAME) ||
+         folder.has(SAFE_WEIGHTS_NAME) || folder.has(indexed_file(FSDP_MODEL_NAME, 0));
 }
 
-std::vector<Check> own_checks(const InputFile& file) {
-  std::vector<Check> checks;
-  if (!is_zip(file)) return checks;
+void add_zip_checks(const InputFile& file, std::vector<Check>& checks) {
+  if (!is_zip(file)) return;
   for (const auto& [name, record] : reading(file.path(), [&] { return read_zip(file); })) {
     if (record.checksum != 0 || record.inflated_bytes)
       checks.push_back({file.path(), record.bytes, record.checksum, record.inflated_bytes});
   }
-  return checks;
 }
 
 StoredCheckpoint::StoredCheckpoint(FolderView folder)
@@ -108,22 +104,25 @@ std::vector<Check> StoredCheckpoint::checks_of(const ListedFile& file) const {
   return checks;
 }
 
-std::vector<Check> StoredCheckpoint::checks() const {
-  std::vector<Check> checks;
-  const auto add = [&](const std::vector<Check>& more) {
-    checks.insert(checks.end(), more.begin(), more.end());
+std::vector<Check> StoredCheckpoint::checks(std::vector<std::string_view> stems) const {
+  // Without a manifest, only its name tells that a file belongs to the checkpoint.
+  if (stems.empty() && !manifest_)
+    stems = {MODEL_NAME,     OPTIMIZER_NAME, SCHEDULER_NAME,
+             RNG_STATE_NAME, SCALER_NAME,    "custom_checkpoint_"};
+  const auto is_wanted = [&](const std::string& name) {
+    return stems.empty() ||
+           std::ranges::any_of(stems, [&](auto stem) { return name.starts_with(stem); });
   };
+  std::vector<Check> checks;
   if (manifest_) {
-    for (const ListedFile& file : manifest_->files) add(checks_of(file));
+    for (const ListedFile& file : manifest_->files) {
+      if (is_wanted(file.name)) std::ranges::move(checks_of(file), std::back_inserter(checks));
+    }
     return checks;
   }
   for (const std::string& name : names_) {
-    const auto is_stem = [&](std::string_view stem) { return name.starts_with(stem); };
-    const auto stems = {MODEL_NAME,     OPTIMIZER_NAME, SCHEDULER_NAME,
-                        RNG_STATE_NAME, SCALER_NAME,    std::string_view("custom_checkpoint_")};
-    if (std::ranges::any_of(stems, is_stem) && is_regular_file(folder_.locate(name))) {
-      add(own_checks(*folder_.open(name)));
-    }
+    if (is_wanted(name) && is_regular_file(folder_.locate(name)))
+      add_zip_checks(*folder_.open(name), checks);
   }
   return checks;
 }

@@ -6,58 +6,59 @@
 
 namespace accel::detail {
 
-/// Some bytes of a file, and what they must add up to.
+/// A range of a file, and the CRC-32 that it must have.
 struct Check {
   Path path;
   Range bytes;
   uint32_t checksum = 0;
-  /// Set if they are a compressed record of a zip archive.
+  /// Set if the range is a compressed record of a zip archive.
   std::optional<int64_t> inflated_bytes{};
 
-  /// Throws `Damage`.
+  /// Reads the range, and throws `Damage` if it does not match.
   void run() const;
 };
 
 /// Whether the folder has, or once had, a checkpoint from accel or Accelerate.
 bool holds_checkpoint(const FolderView& folder);
 
-/// The checks that a file carries in itself: those of a zip archive's records.
-std::vector<Check> own_checks(const InputFile& file);
+/// If the file is a zip archive, appends a check for each record that has a checksum.
+void add_zip_checks(const InputFile& file, std::vector<Check>& checks);
 
-/// A folder from accel's `save_state` or Accelerate's, as this host's disk has it. What reads
-/// throws `Damage` if a file is missing or malformed.
+/// A folder from accel's `save_state` or Accelerate's, as this host's disk has it. Methods throw
+/// `Damage` if a file that they read is missing or malformed.
 class StoredCheckpoint {
  public:
-  /// Throws a plain `Error` if it is of a newer version.
+  /// Throws a plain `Error` if the checkpoint has a newer format version.
   explicit StoredCheckpoint(FolderView folder);
 
   [[nodiscard]] const FolderView& folder() const { return folder_; }
-  /// Nothing if it is Accelerate's.
+  /// Empty for a checkpoint from Accelerate.
   [[nodiscard]] const std::optional<Manifest>& manifest() const { return manifest_; }
   [[nodiscard]] bool is_sharded() const { return manifest_ && manifest_->is_sharded; }
-  /// That saved it.
+  /// The number of ranks that saved the checkpoint.
   [[nodiscard]] int64_t ranks() const;
 
   /// Whether the checkpoint has this file, perhaps on another host.
   [[nodiscard]] bool lists(const std::string& name) const { return names_.contains(name); }
   [[nodiscard]] bool is_elsewhere(const ListedFile& file) const;
-  /// How many of `name(0)`, `name(1)` and so on it has.
+  /// Counts the files `name(0)`, `name(1)` and so on, up to the first that is not listed.
   [[nodiscard]] size_t count(const std::function<std::string(size_t)>& name) const;
   [[nodiscard]] size_t models() const;
   [[nodiscard]] size_t optimizers() const;
 
-  /// Of the files on this disk. Their sizes are checked at once.
-  [[nodiscard]] std::vector<Check> checks() const;
+  /// Lists the checks of the files on this disk whose names begin with one of the `stems`, by
+  /// default all. A file of the wrong size throws at once.
+  [[nodiscard]] std::vector<Check> checks(std::vector<std::string_view> stems = {}) const;
   [[nodiscard]] std::vector<Check> checks_of(const ListedFile& file) const;
 
-  /// Calls `use` with the file's contents, and blames the file for what they lack.
+  /// Calls `use` with a `torch.save` file's contents. `Malformed` becomes `Damage` of that file.
   template <typename Use>
   // NOLINTNEXTLINE(*-nodiscard): `use` may return nothing.
   auto read(const std::string& name, Use use) const {
     return reading(folder_.locate(name), [&] { return use(read_torch_file(name)); });
   }
   [[nodiscard]] StoredTensors model(size_t index) const;
-  /// Those on other hosts' disks leave gaps.
+  /// Assembles tensors from all ranks' shard files. Files on other hosts' disks leave gaps.
   [[nodiscard]] StoredTensors parts(std::string_view stem, size_t index) const;
   /// Throws, naming a file that is elsewhere, unless the tensor has these elements.
   void require_elements(const StoredTensor& tensor, Range wanted, const Shape& order) const;

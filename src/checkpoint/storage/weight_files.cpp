@@ -5,7 +5,6 @@
 #include <fmt/ranges.h>
 
 #include <climits>
-#include <regex>
 #include <unordered_map>
 
 #include "base/text.hpp"
@@ -49,13 +48,35 @@ std::string name_inside_folder(const Json& value) {
 }
 
 // Such as model.fp16.safetensors and diffusion_pytorch_model.safetensors.index.fp16.json.
-std::vector<std::string> variants_in(const FolderView& folder, std::string_view extension) {
-  const std::regex pattern(fmt::format(
-      R"((diffusion_)?(pytorch_)?model(\.\w+\.{0}|\.{0}\.index\.\w+\.json|\.{0}\.\w+\.index\.json))",
-      extension));
+bool is_variant_name(const std::string& name, std::string_view extension) {
+  const std::vector<std::string> parts = split(name, '.');
+  const auto stems = {"model", "pytorch_model", "diffusion_model", "diffusion_pytorch_model"};
+  if (parts.empty() || std::ranges::count(stems, parts[0]) == 0) return false;
+  const auto is_word_letter = [](unsigned char letter) {
+    return std::isalnum(letter) != 0 || letter == '_';
+  };
+  return std::ranges::any_of(parts, [&](const std::string& variant) {
+    return !variant.empty() && std::ranges::all_of(variant, is_word_letter) &&
+           (name == fmt::format("{}.{}.{}", parts[0], variant, extension) ||
+            name == fmt::format("{}.{}.index.{}.json", parts[0], extension, variant) ||
+            name == fmt::format("{}.{}.{}.index.json", parts[0], extension, variant));
+  });
+}
+
+// Returns the first of the usual names that the folder has, or else all its variants in one format.
+std::vector<std::string> weight_candidates(const FolderView& folder) {
+  for (const std::string_view name : std::initializer_list<std::string_view>{
+           SAFE_WEIGHTS_NAME, SAFE_WEIGHTS_INDEX_NAME, WEIGHTS_NAME, WEIGHTS_INDEX_NAME,
+           "diffusion_pytorch_model.safetensors", "diffusion_pytorch_model.safetensors.index.json",
+           "diffusion_pytorch_model.bin", "diffusion_pytorch_model.bin.index.json"}) {
+    if (folder.has(name)) return {std::string(name)};
+  }
   std::vector<std::string> variants;
-  for (const std::string& name : folder.names()) {
-    if (std::regex_match(name, pattern)) variants.push_back(name);
+  for (const std::string_view extension : {"safetensors", "bin"}) {
+    for (const std::string& name : folder.names()) {
+      if (is_variant_name(name, extension)) variants.push_back(name);
+    }
+    if (!variants.empty()) break;
   }
   return variants;
 }
@@ -171,38 +192,29 @@ std::vector<FileRecipe> weight_files(const NamedBytes& tensors, Serialization se
 }
 
 bool is_weight_file(std::string_view name, Serialization serialization) {
-  static const std::regex suffix(R"(-\d{5,}-of-\d{5,})");
-  return name == index_name(serialization) ||
-         std::regex_replace(std::string(name), suffix, "") == with_suffix(serialization, "");
-}
-
-std::optional<std::string> find_weights(const FolderView& folder) {
-  for (const std::string_view name : std::initializer_list<std::string_view>{
-           SAFE_WEIGHTS_NAME, SAFE_WEIGHTS_INDEX_NAME, WEIGHTS_NAME, WEIGHTS_INDEX_NAME,
-           "diffusion_pytorch_model.safetensors", "diffusion_pytorch_model.safetensors.index.json",
-           "diffusion_pytorch_model.bin", "diffusion_pytorch_model.bin.index.json"}) {
-    if (folder.has(std::string(name))) return std::string(name);
-  }
-  return std::nullopt;
+  if (name == index_name(serialization) || name == with_suffix(serialization, "")) return true;
+  // Such as model-00001-of-00002.safetensors.
+  const std::vector<std::string> parts = split(name.substr(0, name.rfind('.')), '-');
+  const auto is_number = [](const std::string& part) {
+    return part.size() >= 5 && part.find_first_not_of("0123456789") == std::string::npos;
+  };
+  return parts.size() == 4 && is_number(parts[1]) && is_number(parts[3]) &&
+         name == with_suffix(serialization, fmt::format("-{}-of-{}", parts[1], parts[3]));
 }
 
 std::string choose_weights(const FolderView& folder) {
-  if (auto name = find_weights(folder)) return *name;
-  for (const std::string_view extension : {"safetensors", "bin"}) {
-    const auto variants = variants_in(folder, extension);
-    if (variants.size() == 1) return variants[0];
-    if (variants.empty()) continue;
+  const std::vector<std::string> candidates = weight_candidates(folder);
+  if (candidates.size() == 1) return candidates[0];
+  if (!candidates.empty()) {
     fail("{} has several variants of its weights: {}. Pass the path of one.", shown(folder.path()),
-         fmt::join(variants, ", "));
+         fmt::join(candidates, ", "));
   }
   std::vector<std::string> models;
   for (const std::string& name :
        folder.has("model_index.json") ? folder.names() : std::set<std::string>()) {
     const FolderView inner(folder.locate(name));
-    if (is_directory(inner.path()) &&
-        (find_weights(inner) || !variants_in(inner, "(safetensors|bin)").empty())) {
+    if (is_directory(inner.path()) && !weight_candidates(inner).empty())
       models.push_back(printable(name));
-    }
   }
   if (!models.empty()) {
     fail("{} is a diffusers pipeline. Pass the folder of one of its models: {}.",
@@ -223,21 +235,13 @@ StoredTensors read_weights(const FolderView& folder, const std::string& name,
     if (on_file) on_file(*file);
     return read_one(file, own_entry);
   };
-  StoredTensors tensors;
-  if (name.ends_with(".json")) {
-    const auto index = folder.open(name);
-    tensors = reading(index->path(), [&] {
-      return read_index(*index, [&](const std::string& own) {
-        return read_file(own, InputFile::Keep::Closed, {});
-      });
-    });
-    if (!entry.empty()) tensors = tensors_below(tensors, entry);
-  } else {
-    tensors = read_file(name, InputFile::Keep::Open, entry);
-  }
-  if (!entry.empty() && tensors.empty())
-    fail("{} has no tensor below the entry '{}'", shown(folder.locate(name)), printable(entry));
-  return tensors;
+  if (!name.ends_with(".json")) return read_file(name, InputFile::Keep::Open, entry);
+  const auto index = folder.open(name);
+  const auto read_listed = [&](const std::string& own) {
+    return read_file(own, InputFile::Keep::Closed, {});
+  };
+  const StoredTensors all = reading(index->path(), [&] { return read_index(*index, read_listed); });
+  return entry.empty() ? all : tensors_below(all, entry);
 }
 
 }  // namespace accel::detail
