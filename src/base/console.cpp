@@ -9,6 +9,7 @@
 
 #include "base/environment.hpp"
 #include "base/text.hpp"
+#include "base/variables.hpp"
 
 namespace accel::detail {
 namespace {
@@ -26,9 +27,7 @@ int measured_columns() {
 }
 
 Terminal own_terminal(const Environment& environment) {
-  const auto kind = environment.find("TERM");
-  if (isatty(STDERR_FILENO) == 0 || (kind != environment.end() && kind->second == "dumb"))
-    return {};
+  if (isatty(STDERR_FILENO) == 0 || variable_or_empty(environment, "TERM") == "dumb") return {};
   const int columns = measured_columns();
   return {.columns = columns > 0 ? columns : 80, .shows_output = isatty(STDOUT_FILENO) != 0};
 }

@@ -41,6 +41,10 @@ std::string variable_or_empty(const Environment& environment, std::string_view n
   return found == environment.end() ? "" : found->second;
 }
 
+std::optional<int64_t> integer_variable(const Environment& environment, std::string_view name) {
+  return parse_integer(variable_or_empty(environment, name));
+}
+
 Environment parse_environment(const std::vector<std::string>& entries) {
   Environment environment;
   for (const std::string& entry : entries) {

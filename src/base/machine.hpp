@@ -1,4 +1,4 @@
-// What this machine offers to this process.
+// The cores and memory of this machine.
 #pragma once
 
 #include <cstdint>
@@ -8,7 +8,7 @@ namespace accel::detail {
 /// The physical cores that this process may run on, capped by its container's CPU quota.
 int usable_cores();
 
-/// The same, as if no launcher had bound this process to some of the cores.
+/// `usable_cores()` as if no launcher had bound this process to some of the cores.
 int machine_cores();
 
 /// Binds this process to part `index` of its physical cores, cut into `parts`. With fewer cores

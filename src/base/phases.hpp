@@ -9,12 +9,12 @@ namespace accel::detail {
 
 enum class Phase : std::uint8_t { Data, Communication, Optimizer, Checkpoints };
 
-/// Seconds since the process began, in the order of `Phase`.
+/// The seconds spent in each phase so far, in the order of `Phase`.
 using PhaseTimes = std::array<double, 4>;
 PhaseTimes phase_times();
 
-/// Counts its lifetime towards a phase, and not towards the one around it. Nothing counts apart
-/// inside `Checkpoints`.
+/// Counts its lifetime towards a phase, and not towards the enclosing one. Inside `Checkpoints`,
+/// all time counts as `Checkpoints`.
 class InPhase {
  public:
   explicit InPhase(Phase phase);
@@ -29,7 +29,7 @@ class InPhase {
   std::chrono::steady_clock::time_point since_;
 };
 
-/// For a thread that runs beside the training loop. Only waiting for it counts.
+/// Stops counting the calling thread, which runs in the background of the training loop.
 void leave_thread_out_of_phases();
 
 }  // namespace accel::detail

@@ -19,7 +19,7 @@ namespace accel::detail {
 /// be opened would take its number, and whatever is printed. It is done when accel is loaded.
 void reserve_standard_streams() noexcept;
 
-/// Owns a file descriptor. One that took the number of a closed standard stream is moved.
+/// Owns a file descriptor. A descriptor from 0 to 2 is moved to a higher number.
 class File {
  public:
   explicit File(int descriptor = -1);
@@ -54,7 +54,7 @@ struct Command {
   std::array<int, 3> streams{-1, -1, -1};
   /// What the child is sent when the calling thread ends, even by SIGKILL.
   int death_signal = SIGKILL;
-  /// Also makes a process group, which the terminal's signals do not reach.
+  /// Starts a new session and process group, which the terminal's signals do not reach.
   bool own_session = false;
   std::vector<int> ignored_signals{};
 };
@@ -65,10 +65,10 @@ std::filesystem::path find_program(const std::string& name, const Environment& e
 /// Throws if the program cannot be started. The child has no signal blocked.
 pid_t spawn(const Command& command);
 
-/// From `waitpid`'s status to a shell's.
+/// Converts `waitpid`'s status to a shell's exit code.
 int exit_code_of(int status);
 
-/// From `waitpid`'s status to "exited with code 1" or "was ended by signal 9 (Killed)".
+/// Describes `waitpid`'s status as "exited with code 1" or "was ended by signal 9 (Killed)".
 std::string describe_ending(int status);
 
 struct Captured {

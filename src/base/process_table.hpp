@@ -10,7 +10,7 @@
 
 namespace accel::detail {
 
-/// 0 if the process is gone, or is the first.
+/// The parent's id, or 0 if the process is gone or has no parent.
 pid_t parent_of(pid_t process);
 
 /// The variables with which this process's parent was started, then its parent's, and so on. Those

@@ -15,15 +15,15 @@ namespace accel::detail {
 /// Sets the rank that messages name, or none in a single process.
 void set_reporting_rank(std::optional<int> rank);
 
-/// The message as an error would carry it.
+/// The message behind "accel: " or "accel (rank N): ".
 std::string labelled(std::string_view message);
 
-/// For quoting an error inside another.
+/// Removes the label that `labelled` adds, to quote one error inside another.
 std::string_view without_label(std::string_view message);
 
 [[noreturn]] void throw_error(std::string_view message);
 
-/// Throws an `Error`.
+/// Throws an `Error` with the formatted message.
 template <typename... Args>
 [[noreturn]] void fail(fmt::format_string<Args...> format, Args&&... args) {
   throw_error(fmt::format(format, std::forward<Args>(args)...));

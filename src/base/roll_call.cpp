@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include "base/text.hpp"
+#include "base/variables.hpp"
 
 namespace accel::detail {
 
@@ -16,9 +17,7 @@ std::string roll_call_address(const Pipe& pipe) {
 }
 
 void answer_roll_call(const Environment& environment, std::string_view progress) {
-  const auto address = environment.find(roll_call_variable);
-  if (address == environment.end()) return;
-  const auto fields = split(address->second, ',');
+  const auto fields = split(variable_or_empty(environment, roll_call_variable), ',');
   // In a container, the path may be another process's.
   struct stat facts{};
   if (fields.size() != 2 || stat(fields[0].c_str(), &facts) != 0 || !S_ISFIFO(facts.st_mode) ||

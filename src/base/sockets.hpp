@@ -19,7 +19,7 @@ struct BoundPort {
 /// port from being picked again, but lets another process that asks for it have it.
 BoundPort bind_loopback(int port);
 
-/// Likewise on the one interface with this numeric address. Nothing is returned for a name, which
+/// Binds a TCP socket to a numeric address. Nothing is returned for a name, which
 /// other hosts may resolve differently, nor for an address that no interface has, as behind NAT.
 std::optional<BoundPort> bind_address(const std::string& address, int port);
 

@@ -9,9 +9,11 @@ class StopSignals {
   StopSignals();
   StopSignals(const StopSignals&) = delete;
   StopSignals& operator=(const StopSignals&) = delete;
-  /// After a signal it leaves the handlers, since another copy of that must not cut the exit short.
+  /// Restores the program's handlers, unless a signal came: a second one must not cut the exit
+  /// short.
   ~StopSignals();
 
+  /// Whether SIGTERM or SIGUSR1 has arrived.
   [[nodiscard]] static bool has_come();
 };
 

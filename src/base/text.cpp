@@ -1,5 +1,6 @@
 #include "base/text.hpp"
 
+#include <fmt/chrono.h>
 #include <fmt/format.h>
 
 #include <algorithm>
@@ -11,6 +12,9 @@
 
 namespace accel::detail {
 namespace {
+
+// Bounds the time that `edit_distance` takes.
+constexpr size_t longest_name = 100;
 
 bool is_digit(char letter) { return letter >= '0' && letter <= '9'; }
 
@@ -107,12 +111,19 @@ std::optional<int64_t> parse_integer(std::string_view text) {
 }
 
 std::string nearest(std::string_view word, std::span<const std::string> candidates) {
-  constexpr size_t longest = 100;
-  const std::string lower = lower_case(word.substr(0, longest));
+  const std::string lower = lower_case(word.substr(0, longest_name));
   const auto best = std::ranges::min_element(candidates, {}, [&](const std::string& candidate) {
     return edit_distance(lower, lower_case(candidate));
   });
   return best == candidates.end() ? "" : *best;
+}
+
+bool is_misspelling(std::string_view word, std::span<const std::string> names) {
+  const std::string lower = lower_case(word.substr(0, longest_name));
+  return std::ranges::any_of(names, [&](const std::string& name) {
+    if (name.size() > 4) return edit_distance(lower, lower_case(name)) <= 2;
+    return edit_distance(lower, name) <= 1 || std::ranges::is_permutation(lower, name);
+  });
 }
 
 std::string printable(std::string_view text, size_t longest) {
@@ -127,8 +138,7 @@ std::string printable(std::string_view text, size_t longest) {
 std::string local_time(const char* format) {
   const std::time_t now = std::time(nullptr);
   std::tm parts{};
-  std::array<char, 64> text{};
-  return {text.data(), std::strftime(text.data(), text.size(), format, localtime_r(&now, &parts))};
+  return fmt::format(fmt::runtime(fmt::format("{{:{}}}", format)), *localtime_r(&now, &parts));
 }
 
 std::string shell_quoted(std::span<const std::string> words) {

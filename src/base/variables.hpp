@@ -1,6 +1,8 @@
-// Looking at variables, and keeping a rank's own from the programs that it starts.
+// Reading environment variables, and keeping a rank's own from the programs that it starts.
 #pragma once
 
+#include <cstdint>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -11,6 +13,9 @@ namespace accel::detail {
 
 /// Empty if the variable is not set.
 std::string variable_or_empty(const Environment& environment, std::string_view name);
+
+/// Nothing if the variable is not set, or is not a whole number.
+std::optional<int64_t> integer_variable(const Environment& environment, std::string_view name);
 
 /// Reads entries of the form NAME=VALUE.
 Environment parse_environment(const std::vector<std::string>& entries);

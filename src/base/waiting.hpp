@@ -17,8 +17,7 @@ enum class WaitResult : std::uint8_t { Ready, TimedOut, Cancelled };
 WaitResult wait_until(const std::function<bool()>& ready, Seconds timeout,
                       const std::atomic<bool>* cancelled = nullptr);
 
-/// Looks every few milliseconds, for when looking costs more than waiting. Returns `ready`'s
-/// answer.
+/// Calls a costly `ready` every few milliseconds. Returns false if the timeout passes first.
 bool poll_until(const std::function<bool()>& ready, Seconds timeout);
 
 }  // namespace accel::detail

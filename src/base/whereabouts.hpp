@@ -6,10 +6,10 @@
 
 namespace accel::detail {
 
-/// Where the program is, going by its calls of accel.
+/// The line of the user's program that last called accel, for error messages.
 struct Whereabouts {
   CallSite site{};
-  /// If false, that call has returned. A model's forward has no line of its own.
+  /// Whether that call is still running. A model's forward does not count as a call.
   bool is_inside = false;
 
   static Whereabouts now();

@@ -5,8 +5,8 @@
 #include <algorithm>
 #include <map>
 #include <numeric>
-#include <regex>
 
+#include "base/regex.hpp"
 #include "base/report.hpp"
 #include "base/text.hpp"
 
@@ -20,7 +20,8 @@ bool lies_in(std::string_view path, std::string_view module) {
          (path.starts_with(module) && (path.size() == module.size() || path[module.size()] == '.'));
 }
 
-std::string_view home_of(const WeightOutline& weight) {
+// The innermost module that holds all uses of a weight, which may be tied.
+std::string_view common_module_of(const WeightOutline& weight) {
   std::string_view home = parent_path(weight.names.front());
   for (const std::string& name : weight.names) {
     while (!lies_in(name, home)) home = parent_path(home);
@@ -43,7 +44,7 @@ std::vector<PlannedUnit> plan_by_modules(std::span<const ModuleName> modules,
                                          std::span<const size_t> shardable,
                                          const Chooser& is_unit) {
   std::map<std::string_view, std::vector<size_t>> unplaced;
-  for (const size_t index : shardable) unplaced[home_of(weights[index])].push_back(index);
+  for (const size_t index : shardable) unplaced[common_module_of(weights[index])].push_back(index);
   std::vector<PlannedUnit> units;
   std::map<std::string_view, size_t> unit_at;
   for (size_t index = modules.size(); index-- > 0;) {
@@ -112,12 +113,11 @@ std::vector<size_t> UnitPlanner::find_shardable(std::span<const ModuleName> modu
   std::vector<size_t> shardable(weights.size());
   std::iota(shardable.begin(), shardable.end(), 0);  // NOLINT(*-use-ranges): not before C++23.
   if (settings_.ignored_modules.empty()) return shardable;
-  const std::regex pattern(settings_.ignored_modules);
   std::vector<std::string> paths;
   for (const ModuleName& module : modules) {
     if (module.path.empty()) continue;
     paths.push_back(module.path);
-    if (!std::regex_match(module.path, pattern)) continue;
+    if (regex_groups(settings_.ignored_modules, module.path).empty()) continue;
     found_ignored_ = true;
     std::erase_if(shardable, [&](size_t index) {
       return std::ranges::any_of(weights[index].names,

@@ -2,14 +2,15 @@
 
 #include <algorithm>
 #include <array>
-#include <charconv>
 #include <filesystem>
 #include <optional>
+#include <utility>
 
 #include "base/fingerprint.hpp"
 #include "base/process_table.hpp"
 #include "base/report.hpp"
 #include "base/roll_call.hpp"
+#include "base/text.hpp"
 #include "base/variables.hpp"
 #include "config/schema.hpp"
 
@@ -26,8 +27,8 @@ struct Launcher {
   bool serves_mpi = true;
 };
 
-// Where the parent processes do not show which is the innermost, the first of these counts. A Slurm
-// batch script has SLURM_PROCID and SLURM_NTASKS without being a rank, so only a step's size
+// If the parent processes do not show which launcher is the innermost, the first listed counts. A
+// Slurm batch script has SLURM_PROCID and SLURM_NTASKS without being a rank, so only a step's size
 // counts.
 constexpr std::array launchers{
     Launcher{"Open MPI", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE",
@@ -45,18 +46,17 @@ constexpr std::array launchers{
 struct NestedLaunch {
   const Launcher* launcher;
   LaunchedAs place;
-  /// How many of this process's ancestors the launcher had started too.
+  /// How many of this process's ancestors have the same rank variables. The fewer, the further in.
   int64_t depth = 0;
 };
 
 int read_number(const Environment::value_type& variable) {
   const auto& [name, text] = variable;
-  int number = 0;
-  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), number);
-  if (error != std::errc() || end != text.data() + text.size()) {
+  const auto number = parse_integer(text);
+  if (!number || !std::in_range<int>(*number)) {
     fail("the variable {} is '{}', which is not a whole number. Correct or unset it.", name, text);
   }
-  return number;
+  return static_cast<int>(*number);
 }
 
 std::optional<LaunchedAs> read_place(const Launcher& launcher, const Environment& environment) {

@@ -9,11 +9,11 @@
 
 namespace accel::detail {
 
-/// `accel launch`, where it starts ranks without mpirun.
+/// The name of `accel launch` as a launcher, when it starts ranks without mpirun.
 inline constexpr std::string_view own_launcher = "accel launch";
 /// Names a job whose ranks meet in a store. The user or `accel launch` sets it.
 inline constexpr const char* job_id_variable = "ACCEL_JOB_ID";
-/// A temporary folder for those ranks of one machine that `own_launcher` started.
+/// Names a temporary folder that one machine's ranks share, if `accel launch` started them itself.
 inline constexpr const char* job_folder_variable = "ACCEL_JOB_FOLDER";
 
 struct LaunchedAs {
@@ -33,8 +33,8 @@ struct LaunchedAs {
   [[nodiscard]] std::string describe() const;
 };
 
-/// Where launchers are nested, the innermost counts. Throws if the variables are not numbers or
-/// contradict each other.
+/// Finds this process's rank. Where launchers are nested, the innermost counts. Throws if the
+/// variables are not numbers or contradict each other.
 LaunchedAs discover_launch(const Environment& environment);
 
 /// Makes this process the rank that its variables describe, so that an accel program which it

@@ -6,6 +6,7 @@
 #include "base/cpu_quota.hpp"
 #include "base/integers.hpp"
 #include "base/process.hpp"
+#include "base/regex.hpp"
 #include "base/report.hpp"
 #include "base/text.hpp"
 #include "base/waiting.hpp"
@@ -105,6 +106,13 @@ TEST(Text, QuotedWordsComeBackFromAShellUnchanged) {
     expected += word + '\0';
   }
   EXPECT_EQ(testing::run({"sh", "-c", shell_quoted(words)}).output, expected);
+}
+
+TEST(Regex, MatchesWholeTextsAndNeverOverflowsTheStack) {
+  EXPECT_EQ(regex_groups("(x)?(a|ab)", "ab"), (std::vector<std::string>{"ab", "", "ab"}));
+  EXPECT_TRUE(regex_groups("a", "ab").empty());
+  EXPECT_FALSE(regex_groups("(a|b)*", std::string(200000, 'a')).empty());
+  EXPECT_TRUE(refuses([] { regex_groups("(a+)+", std::string(60, 'a') + 'b'); }, {"Simplify"}));
 }
 
 TEST(Versions, AreOrderedLikePythonPackages) {
