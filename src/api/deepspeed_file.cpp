@@ -17,9 +17,10 @@
 namespace accel::detail {
 namespace {
 
-class Claims {
+// The values that a DeepSpeed file states, by keys such as "optimizer.params.lr".
+class DeepSpeedFile {
  public:
-  explicit Claims(DeepSpeedClaims values) : values_(std::move(values)) {}
+  explicit DeepSpeedFile(DeepSpeedClaims values) : values_(std::move(values)) {}
 
   [[nodiscard]] const DeepSpeedClaims& all() const { return values_; }
   [[nodiscard]] bool states(const std::string& key) const {
@@ -68,11 +69,10 @@ bool holds_for_a_group(torch::optim::Optimizer& optimizer, std::string_view name
   return false;
 }
 
-void check_optimizer_type(const Claims& claims, torch::optim::Optimizer& optimizer) {
-  if (!claims.states("optimizer.type")) return;
-  std::string wanted = lower_case(claims.text("optimizer.type"));
-  const bool means_adamw =
-      wanted == "adam" && claims.text("optimizer.params.adam_w_mode") == "true";
+void check_optimizer_type(const DeepSpeedFile& file, torch::optim::Optimizer& optimizer) {
+  if (!file.states("optimizer.type")) return;
+  std::string wanted = lower_case(file.text("optimizer.type"));
+  const bool means_adamw = wanted == "adam" && file.text("optimizer.params.adam_w_mode") == "true";
   if (means_adamw) wanted = "adamw";
   std::string name = c10::demangle(typeid(optimizer).name());
   name = name.substr(name.rfind(':') + 1);
@@ -82,16 +82,15 @@ void check_optimizer_type(const Claims& claims, torch::optim::Optimizer& optimiz
   const bool decays = holds_for_a_group(optimizer, "weight_decay",
                                         [](const auto& value) { return !agrees("0", value); });
   if (actual == wanted || (is_adam(actual) && is_adam(wanted) && !decays)) return;
-  claims.refuse(
-      "optimizer.type",
-      fmt::format("the program's optimizer is {}{}", name,
-                  means_adamw ? ", and DeepSpeed's Adam decays weights as AdamW does" : ""),
-      "delete the file's optimizer block");
+  file.refuse("optimizer.type",
+              fmt::format("the program's optimizer is {}{}", name,
+                          means_adamw ? ", and DeepSpeed's Adam decays weights as AdamW does" : ""),
+              "delete the file's optimizer block");
 }
 
-void check_optimizer_options(const Claims& claims, torch::optim::Optimizer& optimizer) {
+void check_optimizer_options(const DeepSpeedFile& file, torch::optim::Optimizer& optimizer) {
   constexpr std::string_view prefix = "optimizer.params.";
-  for (const auto& claim : claims.all()) {
+  for (const auto& claim : file.all()) {
     if (!claim.first.starts_with(prefix)) continue;
     const std::string name = claim.first.substr(prefix.size());
     if (name == "lr" || name == "adam_w_mode") continue;
@@ -100,7 +99,7 @@ void check_optimizer_options(const Claims& claims, torch::optim::Optimizer& opti
       fact = fmt::format("the program's is {}", value);
       return agrees(claim.second, value);
     });
-    if (!holds) claims.refuse(claim.first, fact);
+    if (!holds) file.refuse(claim.first, fact);
   }
 }
 
@@ -112,21 +111,21 @@ std::vector<double> group_rates(torch::optim::Optimizer& optimizer) {
   return rates;
 }
 
-// `batch` is one rank's.
-void check_batch_size(const Claims& claims, const Runtime& runtime, int64_t batch) {
-  const auto claimed = claims.number("train_micro_batch_size_per_gpu");
+// `batch` is the batch size on one rank.
+void check_batch_size(const DeepSpeedFile& file, const Runtime& runtime, int64_t batch) {
+  const auto claimed = file.number("train_micro_batch_size_per_gpu");
   if (claimed && *claimed != static_cast<double>(batch)) {
-    claims.refuse("train_micro_batch_size_per_gpu",
-                  fmt::format("the training loader gives each rank {} samples", batch));
+    file.refuse("train_micro_batch_size_per_gpu",
+                fmt::format("the training loader gives each rank {} samples", batch));
   }
   const int64_t steps = runtime.settings.gradient_accumulation_steps;
   const int64_t ranks = runtime.job.data_ranks->size();
-  const auto total = claims.number("train_batch_size");
+  const auto total = file.number("train_batch_size");
   if (!total || *total == static_cast<double>(batch * steps * ranks)) return;
-  claims.refuse("train_batch_size",
-                fmt::format("an update takes {} samples: {} on each of {} rank(s), with "
-                            "gradient_accumulation_steps {}",
-                            batch * steps * ranks, batch, ranks, steps));
+  file.refuse("train_batch_size",
+              fmt::format("an update takes {} samples: {} on each of {} rank(s), with "
+                          "gradient_accumulation_steps {}",
+                          batch * steps * ranks, batch, ranks, steps));
 }
 
 // DeepSpeed's WarmupLR, WarmupDecayLR and WarmupCosineLR, as a factor of the highest rate.
@@ -157,30 +156,31 @@ struct DeepSpeedCurve {
   }
 };
 
+// A type of its own tells the file's schedule from those that the program prepares.
 class DeepSpeedSchedule final : public LambdaLR {
  public:
   using LambdaLR::LambdaLR;
 };
 
 // Null if the file has no schedule, or leaves its lengths to the program.
-std::unique_ptr<DeepSpeedSchedule> make_file_schedule(const Claims& claims,
+std::unique_ptr<DeepSpeedSchedule> make_file_schedule(const DeepSpeedFile& file,
                                                       torch::optim::Optimizer& optimizer) {
-  const std::string type = claims.text("scheduler.type");
-  const auto warmup = claims.number("scheduler.params.warmup_num_steps");
-  const auto total = claims.number("scheduler.params.total_num_steps");
+  const std::string type = file.text("scheduler.type");
+  const auto warmup = file.number("scheduler.params.warmup_num_steps");
+  const auto total = file.number("scheduler.params.total_num_steps");
   if (type.empty() || !warmup || (!total && type != "WarmupLR")) return nullptr;
   const auto param = [&](const char* name) {
-    return claims.number(fmt::format("scheduler.params.{}", name)).value_or(0);
+    return file.number(fmt::format("scheduler.params.{}", name)).value_or(0);
   };
   DeepSpeedCurve curve{.type = type,
                        .warmup = std::max(2.0, *warmup),
                        .total = total.value_or(0),
-                       .is_logarithmic = claims.text("scheduler.params.warmup_type") == "log",
+                       .is_logarithmic = file.text("scheduler.params.warmup_type") == "log",
                        .first_factor = param("warmup_min_ratio"),
                        .last_factor = param("cos_min_ratio")};
   if (type != "WarmupCosineLR") {
-    auto highest = claims.number("scheduler.params.warmup_max_lr");
-    if (type == "WarmupDecayLR" && claims.text("scheduler.params.warmup_max_lr").empty())
+    auto highest = file.number("scheduler.params.warmup_max_lr");
+    if (type == "WarmupDecayLR" && file.text("scheduler.params.warmup_max_lr").empty())
       highest = 0.001;
     for (auto& group : optimizer.param_groups()) {
       if (highest) group.options().set_lr(*highest);
@@ -189,49 +189,49 @@ std::unique_ptr<DeepSpeedSchedule> make_file_schedule(const Claims& claims,
     curve.first_factor = 0;
     if (const double least = param("warmup_min_lr"); least > 0) {
       if (rates.empty() || rates[0] == 0) {
-        claims.refuse("scheduler.type", "the rate is 0, as after a warm-up of the program's own",
-                      "delete the file's scheduler block");
+        file.refuse("scheduler.type", "the rate is 0, as after a warm-up of the program's own",
+                    "delete the file's scheduler block");
       }
       if (std::ranges::count(rates, rates[0]) < std::ssize(rates))
-        claims.refuse("scheduler.params.warmup_min_lr", "the groups' rates differ");
+        file.refuse("scheduler.params.warmup_min_lr", "the groups' rates differ");
       curve.first_factor = least / rates[0];
     }
   }
   return std::make_unique<DeepSpeedSchedule>(optimizer, curve);
 }
 
-// With lengths of "auto", the program's schedule stands in for the file's.
-void check_stand_in(const Claims& claims, const std::vector<LambdaLR*>& schedules) {
+// With lengths of "auto", the program's schedule replaces the file's.
+void check_program_schedule(const DeepSpeedFile& file, const std::vector<LambdaLR*>& schedules) {
   constexpr std::string_view remedy = "give the file's scheduler its lengths, or delete that block";
-  const std::string type = claims.text("scheduler.type");
+  const std::string type = file.text("scheduler.type");
   const std::type_info& decay =
       type == "WarmupDecayLR" ? typeid(LinearDecayLR) : typeid(CosineDecayLR);
   const std::type_info& wanted = type == "WarmupLR" ? typeid(WarmupLR) : decay;
   if (std::ranges::none_of(schedules, [&](const auto* one) { return typeid(*one) == wanted; })) {
-    claims.refuse("scheduler.type",
-                  fmt::format("its lengths are \"auto\" and the program has prepared no {}",
-                              c10::demangle(wanted.name())),
-                  remedy);
+    file.refuse("scheduler.type",
+                fmt::format("its lengths are \"auto\" and the program has prepared no {}",
+                            c10::demangle(wanted.name())),
+                remedy);
   }
   for (const char* name : {"warmup_num_steps", "total_num_steps", "warmup_type", "warmup_min_lr",
                            "warmup_min_ratio", "cos_min_ratio"}) {
     const std::string key = fmt::format("scheduler.params.{}", name);
     const bool is_length = key.ends_with("_steps");
-    if (!claims.states(key) || claims.text(key) == "linear") continue;
-    if (!is_length && claims.number(key) == 0) continue;
-    claims.refuse(key, "the program's own schedule runs while a length is \"auto\"", remedy);
+    if (!file.states(key) || file.text(key) == "linear") continue;
+    if (!is_length && file.number(key) == 0) continue;
+    file.refuse(key, "the program's own schedule runs while a length is \"auto\"", remedy);
   }
 }
 
-class DeepSpeedFollower {
+class DeepSpeedStepHook {
  public:
-  DeepSpeedFollower(Runtime& runtime, torch::optim::Optimizer& optimizer)
-      : claims_(runtime.settings.deepspeed), first_rates_(group_rates(optimizer)) {
-    check_optimizer_type(claims_, optimizer);
-    check_optimizer_options(claims_, optimizer);
-    if (const auto batch = claims_.number("train_micro_batch_size_per_gpu"))
-      check_batch_size(claims_, runtime, static_cast<int64_t>(*batch));
-    schedule_ = make_file_schedule(claims_, optimizer);
+  DeepSpeedStepHook(Runtime& runtime, torch::optim::Optimizer& optimizer)
+      : file_(runtime.settings.deepspeed), first_rates_(group_rates(optimizer)) {
+    check_optimizer_type(file_, optimizer);
+    check_optimizer_options(file_, optimizer);
+    if (const auto batch = file_.number("train_micro_batch_size_per_gpu"))
+      check_batch_size(file_, runtime, static_cast<int64_t>(*batch));
+    schedule_ = make_file_schedule(file_, optimizer);
     if (schedule_) managed_ = runtime.manage_scheduler<torch::optim::LRScheduler>(schedule_.get());
   }
 
@@ -245,7 +245,7 @@ class DeepSpeedFollower {
  private:
   void check_training(Runtime& runtime) const {
     if (const auto pass = runtime.passes->training_pass())
-      check_batch_size(claims_, runtime, pass->loader().setup().batch_size_per_rank());
+      check_batch_size(file_, runtime, pass->loader().setup().batch_size_per_rank());
 
     std::vector<LambdaLR*> schedules;
     std::vector<double> rates = first_rates_;
@@ -254,8 +254,8 @@ class DeepSpeedFollower {
       auto* lambda = plain == nullptr ? nullptr : dynamic_cast<LambdaLR*>(*plain);
       if (dynamic_cast<DeepSpeedSchedule*>(lambda) != nullptr) continue;
       if (schedule_) {
-        claims_.refuse("scheduler.type", "the program has prepared a scheduler as well",
-                       "delete the file's scheduler block");
+        file_.refuse("scheduler.type", "the program has prepared a scheduler as well",
+                     "delete the file's scheduler block");
       }
       if (lambda == nullptr) continue;
       schedules.push_back(lambda);
@@ -263,21 +263,20 @@ class DeepSpeedFollower {
       std::ranges::copy(ScheduleAccess::initial_rates(*lambda), std::back_inserter(rates));
     }
     check_rate("optimizer.params.lr", rates);
-    if (schedule_ || !claims_.states("scheduler.type")) return;
-    check_stand_in(claims_, schedules);
+    if (schedule_ || !file_.states("scheduler.type")) return;
+    check_program_schedule(file_, schedules);
     check_rate("scheduler.params.warmup_max_lr", rates);
   }
 
   void check_rate(const std::string& key, const std::vector<double>& rates) const {
-    if (!claims_.states(key)) return;
-    if (std::ranges::any_of(rates, [&](double rate) { return agrees(claims_.text(key), rate); }))
+    if (!file_.states(key)) return;
+    if (std::ranges::any_of(rates, [&](double rate) { return agrees(file_.text(key), rate); }))
       return;
-    claims_.refuse(key, rates.empty()
-                            ? "the program's optimizer has no rate"
-                            : fmt::format("the program's is {}", std::ranges::max(rates)));
+    file_.refuse(key, rates.empty() ? "the program's optimizer has no rate"
+                                    : fmt::format("the program's is {}", std::ranges::max(rates)));
   }
 
-  Claims claims_;
+  DeepSpeedFile file_;
   std::vector<double> first_rates_;
   std::unique_ptr<DeepSpeedSchedule> schedule_;
   std::shared_ptr<ManagedScheduler> managed_;
@@ -290,8 +289,8 @@ void follow_deepspeed_file(Runtime& runtime, ManagedOptimizer& optimizer) {
   if (runtime.settings.deepspeed.empty()) return;
   // A step throws once the Accelerator is gone, so the runtime outlives every call.
   optimizer.set_after_step(
-      [&runtime, follower = std::make_shared<DeepSpeedFollower>(runtime, optimizer.optimizer())] {
-        follower->after_step(runtime);
+      [&runtime, hook = std::make_shared<DeepSpeedStepHook>(runtime, optimizer.optimizer())] {
+        hook->after_step(runtime);
       });
 }
 

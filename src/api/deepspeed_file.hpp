@@ -1,4 +1,4 @@
-// Holds the program to what a DeepSpeed file says of its optimizer, schedule and batches.
+// Checks the program against what a DeepSpeed file says of its optimizer, schedule and batches.
 #pragma once
 
 #include "api/runtime.hpp"

@@ -5,8 +5,7 @@ add_executable(accel_cli ${sources})
 add_executable(accel::cli ALIAS accel_cli)
 accel_set_warnings(accel_cli)
 accel_group_by_folder(accel_cli)
-target_link_libraries(accel_cli PRIVATE
-  accel_core accel_formats Iconv::Iconv yaml-cpp::yaml-cpp util)
+target_link_libraries(accel_cli PRIVATE accel_core accel_formats yaml-cpp::yaml-cpp util)
 set_target_properties(accel_cli PROPERTIES
   OUTPUT_NAME accel EXPORT_NAME cli RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/bin")
 

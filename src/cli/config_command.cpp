@@ -1,7 +1,6 @@
 // accel config: writes files with only Accelerate's keys, so that both tools can share one.
-#include <fmt/ranges.h>
-
 #include <iostream>
+#include <nlohmann/json.hpp>
 #include <utility>
 
 #include "base/build.hpp"
@@ -35,32 +34,25 @@ struct Answers {
   int64_t machines = 1;
   int64_t ranks = 1;
   bool affinity = false;
-  /// Unset where nobody was asked.
+  /// Unset if the question was not asked.
   std::optional<bool> on_gpus{};
 };
 
 void write_config(const std::filesystem::path& path, const Answers& answers) {
-  const bool json = lower_case(path.extension().string()) == ".json";
-  std::vector<std::string> entries;
-  const auto entry = [&](const std::string& key, const auto& value) {
-    return fmt::format("{}: {}", json ? quoted_string(key) : key, value);
-  };
-  const auto add = [&](const char* key, const auto& value) {
-    entries.push_back(entry(key, value));
-  };
-  add("compute_environment", quoted_string("LOCAL_MACHINE"));
   const char* several = answers.on_gpus == true ? "MULTI_GPU" : "MULTI_CPU";
-  add("distributed_type", quoted_string(answers.ranks > 1 ? several : "NO"));
-  add("enable_cpu_affinity", answers.affinity);
-  add("mixed_precision", quoted_string("no"));
-  if (!answers.hostfile.empty()) {
-    add("mpirun_config", '{' + entry("mpirun_hostfile", quoted_string(answers.hostfile)) + '}');
-  }
-  add("num_machines", answers.machines);
-  add("num_processes", answers.ranks);
-  add("use_cpu", !answers.on_gpus.value_or(answers.ranks == 1));
-  write_text_file(path, json ? fmt::format("{{\n  {}\n}}\n", fmt::join(entries, ",\n  "))
-                             : fmt::format("{}\n", fmt::join(entries, "\n")));
+  nlohmann::json keys{{"compute_environment", "LOCAL_MACHINE"},
+                      {"distributed_type", answers.ranks > 1 ? several : "NO"},
+                      {"enable_cpu_affinity", answers.affinity},
+                      {"mixed_precision", "no"},
+                      {"num_machines", answers.machines},
+                      {"num_processes", answers.ranks},
+                      {"use_cpu", !answers.on_gpus.value_or(answers.ranks == 1)}};
+  if (!answers.hostfile.empty()) keys["mpirun_config"]["mpirun_hostfile"] = answers.hostfile;
+  std::string yaml;  // A JSON value is valid YAML too.
+  for (const auto& entry : keys.items())
+    yaml += fmt::format("{}: {}\n", entry.key(), entry.value().dump());
+  write_text_file(path,
+                  lower_case(path.extension().string()) == ".json" ? keys.dump(2) + '\n' : yaml);
   fmt::print("Wrote {}\n", path.string());
 }
 
@@ -159,7 +151,8 @@ int config_command(Words words) {
   } else if (action == "keys") {
     fmt::print("{}", render_reference());
   } else if (action.empty() || action == "default") {
-    if (arguments.dry_run || !arguments.strategy_file.empty()) {
+    if (arguments.dry_run || !arguments.strategy_file.empty() ||
+        !arguments.config.notices().empty()) {
       fail("this command takes only --config_file. See accel config --help.");
     }
     write(arguments, action.empty());

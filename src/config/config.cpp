@@ -4,6 +4,7 @@
 
 #include "base/report.hpp"
 #include "base/text.hpp"
+#include "base/variables.hpp"
 #include "config/values.hpp"
 
 namespace accel::detail {
@@ -11,12 +12,12 @@ namespace accel::detail {
 void fail_on(const std::vector<std::string>& problems) {
   if (problems.empty()) return;
   if (problems.size() == 1) throw_error(problems[0]);
-  constexpr size_t most = 20;
   std::string message = fmt::format("{} problems:", problems.size());
-  for (const auto& problem : std::span(problems).first(std::min(most, problems.size()))) {
+  for (const auto& problem :
+       std::span(problems).first(std::min(most_problems_shown, problems.size()))) {
     message += "\n  " + problem;
   }
-  throw_error(problems.size() > most ? message + "\n  ..." : message);
+  throw_error(problems.size() > most_problems_shown ? message + "\n  ..." : message);
 }
 
 void Config::set(const Key& key, std::string_view text, const Origin& origin) {
@@ -37,12 +38,22 @@ void Config::set(const Key& key, std::string_view text, const Origin& origin) {
   }
 }
 
+void Config::ignore(const IgnoredKey& key, std::string_view text, std::string_view place) {
+  const std::string word = lower_case(trim(text));
+  const auto truth = parse_boolean(word);
+  const bool is_unset = word.empty() || word == "none" || word == "auto";
+  if (is_unset || word == key.fallback || (truth && truth == parse_boolean(key.fallback))) return;
+  add_notice(fmt::format("{} is ignored: {}", place, key.reason));
+}
+
+void Config::read_variable(const Key& key, const Environment& environment,
+                           const std::string& name) {
+  set(key, variable_or_empty(environment, name), {.level = Level::Variable, .place = name});
+}
+
 void Config::read_variables(const Environment& environment) {
   for (const Key& key : all_keys()) {
-    if (!key.row->reaches_ranks) continue;
-    if (const auto found = environment.find(key.variable()); found != environment.end()) {
-      set(key, found->second, {.level = Level::Variable, .place = found->first});
-    }
+    if (key.row->reaches_ranks) read_variable(key, environment, key.variable());
   }
 }
 

@@ -20,7 +20,7 @@ struct Origin {
   Level level = Level::Flag;
   /// Such as "run.yaml:3: fsdp_config.fsdp_version" or "--cpu".
   std::string place;
-  /// The place holds another key, which sets this one.
+  /// Whether `place` names another tool's key, from which this value was translated.
   bool is_translated = false;
 };
 
@@ -35,7 +35,10 @@ class Config {
   /// Reads the text by the key's type. Two different values from one level are an error.
   void set(const Key& key, std::string_view text, const Origin& origin);
   void unset(const Key& key) { values_.erase(&key); }
-  /// Takes the `ACCEL_` variables of the keys that reach the ranks.
+  /// Adds a notice, unless the value is the key's default. The value is never stored or shown.
+  void ignore(const IgnoredKey& key, std::string_view text, std::string_view place);
+  void read_variable(const Key& key, const Environment& environment, const std::string& name);
+  /// Reads the `ACCEL_` variables of the keys that reach the ranks.
   void read_variables(const Environment& environment);
 
   void add_error(std::string error) { errors_.push_back(std::move(error)); }
@@ -44,16 +47,16 @@ class Config {
   void add_notice(std::string notice) { notices_.push_back(std::move(notice)); }
   [[nodiscard]] const std::vector<std::string>& notices() const { return notices_; }
 
-  /// Null if it is not set.
+  /// Null if the key is not set.
   [[nodiscard]] const Value* find(const Key& key) const;
   [[nodiscard]] const Value* find(std::string_view id) const { return find(key_named(id)); }
   /// The value, or else the default, which may be empty.
   [[nodiscard]] std::string text(std::string_view id) const;
   [[nodiscard]] bool is_true(std::string_view id) const { return text(id) == "true"; }
-  /// 0 for a key with neither.
+  /// 0 if the key has neither a value nor a default.
   [[nodiscard]] int64_t integer(std::string_view id) const;
   [[nodiscard]] double number(std::string_view id) const;
-  /// The value's place among its key's choices.
+  /// The value's index among its key's choices.
   [[nodiscard]] int64_t choice(std::string_view id) const;
 
   /// Whether the key's section is in use.
@@ -69,12 +72,13 @@ class Config {
   std::vector<std::string> notices_;
 };
 
-/// For an enum that lists its values in the order of the key's choices.
+/// A key's value as an enum, which must list its values in the order of the key's choices.
 template <typename Enum>
 Enum choice_of(const Config& config, std::string_view id) {
   return static_cast<Enum>(config.choice(id));
 }
 
+inline constexpr size_t most_problems_shown = 20;
 /// Throws one error that lists the problems, if there are any.
 void fail_on(const std::vector<std::string>& problems);
 

@@ -10,8 +10,8 @@ Section mpirun() {
   return {.title = "mpirun",
           .path = "mpirun_config",
           .prefix = "mpirun_",
-          .rows = {effect(FileName, "hostfile", "The machines to run on"),
-                   notice(Whole, "ccl", "accel does not use oneCCL")}};
+          .rows = {effect(FileName, "hostfile", "The machines to run on")},
+          .ignores = {"ccl=0", "accel does not use oneCCL"}};
 }
 
 Section fsdp() {
@@ -20,112 +20,101 @@ Section fsdp() {
       .path = "fsdp_config",
       .prefix = "fsdp_",
       .gate = "distributed_type=FSDP",
-      .rows = {
-          effect(Choice, "version=1",
-                 "Version 2 does not use `fsdp_sharding_strategy`, and by default saves "
-                 "`SHARDED_STATE_DICT`")
-              .among("1 2"),
-          sets(Choice, "sharding_strategy=FULL_SHARD", "sharding_strategy")
-              .among("FULL_SHARD=1 SHARD_GRAD_OP=2 NO_SHARD=3 HYBRID_SHARD=4 HYBRID_SHARD_ZERO2=5"),
-          sets(Choice, "reshard_after_forward=true", "sharding_strategy",
-               "true:FULL_SHARD false:SHARD_GRAD_OP")
-              .among("true=yes=on false=no=off=0 FULL_SHARD=1 SHARD_GRAD_OP=2 NO_SHARD=3 "
-                     "HYBRID_SHARD=4 HYBRID_SHARD_ZERO2=5"),
-          sets(Boolean, "offload_params=false", "offload_params"),
-          sets(Boolean, "activation_checkpointing=false", "activation_checkpointing", "false:"),
-          sets(Choice, "auto_wrap_policy", "auto_wrap_policy")
-              .among("TRANSFORMER_BASED_WRAP SIZE_BASED_WRAP NO_WRAP"),
-          sets(List, "transformer_layer_cls_to_wrap", "transformer_layer_cls_to_wrap"),
-          sets(Whole, "min_num_params=100000000", "min_num_params"),
-          sets(Text, "ignored_modules", "ignored_modules"),
-          sets(Choice, "backward_prefetch", "backward_prefetch")
-              .among("BACKWARD_PRE=1 BACKWARD_POST=2 NO_PREFETCH=3")
-              .also("backward_prefetch_policy"),
-          sets(Boolean, "forward_prefetch", "forward_prefetch"),
-          notice(Boolean, "use_orig_params=true", "a model always keeps its own parameters"),
-          notice(Boolean, "cpu_ram_efficient_loading=true",
-                 "the program chooses that with init_empty_weights"),
-          sets(Choice, "state_dict_type=FULL_STATE_DICT", "state_dict_type")
-              .among("FULL_STATE_DICT=1 LOCAL_STATE_DICT=2 SHARDED_STATE_DICT=3"),
-          notice(Boolean, "sync_module_states=true", "all ranks always get rank 0's weights"),
-      }};
+      .rows =
+          {
+              effect(Choice, "version=1",
+                     "Version 2 does not use `fsdp_sharding_strategy`, and by default saves "
+                     "`SHARDED_STATE_DICT`")
+                  .among("1 2"),
+              sets(Choice, "sharding_strategy=FULL_SHARD", "sharding_strategy")
+                  .among("FULL_SHARD=1 SHARD_GRAD_OP=2 NO_SHARD=3 HYBRID_SHARD=4 "
+                         "HYBRID_SHARD_ZERO2=5"),
+              sets(Choice, "reshard_after_forward=true", "sharding_strategy",
+                   "true:FULL_SHARD false:SHARD_GRAD_OP")
+                  .among("true=yes=on false=no=off=0 FULL_SHARD=1 SHARD_GRAD_OP=2 NO_SHARD=3 "
+                         "HYBRID_SHARD=4 HYBRID_SHARD_ZERO2=5"),
+              sets(Boolean, "offload_params=false", "offload_params"),
+              sets(Boolean, "activation_checkpointing=false", "activation_checkpointing", "false:"),
+              sets(Choice, "auto_wrap_policy", "auto_wrap_policy")
+                  .among("TRANSFORMER_BASED_WRAP SIZE_BASED_WRAP NO_WRAP"),
+              sets(List, "transformer_layer_cls_to_wrap", "transformer_layer_cls_to_wrap"),
+              sets(Whole, "min_num_params=100000000", "min_num_params"),
+              sets(Text, "ignored_modules", "ignored_modules"),
+              sets(Choice, "backward_prefetch", "backward_prefetch")
+                  .among("BACKWARD_PRE=1 BACKWARD_POST=2 NO_PREFETCH=3")
+                  .also("backward_prefetch_policy"),
+              sets(Boolean, "forward_prefetch", "forward_prefetch"),
+              sets(Choice, "state_dict_type=FULL_STATE_DICT", "state_dict_type")
+                  .among("FULL_STATE_DICT=1 LOCAL_STATE_DICT=2 SHARDED_STATE_DICT=3"),
+          },
+      .ignores = {"use_orig_params=true sync_module_states=true cpu_ram_efficient_loading=true",
+                  "a model always keeps its own parameters and gets rank 0's values, and the "
+                  "program chooses init_empty_weights"}};
 }
 
 Section parallelism() {
-  constexpr std::string_view tunes_sequences = "it only tunes context and sequence parallelism";
-  return {
-      .title = "Parallelism",
-      .path = "parallelism_config",
-      .prefix = "parallelism_config_",
-      .rows = {
-          sets(Count, "dp_replicate_size=1", "dp_replicate_size"),
-          sets(Count, "dp_shard_size=1", "dp_shard_size"),
-          sets(Count, "tp_size=1", "tp_size"),
-          refusal(Count, "cp_size=1 sp_size=1",
-                  "context parallelism, or Ulysses' sequence parallelism"),
-          notice(Choice, "cp_comm_strategy=allgather", tunes_sequences).among("allgather alltoall"),
-          notice(Text, "cp_backend=torch sp_backend=deepspeed sp_attn_implementation=sdpa",
-                 tunes_sequences),
-          notice(Count, "sp_seq_length", tunes_sequences),
-          notice(Boolean, "sp_seq_length_is_variable=true", tunes_sequences),
-      }};
+  return {.title = "Parallelism",
+          .path = "parallelism_config",
+          .prefix = "parallelism_config_",
+          .rows =
+              {
+                  sets(Count, "dp_replicate_size=1", "dp_replicate_size"),
+                  sets(Count, "dp_shard_size=1", "dp_shard_size"),
+                  sets(Count, "tp_size=1", "tp_size"),
+                  refusal(Count, "cp_size=1 sp_size=1",
+                          "context parallelism, or Ulysses' sequence parallelism"),
+              },
+          .ignores = {"cp_comm_strategy=allgather cp_backend sp_backend sp_attn_* sp_seq_*",
+                      "it only tunes context and sequence parallelism"}};
 }
 
 Section megatron() {
   constexpr std::string_view own_model =
       "Megatron's models and losses. Choose that in the program, and delete the key";
-  constexpr std::string_view program_marks = "the program marks what is recomputed";
   return {
       .title = "Megatron-LM",
       .path = "megatron_lm_config",
       .prefix = "megatron_lm_",
       .gate = "distributed_type=MEGATRON_LM",
-      .rows = {
-          sets(Count, "tp_degree=1", "tp_size"),
-          sets(Count, "pp_degree=1", "pp_size"),
-          effect(Count, "num_micro_batches",
-                 "A prepared loader joins this many of its batches into one, and "
-                 "`num_micro_batches` is set to divide that again")
-              .for_ranks(),
-          sets(Boolean, "sequence_parallelism=false", "sequence_parallel"),
-          sets(Number, "gradient_clipping=1", "gradient_clipping"),
-          sets(Boolean, "recompute_activations=false", "activation_checkpointing", "false:"),
-          sets(Boolean, "use_distributed_optimizer=false", "sharding_strategy",
-               "true:SHARD_OPTIMIZER false:"),
-          sets(Boolean, "optimizer_cpu_offload=false", "offload_optimizer"),
-          refusal(Boolean, "use_custom_fsdp=false", "Megatron's own FSDP"),
-          notice(Count, "decoder_last_pipeline_num_layers",
-                 "the program lists the stages, or accel balances them"),
-          refusal(Count, "context_parallel_size=1", "context parallelism"),
-          refusal(Count, "expert_model_parallel_size=1 expert_tensor_parallel_size=1",
-                  "expert parallelism"),
-          refusal(Boolean, "use_precision_aware_optimizer=false", "optimizers in low precision"),
-
-          notice(Text, "recompute_granularity recompute_method", program_marks),
-          notice(Count, "recompute_num_layers", program_marks),
-          notice(Boolean, "overlap_cpu_optimizer_d2h_h2d=false", "it only tunes offloading"),
-          notice(Text, "attention_backend", "the program chooses its own kernels"),
-          notice(Boolean, "attention_softmax_in_fp32", "autocast chooses each operation's type"),
-          refusal(Boolean, "no_load_optim=false no_save_optim=false",
-                  "checkpoints without the optimizer. Use save_model for the weights alone"),
-          refusal(Number, "attention_dropout hidden_dropout", own_model),
-          refusal(Boolean,
-                  "calculate_per_token_loss=true eod_mask_loss=false "
-                  "use_rotary_position_embeddings",
-                  own_model),
-      }};
+      .rows =
+          {
+              sets(Count, "tp_degree=1", "tp_size"),
+              sets(Count, "pp_degree=1", "pp_size"),
+              effect(Count, "num_micro_batches",
+                     "A prepared loader joins this many of its batches into one, and "
+                     "`num_micro_batches` is set to split that again")
+                  .for_ranks(),
+              sets(Boolean, "sequence_parallelism=false", "sequence_parallel"),
+              sets(Number, "gradient_clipping=1", "gradient_clipping"),
+              sets(Boolean, "recompute_activations=false", "activation_checkpointing", "false:"),
+              sets(Boolean, "use_distributed_optimizer=false", "sharding_strategy",
+                   "true:SHARD_OPTIMIZER false:"),
+              sets(Boolean, "optimizer_cpu_offload=false", "offload_optimizer"),
+              refusal(Boolean, "use_custom_fsdp=false", "Megatron's own FSDP"),
+              refusal(Count, "context_parallel_size=1", "context parallelism"),
+              refusal(Count, "expert_model_parallel_size=1 expert_tensor_parallel_size=1",
+                      "expert parallelism"),
+              refusal(Boolean, "use_precision_aware_optimizer=false",
+                      "optimizers in low precision"),
+              refusal(Boolean, "no_load_optim=false no_save_optim=false",
+                      "checkpoints without the optimizer. Use save_model for the weights alone"),
+              refusal(Number, "attention_dropout hidden_dropout", own_model),
+              refusal(Boolean,
+                      "calculate_per_token_loss=true eod_mask_loss=false "
+                      "use_rotary_position_embeddings",
+                      own_model),
+          },
+      .ignores = {"recompute_granularity recompute_method recompute_num_layers decoder_last_* "
+                  "overlap_* attention_backend attention_softmax_in_fp32",
+                  "the program chooses its pipeline stages, recomputed regions and kernels"}};
 }
 
 Section dynamo() {
-  constexpr std::string_view no_compiler = "LibTorch has no graph compiler";
   return {.title = "Dynamo",
           .path = "dynamo_config",
           .prefix = "dynamo_",
-          .rows = {
-              notice(Text, "backend=no mode=default", no_compiler),
-              notice(Switch, "use_fullgraph=false use_dynamic=false use_regional_compilation=false",
-                     no_compiler),
-          }};
+          .ignores = {"backend=no mode=default", "LibTorch has no graph compiler",
+                      "use_fullgraph use_dynamic use_regional_compilation"}};
 }
 
 Section fp8() {
@@ -152,8 +141,8 @@ Section ipex() {
   return {.title = "Intel extension",
           .path = "ipex_config",
           .has_flags = false,
-          .rows = {notice(Boolean, "ipex=false ipex_enabled=false", "accel does not use IPEX"),
-                   refusal(Boolean, "use_xpu=false xpu_enabled=false", "an XPU back end")}};
+          .rows = {refusal(Boolean, "use_xpu=false xpu_enabled=false", "an XPU back end")},
+          .ignores = {"ipex*=false", "accel does not use IPEX"}};
 }
 
 }  // namespace

@@ -11,7 +11,8 @@ Section training() {
       effect(Count, "gradient_accumulation_steps=1", "Micro-batches per update"),
       effect(Number, "gradient_clipping=0",
              "Each step first clips its gradients to this norm; 0 is off"),
-      effect(Boolean, "sync_with_dataloader=true", "A loader's last batch closes the window"),
+      effect(Boolean, "sync_with_dataloader=true",
+             "A loader's last batch ends gradient accumulation"),
       effect(Boolean, "broadcast_buffers=true",
              "After each update, floating-point buffers are averaged over the ranks and others are "
              "taken from rank 0. If false, each rank keeps its own, at `prepare` too"),
@@ -52,11 +53,13 @@ Section training() {
           .among("no=false=off=none fp16=float16 bf16=bfloat16 power_sgd=powersgd"),
       effect(Count, "power_sgd_rank=4", "The width of PowerSGD's factors"),
       effect(Whole, "power_sgd_start=10", "Exact reductions before PowerSGD begins"),
-      effect(Choice, "sharding_strategy=NO_SHARD", "What each rank keeps only its own part of")
+      effect(Choice, "sharding_strategy=NO_SHARD",
+             "Which of the optimizer state, gradients and weights are sharded")
           .among("NO_SHARD SHARD_OPTIMIZER SHARD_GRAD_OP FULL_SHARD HYBRID_SHARD "
                  "HYBRID_SHARD_ZERO2"),
-      effect(Count, "dp_shard_size=1", "Above 1, the ranks that divide one copy of the model"),
-      effect(Count, "dp_replicate_size=1", "Above 1, the number of copies"),
+      effect(Count, "dp_shard_size=1",
+             "Above 1, the ranks that share one sharded copy of the model"),
+      effect(Count, "dp_replicate_size=1", "Above 1, the number of sharded copies"),
       effect(Choice, "auto_wrap_policy",
              "Which modules' weights are gathered together; by default accel chooses")
           .among("TRANSFORMER_BASED_WRAP SIZE_BASED_WRAP NO_WRAP"),
@@ -71,130 +74,114 @@ Section training() {
       effect(Boolean, "offload_optimizer=false offload_params=false",
              "Shards are kept and updated in host memory"),
       effect(Text, "project_dir=.", "Numbered checkpoints go to its folder `checkpoints`"),
-      effect(Count, "total_limit", "How many of this run's are kept; by default all"),
+      effect(Count, "total_limit", "How many of this run's checkpoints are kept; by default all"),
       effect(Boolean, "save_on_each_node=false", "For hosts that do not share a disk"),
       effect(Choice, "state_dict_type=FULL_STATE_DICT",
-             "With either of the others, each rank saves its own part")
+             "With the other values, each rank saves its own shards")
           .among("FULL_STATE_DICT LOCAL_STATE_DICT SHARDED_STATE_DICT"),
       effect(Boolean, "async_save=false", "Training goes on while a checkpoint is written"),
       effect(List, "log_with=tensorboard,jsonl",
              "The trackers that `init_trackers` starts: `tensorboard`, `jsonl`, `mlflow`, or `no`"),
       effect(Text, "logging_dir",
              "For trackers' files and profiles; by default `logs` in `project_dir`"),
-      effect(Choice, "log_level=info", "The least that a `Logger` shows")
+      effect(Choice, "log_level=info", "The lowest level that a `Logger` shows")
           .among("debug info warning=warn error"),
-      effect(Count, "tp_size=1", "The ranks that divide each parallel layer"),
+      effect(Count, "tp_size=1", "The ranks in each tensor-parallel group"),
       effect(Boolean, "sequence_parallel=false",
-             "They also divide the sequence after a `SplitSequence`"),
+             "Tensor-parallel ranks also split the sequence after a `SplitSequence`"),
       effect(Boolean, "vocab_parallel_embedding=true",
-             "If false, each holds a whole `VocabParallelEmbedding`"),
+             "If false, each tensor-parallel rank holds a whole `VocabParallelEmbedding`"),
       effect(Boolean, "vocab_parallel_loss=true",
              "If false, `vocab_parallel_cross_entropy` gathers the logits"),
-      effect(Count, "pp_size=1", "The ranks that a model's stages are dealt to"),
-      effect(Count, "vpp_size=1", "The stages for each of them"),
+      effect(Count, "pp_size=1", "The ranks in each pipeline"),
+      effect(Count, "vpp_size=1", "The stages on each pipeline rank"),
       effect(Choice, "pipeline_schedule=1F1B",
-             "The order of their work; `VPP` if `vpp_size` is above 1")
+             "The order of forward and backward passes; `VPP` if `vpp_size` is above 1")
           .among("FThenB=GPipe 1F1B VPP=interleaved Eager1F1B ZBH1 ZBVPP")
           .refusing("Eager1F1B ZBH1 ZBVPP", "that pipeline schedule"),
       effect(Count, "num_micro_batches",
-             "The parts into which `pipeline_step` divides a batch; by default `pp_size`"),
-
+             "The micro-batches into which `pipeline_step` splits a batch; by default `pp_size`"),
   };
   for (Row& row : rows) row.reaches_ranks = true;
   return {.title = "Training", .rows = rows};
 }
 
 Section launching() {
-  constexpr std::string_view fixed_machines =
-      "a job has a fixed set of machines, which meet at `main_process_ip`";
   return {
       .title = "Launching",
-      .rows = {
-          effect(Choice, "distributed_type",
-                 "Chooses the sections that apply. `NO` is one rank. `MULTI_CPU` and `MULTI_GPU` "
-                 "choose the `device`")
-              .among("NO=false=off MULTI_CPU MULTI_GPU FSDP DEEPSPEED MEGATRON_LM MULTI_NPU "
-                     "MULTI_MLU MULTI_SDAA MULTI_MUSA MULTI_XPU MULTI_HPU MULTI_NEURON MPS XLA=TPU "
-                     "DATA_PARALLEL MODEL_PARALLEL")
-              .refusing("MULTI_NPU MULTI_MLU MULTI_SDAA MULTI_MUSA MULTI_XPU MULTI_HPU "
-                        "MULTI_NEURON MPS XLA DATA_PARALLEL MODEL_PARALLEL",
-                        "a back end for that device or service"),
-          effect(Switch, "use_cpu=false", "Sets `device` to `cpu`, whatever the `distributed_type`")
-              .also("cpu"),
-          effect(Count, "num_processes",
-                 "Ranks over all machines; by default one for each GPU if `distributed_type` asks "
-                 "for several")
-              .unset_by("-1"),
-          effect(Count, "nproc_per_node",
-                 "Ranks on each machine, or one for each GPU or core; `auto` prefers GPUs")
-              .among("gpu cpu auto"),
-          effect(Span, "num_machines", "By default all of the hostfile or Slurm allocation, or 1")
-              .also("nnodes"),
-          effect(Whole, "machine_rank=0", "This machine's number, where each runs a launcher")
-              .also("node_rank"),
-          effect(Text, "main_process_ip", "Machine 0's address, where each runs a launcher")
-              .also("master_addr"),
-          effect(Whole, "main_process_port=29500", "Its port. Other jobs find a free one")
-              .also("master_port"),
-          effect(Text, "rdzv_endpoint", "Both of those, as `HOST:PORT`"),
-          effect(Text, "rdzv_backend=static",
-                 "With `c10d`, launchers that are given no number draw one from machine 0's"),
-          effect(Text, "rdzv_id", "The job's name, on which those launchers must agree"),
-          effect(Count, "num_cpu_threads_per_process",
-                 "By default `OMP_NUM_THREADS`, or else an even share of the cores"),
-          effect(Switch, "enable_cpu_affinity=false", "Binds each rank to its share of the cores"),
-          effect(Text, "log_dir", "Appends each rank's output to files in this folder"),
-          effect(Text, "tee=0", "Streams whose lines get the rank as a prefix"),
-          effect(Text, "redirects=0", "Streams that go only to `log_dir`"),
-          effect(Text, "role=default", "The name in that prefix"),
-          effect(Number, "shutdown_timeout=30",
-                 "Seconds between SIGTERM and SIGKILL for the ranks"),
-          effect(Whole, "max_restarts=0", "How often a job that fails is started again"),
-          effect(Switch, "quiet=false", "Hides notices"),
-          sets(Boolean, "fp16", "mixed_precision", "true:fp16 false:"),
-
-          notice(Text, "rdzv_conf local_addr", fixed_machines),
-          notice(Switch, "same_network=false standalone=false", fixed_machines),
-          notice(Positive, "monitor_interval=0.1", "a rank's end is noticed at once"),
-          notice(Text,
-                 "local_ranks_filter log_line_prefix_template logs_specs event_log_handler "
-                 "duplicate_stdout_filters duplicate_stderr_filters",
-                 "`log_dir`, `tee` and `redirects` choose where output goes"),
-          notice(Text, "numa_binding", "`enable_cpu_affinity` binds the ranks"),
-          notice(Text, "signals_to_handle", "the launcher always passes on requests to stop"),
-          notice(Switch, "virtual_local_rank=false", "each rank chooses its own GPU"),
-          notice(Switch, "use_parallelism_config=false", "sizes apply whenever they are given"),
-          notice(Switch, "no_python=false", "programs are always started directly"),
-          notice(Text, "main_training_function=main start_method=spawn",
-                 "programs are always started directly"),
-          notice(Text, "dynamo_backend=no", "LibTorch has no graph compiler"),
-          refusal(Switch, "module=false run_path=false", "a Python interpreter"),
-
-      }};
+      .rows =
+          {
+              effect(
+                  Choice, "distributed_type",
+                  "Chooses the sections that apply. `NO` is one rank. `MULTI_CPU` and `MULTI_GPU` "
+                  "choose the `device`")
+                  .among("NO=false=off MULTI_CPU MULTI_GPU FSDP DEEPSPEED MEGATRON_LM MULTI_NPU "
+                         "MULTI_MLU MULTI_SDAA MULTI_MUSA MULTI_XPU MULTI_HPU MULTI_NEURON MPS "
+                         "XLA=TPU "
+                         "DATA_PARALLEL MODEL_PARALLEL")
+                  .refusing("MULTI_NPU MULTI_MLU MULTI_SDAA MULTI_MUSA MULTI_XPU MULTI_HPU "
+                            "MULTI_NEURON MPS XLA DATA_PARALLEL MODEL_PARALLEL",
+                            "a back end for that device or service"),
+              effect(Switch, "use_cpu=false",
+                     "Sets `device` to `cpu`, whatever the `distributed_type`")
+                  .also("cpu"),
+              effect(
+                  Count, "num_processes",
+                  "Ranks over all machines; by default one for each GPU if `distributed_type` asks "
+                  "for several")
+                  .unset_by("-1"),
+              effect(Count, "nproc_per_node",
+                     "Ranks on each machine, or one for each GPU or core; `auto` prefers GPUs")
+                  .among("gpu cpu auto"),
+              effect(Span, "num_machines",
+                     "By default all of the hostfile or Slurm allocation, or 1")
+                  .also("nnodes"),
+              effect(Whole, "machine_rank=0", "This machine's number, where each runs a launcher")
+                  .also("node_rank"),
+              effect(Text, "main_process_ip", "Machine 0's address, where each runs a launcher")
+                  .also("master_addr"),
+              effect(Whole, "main_process_port=29500",
+                     "Machine 0's port. A job on one machine finds a free one")
+                  .also("master_port"),
+              effect(Text, "rdzv_endpoint", "Machine 0's address and port, as `HOST:PORT`"),
+              effect(Text, "rdzv_backend=static",
+                     "With `c10d`, launchers that are given no number draw one from machine 0's"),
+              effect(Text, "rdzv_id", "The job's name, on which those launchers must agree"),
+              effect(Count, "num_cpu_threads_per_process",
+                     "By default `OMP_NUM_THREADS`, or else an even share of the cores"),
+              effect(Switch, "enable_cpu_affinity=false",
+                     "Binds each rank to its share of the cores"),
+              effect(Text, "log_dir", "Appends each rank's output to files in this folder"),
+              effect(Text, "tee=0", "Streams whose lines get the rank as a prefix"),
+              effect(Text, "redirects=0", "Streams that go only to `log_dir`"),
+              effect(Text, "role=default", "The name in `tee`'s prefix"),
+              effect(Number, "shutdown_timeout=30",
+                     "Seconds between SIGTERM and SIGKILL for the ranks"),
+              effect(Whole, "max_restarts=0", "How often a job that fails is started again"),
+              effect(Switch, "quiet=false", "Hides notices"),
+              sets(Boolean, "fp16", "mixed_precision", "true:fp16 false:"),
+              refusal(Switch, "module=false run_path=false", "a Python interpreter"),
+          },
+      .ignores = {"rdzv_conf local_addr monitor_interval local_ranks_filter log_line_* logs_specs "
+                  "event_log_handler duplicate_*_filters numa_binding signals_to_handle "
+                  "start_method main_training_function=main dynamo_backend=no",
+                  "it only tunes Python's launchers. See accel launch --help for accel's own flags",
+                  "same_network standalone virtual_local_rank use_parallelism_config no_python"}};
 }
 
 Section clouds() {
-  constexpr std::string_view for_tpus = "it concerns only TPUs";
-  constexpr std::string_view for_sagemaker = "it concerns only SageMaker";
   return {
       .title = "TPUs and SageMaker",
-      .rows = {
-          refusal(Choice, "compute_environment=LOCAL_MACHINE", "submission to SageMaker")
-              .among("LOCAL_MACHINE AMAZON_SAGEMAKER"),
-          refusal(Switch, "tpu_use_cluster=false", "a TPU back end").also("tpu_cluster"),
-          notice(Switch, "downcast_bf16=false tpu_use_sudo=false", for_tpus),
-          notice(Text, "tpu_name tpu_zone command_file", for_tpus),
-          notice(List, "commands", for_tpus),
-          notice(List, "tpu_vm", for_tpus).also("vm"),
-          notice(List, "tpu_env", for_tpus).also("env"),
-          notice(Text,
-                 "ec2_instance_type iam_role_name image_uri profile region=us-east-1 base_job_name "
-                 "pytorch_version transformers_version py_version sagemaker_inputs_file "
-                 "sagemaker_metrics_file",
-                 for_sagemaker),
-          notice(Any, "additional_args", for_sagemaker),
-          notice(Secret, "aws_access_key_id aws_secret_access_key", for_sagemaker),
-      }};
+      .rows =
+          {
+              refusal(Choice, "compute_environment=LOCAL_MACHINE", "submission to SageMaker")
+                  .among("LOCAL_MACHINE AMAZON_SAGEMAKER"),
+              refusal(Switch, "tpu_use_cluster=false", "a TPU back end").also("tpu_cluster"),
+          },
+      .ignores = {
+          "tpu_* vm env command_file commands aws_* sagemaker_* ec2_instance_type iam_role_name "
+          "image_uri profile region base_job_name py*_version transformers_version additional_args",
+          "it concerns only TPUs or SageMaker", "downcast_bf16 tpu_use_sudo"}};
 }
 
 }  // namespace

@@ -30,7 +30,7 @@ int choose_shard_size(const ShardingSettings& settings, const std::vector<int64_
     const auto per_host = common_host_size(hosts);
     if (!per_host) {
       fail(
-          "hybrid sharding divides a model within each host, but the hosts do not all hold the "
+          "hybrid sharding shards a model within each host, but the hosts do not all hold the "
           "same number of consecutive ranks. Set dp_shard_size.");
     }
     size = *per_host;

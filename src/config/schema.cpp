@@ -1,5 +1,7 @@
 #include "config/schema.hpp"
 
+#include <fnmatch.h>
+
 #include <algorithm>
 
 #include "base/report.hpp"
@@ -64,6 +66,23 @@ const Key& key_named(std::string_view id) {
   const auto found = std::ranges::find(all_keys(), id, &Key::id);
   if (found == all_keys().end()) fail("the schema has no key {}", id);
   return *found;
+}
+
+std::optional<IgnoredKey> find_ignored(const Section& section, const std::string& name,
+                                       std::span<const std::string> known) {
+  if (is_misspelling(name, known)) return std::nullopt;
+  const std::string bare =
+      name.substr(name.starts_with(section.prefix) ? section.prefix.size() : 0);
+  const IgnoreRule& rule = section.ignores;
+  if (std::ranges::count(split(rule.switches, ' '), bare) > 0) {
+    return IgnoredKey{.reason = rule.reason, .fallback = "false", .is_switch = true};
+  }
+  for (const std::string& entry : split(rule.names, ' ')) {
+    const auto parts = split(entry, '=');
+    if (fnmatch(parts[0].c_str(), bare.c_str(), 0) != 0) continue;
+    return IgnoredKey{.reason = rule.reason, .fallback = parts.size() > 1 ? parts[1] : ""};
+  }
+  return std::nullopt;
 }
 
 }  // namespace accel::detail

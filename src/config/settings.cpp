@@ -6,10 +6,10 @@
 #include <limits>
 
 #include "base/home.hpp"
+#include "base/regex.hpp"
 #include "base/report.hpp"
 #include "base/text.hpp"
 #include "config/config.hpp"
-#include "config/patterns.hpp"
 #include "config/values.hpp"
 
 namespace accel::detail {
@@ -18,7 +18,7 @@ namespace {
 // In the order of `LoggerType`.
 constexpr std::array<std::string_view, 3> tracker_names{"tensorboard", "jsonl", "mlflow"};
 
-// An enum lists its values in the order of its key's choices.
+// An option as config text. An enum lists its values in the order of its key's choices.
 template <typename Value>
 std::string text_of(const Key& key, const Value& value) {
   if constexpr (std::is_enum_v<Value>) {
@@ -27,7 +27,6 @@ std::string text_of(const Key& key, const Value& value) {
     return index < choices.size() ? choices[index] : fmt::format("#{}", index);
   } else if constexpr (std::is_same_v<Value, Seconds>) {
     return fmt::to_string(std::min(value, Seconds::max()).count());
-
   } else if constexpr (std::is_arithmetic_v<Value> || std::is_same_v<Value, std::string>) {
     return fmt::to_string(value);
   } else if constexpr (std::is_same_v<Value, std::vector<LoggerType>>) {
@@ -40,11 +39,7 @@ std::string text_of(const Key& key, const Value& value) {
   }
 }
 
-std::optional<bool> boolean_of(const Config& config, std::string_view id) {
-  return config.find(id) == nullptr ? std::nullopt : std::optional(config.is_true(id));
-}
-
-// Anything else becomes -1.
+// An item that is not a whole number becomes -1.
 std::vector<int64_t> numbers_of(const Config& config, std::string_view id) {
   std::vector<int64_t> numbers;
   for (const auto& item : split(config.text(id), ','))
@@ -52,68 +47,100 @@ std::vector<int64_t> numbers_of(const Config& config, std::string_view id) {
   return numbers;
 }
 
-void read_options(Config& config, const Options& options) {
-  const auto take = [&](std::string_view id, const auto& option) {
-    if (!option) return;
-    const Key& key = key_named(id);
-    config.unset(key);  // An empty list wins too.
-    config.set(key, text_of(key, *option), {.place = fmt::format("the option {}", id)});
-  };
-  take("gradient_accumulation_steps", options.gradient_accumulation_steps);
-  take("gradient_clipping", options.gradient_clipping);
-  take("sync_with_dataloader", options.sync_with_dataloader);
-  take("broadcast_buffers", options.broadcast_buffers);
-  take("bucket_cap_mb", options.bucket_cap_mb);
-  take("overlap_communication", options.overlap_communication);
-  take("transport", options.transport);
-  take("timeout", options.timeout);
-  take("mixed_precision", options.mixed_precision);
-  take("amp_level", options.amp_level);
-  take("scaler_enabled", options.scaler.enabled);
-  take("scaler_init_scale", options.scaler.init_scale);
-  take("scaler_growth_factor", options.scaler.growth_factor);
-  take("scaler_growth_interval", options.scaler.growth_interval);
-  take("scaler_backoff_factor", options.scaler.backoff_factor);
-  take("scaler_backoff_interval", options.scaler.backoff_interval);
-  take("scaler_min_scale", options.scaler.min_scale);
-  take("scaler_dynamic", options.scaler.dynamic);
-  take("activation_checkpointing", options.activation_checkpointing);
-  take("no_recompute_segments", options.no_recompute_segments);
-  take("sync_batch_norm", options.sync_batch_norm);
-  take("comm_hook", options.comm_hook);
-  take("power_sgd_rank", options.power_sgd_rank);
-  take("power_sgd_start", options.power_sgd_start);
-  take("sharding_strategy", options.sharding_strategy);
-  take("dp_shard_size", options.dp_shard_size);
-  take("dp_replicate_size", options.dp_replicate_size);
-  take("auto_wrap_policy", options.auto_wrap_policy);
-  take("transformer_layer_cls_to_wrap", options.transformer_layer_cls_to_wrap);
-  take("min_num_params", options.min_num_params);
-  take("ignored_modules", options.ignored_modules);
-  take("backward_prefetch", options.backward_prefetch);
-  take("forward_prefetch", options.forward_prefetch);
-
-  take("total_limit", options.total_limit);
-  take("save_on_each_node", options.save_on_each_node);
-  take("state_dict_type", options.state_dict_type);
-  take("async_save", options.async_save);
-  if (options.cpu) take("device", std::optional(*options.cpu ? DeviceKind::Cpu : DeviceKind::Auto));
-  take("offload_params", options.offload_params);
-  take("offload_optimizer", options.offload_optimizer);
-  take("debug", options.debug);
-  take("log_with", options.log_with);
-  take("log_level", options.log_level);
-  take("tp_size", options.tp_size);
-  take("sequence_parallel", options.sequence_parallel);
-  take("vocab_parallel_embedding", options.vocab_parallel_embedding);
-  take("vocab_parallel_loss", options.vocab_parallel_loss);
-  take("pp_size", options.pp_size);
-  take("vpp_size", options.vpp_size);
-  take("pipeline_schedule", options.pipeline_schedule);
-  take("num_micro_batches", options.num_micro_batches);
+std::vector<std::string> trackers_of(const Config& config) {
+  auto names = split(lower_case(config.text("log_with")), ',');
+  std::erase_if(names, [](const auto& name) {
+    return name == "none" || !parse_boolean(name).value_or(true);
+  });
+  return names;
 }
 
-// The launcher cannot check these, since the program may still supply the missing half.
+// The reverse of `text_of`.
+template <typename Field>
+void read_field(const Config& config, std::string_view id, Field& field) {
+  if constexpr (std::is_enum_v<Field>) {
+    field = choice_of<Field>(config, id);
+  } else if constexpr (std::is_same_v<Field, bool>) {
+    field = config.is_true(id);
+  } else if constexpr (std::is_integral_v<Field>) {
+    field = config.integer(id);
+  } else if constexpr (std::is_same_v<Field, double> || std::is_same_v<Field, Seconds>) {
+    field = Field(config.number(id));
+  } else if constexpr (std::is_same_v<Field, std::string>) {
+    field = config.text(id);
+  } else if constexpr (std::is_same_v<Field, std::vector<std::string>>) {
+    field = split(config.text(id), ',');
+  } else if constexpr (std::is_same_v<Field, std::vector<int64_t>>) {
+    field = numbers_of(config, id);
+  } else if constexpr (std::is_same_v<Field, std::vector<LoggerType>>) {
+    for (size_t index = 0; index < tracker_names.size(); ++index) {
+      if (std::ranges::count(trackers_of(config), tracker_names.at(index)) > 0)
+        field.push_back(static_cast<LoggerType>(index));
+    }
+  } else if (config.find(id) != nullptr) {  // A `std::optional`.
+    read_field(config, id, field.emplace());
+  }
+}
+
+// Calls `visit` with each key that has a field of its own in both `Options` and `Settings`.
+void for_each_field(const Options& options, Settings& settings, const auto& visit) {
+  UnitSettings& units = settings.sharding.units;
+  ModelParallelSettings& parallel = settings.model_parallel;
+  visit("gradient_accumulation_steps", options.gradient_accumulation_steps,
+        settings.gradient_accumulation_steps);
+  visit("gradient_clipping", options.gradient_clipping, settings.gradient_clipping);
+  visit("sync_with_dataloader", options.sync_with_dataloader, settings.sync_with_dataloader);
+  visit("broadcast_buffers", options.broadcast_buffers, settings.broadcast_buffers);
+  visit("bucket_cap_mb", options.bucket_cap_mb, settings.bucket_cap_mb);
+  visit("overlap_communication", options.overlap_communication, settings.overlap_communication);
+  visit("transport", options.transport, settings.transport);
+  visit("timeout", options.timeout, settings.timeout);
+  visit("mixed_precision", options.mixed_precision, settings.mixed_precision);
+  visit("amp_level", options.amp_level, settings.amp_level);
+  visit("scaler_enabled", options.scaler.enabled, settings.scaler.enabled);
+  visit("scaler_init_scale", options.scaler.init_scale, settings.scaler.init_scale);
+  visit("scaler_growth_factor", options.scaler.growth_factor, settings.scaler.growth_factor);
+  visit("scaler_growth_interval", options.scaler.growth_interval, settings.scaler.growth_interval);
+  visit("scaler_backoff_factor", options.scaler.backoff_factor, settings.scaler.backoff_factor);
+  visit("scaler_backoff_interval", options.scaler.backoff_interval,
+        settings.scaler.backoff_interval);
+  visit("scaler_min_scale", options.scaler.min_scale, settings.scaler.min_scale);
+  visit("scaler_dynamic", options.scaler.dynamic, settings.scaler.dynamic);
+  visit("activation_checkpointing", options.activation_checkpointing,
+        settings.activation_checkpointing);
+  visit("no_recompute_segments", options.no_recompute_segments, settings.no_recompute_segments);
+  visit("sync_batch_norm", options.sync_batch_norm, settings.sync_batch_norm);
+  visit("comm_hook", options.comm_hook, settings.comm_hook);
+  visit("power_sgd_rank", options.power_sgd_rank, settings.power_sgd_rank);
+  visit("power_sgd_start", options.power_sgd_start, settings.power_sgd_start);
+  visit("debug", options.debug, settings.debug);
+  visit("sharding_strategy", options.sharding_strategy, settings.sharding.strategy);
+  visit("dp_shard_size", options.dp_shard_size, settings.sharding.shard_size);
+  visit("dp_replicate_size", options.dp_replicate_size, settings.sharding.replicate_size);
+  visit("backward_prefetch", options.backward_prefetch, settings.sharding.backward_prefetch);
+  visit("forward_prefetch", options.forward_prefetch, settings.sharding.forward_prefetch);
+  visit("auto_wrap_policy", options.auto_wrap_policy, units.policy);
+  visit("transformer_layer_cls_to_wrap", options.transformer_layer_cls_to_wrap, units.classes);
+  visit("min_num_params", options.min_num_params, units.min_num_params);
+  visit("ignored_modules", options.ignored_modules, units.ignored_modules);
+  visit("total_limit", options.total_limit, settings.checkpoints.total_limit);
+  visit("save_on_each_node", options.save_on_each_node, settings.checkpoints.save_on_each_node);
+  visit("state_dict_type", options.state_dict_type, settings.checkpoints.state_dict_type);
+  visit("async_save", options.async_save, settings.checkpoints.async_save);
+  visit("log_with", options.log_with, settings.tracking.log_with);
+  visit("log_level", options.log_level, settings.tracking.log_level);
+  visit("tp_size", options.tp_size, parallel.tensor_size);
+  visit("sequence_parallel", options.sequence_parallel, parallel.sequence_parallel);
+  visit("vocab_parallel_embedding", options.vocab_parallel_embedding,
+        parallel.vocab_parallel_embedding);
+  visit("vocab_parallel_loss", options.vocab_parallel_loss, parallel.vocab_parallel_loss);
+  visit("pp_size", options.pp_size, parallel.pipeline_size);
+  visit("vpp_size", options.vpp_size, parallel.stages_per_rank);
+  visit("pipeline_schedule", options.pipeline_schedule, parallel.schedule);
+  visit("num_micro_batches", options.num_micro_batches, parallel.micro_batches);
+}
+
+// Only the ranks check keys against each other, since the program's `Options` may set one of them.
 void check_combinations(Config& config) {
   if (config.text("amp_level") == "o2" && config.text("mixed_precision") == "no") {
     config.add_error(fmt::format("{} is o2, which needs mixed_precision fp16 or bf16",
@@ -158,6 +185,7 @@ DeepSpeedClaims claims_of(const Config& config) {
   return claims;
 }
 
+// The settings on which all ranks must agree.
 std::string describe(const Config& config) {
   std::vector<std::string> values;
   for (const Key& key : all_keys()) {
@@ -170,86 +198,33 @@ std::string describe(const Config& config) {
   return fmt::format("{}", fmt::join(values, " "));
 }
 
-ScalerSettings scaler_of(const Config& config) {
-  return {
-      .enabled =
-          boolean_of(config, "scaler_enabled").value_or(config.text("mixed_precision") == "fp16"),
-      .init_scale = config.number("scaler_init_scale"),
-      .growth_factor = config.number("scaler_growth_factor"),
-      .growth_interval = config.integer("scaler_growth_interval"),
-      .backoff_factor = config.number("scaler_backoff_factor"),
-      .backoff_interval = config.integer("scaler_backoff_interval"),
-      .min_scale = config.number("scaler_min_scale"),
-      .dynamic = config.is_true("scaler_dynamic")};
-}
+// Sets the fields that have no option of their own, or whose default depends on other keys.
+void derive_fields(const Config& config, const Options& options, Settings& settings) {
+  const auto is_set = [&](std::string_view id) { return config.find(id) != nullptr; };
+  read_field(config, "seed", settings.seed);
+  read_field(config, "device", settings.device.kind);
+  read_field(config, "gpu_ids", settings.device.gpu_ids);
+  if (!is_set("scaler_enabled")) settings.scaler.enabled = config.text("mixed_precision") == "fp16";
+  if (!is_set("num_micro_batches"))
+    settings.model_parallel.micro_batches = config.integer("pp_size");
+  settings.sharding.offloads =
+      config.is_true("offload_params") || config.is_true("offload_optimizer");
+  UnitSettings& units = settings.sharding.units;
+  units.is_unit = options.is_unit;
+  if (!units.policy && !units.classes.empty())
+    units.policy = AutoWrapPolicy::TRANSFORMER_BASED_WRAP;
+  if (!units.policy && is_set("min_num_params")) units.policy = AutoWrapPolicy::SIZE_BASED_WRAP;
 
-ShardingSettings sharding_of(const Config& config, const Options& options) {
-  ShardingSettings sharding{
-      .strategy = choice_of<ShardingStrategy>(config, "sharding_strategy"),
-      .shard_size = config.integer("dp_shard_size"),
-      .replicate_size = config.integer("dp_replicate_size"),
-      .units = {.classes = split(config.text("transformer_layer_cls_to_wrap"), ','),
-                .min_num_params = config.integer("min_num_params"),
-                .is_unit = options.is_unit,
-                .ignored_modules = config.text("ignored_modules")},
-      .forward_prefetch = boolean_of(config, "forward_prefetch"),
-      .offloads = config.is_true("offload_params") || config.is_true("offload_optimizer")};
-  if (config.find("backward_prefetch") != nullptr) {
-    sharding.backward_prefetch = choice_of<BackwardPrefetch>(config, "backward_prefetch");
-  }
-  if (config.find("auto_wrap_policy") != nullptr) {
-    sharding.units.policy = choice_of<AutoWrapPolicy>(config, "auto_wrap_policy");
-  } else if (!sharding.units.classes.empty()) {
-    sharding.units.policy = AutoWrapPolicy::TRANSFORMER_BASED_WRAP;
-  } else if (config.find("min_num_params") != nullptr) {
-    sharding.units.policy = AutoWrapPolicy::SIZE_BASED_WRAP;
-  }
-  return sharding;
-}
+  // Paths in `Options` bypass the config, which would trim one that ends with a space.
+  const auto project = options.project_dir.value_or(config.text("project_dir"));
+  const auto logs = options.logging_dir.value_or(config.text("logging_dir"));
+  settings.checkpoints.project_dir = project;
+  settings.tracking.logging_dir = expand_home(logs.empty() ? project / "logs" : logs);
 
-ModelParallelSettings model_parallel_of(const Config& config) {
-  const bool has_count = config.find("num_micro_batches") != nullptr;
-  return {.tensor_size = config.integer("tp_size"),
-          .sequence_parallel = config.is_true("sequence_parallel"),
-          .vocab_parallel_embedding = config.is_true("vocab_parallel_embedding"),
-          .vocab_parallel_loss = config.is_true("vocab_parallel_loss"),
-          .pipeline_size = config.integer("pp_size"),
-          .stages_per_rank = config.integer("vpp_size"),
-          .schedule = choice_of<PipelineSchedule>(config, "pipeline_schedule"),
-          .micro_batches = config.integer(has_count ? "num_micro_batches" : "pp_size")};
-}
-
-CheckpointSettings checkpoints_of(const Config& config, const Options& options) {
-  // The config would trim a path that ends with a space.
-  CheckpointSettings checkpoints{
-      .project_dir = options.project_dir.value_or(config.text("project_dir")),
-      .save_on_each_node = config.is_true("save_on_each_node"),
-      .state_dict_type = choice_of<StateDictType>(config, "state_dict_type"),
-      .async_save = config.is_true("async_save")};
-  if (config.find("total_limit") != nullptr)
-    checkpoints.total_limit = config.integer("total_limit");
-  return checkpoints;
-}
-
-std::vector<std::string> trackers_of(const Config& config) {
-  auto names = split(lower_case(config.text("log_with")), ',');
-  std::erase_if(names, [](const auto& name) {
-    return name == "none" || !parse_boolean(name).value_or(true);
-  });
-  return names;
-}
-
-TrackingSettings tracking_of(const Config& config, const Options& options) {
-  TrackingSettings tracking{.logging_dir = options.logging_dir.value_or(config.text("logging_dir")),
-                            .log_level = choice_of<LogLevel>(config, "log_level")};
-  if (tracking.logging_dir.empty())
-    tracking.logging_dir = options.project_dir.value_or(config.text("project_dir")) / "logs";
-  tracking.logging_dir = expand_home(tracking.logging_dir);
-  for (size_t index = 0; index < tracker_names.size(); ++index) {
-    if (std::ranges::count(trackers_of(config), tracker_names.at(index)) > 0)
-      tracking.log_with.push_back(static_cast<LoggerType>(index));
-  }
-  return tracking;
+  settings.deepspeed = claims_of(config);
+  settings.joined_batches =
+      std::max<int64_t>(config.integer("megatron_lm_config.num_micro_batches"), 1);
+  settings.description = describe(config);
 }
 
 }  // namespace
@@ -273,10 +248,8 @@ void check_ranges(Config& config) {
   require("scaler_min_scale", config.number("scaler_min_scale") <= Float::max(), "a float32");
   require("scaler_growth_factor", config.number("scaler_growth_factor") > 1, "above 1");
   require("scaler_backoff_factor", config.number("scaler_backoff_factor") < 1, "below 1");
-  require("ignored_modules", is_usable_pattern(config.text("ignored_modules")),
-          fmt::format("a regular expression of at most {} characters, with its counted repeats "
-                      "written out",
-                      longest_pattern));
+  const std::string problem = regex_problem(config.text("ignored_modules"));
+  require("ignored_modules", problem.empty(), "a regular expression: " + problem);
   const auto is_tracker = [](const auto& name) {
     return std::ranges::count(tracker_names, name) > 0;
   };
@@ -298,41 +271,26 @@ LogLevel resolve_log_level(const Environment& environment) {
 Settings resolve_settings(const Options& options, const Environment& environment) {
   Config config;
   config.read_variables(environment);
-  read_options(config, options);
+  const auto take = [&](std::string_view id, const auto& option) {
+    if (!option) return;
+    const Key& key = key_named(id);
+    config.unset(key);  // An empty list wins too.
+    config.set(key, text_of(key, *option), {.place = fmt::format("the option {}", id)});
+  };
+  Settings settings;
+  for_each_field(options, settings,
+                 [&](const char* id, const auto& option, const auto&) { take(id, option); });
+  take("offload_params", options.offload_params);
+  take("offload_optimizer", options.offload_optimizer);
+  if (options.cpu) take("device", std::optional(*options.cpu ? DeviceKind::Cpu : DeviceKind::Auto));
   check_ranges(config);
   check_combinations(config);
   config.check();
   fail_on(config.refusals());
 
-  Settings settings{.gradient_accumulation_steps = config.integer("gradient_accumulation_steps"),
-                    .gradient_clipping = config.number("gradient_clipping"),
-                    .sync_with_dataloader = config.is_true("sync_with_dataloader"),
-                    .broadcast_buffers = config.is_true("broadcast_buffers"),
-                    .bucket_cap_mb = config.number("bucket_cap_mb"),
-                    .overlap_communication = boolean_of(config, "overlap_communication"),
-                    .transport = choice_of<Transport>(config, "transport"),
-                    .timeout = Seconds(config.number("timeout")),
-                    .mixed_precision = choice_of<PrecisionType>(config, "mixed_precision"),
-                    .amp_level = choice_of<AmpLevel>(config, "amp_level"),
-                    .scaler = scaler_of(config),
-                    .activation_checkpointing = boolean_of(config, "activation_checkpointing"),
-                    .no_recompute_segments = numbers_of(config, "no_recompute_segments"),
-                    .sync_batch_norm = config.is_true("sync_batch_norm"),
-                    .comm_hook = choice_of<DDPCommunicationHookType>(config, "comm_hook"),
-                    .power_sgd_rank = config.integer("power_sgd_rank"),
-                    .power_sgd_start = config.integer("power_sgd_start"),
-                    .sharding = sharding_of(config, options),
-                    .model_parallel = model_parallel_of(config),
-                    .checkpoints = checkpoints_of(config, options),
-                    .tracking = tracking_of(config, options),
-                    .device = {.kind = choice_of<DeviceKind>(config, "device"),
-                               .gpu_ids = numbers_of(config, "gpu_ids")},
-                    .debug = config.is_true("debug"),
-                    .description = describe(config)};
-  if (config.find("seed") != nullptr) settings.seed = config.integer("seed");
-  settings.deepspeed = claims_of(config);
-  settings.joined_batches =
-      std::max<int64_t>(config.integer("megatron_lm_config.num_micro_batches"), 1);
+  for_each_field(options, settings,
+                 [&](const char* id, const auto&, auto& field) { read_field(config, id, field); });
+  derive_fields(config, options, settings);
   return settings;
 }
 

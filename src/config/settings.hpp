@@ -17,7 +17,7 @@ enum class DeviceKind : std::uint8_t { Auto, Cpu, Cuda };
 
 struct DeviceSettings {
   DeviceKind kind{};
-  /// Empty for all.
+  /// Empty to use all GPUs.
   std::vector<int64_t> gpu_ids{};
 };
 
@@ -32,6 +32,7 @@ struct ScalerSettings {
   bool dynamic = false;
 };
 
+/// How weights are grouped into units, which are gathered together as in FSDP.
 struct UnitSettings {
   /// Unset if accel chooses.
   std::optional<AutoWrapPolicy> policy{};
@@ -43,7 +44,7 @@ struct UnitSettings {
 
 struct ShardingSettings {
   ShardingStrategy strategy{};
-  /// 1 where it is left open.
+  /// `dp_shard_size` and `dp_replicate_size`. 1 leaves the choice to `choose_mesh`.
   int64_t shard_size = 1;
   int64_t replicate_size = 1;
   UnitSettings units{};
@@ -70,6 +71,7 @@ struct ModelParallelSettings {
   PipelineSchedule schedule{};
   int64_t micro_batches = 1;
 
+  /// Whether tensor or pipeline parallelism is on.
   [[nodiscard]] bool divides() const { return tensor_size > 1 || pipeline_size > 1; }
 };
 
@@ -83,7 +85,7 @@ struct TrackingSettings {
 /// "optimizer.params.lr". It holds only what the file states.
 using DeepSpeedClaims = std::map<std::string, std::string, std::less<>>;
 
-/// ZeRO's number for it, from 0 to 3.
+/// The strategy's ZeRO stage, from 0 to 3.
 int zero_stage(ShardingStrategy strategy);
 
 /// The sizes of the mesh's axes, in the order of `Axis`. `hosts` has a number for each rank's host.
@@ -121,17 +123,17 @@ struct Settings {
   /// A prepared loader joins this many of its batches into one, as under Megatron.
   int64_t joined_batches = 1;
 
-  /// Everything that ranks must agree on.
+  /// All settings that ranks must agree on, as text to compare.
   std::string description{};
 };
 
 /// Throws if a value is out of range, or asks for something that accel lacks.
 Settings resolve_settings(const Options& options, const Environment& environment);
 
-/// For a process without an `Accelerator`.
+/// The log level of a process that has no `Accelerator`.
 LogLevel resolve_log_level(const Environment& environment);
 
-/// Adds an error for each value of the ranks' keys that its type allows but its meaning does not.
+/// Adds an error for each training key whose value has the right type but is out of range.
 void check_ranges(Config& config);
 
 }  // namespace accel::detail

@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <limits>
+#include <map>
 
 #include "base/text.hpp"
 
@@ -65,15 +66,11 @@ Maybe read_by_type(const Row& row, std::string_view text) {
     }
     case Whole:
       return read_integer(text, 0);
-    case Integer:
-      return read_integer(text, std::numeric_limits<int64_t>::min());
     case Positive:
     case Number:
       return read_number(text, row.type);
     case Choice:
       return std::nullopt;
-    case Secret:
-      return "(hidden)";
     case List:
       return read_list(text);
     default:
@@ -82,33 +79,20 @@ Maybe read_by_type(const Row& row, std::string_view text) {
 }
 
 std::string_view describe_plain(Type type) {
-  switch (type) {
-    case Switch:
-    case Boolean:
-      return "true or false";
-    case Count:
-      return "a whole number from 1";
-    case Span:
-      return "a whole number from 1, or `N:N`";
-    case Whole:
-      return "a whole number from 0";
-    case Integer:
-      return "a whole number";
-    case Positive:
-      return "a number above 0";
-    case Number:
-      return "a number from 0";
-    case FileName:
-      return "a path";
-    case List:
-      return "a list";
-    case Any:
-      return "anything";
-    case Feature:
-      return "a block with `enabled`";
-    default:
-      return "text";
-  }
+  static const std::map<Type, std::string_view> descriptions{
+      {Switch, "true or false"},
+      {Boolean, "true or false"},
+      {Count, "a whole number from 1"},
+      {Span, "a whole number from 1, or `N:N`"},
+      {Whole, "a whole number from 0"},
+      {Positive, "a number above 0"},
+      {Number, "a number from 0"},
+      {Text, "text"},
+      {FileName, "a path"},
+      {List, "a list"},
+      {Any, "anything"},
+      {Feature, "a block with `enabled`"}};
+  return descriptions.at(type);
 }
 
 }  // namespace

@@ -6,9 +6,10 @@
 namespace accel::detail {
 
 struct Reading {
-  /// The one spelling of this value. Empty if it means "not set".
+  /// The value in its canonical spelling. Empty if it means "not set".
   std::string text{};
-  /// If it is not valid: what is wrong, to follow the key's name.
+  /// Empty for a valid value. Otherwise a phrase to follow the key's name, such as "is 'x',
+  /// but...".
   std::string problem{};
 };
 
@@ -16,7 +17,7 @@ Reading read_value(const Key& key, std::string_view text);
 
 /// What keys of this row take, such as "a whole number from 1".
 std::string describe_type(const Row& row);
-/// Without their synonyms.
+/// The row's choices, without their synonyms.
 std::vector<std::string> choices_of(const Row& row);
 
 bool is_default(const Key& key, std::string_view value);

@@ -46,6 +46,7 @@ TEST_F(Reading, AnyEncodingOrSpellingGivesWhatTheCleanFileDoes) {
       "\xff\xfe" + utf16(windows, std::endian::little),
       "\xfe\xff" + utf16(windows, std::endian::big),
       utf16(clean, std::endian::little),
+      utf16(utf16(windows, std::endian::little), std::endian::little),  // UTF-32.
       "---\n" + std::string(clean) +
           "num_processes: 4\nseed: ~\ngpu_ids:\ndynamo_config: {}\n---\n",
       R"({distributed_type: fsdp, mixed_precision: NO, num_processes: '4', use_cpu: 'On',
@@ -104,6 +105,11 @@ TEST_F(Reading, ExplainsAFileThatIsNoConfig) {
   EXPECT_TRUE(rejected(show("# nothing\n"), {"config.yaml is empty"}));
   EXPECT_TRUE(rejected(show("num_processes=2"), {"config.yaml:1", "key: value"}));
   EXPECT_TRUE(rejected(show("fsdp_config:\n\tversion: 1"), {"config.yaml:2", "not tabs"}));
+  EXPECT_TRUE(rejected(show(utf16("fsdp_config:\r\n\tversion: 1", std::endian::little)),
+                       {"config.yaml:2", "not tabs"}));
+  const std::string hosts = write("hosts", "\xff\xfe" + utf16("a\r\n", std::endian::little));
+  EXPECT_TRUE(
+      rejected(accel({"launch", "--mpirun_hostfile", hosts, "true"}), {"hosts:1", "UTF-8"}));
   EXPECT_TRUE(rejected(show("seed:\xc2\xa0x\ndebug: true"), {"no-break space"}));
   EXPECT_TRUE(rejected(show("{\"seed\": 1,"), {"not valid YAML or JSON"}));
   EXPECT_TRUE(rejected(show("```yaml\nseed: 1\n```"), {"backticks"}));

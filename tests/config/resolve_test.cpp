@@ -15,9 +15,8 @@ TEST(Schema, GivesEachKeyOneFateAndAValidDefault) {
   std::set<std::string> ids;
   for (const detail::Key& key : detail::all_keys()) {
     const detail::Row& row = *key.row;
-    const std::array fates{row.meaning, row.target, row.notice,
-                           row.refused.empty() ? row.lacks : ""};
-    EXPECT_EQ(std::ranges::count(fates, std::string_view()), 3) << key.id;
+    const std::array fates{row.meaning, row.target, row.refused.empty() ? row.lacks : ""};
+    EXPECT_EQ(std::ranges::count(fates, std::string_view()), 2) << key.id;
     EXPECT_TRUE(ids.insert(key.id).second) << key.id;
     EXPECT_EQ(read_value(key, key.fallback).text, key.fallback) << key.id;
     if (row.target.empty()) continue;
@@ -202,7 +201,7 @@ TEST_F(Resolving, UsesDeepSpeedsHostfileOnlyToReachOtherMachines) {
   EXPECT_EQ(with("1", "pdsh"), "");
 }
 
-TEST(Settings, RefuseAPatternThatCouldOverflowTheStack) {
+TEST(Settings, RefuseAPatternThatIsNestedTooDeeplyOrTooLong) {
   const auto resolves = [](const std::string& pattern) {
     return detail::resolve_settings({.ignored_modules = pattern}, {})
         .sharding.units.ignored_modules;
@@ -210,12 +209,10 @@ TEST(Settings, RefuseAPatternThatCouldOverflowTheStack) {
   const auto nested = [](size_t depth) {
     return std::string(depth, '(') + 'a' + std::string(depth, ')');
   };
-  for (const std::string& pattern : {nested(2000), std::string(R"(blocks\.\d{1,3}|[{(]x{2})")}) {
+  for (const std::string& pattern : {nested(200), std::string(R"(blocks\.\d{1,3}|[{(]x{2})")}) {
     EXPECT_EQ(resolves(pattern), pattern);
   }
-  for (const std::string& pattern : {nested(2048), std::string("((a?){200}){200}")}) {
-    EXPECT_TRUE(refuses([&] { resolves(pattern); }, {"at most 4096 characters"}));
-  }
+  EXPECT_TRUE(refuses([&] { resolves(nested(30000)); }, {"a regular expression", "nested"}));
   EXPECT_TRUE(refuses([&] { resolves(nested(200000)); }, {"longer than 64 KiB"}));
 }
 
@@ -341,10 +338,37 @@ TEST_F(Resolving, GivesOneLineForAKeyWithoutEffectAndNeverShowsASecret) {
   const auto result = accel({"launch", "--rdzv_conf", "1", "--rdzv_backend", "static", "true"});
   EXPECT_TRUE(succeeded(result));
   EXPECT_EQ(result.errors,
-            "accel: notice: --rdzv_conf is ignored: a job has a fixed set of machines, which meet "
-            "at `main_process_ip`\n");
+            "accel: notice: --rdzv_conf is ignored: it only tunes Python's launchers. See accel "
+            "launch --help for accel's own flags\n");
   EXPECT_EQ(accel({"launch", "-q", "--rdzv_conf", "1", "true"}).errors, "");
-  EXPECT_TRUE(shows(show("aws_secret_access_key: abc"), {{"aws_secret_access_key", "(hidden)"}}));
+  for (const char* value : {"hush", "[hush]", "\"hush\\q\""}) {
+    const auto shown =
+        show(fmt::format("aws_secret_access_key: {}", value), {"--aws_access_key_id", "hush"});
+    EXPECT_NE(shown.errors, "");
+    EXPECT_FALSE(contains(shown.output + shown.errors, {"hush"}));
+  }
+}
+
+TEST_F(Resolving, IgnoredSwitchesTakeNoValueAndDefaultsGetNoNotice) {
+  EXPECT_EQ(
+      accel({"launch", "--tpu_name", "a", "--dynamo_use_dynamic", "--tpu_use_sudo", "echo", "ran"})
+          .output,
+      "ran\n");
+  EXPECT_EQ(show("downcast_bf16: 'no'\nmain_training_function: main\ntpu_env: []").errors, "");
+  EXPECT_TRUE(contains(show("fsdp_config: {fsdp_sync_module_states: false}").errors,
+                       {"fsdp_sync_module_states is ignored"}));
+}
+
+TEST_F(Resolving, NoPatternForIgnoredKeysHidesAMisspelling) {
+  EXPECT_TRUE(rejected(show("tpu_use_clustr: true"), {"Did you mean tpu_use_cluster?"}));
+  EXPECT_TRUE(rejected(show("{}", {"--tpu_clustr"}), {"Did you mean --tpu_cluster?"}));
+  for (const auto& [typed, meant] : Shown{{"gradent_cliping", "gradient_clipping"},
+                                          {"pf16", "f16"},
+                                          {"elasticty", "elasticity"}}) {
+    write("ds.json", fmt::format(R"({{"{}": 1}})", typed));
+    EXPECT_TRUE(rejected(show("{}", {"--deepspeed_config_file", "ds.json"}),
+                         {"Did you mean", meant + '?'}));
+  }
 }
 
 }  // namespace

@@ -19,7 +19,7 @@ namespace {
 using Kind = Node::Kind;
 
 constexpr size_t most_depth = 32;
-// Of the tree and of what its anchors hold. It leaves room for any real file of the largest size.
+// The memory for the tree and for the copies that its anchors hold. Any real file needs far less.
 constexpr size_t most_bytes = size_t{16} << 20;
 
 size_t bytes_of(const Node& node) {
@@ -214,6 +214,7 @@ std::string explain(const YAML::Exception& error, const std::string& text) {
     return "replace the no-break space here, or on the line before, by a plain one";
   }
   if (has_comment) return "JSON has no comments";
+  if (line.find("aws_") != std::string::npos) return "see the AWS key, whose value is not shown";
   return fmt::format("{}, at '{}'", printable(error.msg), printable(trim(line)));
 }
 
@@ -221,13 +222,16 @@ std::string explain(const YAML::Exception& error, const std::string& text) {
 
 Node read_document(const std::filesystem::path& path) {
   const std::string file = printable(path.string());
-  const std::string text = read_text_file(path);
+  std::string text = read_small_file(path);
+  // Only UTF-16 and UTF-32 have a zero byte this early, and yaml-cpp decodes those itself.
+  if (text.find('\0') >= 4) text = normalize_text(text, file);
   try {
     Node root = parse(text, file);
     if (root.kind == Kind::Null) fail("{} is empty", file);
     if (root.kind != Kind::Map) fail("{}:{}: expected lines like `key: value`", file, root.line);
     return root;
   } catch (const YAML::Exception& error) {
+    std::erase(text, '\0');  // Makes ASCII in UTF-16 or UTF-32 readable.
     fail("{}:{}: this is not valid YAML or JSON: {}", file, error.mark.line + 1,
          explain(error, text));
   }

@@ -12,7 +12,7 @@ struct Node {
   enum class Kind : std::uint8_t { Null, Scalar, List, Map };
 
   Kind kind = Kind::Null;
-  /// Its key in a map, where the same key may stand twice.
+  /// The node's key, if its parent is a map. Two children may have the same key.
   std::string key{};
   int line = 0;
   std::string text{};

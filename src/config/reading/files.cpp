@@ -4,9 +4,9 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
-#include <array>
 
 #include "base/text.hpp"
+#include "base/variables.hpp"
 #include "config/reading/document.hpp"
 #include "config/values.hpp"
 
@@ -18,15 +18,14 @@ using Kind = Node::Kind;
 // What each name in the map at `path` stands for: a key, or with null a nested section.
 std::map<std::string, const Key*> names_in(std::string_view path) {
   std::map<std::string, const Key*> names;
+  for (const Section& section : all_sections()) {
+    const std::string name = section.path.substr(section.path.rfind('.') + 1);
+    if (!name.empty() && name != deepspeed_json && join_path(path, name) == section.path)
+      names[name] = nullptr;
+  }
   for (const Key& key : all_keys()) {
-    const std::string_view home = key.section->path;
-    const size_t dot = home.rfind('.');
-    const std::string_view parent = dot == std::string_view::npos ? "" : home.substr(0, dot);
-    if (home == path) {
-      for (const std::string& spelling : key.spellings()) names[spelling] = &key;
-    } else if (home != deepspeed_json && parent == path) {
-      names.emplace(home.substr(dot + 1), nullptr);
-    }
+    if (key.section->path != path) continue;
+    for (const std::string& spelling : key.spellings()) names[spelling] = &key;
   }
   return names;
 }
@@ -42,7 +41,7 @@ std::string one_line(const Node& node) {
   return node.kind == Kind::Map ? '{' + joined + '}' : '[' + joined + ']';
 }
 
-// DeepSpeed's features are off until their block enables them, or divides the model.
+// DeepSpeed's features are off until their block enables them, or sets a parallel size above 1.
 bool is_enabled(const Node& block) {
   const auto own = std::ranges::find(block.children, "enabled", &Node::key);
   if (own != block.children.end()) return parse_boolean(own->text).value_or(false);
@@ -52,37 +51,28 @@ bool is_enabled(const Node& block) {
   });
 }
 
-// Whether the words differ only in a run of one character, or of two if they are long.
-bool is_slip_for(std::string_view word, std::string_view name) {
-  const int most = name.size() > 4 ? 2 : 1;
-  const auto front = std::ranges::mismatch(word, name).in1 - word.begin();
-  word.remove_prefix(front);
-  name.remove_prefix(front);
-  while (!word.empty() && name.ends_with(word.back())) {
-    word.remove_suffix(1);
-    name.remove_suffix(1);
+std::optional<IgnoredKey> find_ignored_in(std::string_view path, const std::string& name,
+                                          std::span<const std::string> known) {
+  // A comment such as /* this */ is read as a part of the next key, quotes and all.
+  if (name.find('"') != std::string::npos) return std::nullopt;
+  // JSON has no comments, so people write them as keys.
+  const bool is_comment = name.find_first_of("_#/") == 0 || lower_case(name).starts_with("comment");
+  if (is_comment && path.starts_with(deepspeed_json)) return IgnoredKey{"it is a comment"};
+  for (const Section& section : all_sections()) {
+    if (section.path != path) continue;
+    if (auto ignored = find_ignored(section, name, known)) return ignored;
   }
-  return std::ssize(word) <= most && std::ssize(name) <= most;
+  return std::nullopt;
 }
 
-// JSON has no comments, so people write them as keys. DeepSpeed skips any unknown key at the top,
-// but a slip in a key that changes the training is better refused.
-bool may_be_skipped(const std::string& name, std::string_view path) {
-  // A real comment before a key is read as a part of that key, quotes and all.
-  if (!path.starts_with(deepspeed_json) || name.find('"') != std::string::npos) return false;
-  if (name.find_first_of("_#/") == 0 || lower_case(name).starts_with("comment")) return true;
-  if (path != deepspeed_json) return false;
-  constexpr std::array decisive{"gradient_accumulation_steps",
-                                "gradient_clipping",
-                                "train_batch_size",
-                                "train_micro_batch_size_per_gpu",
-                                "zero_optimization",
-                                "optimizer",
-                                "scheduler",
-                                "fp16",
-                                "bf16"};
-  return std::ranges::none_of(
-      decisive, [&](std::string_view known) { return is_slip_for(lower_case(name), known); });
+std::string advise_on(const std::string& word, std::span<const std::string> known) {
+  if (word.starts_with("//") || word.starts_with("/*")) return "JSON has no comments.";
+  std::string text = known.empty() ? "" : fmt::format("Did you mean {}?", nearest(word, known));
+  const auto elsewhere = std::ranges::find(all_keys(), word, &Key::spelling);
+  if (elsewhere == all_keys().end()) return text;
+  const std::string_view home = elsewhere->section->path;
+  if (home.starts_with(deepspeed_json)) return text + " It belongs in a DeepSpeed JSON file.";
+  return home.empty() ? "It belongs at the top level." : fmt::format("It belongs under {}.", home);
 }
 
 bool fits(const Node& node, Type type) {
@@ -96,53 +86,36 @@ struct Reader {
   std::filesystem::path file;
   Level level;
 
-  [[nodiscard]] std::string place_of(const Node& node, std::string_view label) const {
-    return fmt::format("{}:{}: {}", printable(file.string()), node.line, printable(label));
-  }
-
   // `written` is the path as the file has it, which leaves out the file's root.
   void read_map(const Node& map, const std::string& path, const std::string& written) const {
     const auto names = names_in(path);
-    int unknown = 0;
-    int skipped = 0;
+    const auto known = map_keys(names);
+    size_t unknown = 0;
     for (const Node& entry : map.children) {
       const std::string label = join_path(written, entry.key);
+      const std::string place =
+          fmt::format("{}:{}: {}", printable(file.string()), entry.line, printable(label));
       const auto found = names.find(entry.key);
-      constexpr int most_advice = 20;  // Each is a search, and no more are shown.
-      if (found == names.end() && may_be_skipped(entry.key, path)) {
-        if (++skipped > most_advice) continue;
-        config->add_notice(place_of(entry, label) + " is ignored: DeepSpeed has no such key here");
-      } else if (found == names.end()) {
-        config->add_error(fmt::format("{} is not a known key. {}", place_of(entry, label),
-                                      ++unknown > most_advice ? "" : advice(entry.key, names)));
+      if (found == names.end()) {
+        if (const auto ignored = find_ignored_in(path, entry.key, known)) {
+          config->ignore(*ignored, one_line(entry), place);
+        } else {
+          config->add_error(
+              fmt::format("{} is not a known key. {}", place, advise_on(entry.key, known)));
+          if (++unknown > most_problems_shown) return;  // Each piece of advice is a search.
+        }
       } else if (found->second != nullptr) {
-        read_entry(entry, *found->second, label);
+        read_entry(entry, *found->second, {.level = level, .place = place});
       } else if (entry.kind == Kind::Map) {
         read_map(entry, join_path(path, entry.key), label);
       } else if (!one_line(entry).empty()) {
         config->add_error(fmt::format("{} is '{}', but must hold indented `key: value` lines",
-                                      place_of(entry, label), printable(one_line(entry))));
+                                      place, printable(one_line(entry))));
       }
     }
   }
 
-  static std::string advice(const std::string& word,
-                            const std::map<std::string, const Key*>& names) {
-    if (word.starts_with("//") || word.starts_with("/*")) return "JSON has no comments.";
-    std::vector<std::string> candidates;
-    candidates.reserve(names.size());
-    for (const auto& [name, key] : names) candidates.push_back(name);
-    std::string text = fmt::format("Did you mean {}?", nearest(word, candidates));
-    const auto elsewhere = std::ranges::find(all_keys(), word, &Key::spelling);
-    if (elsewhere == all_keys().end()) return text;
-    const std::string_view home = elsewhere->section->path;
-    if (home.starts_with(deepspeed_json)) return text + " It belongs in a DeepSpeed JSON file.";
-    return home.empty() ? "It belongs at the top level."
-                        : fmt::format("It belongs under {}.", home);
-  }
-
-  void read_entry(const Node& entry, const Key& key, const std::string& label) const {
-    const Origin origin{.level = level, .place = place_of(entry, label)};
+  void read_entry(const Node& entry, const Key& key, const Origin& origin) const {
     std::string text = one_line(entry);
     if (!fits(entry, key.row->type)) {
       return config->add_error(fmt::format("{} is '{}', but must be {}", origin.place,
@@ -173,18 +146,14 @@ void read_file_into(Config& config, const std::filesystem::path& path, std::stri
 }
 
 std::filesystem::path default_config_path(const Environment& environment) {
-  const auto variable = [&](const char* name) {
-    const auto found = environment.find(name);
-    return found == environment.end() ? std::string() : found->second;
-  };
-  std::string folder = variable("HF_HOME");
+  std::string folder = variable_or_empty(environment, "HF_HOME");
   if (folder.empty()) {
-    const std::string cache = variable("XDG_CACHE_HOME");
+    const std::string cache = variable_or_empty(environment, "XDG_CACHE_HOME");
     folder = (cache.empty() ? "~/.cache" : cache) + "/huggingface";
   }
   if (folder == "~" || folder.starts_with("~/")) {
-    if (variable("HOME").empty()) return {};
-    folder.replace(0, 1, variable("HOME"));
+    if (variable_or_empty(environment, "HOME").empty()) return {};
+    folder.replace(0, 1, variable_or_empty(environment, "HOME"));
   }
   return std::filesystem::path(folder) / "accelerate/default_config.yaml";
 }

@@ -11,12 +11,13 @@ namespace accel::detail {
 namespace {
 
 struct Flag {
-  /// One of these receives the value.
+  /// At most one of `key`, `path` and `mode` is set, and receives the value.
   const Key* key = nullptr;
   std::string Arguments::* path = nullptr;
   bool Arguments::* mode = nullptr;
   /// The value of a flag that stands for one, as `--use_fsdp` does.
   std::string_view constant{};
+  std::optional<IgnoredKey> ignored{};
 };
 
 std::map<std::string, Flag> make_flags() {
@@ -47,19 +48,25 @@ std::map<std::string, Flag> make_flags() {
   return flags;
 }
 
-const Flag& find_flag(const std::string& typed) {
+Flag find_flag(const std::string& typed) {
   static const auto flags = make_flags();
   std::string name = typed;
   if (name.starts_with("--")) std::replace(name.begin() + 2, name.end(), '-', '_');
   if (const auto found = flags.find(name); found != flags.end()) return found->second;
-  std::vector<std::string> names;
-  names.reserve(flags.size());
-  for (const auto& [known, flag] : flags) names.push_back(known);
+  const auto names = map_keys(flags);
+  const bool may_be_ignored = !is_misspelling(name, names);
+  for (const Section& section : all_sections()) {
+    if (!may_be_ignored || !section.has_flags ||
+        !name.starts_with(fmt::format("--{}", section.prefix)))
+      continue;
+    if (const auto ignored = find_ignored(section, name.substr(2), {})) return {.ignored = ignored};
+  }
   fail("{} is not a known flag. Did you mean {}? The program's own flags go after its name.",
        printable(typed), nearest(name, names));
 }
 
 bool takes_value(const Flag& flag) {
+  if (flag.ignored) return !flag.ignored->is_switch;
   if (flag.key == nullptr) return flag.path != nullptr;
   return flag.constant.empty() && flag.key->row->type != Type::Switch;
 }
@@ -67,7 +74,9 @@ bool takes_value(const Flag& flag) {
 void apply(Arguments& arguments, const Flag& flag, const std::string& name,
            const std::optional<std::string>& value) {
   if (value && (flag.mode != nullptr || !flag.constant.empty())) fail("{} takes no value", name);
-  if (flag.mode != nullptr) {
+  if (flag.ignored) {
+    arguments.config.ignore(*flag.ignored, value.value_or("true"), name);
+  } else if (flag.mode != nullptr) {
     arguments.*flag.mode = true;
   } else if (flag.path != nullptr) {
     arguments.*flag.path = value.value_or("");
@@ -89,7 +98,7 @@ Arguments parse_arguments(std::span<const std::string> words) {
     if (word == "--") break;
     const size_t equals = word.find('=');
     const std::string name = word.substr(0, equals);
-    const Flag& flag = find_flag(name);
+    const Flag flag = find_flag(name);
     std::optional<std::string> value;
     if (equals != std::string::npos) {
       value = word.substr(equals + 1);
@@ -97,9 +106,7 @@ Arguments parse_arguments(std::span<const std::string> words) {
       value = take();
     }
     // An empty value is most often a shell variable that was not set.
-    if (takes_value(flag) && value.value_or("").empty()) {
-      fail("{} needs a value", name);
-    }
+    if (takes_value(flag) && value.value_or("").empty()) fail("{} needs a value", name);
     apply(arguments, flag, name, value);
   }
   arguments.program.assign(words.begin(), words.end());

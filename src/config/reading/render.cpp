@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 #include <fmt/ranges.h>
+#include <yaml-cpp/yaml.h>
 
 #include <algorithm>
 #include <utility>
@@ -17,9 +18,9 @@ std::string as_yaml(const Key& key, const std::string& text) {
   using enum Type;
   const Type type = key.row->type;
   if (text.empty()) return "null";
-  if (type == Choice) return lower_case(text) == "no" ? quoted_string(text) : text;
-  if (type == Text || type == FileName || type == Secret || type == List || type == Any) {
-    return quoted_string(text);
+  if (type == Text || type == FileName || type == List || type == Any || lower_case(text) == "no") {
+    YAML::Emitter quoted;
+    return (quoted << YAML::DoubleQuoted << text).c_str();
   }
   const size_t exponent = text.find('e');
   if ((type != Positive && type != Number) || exponent == std::string::npos) return text;
@@ -30,8 +31,7 @@ std::string in_code(const std::vector<std::string>& words) {
   return fmt::format("`{}`", fmt::join(words, "`, `"));
 }
 
-std::string fate_of(const Row& row) {
-  if (!row.notice.empty()) return fmt::format("Notice: {}", row.notice);
+std::string describe_effect(const Row& row) {
   if (!row.lacks.empty() && row.refused.empty()) {
     return fmt::format("Refused: accel lacks {}", row.lacks);
   }
@@ -48,20 +48,36 @@ std::string fate_of(const Row& row) {
   return fmt::format("{}. Refused: {}", text, in_code(split(row.refused, ' ')));
 }
 
+// Sections that share a table are told apart by their path below the table's root.
+std::string table_name(const Section& section, std::string_view name, std::string_view remark) {
+  const std::string path = join_path(section.path, fmt::format("{}{}", section.prefix, name));
+  return fmt::format("`{}`{}", path.substr(path.find('.') + 1),
+                     remark.empty() ? "" : fmt::format(" ({})", remark));
+}
+
 std::string table_line(const Section& section, const Row& row) {
-  const std::string within = section.path.find('.') == std::string_view::npos
-                                 ? ""
-                                 : std::string(section.path.substr(section.path.find('.') + 1));
   std::vector<std::string> names;
   for (const Key& key : all_keys()) {
-    if (key.row != &row) continue;
-    names.push_back(fmt::format("`{}`", join_path(within, key.spelling())));
-    if (!key.fallback.empty()) names.back() += fmt::format(" ({})", key.fallback);
+    if (key.row == &row) names.push_back(table_name(section, key.name, key.fallback));
   }
   const auto aliases = split(row.aliases, ' ');
   return fmt::format("| {}{} | {} | {} |\n", fmt::join(names, ", "),
                      aliases.empty() ? "" : ", or " + in_code(aliases),
-                     row.type == Type::Switch ? "switch" : describe_type(row), fate_of(row));
+                     row.type == Type::Switch ? "switch" : describe_type(row),
+                     describe_effect(row));
+}
+
+std::string ignored_line(const Section& section) {
+  const IgnoreRule& rule = section.ignores;
+  std::vector<std::string> names;
+  for (const std::string& entry : split(rule.names, ' ')) {
+    auto parts = split(entry, '=');
+    parts.resize(2);
+    names.push_back(table_name(section, parts[0], parts[1]));
+  }
+  for (const std::string& name : split(rule.switches, ' '))
+    names.push_back(table_name(section, name, "switch"));
+  return fmt::format("| {} | anything | Notice: {} |\n", fmt::join(names, ", "), rule.reason);
 }
 
 std::string heading(const Section& section) {
@@ -76,16 +92,6 @@ std::string heading(const Section& section) {
 }
 
 }  // namespace
-
-std::string quoted_string(const std::string& text) {
-  std::string result = "\"";
-  for (const char letter : text) {
-    const auto byte = static_cast<unsigned char>(letter);
-    if (letter == '"' || letter == '\\') result += '\\';
-    result += byte < ' ' || byte == 0x7f ? fmt::format("\\u{:04x}", byte) : std::string(1, letter);
-  }
-  return result + '"';
-}
 
 std::string render_settings(const Config& config) {
   std::string yaml;
@@ -113,9 +119,10 @@ std::string render_reference() {
 
 `accel config keys` prints this page. [Launching](launching.md) says how files and flags combine.
 
-Each key takes effect, gets a *notice*, or is *refused*. A key with a notice is ignored. In its own
-tool it changes speed, memory, reports or rounding, but not what is trained. A refusal stops the
-launch. Neither applies to a key at its default.
+Each key takes effect, gets a *notice*, or is *refused*. A key with a notice is ignored, and its value
+is neither checked nor shown. In its own tool it changes speed, memory, reports or rounding, but not
+what is trained. A refusal stops the launch. Neither applies to a key at the default shown here. A `*`
+stands for any text, but a misspelling of a key that takes effect or is refused is always an error.
 
 A key is also a flag, such as `--num_processes 4`, and a switch is a flag without a value. The training
 keys are also variables, such as `ACCEL_TIMEOUT`, and so are torchrun's, such as `PET_NNODES`. In
@@ -127,6 +134,7 @@ program must agree. A Paddle category whose `enable` takes effect is used only i
   for (const Section& section : all_sections()) {
     if (std::exchange(title, section.title) != section.title) page += heading(section);
     for (const Row& row : section.rows) page += table_line(section, row);
+    if (!section.ignores.names.empty()) page += ignored_line(section);
   }
   return page;
 }

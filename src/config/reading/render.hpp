@@ -11,7 +11,4 @@ std::string render_settings(const Config& config);
 /// The reference page of all keys, in Markdown.
 std::string render_reference();
 
-/// As a string in double quotes, which YAML and JSON read alike.
-std::string quoted_string(const std::string& text);
-
 }  // namespace accel::detail

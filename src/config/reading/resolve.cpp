@@ -16,7 +16,7 @@ namespace {
 
 constexpr std::string_view json_file = "deepspeed_config.deepspeed_config_file";
 
-// Sets a key from the value of another, which is what messages then name.
+// Sets the key `id` because of `source`, so that messages name the place of `source`.
 void derive(Config& config, std::string_view id, std::string_view text, const Value& source) {
   Origin origin = source.origin;
   origin.is_translated = true;
@@ -56,7 +56,7 @@ void read_files(Config& config, const Arguments& arguments, const Environment& e
   read_file_into(config, json->text, deepspeed_json, std::min(json->origin.level, Level::FlagFile));
 }
 
-// The key that Accelerate goes by in place of this one, or nothing.
+// The key that Accelerate reads in place of `key`. Empty if it reads `key` itself.
 std::string_view superseded_by(const Config& config, const Key& key) {
   const auto is_set = [&](std::string_view id) { return config.find(id) != nullptr; };
   const bool version_2 = config.text("fsdp_config.version") == "2";
@@ -92,7 +92,7 @@ void translate_keys(Config& config) {
   }
 }
 
-// One of DeepSpeed's keys says both what the scale is and whether it changes.
+// DeepSpeed's `loss_scale` says both what the scale is and whether it changes.
 void translate_deepspeed_scale(Config& config) {
   const Key& fixed = key_named("deepspeed_json.fp16.loss_scale");
   const Key& power = key_named("deepspeed_json.fp16.initial_scale_power");
@@ -105,7 +105,7 @@ void translate_deepspeed_scale(Config& config) {
   if (is_fixed) derive(config, "scaler_dynamic", "false", *value);
 }
 
-void translate_the_rest(Config& config) {
+void apply_tool_defaults(Config& config) {
   const Key& version = key_named("fsdp_config.version");
   if (config.applies(version) && config.text(version.id) == "2") {
     config.set(key_named("state_dict_type"), "SHARDED_STATE_DICT",
@@ -141,7 +141,7 @@ void drop_unused_hostfile(Config& config) {
   }
 }
 
-// Before `keep_to_one_process`, whose MULTI_CPU only stands for several ranks.
+// Must run before `keep_to_one_process`, which sets MULTI_CPU to mean several ranks on any device.
 void translate_device(Config& config) {
   const std::string type = config.text("distributed_type");
   const bool use_cpu = config.is_true("use_cpu");
@@ -174,7 +174,7 @@ void keep_to_one_process(Config& config) {
   derive(config, "num_processes", "1", *type);
 }
 
-// Accelerate refuses such a file too. Without the type, its section would be left out.
+// A section such as `fsdp_config` would go unused without a type. Accelerate refuses that too.
 void require_type_for_sections(Config& config) {
   if (config.find("distributed_type") != nullptr) return;
   for (const Key& key : all_keys()) {
@@ -188,7 +188,7 @@ void require_type_for_sections(Config& config) {
   }
 }
 
-void reconcile(Config& config) {
+void check_contradictions(Config& config) {
   const auto forbid = [&](std::string_view one, std::string_view other, std::string_view why) {
     const Value* first = config.find(one);
     const Value* second = config.find(other);
@@ -235,8 +235,6 @@ std::vector<std::string> find_notices(const Config& config) {
       add(fmt::format("its section applies only if {} is {}", gate[0], gate[1]));
     } else if (const auto other = superseded_by(config, key); !other.empty()) {
       add(fmt::format("{} decides", other));
-    } else if (!key.row->notice.empty()) {
-      add(key.row->notice);
     }
   }
   return notices;
@@ -252,11 +250,11 @@ Resolved resolve(const Arguments& arguments, const Environment& environment) {
   drop_unused_hostfile(config);
   translate_keys(config);
   translate_deepspeed_scale(config);
-  translate_the_rest(config);
+  apply_tool_defaults(config);
   translate_device(config);
   keep_to_one_process(config);
   require_type_for_sections(config);
-  reconcile(config);
+  check_contradictions(config);
   check_ranges(config);
   config.check();
 

@@ -9,13 +9,6 @@
 namespace accel::detail {
 namespace {
 
-void take_variable(Config& config, const Key& key, const Environment& environment,
-                   const std::string& name) {
-  if (const auto found = environment.find(name); found != environment.end()) {
-    config.set(key, found->second, {.level = Level::Variable, .place = name});
-  }
-}
-
 void read_pet_variables(Config& config, const Environment& environment) {
   // A config file that all machines share says 0, which is only the default.
   const Key& machine = key_named("machine_rank");
@@ -30,7 +23,7 @@ void read_pet_variables(Config& config, const Environment& environment) {
         "tee", "redirects", "role"}) {
     const Key& key = key_named(id);
     const std::string_view flag = key.row->aliases.empty() ? key.name : key.row->aliases;
-    take_variable(config, key, environment, "PET_" + upper_case(flag));
+    config.read_variable(key, environment, "PET_" + upper_case(flag));
   }
 }
 
@@ -69,9 +62,9 @@ void read_torchrun_settings(Config& config, const Environment& environment) {
   read_pet_variables(config, environment);
   split_endpoint(config);
   if (config.integer("num_machines") > 1 && config.find("main_process_ip") == nullptr) {
-    take_variable(config, key_named("main_process_ip"), environment, "MASTER_ADDR");
+    config.read_variable(key_named("main_process_ip"), environment, "MASTER_ADDR");
     if (config.find("main_process_port") == nullptr) {
-      take_variable(config, key_named("main_process_port"), environment, "MASTER_PORT");
+      config.read_variable(key_named("main_process_port"), environment, "MASTER_PORT");
     }
   }
 }
