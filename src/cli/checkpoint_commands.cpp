@@ -26,33 +26,11 @@ model_1.safetensors and so on. It needs little memory.
   --unsafe_serialization   Writes pytorch_model.bin instead
 )";
 
-struct Given {
-  std::vector<Path> paths;
-  bool has_flag = false;
-};
-
-// Nothing if it has printed the help.
-std::optional<Given> read_arguments(Words words, size_t paths, std::string_view flag,
-                                    std::string_view help) {
-  Given arguments;
-  for (std::string word : words) {
-    if (word == "--help" || word == "-h") {
-      fmt::print("{}", help);
-      return std::nullopt;
-    }
-    if (!word.starts_with("--")) {
-      arguments.paths.emplace_back(word);
-      continue;
-    }
-    std::replace(word.begin() + 2, word.end(), '-', '_');
-    if (word != flag)
-      fail("{} is not a flag of this command, which has only {}", printable(word), flag);
-    arguments.has_flag = true;
-  }
-  if (arguments.paths.size() != paths || std::ranges::any_of(arguments.paths, &Path::empty)) {
+std::vector<Path> require_paths(const CommandLine& line, size_t count, std::string_view help) {
+  if (line.operands.size() != count || std::ranges::count(line.operands, "") > 0) {
     fail("{}", help.substr(0, help.find('\n')));
   }
-  return arguments;
+  return {line.operands.begin(), line.operands.end()};
 }
 
 void run_all(const std::vector<Check>& checks) {
@@ -174,9 +152,9 @@ FileRecipe merged_model(const StoredCheckpoint& checkpoint, size_t index,
 }  // namespace
 
 int inspect_command(Words words) {
-  const auto arguments = read_arguments(words, 1, "--tensors", inspect_help);
+  const auto arguments = read_command_line(words, inspect_help, {"--tensors"});
   if (!arguments) return 0;
-  const Path& path = arguments->paths[0];
+  const Path path = require_paths(*arguments, 1, inspect_help)[0];
   if (!exists(path)) fail("{} does not exist", shown(path));
   std::vector<Path> folders;
   for (const Path& parent : {path, checkpoints_in(path)}) {
@@ -187,19 +165,20 @@ int inspect_command(Words words) {
   }
   if (folders.empty() || holds_checkpoint(FolderView(path))) folders.push_back(path);
   bool is_whole = true;
-  for (const Path& folder : folders) is_whole = inspect(folder, arguments->has_flag) && is_whole;
+  for (const Path& folder : folders)
+    is_whole = inspect(folder, !arguments->flags.empty()) && is_whole;
   return is_whole ? 0 : 1;
 }
 
 int merge_weights_command(Words words) {
-  const auto arguments = read_arguments(words, 2, "--unsafe_serialization", merge_help);
+  const auto arguments = read_command_line(words, merge_help, {"--unsafe_serialization"});
   if (!arguments) return 0;
-  const StoredCheckpoint checkpoint{FolderView(arguments->paths[0])};
+  const auto paths = require_paths(*arguments, 2, merge_help);
+  const StoredCheckpoint checkpoint{FolderView(paths[0])};
   run_all(checkpoint.checks());
-  if (checkpoint.models() == 0)
-    fail("the checkpoint in {} has no model", shown(arguments->paths[0]));
-  const Serialization serialization = serialization_of(!arguments->has_flag);
-  const Path target = normal_folder(arguments->paths[1]);
+  if (checkpoint.models() == 0) fail("the checkpoint in {} has no model", shown(paths[0]));
+  const Serialization serialization = serialization_of(arguments->flags.empty());
+  const Path target = normal_folder(paths[1]);
   const Stage stage(target, make_stage_id(), is_present(target));
   std::vector<ListedFile> files;
   try {
@@ -213,7 +192,7 @@ int merge_weights_command(Words words) {
     stage.discard();
     throw;
   }
-  for (const ListedFile& file : files) fmt::print("{}\n", shown(arguments->paths[1] / file.name));
+  for (const ListedFile& file : files) fmt::print("{}\n", shown(paths[1] / file.name));
   return 0;
 }
 

@@ -20,7 +20,7 @@ constexpr std::string_view estimate_help = R"(Usage: accel estimate-memory MODEL
 Prints the memory that each rank needs under each sharding strategy, without activations. MODEL is a
 count of parameters, such as 124M or 7B, or safetensors files, or a folder of them.
 
-  --num_processes N         The ranks that divide one copy of the model (2)
+  --num_processes N         The ranks that the model is sharded over (2)
   --mixed_precision TYPE    no, fp16 or bf16 (no)
   --amp_level LEVEL         o1 or o2 (o1)
   --optimizer NAME          adamw, adam, momentum or sgd (adamw)
@@ -86,26 +86,10 @@ int64_t states_of(const std::string& optimizer) {
   fail("--optimizer is '{}', but must be adamw, adam, momentum or sgd", printable(optimizer));
 }
 
-MemoryOptions read_flags(Words words, std::vector<std::string>& models) {
-  const std::vector<std::string> flags{"--num_processes", "--mixed_precision", "--amp_level",
-                                       "--optimizer", "--gradient_accumulation_steps"};
+MemoryOptions read_flags(const CommandLine& line) {
   MemoryOptions options{.dp_shard_size = 2};
   Config config;
-  for (size_t index = 0; index < words.size(); ++index) {
-    const std::string& word = words[index];
-    if (!word.starts_with("--")) {
-      models.push_back(word);
-      continue;
-    }
-    const size_t equals = word.find('=');
-    std::string flag = word.substr(0, equals);
-    std::replace(flag.begin() + 2, flag.end(), '-', '_');
-    if (std::ranges::count(flags, flag) == 0) {
-      fail("{} is not a flag of estimate-memory. Did you mean {}?", printable(word),
-           nearest(flag, flags));
-    }
-    if (equals == std::string::npos && ++index == words.size()) fail("{} needs a value", flag);
-    const std::string value = equals == std::string::npos ? words[index] : word.substr(equals + 1);
+  for (const auto& [flag, value] : line.flags) {
     if (flag == "--optimizer") {
       options.optimizer_states = states_of(value);
     } else {
@@ -133,13 +117,12 @@ std::string in_units(int64_t bytes) {
 }  // namespace
 
 int estimate_memory_command(Words words) {
-  if (std::ranges::count(words, "--help") + std::ranges::count(words, "-h") > 0) {
-    fmt::print("{}", estimate_help);
-    return 0;
-  }
-  std::vector<std::string> models;
-  MemoryOptions options = read_flags(words, models);
-  const ModelSize size = measure(models);
+  const auto line = read_command_line(words, estimate_help,
+                                      {"--num_processes=", "--mixed_precision=", "--amp_level=",
+                                       "--optimizer=", "--gradient_accumulation_steps="});
+  if (!line) return 0;
+  MemoryOptions options = read_flags(*line);
+  const ModelSize size = measure(line->operands);
   options.largest_unit = size.largest;
 
   constexpr std::string_view row = "{:<16}{:>12}{:>12}{:>12}{:>12}{:>12}\n";

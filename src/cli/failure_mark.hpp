@@ -1,6 +1,6 @@
-// mpirun never ends a failed job while one of its hosts cannot be reached. So a rank's wrapper
-// tells the launcher of a failure itself, by a line in standard error that only they can know. Such
-// lines also pass on the roll call.
+// Marks are lines in a job's standard error by which `accel run-rank` tells the launcher of a
+// rank's failure or progress. mpirun alone never ends a failed job while one of its hosts cannot be
+// reached. A mark holds the job's random token, so a program's own output is never taken for one.
 #pragma once
 
 #include <optional>
@@ -16,7 +16,7 @@ inline constexpr const char* failure_token_variable = "ACCEL_FAILURE_TOKEN";
 std::string make_failure_token();
 std::string failure_mark(std::string_view token, int exit_code);
 
-/// `note` does not begin with a digit.
+/// A mark for an answer to the roll call, or for a rank that ended early. `note` is not a number.
 std::string note_mark(std::string_view token, std::string_view note);
 
 class FailureMarkReader {
@@ -26,7 +26,7 @@ class FailureMarkReader {
   /// Returns the text without marks. It holds back what may be the start of one, until more text
   /// comes, or an empty text says that none will soon.
   std::string pass(std::string_view text);
-  /// Of the first mark.
+  /// The exit code of the first rank that failed.
   [[nodiscard]] std::optional<int> exit_code() const { return exit_code_; }
 
   [[nodiscard]] const std::vector<std::string>& notes() const { return notes_; }

@@ -22,7 +22,7 @@ namespace {
 
 // mpirun acts on some words wherever they stand, such as ":" and "--mca", and drops empty ones and
 // quotes. So each word travels behind a "+", with unusual characters in percent encoding.
-std::string shield(std::string_view word) {
+std::string encode_word(std::string_view word) {
   constexpr std::string_view plain = "_-./=,";
   std::string result = "+";
   for (const char letter : word) {
@@ -83,8 +83,8 @@ void add_mpirun(Command& command, const Placement& placement) {
   if (command.environment.contains("SLURM_JOB_ID")) command.environment["SLURM_OVERLAP"] = "1";
 }
 
-void add_meeting_place(Environment& environment, const Config& config, const Placement& placement,
-                       Words program, int free_port) {
+void add_store_variables(Environment& environment, const Config& config, const Placement& placement,
+                         Words program, int free_port) {
   const bool is_local = placement.machines == 1;
   // Launchers on several machines can agree on a name only through what they were given.
   environment.emplace(job_id_variable,
@@ -117,24 +117,22 @@ Command job_command(const Config& config, const Placement& placement, Words prog
   command.environment[terminal_variable] = is_relayed ? "0" : describe_terminal();
   if (placement.starter != Starter::None)
     command.environment[failure_token_variable] = make_failure_token();
-  const char* wrapper = "run-rank";
   if (placement.starter == Starter::Mpirun) {
     add_mpirun(command, placement);
-    wrapper = "stand-in";
   } else if (placement.starter == Starter::Own) {
-    add_meeting_place(command.environment, config, placement, program, free_port);
-    wrapper = "run-ranks";
+    add_store_variables(command.environment, config, placement, program, free_port);
   }
 
-  command.words.insert(command.words.end(), {own_path(), wrapper});
+  command.words.insert(command.words.end(),
+                       {own_path(), placement.starter == Starter::None ? "run-rank" : "run-ranks"});
   for (const char* id : {"num_cpu_threads_per_process", "enable_cpu_affinity", "log_dir", "tee",
                          "redirects", "role"}) {
     if (const Value* value = config.find(id)) {
-      command.words.push_back(shield(fmt::format("--{}={}", id, value->text)));
+      command.words.push_back(encode_word(fmt::format("--{}={}", id, value->text)));
     }
   }
-  command.words.push_back(shield("--"));
-  std::ranges::transform(program, std::back_inserter(command.words), shield);
+  command.words.push_back(encode_word("--"));
+  std::ranges::transform(program, std::back_inserter(command.words), encode_word);
   return command;
 }
 
@@ -154,7 +152,7 @@ void release_from_loopback(Environment& environment) {
   }
 }
 
-std::vector<std::string> unshield(Words words) {
+std::vector<std::string> decode_words(Words words) {
   std::vector<std::string> result;
   for (const std::string& word : words) {
     std::string& plain = result.emplace_back();

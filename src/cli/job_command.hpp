@@ -17,8 +17,8 @@ bool is_on_this_machine(const Placement& placement);
 /// Takes out of a rank's variables what `job_command` added to keep mpirun off the network.
 void release_from_loopback(Environment& environment);
 
-/// The words that `job_command` gave to the wrappers, as they were before.
-std::vector<std::string> unshield(Words words);
+/// Undoes the encoding in which `job_command` gets the program's arguments past mpirun.
+std::vector<std::string> decode_words(Words words);
 
 /// The running `accel` command.
 std::filesystem::path own_path();

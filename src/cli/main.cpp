@@ -1,5 +1,6 @@
 #include <accel/capabilities.hpp>
 
+#include <algorithm>
 #include <map>
 #include <vector>
 
@@ -10,7 +11,7 @@
 namespace accel::detail {
 namespace {
 
-constexpr std::string_view help = R"(Usage: accel COMMAND [ARGUMENTS]
+constexpr std::string_view main_help = R"(Usage: accel COMMAND [ARGUMENTS]
 
   launch            Start a program on several ranks
   config            Write a config file, or show what one resolves to
@@ -24,14 +25,15 @@ constexpr std::string_view help = R"(Usage: accel COMMAND [ARGUMENTS]
 )";
 
 int dispatch(Words words) {
-  const std::map<std::string, int (*)(Words)> commands{
-      {"launch", launch_command},     {"config", config_command},
-      {"env", env_command},           {"estimate-memory", estimate_memory_command},
-      {"test", test_command},         {"stand-in", stand_in_command},
-      {"inspect", inspect_command},   {"merge-weights", merge_weights_command},
-      {"run-rank", run_rank_command}, {"run-ranks", run_ranks_command}};
+  const std::map<std::string, int (*)(Words)> commands{{"launch", launch_command},
+                                                       {"config", config_command},
+                                                       {"env", env_command},
+                                                       {"estimate-memory", estimate_memory_command},
+                                                       {"test", test_command},
+                                                       {"inspect", inspect_command},
+                                                       {"merge-weights", merge_weights_command}};
   if (words.empty() || words[0] == "--help" || words[0] == "-h" || words[0] == "help") {
-    fmt::print(words.empty() ? stderr : stdout, "{}", help);
+    fmt::print(words.empty() ? stderr : stdout, "{}", main_help);
     return words.empty() ? 2 : 0;
   }
   if (words[0] == "--version") {
@@ -41,12 +43,43 @@ int dispatch(Words words) {
   if (const auto found = commands.find(words[0]); found != commands.end()) {
     return found->second(words.subspan(1));
   }
-  const std::vector<std::string> names{"launch",  "config",        "env", "estimate-memory",
-                                       "inspect", "merge-weights", "test"};
-  fail("{} is not a command. Did you mean {}?", printable(words[0]), nearest(words[0], names));
+  if (words[0] == "run-ranks") return run_ranks_command(words.subspan(1));
+  if (words[0] == "run-rank") return run_rank_command(words.subspan(1));
+  fail("{} is not a command. Did you mean {}?", printable(words[0]),
+       nearest(words[0], map_keys(commands)));
 }
 
 }  // namespace
+
+std::optional<CommandLine> read_command_line(Words words, std::string_view help,
+                                             const std::vector<std::string>& known) {
+  CommandLine line;
+  for (size_t index = 0; index < words.size(); ++index) {
+    const std::string& word = words[index];
+    if (word == "--help" || word == "-h") {
+      fmt::print("{}", help);
+      return std::nullopt;
+    }
+    if (!word.starts_with("--")) {
+      line.operands.push_back(word);
+      continue;
+    }
+    std::string flag = word.substr(0, word.find('='));
+    std::replace(flag.begin() + 2, flag.end(), '-', '_');
+    const bool has_value = flag.size() < word.size();
+    if (std::ranges::count(known, flag + '=') > 0) {
+      if (!has_value && ++index == words.size()) fail("{} needs a value", flag);
+      line.flags[flag] = has_value ? word.substr(flag.size() + 1) : words[index];
+    } else if (!has_value && std::ranges::count(known, flag) > 0) {
+      line.flags[flag] = "";
+    } else {
+      fail("{} is not a flag of this command. Did you mean {}?", printable(word),
+           split(nearest(flag, known), '=').at(0));
+    }
+  }
+  return line;
+}
+
 }  // namespace accel::detail
 
 int main(int argc, char** argv) try {

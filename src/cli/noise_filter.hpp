@@ -5,7 +5,8 @@
 
 namespace accel::detail {
 
-/// Takes what mpirun adds to a rank's own report of its end out of the job's standard error.
+/// Removes mpirun's messages about failed ranks and forwarded signals from the job's standard
+/// error.
 class NoiseFilter {
  public:
   /// Returns what can be shown. It holds back what may be the start of such a message, until more

@@ -5,6 +5,7 @@
 #include <functional>
 #include <list>
 #include <optional>
+#include <utility>
 
 #include "base/process.hpp"
 
@@ -13,18 +14,23 @@ namespace accel::detail {
 /// From the launcher to each `accel run-rank`: give the program SIGTERM, and let it finish. SIGTERM
 /// itself cannot serve, since mpirun follows it with SIGKILL at once.
 inline constexpr int stop_request = SIGUSR2;
-/// Likewise: from now on, hold back a request to stop that would kill the program. Sent again: stop
-/// doing so, and pass on what was held. It is one of the few signals that mpirun forwards.
-inline constexpr int reprieve_toggle = SIGALRM;
+/// From the launcher to each `accel run-rank`: hold back any signal that would kill the program.
+/// When it comes again, pass on what was held. It is one of the few signals that mpirun forwards.
+inline constexpr int hold_stop_toggle = SIGALRM;
 
-/// Says so if a child that is one of accel's own wrappers was ended by a signal.
+/// SIGTERM from a helper's own parent means that the job has failed, and the rank must end at once.
+inline bool is_order_to_abort(const signalfd_siginfo& signal, pid_t parent) {
+  return signal.ssi_signo == SIGTERM && std::cmp_equal(signal.ssi_pid, parent);
+}
+
+/// Prints a message if `accel run-rank` or `run-ranks` was ended by a signal.
 void report_killed_helper(const Command& helper, int status);
 
 /// Runs children, and ends all of their descendants when it is destroyed. It takes over this
 /// process's signals, so a process has only one at a time.
 class Parent {
  public:
-  /// Gets what was read, and at the end an empty text.
+  /// Is called with each chunk that is read, and at the end of the stream with an empty one.
   using Reader = std::function<void(std::string_view)>;
 
   /// `relayed` is a signal to take besides those that ask a process to end.
@@ -33,7 +39,7 @@ class Parent {
   Parent& operator=(const Parent&) = delete;
   ~Parent();
 
-  /// Those that are still running.
+  /// Signals the children that are still running.
   void signal_children(int number) const;
   [[nodiscard]] bool children_survive(int signal) const;
   /// `waitpid`'s status, once a child has failed or all have ended, and the streams are drained.

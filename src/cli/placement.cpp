@@ -5,27 +5,23 @@
 #include "base/machine.hpp"
 #include "base/report.hpp"
 #include "base/text.hpp"
+#include "base/variables.hpp"
 #include "cli/gpu_list.hpp"
 #include "state/discovery.hpp"
 
 namespace accel::detail {
 namespace {
 
-std::optional<int64_t> number_in(const Environment& environment, std::string_view name) {
-  const auto found = environment.find(name);
-  return found == environment.end() ? std::nullopt : parse_integer(found->second);
-}
-
-// 0 outside an allocation.
+// The machines of the Slurm step or allocation, or 0 outside one.
 int64_t slurm_machines(const Environment& environment) {
-  return number_in(environment, "SLURM_STEP_NUM_NODES")
-      .value_or(number_in(environment, "SLURM_JOB_NUM_NODES").value_or(0));
+  return integer_variable(environment, "SLURM_STEP_NUM_NODES")
+      .value_or(integer_variable(environment, "SLURM_JOB_NUM_NODES").value_or(0));
 }
 
 // The copies of this launcher that srun started, or 0. A batch script has SLURM_PROCID as well.
 int64_t slurm_tasks(const Environment& environment) {
   if (!environment.contains("SLURM_PROCID")) return 0;
-  return number_in(environment, "SLURM_STEP_NUM_TASKS").value_or(0);
+  return integer_variable(environment, "SLURM_STEP_NUM_TASKS").value_or(0);
 }
 
 int64_t count_machines(const Config& config, const std::vector<Host>& hosts, int64_t allocated) {
@@ -39,8 +35,7 @@ int64_t count_machines(const Config& config, const std::vector<Host>& hosts, int
   if (hosts.empty() && allocated <= 1) {
     fail(
         "{} asks for {} machines. Name them with --mpirun_hostfile, run inside a Slurm allocation "
-        "that large, "
-        "or run accel launch on each with --main_process_ip and --machine_rank.",
+        "that large, or run accel launch on each with --main_process_ip and --machine_rank.",
         asked->origin.place, machines);
   }
   fail("{} asks for {} machines, but the {} has {}", asked->origin.place, machines,
@@ -62,7 +57,7 @@ int64_t ranks_per_machine(const Config& config, const Environment& environment) 
        asked.origin.place);
 }
 
-// Where nothing gives a count.
+// For a job whose config and hostfile give no number of ranks.
 int64_t default_ranks_per_machine(const Config& config, const Environment& environment) {
   const Value* type = config.find("distributed_type");
   if (type == nullptr || type->text == "NO") return 1;
@@ -74,7 +69,7 @@ int64_t default_ranks_per_machine(const Config& config, const Environment& envir
       type->origin.place, type->text);
 }
 
-// 0 if the config does not say.
+// The ranks over all machines, or 0 if the config does not say.
 int64_t ranks_asked_for(const Config& config, const Environment& environment, int64_t machines) {
   const Value* total = config.find("num_processes");
   const Value* each = config.find("nproc_per_node");
@@ -123,7 +118,7 @@ void require_no_other_launcher(Environment environment) {
     environment.erase("WORLD_SIZE");
   }
   if (const int64_t tasks = slurm_tasks(environment); tasks > 0) {
-    const bool is_slurms_pmi = number_in(environment, "PMI_SIZE").value_or(tasks) == tasks;
+    const bool is_slurms_pmi = integer_variable(environment, "PMI_SIZE").value_or(tasks) == tasks;
     std::erase_if(environment, [&](const auto& variable) {
       return variable.first.starts_with("SLURM_") ||
              (is_slurms_pmi && variable.first.starts_with("PMI"));
@@ -141,7 +136,7 @@ void require_no_other_launcher(Environment environment) {
 struct MachineNumber {
   int64_t number = 0;
   std::string place{};
-  /// It comes from no file, which all machines may share.
+  /// Whether the number was given to this machine alone, and not by a file that all may share.
   bool is_own = false;
 };
 
@@ -155,7 +150,7 @@ MachineNumber own_machine(const Config& config, const Environment& environment, 
               .is_own = given->origin.level != Level::File};
   }
   const auto from = [&](const char* name) {
-    return MachineNumber{.number = number_in(environment, name).value_or(0),
+    return MachineNumber{.number = integer_variable(environment, name).value_or(0),
                          .place = fmt::format("the variable {}", name),
                          .is_own = true};
   };
@@ -164,7 +159,7 @@ MachineNumber own_machine(const Config& config, const Environment& environment, 
     const bool is_chosen = stated.number > 0 && given->origin.level != Level::Variable;
     return is_chosen ? stated : from("SLURM_PROCID");
   }
-  const bool has_rank = number_in(environment, "RANK").value_or(-1) >= 0 &&
+  const bool has_rank = integer_variable(environment, "RANK").value_or(-1) >= 0 &&
                         (machines > 1 || environment.contains("WORLD_SIZE"));
   return has_rank && !stated.is_own && stated.number == 0 ? from("RANK") : stated;
 }
@@ -184,7 +179,7 @@ bool leads_the_job(const Environment& environment, const Placement& placement,
          machine.place, machine.number, placement.machines);
   }
   if (placement.starter == Starter::Own) return true;
-  if (tasks > 1) return number_in(environment, "SLURM_PROCID") == 0;
+  if (tasks > 1) return integer_variable(environment, "SLURM_PROCID") == 0;
   if (machine.number > 0) {
     fail("{} is not 0. Run accel launch only on machine 0, which starts the ranks of all machines.",
          machine.place);

@@ -9,18 +9,17 @@ namespace accel::detail {
 
 enum class Starter : std::uint8_t {
   None,    ///< The job is one process on this machine.
-  Mpirun,  ///< It starts the ranks of all machines.
+  Mpirun,  ///< mpirun starts the ranks of all machines.
   Own,     ///< Each machine's launcher starts that machine's ranks, which meet in a store.
 };
 
 struct Placement {
   Starter starter = Starter::Mpirun;
-  /// For `Starter::Own`: this machine's.
+  /// This machine's ranks. Set only for `Starter::Own`.
   Range own_ranks{};
   int64_t ranks = 1;
   int64_t machines = 1;
-  /// From a hostfile, with each one's ranks as its slots. Without one, several machines are
-  /// Slurm's.
+  /// The hostfile's hosts, each with its number of ranks as `slots`. Empty without a hostfile.
   std::vector<Host> hosts{};
   /// False where srun runs the launcher on every machine, and another of them starts the job.
   bool leads = true;
@@ -28,7 +27,7 @@ struct Placement {
   bool needs_rendezvous = false;
 };
 
-/// Throws if the job cannot be started as one.
+/// Throws if the counts contradict each other, or no launcher can reach all machines.
 Placement place_ranks(const Config& config, const Environment& environment);
 
 }  // namespace accel::detail

@@ -9,7 +9,7 @@ namespace accel::detail {
 /// Throws if `tee`, `redirects` and `log_dir` make no sense.
 void check_output_settings(const Config& config);
 
-/// The way of standard output or error through this process.
+/// A pipe or pseudo-terminal that leads a rank's standard output or error through this process.
 struct Relay {
   /// The program's end. Not open if the stream needs no relay.
   File writer{};

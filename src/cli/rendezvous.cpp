@@ -4,7 +4,7 @@
 #include <poll.h>
 #include <sys/socket.h>
 
-#include <algorithm>
+#include <map>
 #include <memory>
 
 #include "base/report.hpp"
@@ -15,18 +15,9 @@
 namespace accel::detail {
 namespace {
 
-using Addresses = std::unique_ptr<addrinfo, void (*)(addrinfo*)>;
+constexpr int pause_milliseconds = 200;
 
-// Null if the name is not known, as a pod's is not until it has started.
-Addresses look_up(const std::string& host, const std::string& port) {
-  addrinfo wish{};
-  wish.ai_socktype = SOCK_STREAM;
-  addrinfo* found = nullptr;
-  if (getaddrinfo(host.c_str(), port.c_str(), &wish, &found) != 0) found = nullptr;
-  return {found, freeaddrinfo};
-}
-
-// Accepted sockets inherit the limits, so that a silent stranger holds up nobody for long.
+// Accepted sockets inherit the limits, so that a client that sends nothing cannot block the others.
 File open_socket(const addrinfo& address) {
   File own(socket(address.ai_family, SOCK_STREAM | SOCK_CLOEXEC, 0));
   const int on = 1;
@@ -56,108 +47,84 @@ std::string receive_message(const File& connection) {
   return std::string(trim(text));
 }
 
-class Rendezvous {
- public:
-  Rendezvous(const Config& config, int64_t machines)
-      : host_(config.text("main_process_ip")),
-        port_(config.text("main_process_port")),
-        job_(fmt::format("accel job '{}' of {} machines:", printable(config.text("rdzv_id"), 64),
-                         machines)),
-        // Numbers go by this order, so that a machine gets the same one in every run.
-        order_(fmt::format("{:010} {}", config.integer("machine_rank"), host_name())),
-        machines_(machines) {}
+// Listens at the address if it is this machine's and free, and connects to it otherwise. The result
+// is not open if neither works yet: a pod's name, for one, is unknown until it has started.
+File listen_or_connect(const std::string& host, const std::string& port, bool& is_listening) {
+  addrinfo wish{};
+  wish.ai_socktype = SOCK_STREAM;
+  addrinfo* found = nullptr;
+  // Many machines map their own name to a loopback address, which the others cannot reach.
+  if (getaddrinfo(host == host_name() ? "0.0.0.0" : host.c_str(), port.c_str(), &wish, &found) != 0)
+    return File();
+  const std::unique_ptr<addrinfo, void (*)(addrinfo*)> owner(found, freeaddrinfo);
+  File own = open_socket(*found);
+  is_listening =
+      bind(own.get(), found->ai_addr, found->ai_addrlen) == 0 && listen(own.get(), SOMAXCONN) == 0;
+  if (is_listening) return own;
+  own = open_socket(*found);
+  return connect(own.get(), found->ai_addr, found->ai_addrlen) == 0 ? std::move(own) : File();
+}
 
-  /// Does what can be done now, and returns whether this machine has its number.
-  bool advance() {
-    if (listener_.get() < 0 && connection_.get() < 0) find_place();
-    if (listener_.get() >= 0) return admit_guests();
-    if (connection_.get() < 0 || !has_input(connection_, pause)) return false;
-    number_ = parse_integer(receive_message(connection_)).value_or(0);
-    if (number_ > 0 && number_ < machines_) return true;
-    fail(
-        "{}:{} turned this launcher away, or its launcher has ended. Give all machines the same "
-        "--rdzv_id and --num_machines, and each job a port of its own.",
-        host_, port_);
+// The other launchers' connections, by their greetings.
+using Launchers = std::multimap<std::string, File>;
+
+void accept_launcher(const File& listener, const std::string& job, Launchers& others) {
+  if (has_input(listener, pause_milliseconds)) {
+    File connection(accept4(listener.get(), nullptr, nullptr, SOCK_CLOEXEC));
+    const std::string greeting = receive_message(connection);
+    if (greeting.starts_with(job)) others.emplace(greeting, std::move(connection));
   }
+  // A launcher sends nothing after its greeting, so input means that it has gone.
+  std::erase_if(others, [](const auto& other) { return has_input(other.second, 0); });
+}
 
-  [[nodiscard]] int64_t number() const { return number_; }
-
-  [[noreturn]] void give_up() const {
-    std::string state = connection_.get() >= 0 ? "some are missing" : "nothing answers there";
-    if (listener_.get() >= 0) state = fmt::format("{} came", guests_.size() + 1);
+// Returns this machine's number.
+int64_t number_machines(const Config& config, int64_t machines) {
+  const std::string host = config.text("main_process_ip");
+  const std::string port = config.text("main_process_port");
+  const std::string job = fmt::format(
+      "accel job '{}' of {} machines:", printable(config.text("rdzv_id"), 64), machines);
+  const auto start = std::chrono::steady_clock::now();
+  const auto require_time = [&](std::string_view state) {
+    if (std::chrono::steady_clock::now() - start <= Seconds(config.number("timeout"))) return;
     fail(
         "the launchers did not all meet at {}:{} within the timeout: {}. Start one on each of the "
         "{} machines, or number them with --machine_rank.",
-        host_, port_, state, machines_);
-  }
-
- private:
-  struct Guest {
-    std::string greeting;
-    File connection;
+        host, port, state, machines);
   };
-  static constexpr int pause = 200;  // Milliseconds.
-
-  void find_place() {
-    // Many machines map their own name to a loopback address, which the others cannot reach.
-    const Addresses own = look_up(host_ == host_name() ? "0.0.0.0" : host_, port_);
-    if (!own) {
-      poll(nullptr, 0, pause);
-      return;
-    }
-    File attempt = open_socket(*own);
-    if (bind(attempt.get(), own->ai_addr, own->ai_addrlen) == 0 &&
-        listen(attempt.get(), SOMAXCONN) == 0) {
-      listener_ = std::move(attempt);
-      return;
-    }
-    File connection = open_socket(*own);
-    if (connect(connection.get(), own->ai_addr, own->ai_addrlen) != 0) {
-      poll(nullptr, 0, pause);
-      return;
-    }
-    send_message(connection, job_ + order_);
-    connection_ = std::move(connection);
+  bool is_listening = false;
+  File link = listen_or_connect(host, port, is_listening);
+  for (; link.get() < 0; link = listen_or_connect(host, port, is_listening)) {
+    require_time("nothing answers there");
+    poll(nullptr, 0, pause_milliseconds);
   }
-
-  bool admit_guests() {
-    if (has_input(listener_, pause)) {
-      File connection(accept4(listener_.get(), nullptr, nullptr, SOCK_CLOEXEC));
-      if (auto greeting = receive_message(connection); greeting.starts_with(job_)) {
-        guests_.push_back({.greeting = std::move(greeting), .connection = std::move(connection)});
-      }
+  if (is_listening) {
+    Launchers others;
+    for (; std::ssize(others) + 1 < machines; accept_launcher(link, job, others)) {
+      require_time(fmt::format("{} came", others.size() + 1));
     }
-    // A guest sends nothing more, so input means that it has gone.
-    std::erase_if(guests_, [](const Guest& guest) { return has_input(guest.connection, 0); });
-    if (std::ssize(guests_) + 1 < machines_) return false;
-    listener_ = File();
-    std::ranges::sort(guests_, {}, &Guest::greeting);
-    for (int64_t number = 0; const Guest& guest : guests_) {
-      send_message(guest.connection, std::to_string(++number));
-    }
-    return true;
+    link = File();  // Rank 0's store needs the port.
+    int64_t number = 0;
+    for (const auto& other : others) send_message(other.second, std::to_string(++number));
+    return 0;
   }
-
-  std::string host_;
-  std::string port_;
-  std::string job_;
-  std::string order_;
-  int64_t machines_;
-  int64_t number_ = 0;
-  File listener_;
-  File connection_;
-  std::vector<Guest> guests_;
-};
+  // Numbers go by the order of greetings, so that a machine gets the same one in every run.
+  send_message(link, fmt::format("{}{:010} {}", job, config.integer("machine_rank"), host_name()));
+  while (!has_input(link, pause_milliseconds)) require_time("some are missing");
+  const int64_t number = parse_integer(receive_message(link)).value_or(0);
+  if (number > 0 && number < machines) return number;
+  fail(
+      "{}:{} turned this launcher away, or its launcher has ended. Give all machines the same "
+      "--rdzv_id and --num_machines, and each job a port of its own.",
+      host, port);
+}
 
 }  // namespace
 
 void meet_other_launchers(const Config& config, Placement& placement) {
   if (!placement.needs_rendezvous) return;
-  Rendezvous rendezvous(config, placement.machines);
-  if (!poll_until([&] { return rendezvous.advance(); }, Seconds(config.number("timeout")))) {
-    rendezvous.give_up();
-  }
-  placement.own_ranks = even_part(placement.ranks, placement.machines, rendezvous.number());
+  placement.own_ranks =
+      even_part(placement.ranks, placement.machines, number_machines(config, placement.machines));
   placement.needs_rendezvous = false;
 }
 

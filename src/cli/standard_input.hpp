@@ -10,13 +10,13 @@ namespace accel::detail {
 /// Names the local socket on which the launcher hands out the descriptor.
 inline constexpr const char* input_variable = "ACCEL_INPUT";
 
-/// The launcher's side.
+/// Offers the launcher's standard input to rank 0.
 class JobInput {
  public:
   /// Sets the command's standard input.
   JobInput(Command& command, const Placement& placement);
 
-  /// Has the parent of the command answer rank 0.
+  /// Makes `parent` answer rank 0's `fetch_input`.
   void serve_in(Parent& parent);
   /// A job of several ranks has its own session, so lines that are typed go through a pipe. To be
   /// called several times a second.
@@ -28,7 +28,8 @@ class JobInput {
   File listener_;
 };
 
-/// Rank 0's side. The result is not open if the rank should keep the input that it has.
+/// Gets the launcher's standard input for rank 0. The result is not open if the rank should keep
+/// the input that it has.
 File fetch_input(const Environment& environment);
 
 }  // namespace accel::detail

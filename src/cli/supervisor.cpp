@@ -18,63 +18,60 @@ namespace {
 
 using Clock = std::chrono::steady_clock;
 
-// Shows the job's standard error, and learns from it how the ranks are.
+// Shows the job's standard error, and reads the ranks' progress and failures from the marks in it.
 class JobErrors {
  public:
-  explicit JobErrors(const Environment& environment) {
-    const auto token = environment.find(failure_token_variable);
-    if (token != environment.end()) marks_.emplace(token->second);
-  }
+  explicit JobErrors(const Environment& environment)
+      : marks_(variable_or_empty(environment, failure_token_variable)) {}
 
   void show(std::string_view text) {
-    const std::string unmarked = marks_ ? marks_->pass(text) : std::string(text);
-    // mpirun notices such a rank too, if the others were quicker, but offers three guesses.
-    if (unmarked.find("has exited due to process") != std::string::npos) name_deserter();
+    const std::string unmarked = marks_.pass(text);
+    // mpirun may notice first that a rank ended without connecting, but only guesses at why.
+    if (unmarked.find("has exited due to process") != std::string::npos) name_early_exit();
     if (!unmarked.empty()) write_all(STDERR_FILENO, filter_.pass(unmarked));
     if (text.empty()) write_all(STDERR_FILENO, filter_.pass({}));
     last_output_ = Clock::now();
-    if (!failed_at_ && marks_ && marks_->exit_code()) failed_at_ = last_output_;
-    if (!deserted_at_ && find_deserter()) deserted_at_ = last_output_;
+    if (!failed_at_ && marks_.exit_code()) failed_at_ = last_output_;
+    if (!early_exit_at_ && find_early_exit()) early_exit_at_ = last_output_;
   }
   void flush_if_quiet() {
     if (Clock::now() - last_output_ > Seconds(1)) show({});
   }
-  /// How many ranks have answered the roll call so.
+  /// How many ranks have given this answer to the roll call.
   [[nodiscard]] int64_t count(std::string_view answer) const {
-    return marks_ ? std::ranges::count(marks_->notes(), answer) : 0;
+    return std::ranges::count(marks_.notes(), answer);
   }
-  [[nodiscard]] bool has_named_a_cause() const { return failed_at_ || has_named_deserter_; }
+  [[nodiscard]] bool has_named_a_cause() const { return failed_at_ || has_named_early_exit_; }
   /// The exit code of a rank that failed long enough ago for mpirun to have ended the job.
   [[nodiscard]] std::optional<int> overdue_failure() const {
-    if (!marks_ || !failed_at_ || Clock::now() - *failed_at_ < Seconds(5)) return std::nullopt;
-    return marks_->exit_code();
+    if (!failed_at_ || Clock::now() - *failed_at_ < Seconds(5)) return std::nullopt;
+    return marks_.exit_code();
   }
 
   /// Whether a rank has ended without connecting, while others have been trying to for a while.
-  [[nodiscard]] bool is_deserted() const {
-    return deserted_at_ && Clock::now() - *deserted_at_ > Seconds(3) && find_deserter();
+  [[nodiscard]] bool waits_for_ended_rank() const {
+    return early_exit_at_ && Clock::now() - *early_exit_at_ > Seconds(3) && find_early_exit();
   }
-  void name_deserter() {
-    const auto rank = find_deserter();
-    if (!rank || std::exchange(has_named_deserter_, true)) return;
+  void name_early_exit() {
+    const auto rank = find_early_exit();
+    if (!rank || std::exchange(has_named_early_exit_, true)) return;
     write_all(STDERR_FILENO, fmt::format("accel: {} ended before it created an Accelerator, and "
                                          "the other ranks wait for it. Create it on all ranks.\n",
                                          *rank));
   }
 
  private:
-  [[nodiscard]] std::optional<std::string> find_deserter() const {
-    if (!marks_) return std::nullopt;
-    const auto& notes = marks_->notes();
+  [[nodiscard]] std::optional<std::string> find_early_exit() const {
+    const auto& notes = marks_.notes();
     const auto ended =
         std::ranges::find_if(notes, [](const auto& note) { return note.starts_with("rank"); });
     const bool others_wait = count(is_connecting) > 0 && count(has_connected) == 0;
     return others_wait && ended != notes.end() ? std::optional(*ended) : std::nullopt;
   }
 
-  std::optional<FailureMarkReader> marks_;
-  std::optional<Clock::time_point> deserted_at_;
-  bool has_named_deserter_ = false;
+  FailureMarkReader marks_;
+  std::optional<Clock::time_point> early_exit_at_;
+  bool has_named_early_exit_ = false;
   NoiseFilter filter_;
   Clock::time_point last_output_ = Clock::now();
   std::optional<Clock::time_point> failed_at_;
@@ -82,8 +79,8 @@ class JobErrors {
 
 // Returns the exit code of a job that will not end by itself.
 std::optional<int> announce_stuck_job(JobErrors& errors, const Placement& placement) {
-  if (errors.is_deserted()) {
-    errors.name_deserter();
+  if (errors.waits_for_ended_rank()) {
+    errors.name_early_exit();
     return 1;
   }
   if (placement.starter != Starter::Mpirun) return std::nullopt;
@@ -95,7 +92,7 @@ std::optional<int> announce_stuck_job(JobErrors& errors, const Placement& placem
   return code;
 }
 
-// mpirun keeps some megabytes of files there, and does not always say that it could not.
+// mpirun keeps some megabytes of files in TMPDIR, and does not always report a failure to.
 std::string problem_with_temporary_folder(const Environment& environment) {
   std::string folder = variable_or_empty(environment, "TMPDIR");
   if (folder.empty()) folder = "/tmp";
@@ -128,7 +125,7 @@ void explain_failure(int status, const JobErrors& errors, const Command& command
 // A program that lends a communicator has ranks without an Accelerator. A request to stop would
 // kill those, and mpirun then the others before they have saved. So while ranks that train call
 // should_stop(), the wrappers hold back a signal that their program would not survive.
-class Reprieve {
+class StopHold {
  public:
   void update(const JobErrors& errors, bool is_stopping, const Parent& job) {
     const bool is_needed =
@@ -138,7 +135,7 @@ class Reprieve {
     const bool is_over = is_stopping && Clock::now() - needed_at_ > Seconds(3);
     if (is_in_force_ ? !is_over : !is_needed) return;
     is_in_force_ = !is_in_force_;
-    job.signal_children(reprieve_toggle);
+    job.signal_children(hold_stop_toggle);
   }
 
  private:
@@ -146,7 +143,7 @@ class Reprieve {
   Clock::time_point needed_at_;
 };
 
-// Takes a job through ever harder ways to end it.
+// Ends a job: first by a request to stop, then by SIGTERM, then by SIGKILL.
 class Shutdown {
  public:
   Shutdown(const Parent& job, Seconds grace) : job_(job), patience_(grace) {}
@@ -191,7 +188,7 @@ Ending supervise(Command command, const Placement& placement, Seconds grace) {
   parent.read_from(std::move(errors.reader), [&](std::string_view text) { shown.show(text); });
 
   Shutdown shutdown(parent, grace);
-  Reprieve reprieve;
+  StopHold stop_hold;
   int cause = 0;
   bool was_warned = false;
   for (;;) {
@@ -206,7 +203,7 @@ Ending supervise(Command command, const Placement& placement, Seconds grace) {
     if (const auto code = announce_stuck_job(shown, placement))
       return {.exit_code = *code, .was_asked_for = was_warned};
     input.relay_terminal();
-    reprieve.update(shown, was_warned, parent);
+    stop_hold.update(shown, was_warned, parent);
     shutdown.escalate_if_late();
     if (!signal) continue;
     const auto number = static_cast<int>(signal->ssi_signo);

@@ -187,7 +187,7 @@ TEST_F(Launch, SaysWhyMpirunEndedAndEndsOneThatHangs) {
       contains(with_mpirun("kill -9 $mpirun; sleep 600").errors, {"mpirun was ended by signal 9"}));
   EXPECT_TRUE(contains(shell(2, {}, "true", {{"TMPDIR", write("file", "")}}).errors,
                        {"mpirun needs room for its files", "Set TMPDIR"}));
-  // mpirun waits for the stand-in, which is stopped.
+  // mpirun waits for `accel run-ranks`, which is stopped.
   const auto hung = with_mpirun("kill -STOP $(up $PPID); echo $mpirun > ids0; exit 7");
   EXPECT_EQ(hung.exit_code, 7);
   EXPECT_TRUE(contains(hung.errors, {"mpirun has not ended the failed job"}));
