@@ -277,8 +277,7 @@ bool Checkpointer::resume(const TrainingState& state) {
     }
   }
   if (reasons.empty()) return false;
-  fail("{} found no whole checkpoint in {}:{}\nTo start afresh, move that folder away.", call,
-       shown(checkpoints_), reasons);
+  throw Damage(fmt::format("{} found no whole checkpoint in {}:{}\nTo start afresh, move that folder away.", call, shown(checkpoints_), reasons));
 }
 
 }  // namespace accel::detail

@@ -8,6 +8,8 @@ void Verdict::attempt(c10::function_ref<void()> work) {
   if (error_) return;
   try {
     work();
+  } catch (const RankLost&) {
+    throw;  // There is nobody left to agree with.
   } catch (const std::exception& error) {
     error_ = std::current_exception();
     message_ = without_label(error.what());
