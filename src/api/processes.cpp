@@ -7,6 +7,7 @@
 #include "api/runtime.hpp"
 #include "base/console.hpp"
 #include "base/integers.hpp"
+#include "checkpoint/verdict.hpp"
 #include "comm/comparison.hpp"
 #include "comm/differentiable.hpp"
 #include "data/metrics.hpp"
@@ -25,7 +26,7 @@ bool all_want_gradients(Communicator& ranks, const Leaves& leaves) {
   return ranks.all_reduce_number(wants_gradients(leaves) ? 1 : 0, ReduceOp::Min) > 0;
 }
 
-// So that the plain mean over the ranks is that over their samples.
+// Scales each rank's values so that the plain mean over the ranks is the mean over their samples.
 void weigh_by_rows(const Leaves& leaves, const BatchInHand& batch) {
   for (at::Tensor* tensor : leaves.tensors) {
     if (!tensor->is_floating_point()) continue;
@@ -94,24 +95,19 @@ void Processes::local_main_process_first(const std::function<void()>& work, Call
 }
 
 void Processes::run_first_on(bool goes_first, const std::function<void()>& work) const {
-  Communicator& ranks = *runtime_->job.world;
   std::exception_ptr error;
-  std::string reason;
   try {
     if (goes_first) work();
-  } catch (const std::exception& exception) {
-    error = std::current_exception();
-    reason = fmt::format("failed on rank {}: {}", ranks.rank(), exception.what());
+  } catch (const Mismatch&) {
+    throw;  // The other ranks have thrown it too, and no longer wait.
+  } catch (const RankLost&) {
+    throw;
   } catch (...) {
     error = std::current_exception();
-    reason = fmt::format("failed on rank {}", ranks.rank());
   }
-  ranks.require_same("main_process_first()");
-  const auto reasons = ranks.all_gather_bytes(reason);
-  if (error) std::rethrow_exception(error);
-  for (const auto& other : reasons) {
-    if (!other.empty()) fail("main_process_first() {}", other);
-  }
+  on_all_ranks(*runtime_->job.world, "main_process_first()", [&] {
+    if (error) std::rethrow_exception(error);
+  });
   if (!goes_first) work();
 }
 
@@ -195,9 +191,7 @@ void Processes::broadcast_leaves(const Leaves& leaves, int root) const {
 }
 
 void Processes::pad_leaves(const Leaves& leaves, const PadOptions& options) const {
-  detail::pad_across_processes(
-      *runtime_->job.world, leaves,
-      {.dim = options.dim, .value = options.pad_index, .in_front = options.pad_first});
+  detail::pad_across_processes(*runtime_->job.world, leaves, options);
 }
 
 std::vector<std::string> Processes::gather_bytes(std::string_view bytes, const std::type_info& type,

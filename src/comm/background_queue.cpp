@@ -15,8 +15,6 @@ class Launched {
  public:
   Launched(c10::Stream side, std::function<void(Communicator&)> work)
       : device_(side.device()), done_(mark(side)), work_(std::move(work)) {}
-  Launched(const Launched&) = delete;
-  Launched& operator=(const Launched&) = delete;
   ~Launched() {
     try {
       join();

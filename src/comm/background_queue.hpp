@@ -12,17 +12,16 @@
 
 namespace accel::detail {
 
-/// Runs collectives beside the computation, in the order in which they were started.
+/// Runs collectives in the background while the rank computes, in the order in which they were
+/// started.
 ///
-/// For CPU ranks it has a thread, since MPI's own non-blocking collectives advance only inside MPI
-/// calls. For a GPU it has a stream, and the calling thread launches the work on that, after all
-/// that its current stream has been given.
+/// On CPUs a thread runs them, since MPI's own non-blocking collectives advance only inside MPI
+/// calls. On a GPU the caller launches them on a side stream, which first waits for the current
+/// one.
 class BackgroundQueue {
  public:
   /// Nothing else may use `communicator` while work is unfinished.
   BackgroundQueue(std::shared_ptr<Communicator> communicator, c10::Device device);
-  BackgroundQueue(const BackgroundQueue&) = delete;
-  BackgroundQueue& operator=(const BackgroundQueue&) = delete;
   /// Cancels unfinished work rather than wait for ranks that may never start it.
   ~BackgroundQueue();
 

@@ -19,7 +19,7 @@ std::string_view name_of(std::string_view operation) {
   return operation.substr(0, operation.find(','));
 }
 
-// Shortens a long description to the stretch around `position`.
+// Shortens a long description to the chunk around `position`.
 std::string excerpt(std::string_view text, size_t position) {
   constexpr size_t reach = 80;
   const size_t begin = position > 2 * reach ? position - reach : 0;
@@ -112,36 +112,24 @@ Membership Communicator::split_membership(int color) {
   return part;
 }
 
-void Communicator::require_in_step() const {
-  if (is_out_of_step_) fail("cannot go on: an earlier wait for the other ranks failed");
-}
-
-void Communicator::wait_for(const std::function<bool()>& ready, std::span<const int> awaited,
-                            const std::atomic<bool>* cancelled) {
-  require_in_step();
-  is_out_of_step_ = true;
-  watch().wait(ready, awaited, cancelled);
-  is_out_of_step_ = false;
-}
-
 void Communicator::stream(Pattern pattern, int64_t bytes, Fill fill, Take take) {
   constexpr int64_t staging_bytes = int64_t{4} << 20;
   constexpr int64_t least_per_row = int64_t{64} << 10;
   const int64_t most = std::max(round_up(staging_bytes / size(), 64), least_per_row);
   if (!staging_.defined()) staging_ = at::zeros({2, most * size()}, at::kByte);
   for (int64_t begin = 0; begin < bytes; begin += most) {
-    const Range stretch{.begin = begin, .end = std::min(bytes, begin + most)};
-    const auto rows = staging_.narrow(1, 0, stretch.size() * size()).unflatten(1, {size(), -1});
+    const Range chunk{.begin = begin, .end = std::min(bytes, begin + most)};
+    const auto rows = staging_.narrow(1, 0, chunk.size() * size()).unflatten(1, {size(), -1});
     if (pattern == Pattern::AllGather) {
-      fill(rank(), stretch, rows[0][0]);
+      fill(rank(), chunk, rows[0][0]);
       all_gather(rows[1], rows[0][0]);
     } else {
       for (int other = 0; other < size(); ++other) {
-        if (other != rank()) fill(other, stretch, rows[0][other]);
+        if (other != rank()) fill(other, chunk, rows[0][other]);
       }
       all_to_all(rows[1], rows[0]);
     }
-    take(stretch, rows[1].unbind());
+    take(chunk, rows[1].unbind());
   }
 }
 

@@ -1,5 +1,4 @@
-// Compares tensors that all ranks should hold alike. The caller has checked that their shapes
-// match.
+// Compares tensors that should be equal on all ranks. The caller has checked their shapes.
 #pragma once
 
 #include <optional>
@@ -9,11 +8,11 @@
 
 namespace accel::detail {
 
-/// Collective. The places of the tensors whose bits differ between ranks. Only hashes travel.
+/// Collective. The indices of the tensors whose bits differ between ranks. Only hashes travel.
 std::vector<size_t> find_unequal(Communicator& ranks, const std::vector<at::Tensor>& tensors);
 
-/// Collective. The job's rank of the first one whose values are further from the first rank's than
-/// `roundings` rounding errors of the largest value. A 16-bit tensor is allowed at most two.
+/// Collective. The first rank, numbered as in the job, whose tensor differs from the first rank's
+/// by more than `roundings` rounding errors of the largest value (at most two for a 16-bit dtype).
 std::optional<int> find_rank_apart(Communicator& ranks, const at::Tensor& tensor, int roundings);
 
 }  // namespace accel::detail

@@ -32,8 +32,8 @@ struct CollectiveOverRanks : torch::autograd::Function<CollectiveOverRanks> {
 
   static torch::autograd::variable_list backward(torch::autograd::AutogradContext* context,
                                                  torch::autograd::variable_list gradients) {
-    // This replays a checkpoint() region, as the other ranks have, on one whose backward starts
-    // here.
+    // If this rank's backward starts here, inside a recomputed region, unpacking makes it replay
+    // the region together with the other ranks.
     context->get_saved_variables();
     const auto& forward = static_cast<Collective&>(*context->saved_data["collective"].toCapsule());
     const auto ranks = forward.ranks.lock();

@@ -10,14 +10,14 @@ namespace accel::detail {
 
 /// Every autograd node that exchanges gradients between ranks has this in its name.
 inline constexpr std::string_view exchange_node_mark = "OverRanks";
-/// Those of `gather` and `reduce` have this.
+/// The autograd nodes of `gather` and `reduce` have this in their names.
 inline constexpr std::string_view collective_node_mark = "CollectiveOverRanks";
 
 /// Collective. Concatenates the ranks' tensors on dim 0. A scalar counts as one row.
 void gather(const std::shared_ptr<Communicator>& ranks, const Leaves& leaves, FreeSizes free);
 
-/// Makes `result`, which `reduce` gave for `input`, depend on it. Collective for `Min` and `Max` if
-/// `input` needs a gradient, which ranks that tie then share.
+/// Gives `result`, which `reduce` computed from `input`, a backward to `input`. For `Min` and `Max`
+/// this is collective if `input` requires a gradient, and ranks that tie share the gradient.
 at::Tensor attach_reduction(const std::shared_ptr<Communicator>& ranks, at::Tensor result,
                             const at::Tensor& input, ReduceOp op);
 

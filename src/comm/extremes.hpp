@@ -8,7 +8,7 @@ namespace accel::detail {
 /// `torch::maximum`, but MPI and NCCL drop it.
 bool is_floating_extreme(const at::Tensor& tensor, ReduceOp op);
 
-/// Reduces such a tensor through a maximum of integers.
+/// Collective. All-reduces a floating minimum or maximum as a maximum of integers, so NaN wins.
 void reduce_extreme(Communicator& ranks, const at::Tensor& tensor, ReduceOp op);
 
 }  // namespace accel::detail

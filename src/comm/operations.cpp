@@ -1,6 +1,7 @@
 #include "comm/operations.hpp"
 
 #include <ATen/Functions.h>
+#include <ATen/WrapDimUtils.h>
 #include <fmt/ranges.h>
 
 #include <algorithm>
@@ -11,22 +12,11 @@
 namespace accel::detail {
 namespace {
 
-std::optional<int64_t> wrap_dim(const at::Tensor& tensor, int64_t dim) {
-  if (dim < -tensor.dim() || dim >= tensor.dim()) return std::nullopt;
-  return dim < 0 ? dim + tensor.dim() : dim;
-}
+// Small tensors are packed into messages of about this size.
+constexpr size_t message_bytes = size_t{16} << 20;
 
 at::Tensor dense_copy(const at::Tensor& tensor) {
   return at::empty(tensor.sizes(), tensor.options()).copy_(tensor.detach());
-}
-
-at::Tensor padded(const at::Tensor& tensor, int64_t size, const Padding& padding) {
-  auto sizes = tensor.sizes().vec();
-  sizes[padding.dim] = size;
-  auto result = at::full(sizes, padding.value, tensor.options());
-  const int64_t own = tensor.size(padding.dim);
-  result.narrow(padding.dim, padding.in_front ? size - own : 0, own).copy_(tensor);
-  return result;
 }
 
 // The dtype in which a reduction of this tensor is meaningful.
@@ -104,7 +94,6 @@ void reduce(Communicator& ranks, const Leaves& leaves, ReduceOp op) {
 }
 
 void average_in_place(Communicator& ranks, const std::vector<at::Tensor>& tensors) {
-  constexpr size_t message_bytes = size_t{16} << 20;
   std::vector<at::Tensor> batch;
   size_t bytes = 0;
   const auto send = [&] {
@@ -146,29 +135,31 @@ void broadcast(Communicator& ranks, const Leaves& leaves, int root) {
   }
 }
 
-void pad_across_processes(Communicator& ranks, const Leaves& leaves, const Padding& padding) {
-  std::string call = fmt::format("pad_across_processes(), dim {}", padding.dim);
+void pad_across_processes(Communicator& ranks, const Leaves& leaves, const PadOptions& options) {
+  std::string call = fmt::format("pad_across_processes(), dim {}", options.dim);
   for (const at::Tensor* tensor : leaves.tensors) call += fmt::format(", {} dims", tensor->dim());
   ranks.require_same(call, "Pass tensors with the same number of dims on all ranks.");
   bool padded_any = leaves.tensors.empty();
   for (at::Tensor* tensor : leaves.tensors) {
     // A batch may hold labels beside the sequences that have this dim.
-    const auto dim = wrap_dim(*tensor, padding.dim);
-    if (!dim) continue;
-    const int64_t most = std::ranges::max(ranks.all_gather_number(tensor->size(*dim)));
-    *tensor =
-        padded(*tensor, most, {.dim = *dim, .value = padding.value, .in_front = padding.in_front});
+    if (options.dim < -tensor->dim() || options.dim >= tensor->dim()) continue;
+    const int64_t own = tensor->size(options.dim);
+    const int64_t most = std::ranges::max(ranks.all_gather_number(own));
+    auto sizes = tensor->sizes().vec();
+    sizes[at::maybe_wrap_dim(options.dim, tensor->dim())] = most;
+    const auto padded = at::full(sizes, options.pad_index, tensor->options());
+    padded.narrow(options.dim, options.pad_first ? most - own : 0, own).copy_(*tensor);
+    *tensor = padded;
     padded_any = true;
   }
   if (!padded_any) {
-    fail("pad_across_processes() was given dim {}, which {} does not have", padding.dim,
+    fail("pad_across_processes() was given dim {}, which {} does not have", options.dim,
          describe(*leaves.tensors.front()));
   }
 }
 
 void copy_from_rank(Communicator& ranks, int root, const std::vector<at::Tensor>& tensors) {
   if (ranks.size() == 1) return;
-  constexpr size_t message_bytes = size_t{16} << 20;
   for (size_t first = 0; first < tensors.size();) {
     std::vector<at::Tensor> targets;
     std::vector<at::Tensor> parts;

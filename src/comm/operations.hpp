@@ -16,32 +16,26 @@ std::string describe_call(std::string_view call, const Leaves& leaves,
 
 struct Gathered {
   at::Tensor whole;
-  /// From each rank.
+  /// The number of rows that came from each rank.
   std::vector<int64_t> rows;
   /// Some rank's rows were shorter than another's, and have been filled up with zeros.
   bool is_padded = false;
 };
-/// The ranks' tensors, joined on dim 0 and detached. The caller has compared `describe_call`.
+/// Concatenates the ranks' tensors on dim 0, detached. The caller has compared `describe_call`.
 Gathered concatenate(Communicator& ranks, const at::Tensor& tensor,
                      FreeSizes free = FreeSizes::All);
 
 ReduceOp reduce_op(Reduction reduction);
-/// The results are detached, and so are those of `broadcast`.
+/// `reduce` and `broadcast` give detached results.
 void reduce(Communicator& ranks, const Leaves& leaves, ReduceOp op);
 void broadcast(Communicator& ranks, const Leaves& leaves, int root);
-
-struct Padding {
-  int64_t dim = 0;
-  double value = 0;
-  bool in_front = false;
-};
-void pad_across_processes(Communicator& ranks, const Leaves& leaves, const Padding& padding);
+void pad_across_processes(Communicator& ranks, const Leaves& leaves, const PadOptions& options);
 
 /// Overwrites the tensors with `root`'s, in few messages and without bumping their versions. The
 /// caller has checked that the ranks' lists match.
 void copy_from_rank(Communicator& ranks, int root, const std::vector<at::Tensor>& tensors);
 
-/// Overwrites floating tensors with their mean over the ranks, in the same way.
+/// Overwrites floating tensors with their mean over the ranks, without bumping their versions.
 void average_in_place(Communicator& ranks, const std::vector<at::Tensor>& tensors);
 
 /// Throws unless `root` is one of the ranks.

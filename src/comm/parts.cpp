@@ -40,20 +40,20 @@ class Layout {
 
   [[nodiscard]] int64_t bytes() const { return offsets_.back(); }
 
-  void for_each_slice(int owner, Range stretch, c10::function_ref<void(const Slice&)> visit) const {
-    size_t index = std::ranges::upper_bound(offsets_, stretch.begin) - offsets_.begin() - 1;
-    for (; index < tensors_.size() && offsets_[index] < stretch.end; ++index) {
+  void for_each_slice(int owner, Range chunk, c10::function_ref<void(const Slice&)> visit) const {
+    size_t index = std::ranges::upper_bound(offsets_, chunk.begin) - offsets_.begin() - 1;
+    for (; index < tensors_.size() && offsets_[index] < chunk.end; ++index) {
       const PartedTensor& tensor = tensors_[index];
       const Range part = even_part(tensor.elements, ranks_, owner);
-      const int64_t begin = std::max(stretch.begin, offsets_[index]);
-      const int64_t end = std::min(stretch.end, offsets_[index] + (part.size() * width(tensor)));
+      const int64_t begin = std::max(chunk.begin, offsets_[index]);
+      const int64_t end = std::min(chunk.end, offsets_[index] + (part.size() * width(tensor)));
       if (begin >= end) continue;
       const int64_t first = (begin - offsets_[index]) / width(tensor);
       visit({.tensor = tensor,
              .part_offset = first,
              .whole_offset = part.begin + first,
              .count = (end - begin) / width(tensor),
-             .row_offset = begin - stretch.begin});
+             .row_offset = begin - chunk.begin});
     }
   }
 
@@ -112,13 +112,13 @@ void average(const Slice& slice, std::span<const at::Tensor> rows, int own) {
 void gather_parts(Communicator& ranks, std::span<const PartedTensor> tensors, c10::Device device) {
   if (!device.is_cpu()) return gather_packed(ranks, tensors, device);
   const Layout layout(tensors, ranks.size());
-  const auto fill = [&](int /*destination*/, Range stretch, const at::Tensor& row) {
-    layout.for_each_slice(ranks.rank(), stretch,
+  const auto fill = [&](int /*destination*/, Range chunk, const at::Tensor& row) {
+    layout.for_each_slice(ranks.rank(), chunk,
                           [&](const Slice& slice) { put(slice.of(row), slice.of_part()); });
   };
-  const auto take = [&](Range stretch, std::span<const at::Tensor> rows) {
+  const auto take = [&](Range chunk, std::span<const at::Tensor> rows) {
     for (int rank = 0; rank < ranks.size(); ++rank) {
-      layout.for_each_slice(rank, stretch, [&](const Slice& slice) {
+      layout.for_each_slice(rank, chunk, [&](const Slice& slice) {
         const PartedTensor& tensor = slice.tensor;
         if (!tensor.whole.defined()) return;
         if (rank == ranks.rank() && tensor.part.is_alias_of(tensor.whole)) return;
@@ -132,14 +132,14 @@ void gather_parts(Communicator& ranks, std::span<const PartedTensor> tensors, c1
 void reduce_parts(Communicator& ranks, std::span<const PartedTensor> tensors, c10::Device device) {
   if (!device.is_cpu()) return reduce_packed(ranks, tensors, device);
   const Layout layout(tensors, ranks.size());
-  const auto fill = [&](int destination, Range stretch, const at::Tensor& row) {
-    layout.for_each_slice(destination, stretch, [&](const Slice& slice) {
+  const auto fill = [&](int destination, Range chunk, const at::Tensor& row) {
+    layout.for_each_slice(destination, chunk, [&](const Slice& slice) {
       if (slice.tensor.whole.defined()) return put(slice.of(row), slice.of_whole());
       slice.of(row).zero_();
     });
   };
-  const auto take = [&](Range stretch, std::span<const at::Tensor> rows) {
-    layout.for_each_slice(ranks.rank(), stretch,
+  const auto take = [&](Range chunk, std::span<const at::Tensor> rows) {
+    layout.for_each_slice(ranks.rank(), chunk,
                           [&](const Slice& slice) { average(slice, rows, ranks.rank()); });
   };
   ranks.stream(Communicator::Pattern::AllToAll, layout.bytes(), fill, take);

@@ -1,6 +1,7 @@
-// Collectives on tensors of which each rank owns a part: `even_part` of its elements. A whole list
-// travels as one stream, so small tensors cost no message of their own. All ranks name the same
-// device, through which it travels. If that is a GPU, the tensors may also be in host memory.
+// All-gather and reduce-scatter for lists of sharded tensors. A rank's part is `even_part` of a
+// tensor's elements. The whole list travels together, so small tensors cost no message of their
+// own. All ranks pass the same `device` to communicate on; with a GPU, the tensors may still be in
+// host memory.
 #pragma once
 
 #include <span>
@@ -9,10 +10,10 @@
 
 namespace accel::detail {
 
-/// Both tensors are vectors.
+/// A flattened tensor of `elements` values, and this rank's shard of it.
 struct PartedTensor {
   int64_t elements = 0;
-  /// The type in which it travels, and that of `whole`.
+  /// The dtype of `whole`, and of the messages.
   at::ScalarType dtype = at::kFloat;
   at::Tensor part;
   at::Tensor whole;

@@ -56,7 +56,7 @@ class TracedCommunicator final : public Communicator {
   }
 
  private:
-  // Its span lasts to the end of the statement.
+  // A temporary, whose span lasts to the end of the statement that calls through it.
   struct Call {
     Span span;
     Communicator* inner;

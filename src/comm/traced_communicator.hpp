@@ -4,7 +4,8 @@
 
 namespace accel::detail {
 
-/// `ranks`, with each call timed as communication and shown in profiles. So are its splits.
+/// Wraps `ranks` so that calls on it and on its splits count as communication time and show in
+/// profiles.
 std::shared_ptr<Communicator> make_traced_communicator(std::shared_ptr<Communicator> ranks);
 
 }  // namespace accel::detail

@@ -95,6 +95,31 @@ TEST_P(Transports, IsTheOneThatWasAskedFor) {
   EXPECT_EQ(size, asked == "Single" ? 1 : detail::launched_ranks());
 }
 
+TEST_P(Transports, ThrowsRankLostWhenARankHasLeftAndOnEveryLaterCall) {
+  const std::string_view asked = GetParam();
+  if (size == 1 || (asked != "Mpi" && asked != "Store" && asked != "SharedWindows"))
+    GTEST_SKIP() << "has no waits of its own";
+  group->require_same("the last meeting");
+  if (rank == size - 1) {
+    // Open MPI would hand the others' unanswered messages to a later test's communicator.
+    static auto* const never_freed = new std::vector<std::shared_ptr<Communicator>>;
+    never_freed->push_back(group);
+    return group->watch().leave();
+  }
+  const auto lost_in = [](const std::function<void()>& call) -> std::string {
+    try {
+      call();
+    } catch (const RankLost& error) {
+      return error.what();
+    }
+    return "nothing was thrown";
+  };
+  EXPECT_TRUE(contains(lost_in([&] { group->require_same("a meeting without it"); }),
+                       {fmt::format("rank {} left the job", size - 1), "the last meeting"}));
+  EXPECT_TRUE(contains(lost_in([&] { group->all_reduce_number(1, ReduceOp::Sum); }),
+                       {"an earlier wait for the other ranks failed"}));
+}
+
 TEST_P(Transports, GivesEachRankItsRowFromEveryRank) {
   const auto rows_of = [&](int source) {
     return contribution(source, int64_t{7} * size, at::kShort);

@@ -16,6 +16,20 @@ TEST_F(Collectives, GatherConcatenatesInRankOrder) {
   EXPECT_EQ(numbers_of(accelerator->gather(at::scalar_tensor(rank))), count_to(ranks));
 }
 
+TEST_F(Collectives, ThrowMismatchOnAllRanksAfterWhichTheJobGoesOn) {
+  ACCEL_REQUIRE_RANKS(2);
+  const auto own = at::ones({rank + 1});
+  EXPECT_THROW((void)accelerator->gather(own), Mismatch);
+  EXPECT_EQ(accelerator->gather(accelerator->pad_across_processes(own)).size(0), ranks * ranks);
+}
+
+TEST_F(Collectives, MainProcessFirstKeepsTheTypeOfAnError) {
+  EXPECT_THROW(accelerator->main_process_first([] { throw Damage("cut short"); }), Damage);
+  if (ranks == 1) return;
+  EXPECT_THROW(accelerator->main_process_first([&] { accelerator->wait_for_everyone(); }),
+               Mismatch);
+}
+
 TEST_F(Collectives, KeepTheStructureOfNestedTensors) {
   const auto own = at::full({1}, rank);
   using Nested = std::map<std::string, std::tuple<std::vector<at::Tensor>, Example<>>>;

@@ -144,6 +144,7 @@ TEST_F(Failures, OfARankThatJustEndsNameIt) {
     for (const Outcome& outcome : outcomes) {
       EXPECT_TRUE(failed_in_time(outcome, 10, {"rank 1 left the job", "while this rank waits"}));
       EXPECT_TRUE(contains(outcome.errors, {"rank 1: last did ", "optimizer.step() at "}));
+      EXPECT_TRUE(contains(outcome.output, {"caught RankLost"}));
     }
   }
   for (const Outcome& outcome : absent.get()) {
@@ -158,6 +159,7 @@ TEST_F(Failures, IncludeARankThatHangsButNotOneThatIsSlowOrForks) {
     EXPECT_TRUE(failed_in_time(outcome, 6 + 10, {"waited 6 s for rank 2 in "}));
     EXPECT_TRUE(
         contains(outcome.errors, {"rank 2: last did ", "optimizer.step() at ", ": waiting in "}));
+    EXPECT_TRUE(contains(outcome.output, {"caught RankLost"}));
     EXPECT_GT(outcome.seconds, 5);
   }
   for (const auto& outcomes : {in_ways(JobWay::Plain, "job 4 fork"), slow.get()}) {

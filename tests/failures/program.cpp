@@ -122,6 +122,7 @@ int main(int argc, char** argv) {  // NOLINT(*-exception-escape): two faults are
   try {
     train(std::stoll(argv[1]), argv[2]);
   } catch (const std::exception& error) {
+    if (dynamic_cast<const accel::RankLost*>(&error) != nullptr) say("caught RankLost");
     std::cerr << std::string(error.what()) + '\n';
     return 1;
   }

@@ -31,30 +31,30 @@ class StagingCommunicator : public Communicator {
   void all_reduce(const at::Tensor& tensor, ReduceOp op) override {
     const auto staged = tensor.cpu();
     host_->all_reduce(staged, op);
-    bring_back(tensor, staged);
+    copy_to_device(tensor, staged);
   }
   void broadcast(const at::Tensor& tensor, int root) override {
-    const auto staged = rank() == root ? tensor.cpu() : room_for(tensor);
+    const auto staged = rank() == root ? tensor.cpu() : host_buffer_for(tensor);
     host_->broadcast(staged, root);
-    if (rank() != root) bring_back(tensor, staged);
+    if (rank() != root) copy_to_device(tensor, staged);
   }
   void all_gather(const at::Tensor& whole, const at::Tensor& part) override {
-    const auto staged = room_for(whole);
+    const auto staged = host_buffer_for(whole);
     host_->all_gather(staged, part.cpu());
-    bring_back(whole, staged);
+    copy_to_device(whole, staged);
   }
   void all_to_all(const at::Tensor& received, const at::Tensor& sent) override {
-    const auto staged = room_for(received);
+    const auto staged = host_buffer_for(received);
     host_->all_to_all(staged, sent.cpu());
-    bring_back(received, staged);
+    copy_to_device(received, staged);
   }
   void send(const at::Tensor& tensor, int destination) override {
     host_->send(tensor.cpu(), destination);
   }
   void receive(const at::Tensor& tensor, int source) override {
-    const auto staged = room_for(tensor);
+    const auto staged = host_buffer_for(tensor);
     host_->receive(staged, source);
-    bring_back(tensor, staged);
+    copy_to_device(tensor, staged);
   }
   std::shared_ptr<Communicator> split(int color) override {
     return make_staging_communicator(host_->split(color));
@@ -64,10 +64,10 @@ class StagingCommunicator : public Communicator {
   [[nodiscard]] Communicator& host() const { return *host_; }
 
  private:
-  static at::Tensor room_for(const at::Tensor& tensor) {
+  static at::Tensor host_buffer_for(const at::Tensor& tensor) {
     return tensor.is_cpu() ? tensor : at::empty(tensor.sizes(), tensor.scalar_type());
   }
-  static void bring_back(const at::Tensor& tensor, const at::Tensor& staged) {
+  static void copy_to_device(const at::Tensor& tensor, const at::Tensor& staged) {
     if (!tensor.is_cpu()) untracked(tensor).copy_(staged);
   }
 

@@ -8,7 +8,7 @@
 
 namespace accel::detail {
 
-/// The adapter on `c10d::Backend`. Collective.
+/// Collective. Makes a communicator on a `c10d::Backend`, which is NCCL on CUDA.
 ///
 /// Tensors on `device` go through a backend from `gpus`, which meets in `store`. Those calls return
 /// once the work is queued; this thread's current stream then waits for it. Tensors in host memory
@@ -21,7 +21,7 @@ std::shared_ptr<Communicator> make_backend_communicator(std::shared_ptr<Communic
                                                         c10::Device device, const Gpus& gpus,
                                                         const Store& store);
 
-/// For ranks that share a GPU, which NCCL refuses. Tensors take `host`, by way of a copy.
+/// For ranks that share a GPU, which NCCL refuses. Copies tensors to the CPU and uses `host`.
 std::shared_ptr<Communicator> make_staging_communicator(std::shared_ptr<Communicator> host);
 
 }  // namespace accel::detail

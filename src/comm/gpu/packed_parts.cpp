@@ -37,8 +37,8 @@ std::vector<Message> plan_messages(std::span<const PartedTensor> tensors, int ra
   return messages;
 }
 
-// The first ranks' parts are one element longer than the others', so a whole is two matrices.
-// Calls `visit(matrix, its place in the rows)` on each.
+// The first ranks' parts are one element longer than the others', so a whole tensor is two matrices
+// with a row per rank. Calls `visit(matrix, its place in rows)` on each.
 template <typename Visit>
 void for_each_block(const at::Tensor& whole, const at::Tensor& rows, int64_t offset, Visit visit) {
   const int64_t ranks = rows.size(0);

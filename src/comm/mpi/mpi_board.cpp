@@ -94,7 +94,7 @@ class MpiBoard final : public Board {
     MPI_Comm_size(parent, &ranks_);
   }
 
-  void tend(const Report& own) override {
+  void poll(const Report& own) override {
     channel_.receive_all([&](int rank, int tag, const Report& report) {
       if (tag == Question) return channel_.send(rank, Answer, own);
       (tag == Answer ? answers_ : departures_)[rank] = report;
@@ -102,11 +102,11 @@ class MpiBoard final : public Board {
   }
 
   void leave(const Report& own) override {
-    tend(own);
+    poll(own);
     send_to_all(Departure, own);
     // Over TCP, a first message needs a few calls on both sides.
     const auto all_sent = [&] {
-      tend(own);
+      poll(own);
       return channel_.sent.empty();
     };
     wait_until(all_sent, Seconds(1));

@@ -71,7 +71,7 @@ class MpiCommunicator final : public HostTransport {
  public:
   /// Takes ownership of `comm`.
   MpiCommunicator(MPI_Comm comm, Membership members)
-      : HostTransport(std::move(members)), comm_(comm), host_(rank()) {
+      : HostTransport(std::move(members)), comm_(comm) {
     check(MPI_Comm_set_errhandler(comm_, MPI_ERRORS_RETURN));
     MPI_Comm local = MPI_COMM_NULL;
     watch().guard([&] {
@@ -87,15 +87,10 @@ class MpiCommunicator final : public HostTransport {
   ~MpiCommunicator() override {
     // MPI may still read what a failed step was sending.
     for (Send& pending : sends_) static_cast<void>(pending.buffer.unsafeReleaseTensorImpl());
-    if (!abandoned_ && sends_.empty() && mpi_is_running()) MPI_Comm_free(&comm_);
+    if (!is_out_of_step_ && sends_.empty() && mpi_is_running()) MPI_Comm_free(&comm_);
   }
 
   [[nodiscard]] std::string transport() const override { return "MPI"; }
-  [[nodiscard]] int host() const override { return host_; }
-
-  [[nodiscard]] bool spans_hosts() const override { return spans_hosts_; }
-  void cancel() override { cancelled_ = true; }
-
   [[nodiscard]] bool allows_threads() const override { return mpi_allows_threads(); }
 
   void make_progress() override {
@@ -104,18 +99,17 @@ class MpiCommunicator final : public HostTransport {
   }
 
   void barrier() override {
-    run({}, membership().job_ranks,
-        [&](MPI_Request* request) { return MPI_Ibarrier(comm_, request); });
+    run({}, all_ranks, [&](MPI_Request* request) { return MPI_Ibarrier(comm_, request); });
   }
 
   void all_reduce(const at::Tensor& tensor, ReduceOp op) override {
     check_reducible(tensor, op);
-    if (tensor.is_floating_point() && tensor.element_size() == 2) return reduce_narrow(tensor, op);
+    if (tensor.is_floating_point() && tensor.element_size() == 2) return reduce_16_bit(tensor, op);
     if (is_floating_extreme(tensor, op)) return reduce_extreme(*this, tensor, op);
     MPI_Datatype type = mpi_type(tensor.scalar_type());
     if (is_small(tensor)) {
       const auto staged = tensor.clone();
-      run(staged, membership().job_ranks, [&](MPI_Request* request) {
+      run(staged, all_ranks, [&](MPI_Request* request) {
         return MPI_Iallreduce(MPI_IN_PLACE, staged.data_ptr(), static_cast<int>(staged.numel()),
                               type, mpi_op(op), comm_, request);
       });
@@ -155,7 +149,7 @@ class MpiCommunicator final : public HostTransport {
     }
     const auto staged = at::empty({static_cast<int64_t>(whole.nbytes())}, at::kByte);
     std::memcpy(staged.data_ptr<uint8_t>() + (rank() * part.nbytes()), part.data_ptr(), bytes);
-    run(staged, membership().job_ranks, [&](MPI_Request* request) {
+    run(staged, all_ranks, [&](MPI_Request* request) {
       return MPI_Iallgather(MPI_IN_PLACE, 0, MPI_BYTE, staged.data_ptr(), bytes, MPI_BYTE, comm_,
                             request);
     });
@@ -174,7 +168,7 @@ class MpiCommunicator final : public HostTransport {
 
   void send(const at::Tensor& tensor, int destination) override {
     for_each_piece(tensor, 1, [&](void* data, int count) {
-      run(tensor, only(destination), [&](MPI_Request* request) {
+      run(tensor, destination, [&](MPI_Request* request) {
         return MPI_Isend(data, count, MPI_BYTE, destination, 0, comm_, request);
       });
     });
@@ -192,18 +186,16 @@ class MpiCommunicator final : public HostTransport {
   void finish_sends() override {
     for (; !sends_.empty(); sends_.pop_back()) {
       Send& last = sends_.back();
-      run(last.buffer, only(last.destination), [&](MPI_Request* request) {
+      run(last.buffer, last.destination, [&](MPI_Request* request) {
         *request = std::exchange(last.request, MPI_REQUEST_NULL);
         return MPI_SUCCESS;
       });
     }
   }
 
-  [[nodiscard]] bool buffers_sends() const override { return true; }
-
   void receive(const at::Tensor& tensor, int source) override {
     for_each_piece(tensor, 1, [&](void* data, int count) {
-      run(tensor, only(source), [&](MPI_Request* request) {
+      run(tensor, source, [&](MPI_Request* request) {
         return MPI_Irecv(data, count, MPI_BYTE, source, 0, comm_, request);
       });
     });
@@ -217,6 +209,8 @@ class MpiCommunicator final : public HostTransport {
   }
 
  private:
+  static constexpr std::optional<int> all_ranks{};
+
   struct Send {
     at::Tensor buffer;
     int destination = 0;
@@ -231,9 +225,7 @@ class MpiCommunicator final : public HostTransport {
 
   void require_running() const {
     require_in_step();
-    if (!mpi_is_running()) {
-      fail("MPI has been finalised. Finish with accel before MPI_Finalize().");
-    }
+    if (!mpi_is_running()) fail("MPI has been finalised. Finish with accel before MPI_Finalize().");
   }
 
   static bool is_small(const at::Tensor& tensor) {
@@ -242,7 +234,7 @@ class MpiCommunicator final : public HostTransport {
 
   // MPI has no 16-bit floats. Each rank collects one row of all ranks' values, combines them in
   // float32 and passes the result on, so that only 16-bit values travel.
-  void reduce_narrow(const at::Tensor& tensor, ReduceOp op) {
+  void reduce_16_bit(const at::Tensor& tensor, ReduceOp op) {
     constexpr int64_t most_per_row = int64_t{1} << 22;
     if (tensor.numel() == 0) return;
     for (const at::Tensor& piece : tensor.view(-1).split(most_per_row * size())) {
@@ -256,25 +248,20 @@ class MpiCommunicator final : public HostTransport {
     }
   }
 
-  [[nodiscard]] std::span<const int> only(int member) const {
-    return std::span(membership().job_ranks).subspan(member, 1);
-  }
-
   void block(c10::function_ref<int()> call) {
     watch().guard([&] { check(call()); });
   }
 
   // Starts a request on `buffer` and waits for it.
   template <typename Start>
-  void run(const at::Tensor& buffer, std::span<const int> awaited, Start start) {
+  void run(const at::Tensor& buffer, std::optional<int> peer, Start start) {
     require_running();
     MPI_Request request = MPI_REQUEST_NULL;
     check(start(&request));
     try {
-      wait_for([&] { return is_complete(request); }, awaited, &cancelled_);
+      wait_for([&] { return is_complete(request); }, peer);
     } catch (const Error&) {
       // A collective cannot be withdrawn, and may still write when the others arrive.
-      abandoned_ = true;
       static_cast<void>(at::Tensor(buffer).unsafeReleaseTensorImpl());
       throw;
     }
@@ -282,10 +269,6 @@ class MpiCommunicator final : public HostTransport {
 
   MPI_Comm comm_;
   std::vector<Send> sends_;
-  int host_;
-  bool spans_hosts_ = false;
-  bool abandoned_ = false;
-  std::atomic<bool> cancelled_ = false;
 };
 
 }  // namespace

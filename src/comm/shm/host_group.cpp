@@ -3,7 +3,6 @@
 #include <cstring>
 
 #include "base/phases.hpp"
-#include "base/report.hpp"
 
 namespace accel::detail {
 namespace {
@@ -17,7 +16,6 @@ constexpr uint32_t polls_per_progress = 256;
 std::unique_ptr<HostGroup> HostGroup::create(std::shared_ptr<HostTransport> ranks) {
   std::unique_ptr<HostGroup> group(new HostGroup);
   group->ranks_ = std::move(ranks);
-
   group->counters_ = group->allocate(group->size() * counter_spacing);
   return group->counters_ ? std::move(group) : nullptr;
 }
@@ -28,23 +26,17 @@ std::atomic_ref<uint64_t> HostGroup::arrivals(int rank) const {
 }
 
 void HostGroup::barrier() {
-  if (cancelled_) fail("cannot go on: an earlier wait for the other ranks failed");
+  ranks_->require_in_step();
   const InPhase phase(Phase::Communication);
   const uint64_t count = arrivals(rank()).fetch_add(1) + 1;
   int arrived = 0;
   uint32_t polls = 0;
-  const auto all_arrived = [&] {
+  ranks_->wait_for([&] {
     // The absent rank may be waiting for a message that the host program started on this one.
     if (++polls % polls_per_progress == 0) ranks_->make_progress();
     while (arrived < size() && arrivals(arrived).load() >= count) ++arrived;
     return arrived == size();
-  };
-  try {
-    ranks_->watch().wait(all_arrived, ranks_->membership().job_ranks, &cancelled_);
-  } catch (const Error&) {
-    cancelled_ = true;  // This rank is now one barrier ahead for good.
-    throw;
-  }
+  });
 }
 
 void HostGroup::exchange(void* whole, const void* part, size_t bytes) {
@@ -58,11 +50,6 @@ void HostGroup::exchange(void* whole, const void* part, size_t bytes) {
   for (int other = 0; other < size(); ++other) {
     std::memcpy(static_cast<std::byte*>(whole) + (other * bytes), mailbox(other), bytes);
   }
-}
-
-void HostGroup::cancel() {
-  cancelled_ = true;
-  ranks_->cancel();
 }
 
 }  // namespace accel::detail

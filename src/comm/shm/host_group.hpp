@@ -11,13 +11,13 @@ namespace accel::detail {
 /// The ranks of one host, which can share memory. Its calls are collective among them.
 class HostGroup {
  public:
-  /// Null on all of `ranks` if they cannot share memory.
+  /// Returns null on all of `ranks` if they cannot share memory.
   static std::unique_ptr<HostGroup> create(std::shared_ptr<HostTransport> ranks);
 
   [[nodiscard]] int rank() const { return ranks_->rank(); }
   [[nodiscard]] int size() const { return ranks_->size(); }
 
-  /// Also makes every rank's earlier writes to shared memory visible to the others.
+  /// Waits for all ranks, and makes their earlier writes to shared memory visible to each other.
   void barrier();
 
   static constexpr size_t most_exchanged_bytes = 56;
@@ -29,8 +29,7 @@ class HostGroup {
     return SharedSegment::create(*ranks_, bytes);
   }
 
-  /// As `Communicator::cancel`.
-  void cancel();
+  void cancel() { ranks_->cancel(); }
 
  private:
   HostGroup() = default;
@@ -38,8 +37,6 @@ class HostGroup {
 
   std::shared_ptr<HostTransport> ranks_;
   std::shared_ptr<SharedSegment> counters_;
-
-  std::atomic<bool> cancelled_ = false;
 };
 
 }  // namespace accel::detail

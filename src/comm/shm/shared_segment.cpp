@@ -7,7 +7,6 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include <array>
 #include <cerrno>
 
 #include "base/integers.hpp"
@@ -32,26 +31,23 @@ Address address_of(int file) {
           .inode = static_cast<int64_t>(status.st_ino)};
 }
 
-int create_file(int64_t bytes) {
+File create_file(int64_t bytes) {
   // Growing a file beyond `ulimit -f` would raise SIGXFSZ.
   rlimit limit{};
-  if (getrlimit(RLIMIT_FSIZE, &limit) == 0 && std::cmp_greater(bytes, limit.rlim_cur)) return -1;
-  const int file = memfd_create("accel", MFD_CLOEXEC);
-  if (file < 0 || ftruncate(file, bytes) == 0) return file;
-  close(file);
-  return -1;
+  if (getrlimit(RLIMIT_FSIZE, &limit) == 0 && std::cmp_greater(bytes, limit.rlim_cur))
+    return File();
+  File file(memfd_create("accel", MFD_CLOEXEC));
+  return ftruncate(file.get(), bytes) == 0 ? std::move(file) : File();
 }
 
-int open_file(const Address& address) {
-  if (address.file < 0) return -1;
+File open_file(const Address& address) {
   // In another PID namespace that path is some other process's file, so look before opening it.
   const auto path = fmt::format("/proc/{}/fd/{}", address.process, address.file);
   struct stat status{};
-  if (stat(path.c_str(), &status) != 0 || std::cmp_not_equal(status.st_dev, address.device) ||
-      std::cmp_not_equal(status.st_ino, address.inode)) {
-    return -1;
-  }
-  return open(path.c_str(), O_RDWR | O_CLOEXEC);
+  const bool is_same = address.file >= 0 && stat(path.c_str(), &status) == 0 &&
+                       std::cmp_equal(status.st_dev, address.device) &&
+                       std::cmp_equal(status.st_ino, address.inode);
+  return File(is_same ? open(path.c_str(), O_RDWR | O_CLOEXEC) : -1);
 }
 
 // It is only advice, so a kernel that does not know it may refuse.
@@ -69,7 +65,7 @@ std::shared_ptr<SharedSegment> SharedSegment::create(Communicator& host, int64_t
   Address address;
   if (host.rank() == 0) {
     segment->file_ = create_file(segment->size_);
-    address = address_of(segment->file_);
+    address = address_of(segment->file_.get());
   }
   host.broadcast(at::from_blob(&address, {sizeof address}, at::kByte), 0);
   if (host.rank() != 0) segment->file_ = open_file(address);
@@ -78,14 +74,14 @@ std::shared_ptr<SharedSegment> SharedSegment::create(Communicator& host, int64_t
 }
 
 bool SharedSegment::map(int64_t part, int64_t parts) {
-  if (file_ < 0) return false;
+  if (file_.get() < 0) return false;
   // Reserving the pages now turns a shortage into an error instead of a later SIGBUS. Each rank
   // reserves the part that it will use most, which puts it on that rank's NUMA node.
   const Range own = even_part(size_, parts, part, sysconf(_SC_PAGESIZE));
-  while (own.size() > 0 && fallocate(file_, 0, own.begin, own.size()) != 0) {
+  while (own.size() > 0 && fallocate(file_.get(), 0, own.begin, own.size()) != 0) {
     if (errno != EINTR) return false;
   }
-  void* data = mmap(nullptr, size_, PROT_READ | PROT_WRITE, MAP_SHARED, file_, 0);
+  void* data = mmap(nullptr, size_, PROT_READ | PROT_WRITE, MAP_SHARED, file_.get(), 0);
   if (data == MAP_FAILED) return false;
   data_ = static_cast<std::byte*>(data);
   return true;
@@ -93,11 +89,6 @@ bool SharedSegment::map(int64_t part, int64_t parts) {
 
 SharedSegment::~SharedSegment() {
   if (data_ != nullptr) munmap(data_, size_);
-  close_file();
-}
-
-void SharedSegment::close_file() {
-  if (file_ >= 0) close(std::exchange(file_, -1));
 }
 
 void SharedSegment::map_pages(Range bytes) const {
@@ -113,8 +104,8 @@ at::Tensor SharedSegment::bytes() {
 }
 
 void SharedSegment::make_private() noexcept {
-  if (mmap(data_, size_, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_FIXED | MAP_NORESERVE, file_,
-           0) == MAP_FAILED) {
+  if (mmap(data_, size_, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_FIXED | MAP_NORESERVE,
+           file_.get(), 0) == MAP_FAILED) {
     std::perror("accel: could not take a private copy of shared memory");
     std::abort();  // A failed fixed mapping may have unmapped live tensors.
   }

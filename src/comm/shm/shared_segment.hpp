@@ -4,6 +4,7 @@
 
 #include <memory>
 
+#include "base/process.hpp"
 #include "comm/communicator.hpp"
 
 namespace accel::detail {
@@ -18,8 +19,6 @@ class SharedSegment : public std::enable_shared_from_this<SharedSegment> {
   /// Collective. Returns null on all ranks if any cannot get the memory or reach rank 0's file.
   static std::shared_ptr<SharedSegment> create(Communicator& host, int64_t bytes);
 
-  SharedSegment(const SharedSegment&) = delete;
-  SharedSegment& operator=(const SharedSegment&) = delete;
   ~SharedSegment();
 
   [[nodiscard]] std::byte* data() const { return data_; }
@@ -28,13 +27,13 @@ class SharedSegment : public std::enable_shared_from_this<SharedSegment> {
   /// The whole segment as a byte tensor, which keeps it alive.
   at::Tensor bytes();
 
-  /// Adds the whole pages within these bytes to this process, or takes them away until they are
-  /// next touched. Neither changes the contents.
+  /// Makes the whole pages within `bytes` resident in this process, or drops them from it until
+  /// they are next touched. Neither changes the contents.
   void map_pages(Range bytes) const;
   void unmap_pages(Range bytes) const;
 
-  /// Frees a file descriptor, at the price of `make_private`.
-  void close_file();
+  /// Frees the file descriptor. `make_private` must not be called afterwards.
+  void close_file() { file_ = File(); }
 
   /// From now on this rank's writes are its own (copy on write). The contents and addresses stay,
   /// provided that no rank writes to the segment while it is still shared there.
@@ -44,7 +43,7 @@ class SharedSegment : public std::enable_shared_from_this<SharedSegment> {
   SharedSegment() = default;
   bool map(int64_t part, int64_t parts);
 
-  int file_ = -1;
+  File file_;
   std::byte* data_ = nullptr;
   int64_t size_ = 0;
 };

@@ -70,19 +70,19 @@ class SharedWindowCommunicator final : public Communicator {
     const int64_t most = is_gather ? turn_bytes : turn_bytes / size() / 64 * 64;
     std::vector<at::Tensor> rows(size());
     for (int64_t begin = 0; begin < bytes; begin += most, ++turns_) {
-      const Range stretch{.begin = begin, .end = std::min(bytes, begin + most)};
+      const Range chunk{.begin = begin, .end = std::min(bytes, begin + most)};
       // Mailboxes alternate. One is written again two barriers later, when all have read it.
       const auto row = [&](int64_t source, int64_t destination) {
         const int64_t mailbox = ((2 * source) + (turns_ % 2)) * turn_bytes;
         return at::from_blob(mailboxes_->data() + mailbox + (is_gather ? 0 : destination * most),
-                             {stretch.size()}, at::kByte);
+                             {chunk.size()}, at::kByte);
       };
       for (int other = 0; other < size(); ++other) {
-        if ((other == rank()) == is_gather) fill(other, stretch, row(rank(), other));
+        if ((other == rank()) == is_gather) fill(other, chunk, row(rank(), other));
         rows[other] = row(other, rank());
       }
       parts_.local->barrier();
-      take(stretch, rows);
+      take(chunk, rows);
     }
   }
   void send(const at::Tensor& tensor, int destination) override {

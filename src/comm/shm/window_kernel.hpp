@@ -10,7 +10,7 @@
 
 namespace accel::detail {
 
-/// One stretch of memory per local rank, `stride` bytes apart.
+/// One chunk of memory per local rank, `stride` bytes apart.
 struct SharedWindow {
   std::byte* first = nullptr;
   int64_t stride = 0;

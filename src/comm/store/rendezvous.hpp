@@ -26,12 +26,13 @@ struct Rendezvous {
 };
 
 struct StoreConnection {
-  /// No other job, and no earlier attempt at this one, sees its keys.
+  /// For NCCL. No other job, and no earlier attempt at this one, sees its keys.
   Store store;
   std::shared_ptr<HostTransport> transport;
 };
 
-/// Waits for all ranks, and gives the watch a board.
+/// Waits for all ranks to reach the store, and attaches a board to the watch. Throws `RankLost` at
+/// the time-out, and `Error` if another job uses the same port.
 StoreConnection connect_store(const Rendezvous& rendezvous, const std::shared_ptr<Watch>& watch);
 
 }  // namespace accel::detail

@@ -61,8 +61,9 @@ Store open_store(const StoreAddress& address, std::string_view use, Seconds time
   store->setTimeout(options.timeout);
   return store;
 } catch (const c10::Error& error) {
-  fail("waited {:g} s for rank 0's store at {}:{}: {}. Check the address, and any firewall.",
-       timeout.count(), address.host, address.port, first_line(error));
+  throw RankLost(labelled(fmt::format(
+      "waited {:g} s for rank 0's store at {}:{}: {}. Check the address, and any firewall.",
+      timeout.count(), address.host, address.port, first_line(error))));
 }
 
 void forget_open_stores() { open_stores().clear(); }
@@ -79,7 +80,7 @@ std::optional<std::string> look_up(c10d::Store& store, const std::string& key) {
 }
 
 void fail_without_store(const c10::Error& cause) {
-  fail("rank 0 has died, or its host cannot be reached: {}", first_line(cause));
+  throw RankLost(labelled("rank 0 has died, or its host cannot be reached: " + first_line(cause)));
 }
 
 }  // namespace accel::detail

@@ -18,7 +18,7 @@ class StoreBoard final : public Board {
   StoreBoard(Store store, int rank, int ranks, Seconds patience)
       : store_(std::move(store)), rank_(rank), ranks_(ranks), patience_(patience) {}
 
-  void tend(const Report& own) override try {
+  void poll(const Report& own) override try {
     const auto now = std::chrono::steady_clock::now();
     if (now - last_beat_ < beat_interval) return;
     last_beat_ = now;

@@ -11,7 +11,7 @@ namespace accel::detail {
 /// launcher per machine, nothing else tells one machine that a rank on another was killed.
 std::unique_ptr<Board> make_store_board(Store store, int rank, int ranks, Seconds patience);
 
-/// For the rank that serves the store. At exit, it waits for those that still use the board.
+/// Makes the rank that serves the store wait, at its exit, for the ranks that still use the board.
 void outlast_other_ranks(Store store, int ranks, Seconds patience);
 
 /// Whether a rank has left the board whose keys begin with `prefix`, or is lost.

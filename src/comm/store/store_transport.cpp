@@ -44,10 +44,6 @@ class StoreTransport final : public HostTransport {
   }
 
   [[nodiscard]] std::string transport() const override { return "TCPStore"; }
-  [[nodiscard]] int host() const override { return host_; }
-  [[nodiscard]] bool spans_hosts() const override { return spans_hosts_; }
-  void cancel() override { cancelled_ = true; }
-
   void barrier() override { exchange({}); }
 
   void all_reduce(const at::Tensor& tensor, ReduceOp op) override {
@@ -84,6 +80,7 @@ class StoreTransport final : public HostTransport {
   }
 
   void send(const at::Tensor& tensor, int destination) override try {
+    require_in_step();
     for_each_value(tensor.nbytes(), [&](size_t begin, size_t count) {
       const auto piece = bytes_of(tensor).subspan(begin, count);
       store_->set(message_key(rank(), destination, sent_[destination]++),
@@ -93,13 +90,11 @@ class StoreTransport final : public HostTransport {
     fail_without_store(error);
   }
 
-  [[nodiscard]] bool buffers_sends() const override { return true; }
-
   void receive(const at::Tensor& tensor, int source) override try {
+    require_in_step();
     for_each_value(tensor.nbytes(), [&](size_t begin, size_t count) {
       const std::string key = message_key(source, rank(), received_[source]++);
-      take(await({key}, std::span(membership().job_ranks).subspan(source, 1))[0],
-           bytes_of(tensor).subspan(begin, count));
+      take(await({key}, source)[0], bytes_of(tensor).subspan(begin, count));
       store_->deleteKey(key);
     });
   } catch (const c10::DistError& error) {
@@ -125,24 +120,24 @@ class StoreTransport final : public HostTransport {
   }
 
   // The store's own wait can be neither cancelled nor told that a rank has left.
-  std::vector<Value> await(const std::vector<std::string>& keys, std::span<const int> awaited) {
-    wait_for(
-        [&] {
-          if (store_->check(keys)) return true;
-          std::this_thread::sleep_for(std::chrono::microseconds(20));  // One thread serves all.
-          return false;
-        },
-        awaited, &cancelled_);
+  std::vector<Value> await(const std::vector<std::string>& keys, std::optional<int> peer = {}) {
+    const auto are_posted = [&] {
+      if (store_->check(keys)) return true;
+      std::this_thread::sleep_for(std::chrono::microseconds(20));  // One thread serves all ranks.
+      return false;
+    };
+    wait_for(are_posted, peer);
     return store_->multiGet(keys);
   }
 
-  // Every rank's bytes.
+  // An all-gather of one value per rank.
   std::vector<Value> exchange(std::span<const uint8_t> own) try {
+    require_in_step();
     const auto key = [&](int64_t number, int owner) { return fmt::format("{}:{}", number, owner); };
     std::vector<std::string> keys(size());
     for (int owner = 0; owner < size(); ++owner) keys[owner] = key(exchanges_, owner);
     store_->set(keys[rank()], Value(own.begin(), own.end()));
-    auto values = await(keys, membership().job_ranks);
+    auto values = await(keys);
     // A rank that has posted this exchange's value has read the last one's.
     if (exchanges_ > 0) store_->deleteKey(key(exchanges_ - 1, rank()));
     ++exchanges_;
@@ -152,12 +147,9 @@ class StoreTransport final : public HostTransport {
   }
 
   Store store_;
-  int host_ = 0;
-  bool spans_hosts_ = false;
   int64_t exchanges_ = 0;
   std::map<int, int64_t> sent_;
   std::map<int, int64_t> received_;
-  std::atomic<bool> cancelled_ = false;
 };
 
 }  // namespace

@@ -15,13 +15,13 @@ struct Report {
     Working,
     Waiting,
     Left,
-    Threw,   ///< It left because of an exception.
-    GaveUp,  ///< It waited in vain.
-    Lost,    ///< Another rank says so, since it has fallen silent.
+    Threw,   ///< The rank left because of an exception.
+    GaveUp,  ///< One of its waits failed.
+    Lost,    ///< Its heartbeat stopped, as another rank reports.
   };
 
   State state = State::Working;
-  /// What it last did.
+  /// The rank's last operation, and its line in the program.
   std::string text{};
 
   [[nodiscard]] std::string bytes() const { return static_cast<char>(state) + text; }
@@ -33,20 +33,21 @@ struct Report {
 /// By rank in the job.
 using Reports = std::map<int, Report>;
 
-/// One thread at a time may use it. No call waits for another rank.
+/// Carries `Report`s between ranks. One thread at a time may use it, and no call waits for a rank.
 class Board {
  public:
   virtual ~Board() = default;
 
-  /// To be called several times a second. Takes in news, and answers questions with `own`.
-  virtual void tend(const Report& own) = 0;
+  /// Receives messages, and answers questions with `own`. Call it several times a second.
+  virtual void poll(const Report& own) = 0;
   /// Tells all ranks that this one has left. Nothing is called after it.
   virtual void leave(const Report& own) = 0;
   /// The other ranks that have left or are lost.
   virtual Reports departures() = 0;
 
+  /// Asks every other rank for its report.
   virtual void ask_all() = 0;
-  /// Of the other ranks that have answered since `ask_all`.
+  /// The reports that have come since `ask_all`.
   virtual Reports answers() = 0;
 
   /// Whether it may be used while another thread communicates.

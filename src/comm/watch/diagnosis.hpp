@@ -12,6 +12,7 @@ namespace accel::detail {
 /// "  ranks 0-2: first\n  rank 3: second\n". Ranks with one text share a line.
 std::string lines_by_rank(const std::map<int, std::string>& texts);
 
+/// What the ranks were doing when a wait timed out.
 struct Survey {
   /// What this rank waits in, and the last collective at which all ranks arrived.
   std::string waiting_in;

@@ -5,6 +5,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <condition_variable>
 #include <csignal>
 #include <cstdlib>
 
@@ -17,7 +18,7 @@ namespace {
 constexpr Seconds tick{0.1};
 // A rank that has left is given this long to print why and exit, so that its message comes first.
 // What it sent before it left also arrives in that time.
-constexpr Seconds last_words{3};
+constexpr Seconds exit_grace{3};
 constexpr Seconds time_to_answer{2};
 
 std::atomic<Watch*> attached_watch = nullptr;
@@ -30,14 +31,8 @@ pid_t watching_process = 0;
   std::_Exit(1);
 }
 
-}  // namespace
-
-Watch::Watch(Seconds timeout)
-    : timeout_(timeout), timer_(repeat([this](Seconds elapsed) { check_deadlines(elapsed); })) {}
-
-Watch::~Watch() { leave(); }
-
-std::jthread Watch::repeat(std::function<void(Seconds)> work) {
+// Calls `work` once per tick, on a thread of its own.
+std::jthread repeat(std::function<void()> work) {
   return std::jthread([work = std::move(work)](const std::stop_token& stop) {
     sigset_t all;  // The program's signals are for its own threads.
     sigfillset(&all);
@@ -45,10 +40,15 @@ std::jthread Watch::repeat(std::function<void(Seconds)> work) {
     std::mutex mutex;
     std::unique_lock lock(mutex);
     std::condition_variable_any never;
-    // Counting ticks leaves out the time for which the whole job was suspended.
-    while (!never.wait_for(lock, stop, tick, [&] { return stop.stop_requested(); })) work(tick);
+    while (!never.wait_for(lock, stop, tick, [&] { return stop.stop_requested(); })) work();
   });
 }
+
+}  // namespace
+
+Watch::Watch(Seconds timeout) : timeout_(timeout), timer_(repeat([this] { check_deadlines(); })) {}
+
+Watch::~Watch() { leave(); }
 
 void Watch::attach(std::unique_ptr<Board> board, int rank, int ranks, Seconds patience) {
   const std::scoped_lock lock(board_mutex_);
@@ -58,7 +58,7 @@ void Watch::attach(std::unique_ptr<Board> board, int rank, int ranks, Seconds pa
   for (int other = 0; other < ranks; ++other) {
     if (other != rank) others_.push_back(other);
   }
-  if (board_allows_threads_) tender_ = repeat([this](Seconds /*elapsed*/) { tend_board(); });
+  if (board_allows_threads_) poller_ = repeat([this] { poll_board(); });
   attached_watch = this;
   // Handlers run in reverse order, so this one comes before the transport's.
   if (std::exchange(watching_process, getpid()) == 0) std::atexit(leave_job);
@@ -72,7 +72,7 @@ void Watch::leave() noexcept try {
   if (getpid() != watching_process) return;
   Watch* self = this;
   attached_watch.compare_exchange_strong(self, nullptr);
-  tender_ = {};
+  poller_ = {};
   Report report = own_report();
   if (report.state != Report::State::GaveUp) {
     report.state = std::uncaught_exceptions() > 0 ? Report::State::Threw : Report::State::Left;
@@ -115,34 +115,33 @@ void Watch::use_board(const std::function<void(Board&)>& work) {
 }
 
 // The program may be waiting for a GPU that waits for the lost rank, and would never throw.
-void Watch::tend_board() {
-  try {
-    use_board([&](Board& board) {
-      board.tend(own_report());
-      for (const auto& [rank, report] : board.departures()) {
-        if (report.state == Report::State::Lost) end_process(explain_departure(rank, report, {}));
-      }
-    });
-  } catch (const Error& error) {
-    end_process(without_label(error.what()));
-  }
+void Watch::poll_board() try {
+  use_board([&](Board& board) {
+    board.poll(own_report());
+    for (const auto& [rank, report] : board.departures()) {
+      if (report.state == Report::State::Lost) end_process(explain_departure(rank, report, {}));
+    }
+  });
+} catch (const Error& error) {
+  end_process(without_label(error.what()));
 }
 
-void Watch::check_deadlines(Seconds elapsed) {
+// Counting ticks leaves out the time for which the whole job was suspended.
+void Watch::check_deadlines() {
   std::unique_lock lock(mutex_);
-  if (board_time_) *board_time_ -= elapsed;
+  if (board_time_) *board_time_ -= tick;
   if (board_time_ && *board_time_ < Seconds(0)) {
     end_process("rank 0 has died, or its host cannot be reached. This rank last did " +
                 last_.text());
   }
   bool is_overdue = false;
-  for (Seconds& time : guarded_) is_overdue = (time += elapsed) > timeout_ || is_overdue;
+  for (Seconds& time : guarded_) is_overdue = (time += tick) > timeout_ || is_overdue;
   lock.unlock();
   if (!is_overdue) return;
   if (const std::scoped_lock board_lock(board_mutex_); !board_allows_threads_) {
     end_process(explain_timeout(timeout_, {.waiting_in = own_report().text}));
   }
-  end_process(explain_expiry());
+  end_process(diagnose_timeout());
 }
 
 void Watch::guard(const std::function<void()>& call) {
@@ -160,13 +159,13 @@ std::optional<std::string> Watch::find_departure(std::span<const int> awaited,
                                                  std::optional<Clock::time_point>& noticed) {
   Reports gone;
   use_board([&](Board& board) {
-    if (!board_allows_threads_) board.tend(own_report());
+    if (!board_allows_threads_) board.poll(own_report());
     gone = board.departures();
   });
-  const auto is_awaited = [&](int rank) { return gone.contains(rank); };
-  if (std::ranges::none_of(awaited, is_awaited)) return std::nullopt;
+  const auto is_gone = [&](int rank) { return gone.contains(rank); };
+  if (std::ranges::none_of(awaited, is_gone)) return std::nullopt;
   if (!noticed) noticed = Clock::now();
-  if (Clock::now() - *noticed < last_words) return std::nullopt;
+  if (Clock::now() - *noticed < exit_grace) return std::nullopt;
   // One that gave up only followed another, which is the one to name.
   const auto first = std::ranges::min_element(gone, {}, [&](const auto& entry) {
     return std::pair(entry.second.state == Report::State::GaveUp,
@@ -175,7 +174,7 @@ std::optional<std::string> Watch::find_departure(std::span<const int> awaited,
   return explain_departure(first->first, first->second, own_report().text);
 }
 
-std::string Watch::explain_expiry() {
+std::string Watch::diagnose_timeout() {
   Survey survey{.waiting_in = own_report().text};
   {
     const std::scoped_lock lock(mutex_);
@@ -189,7 +188,7 @@ std::string Watch::explain_expiry() {
        waited += tick) {
     std::this_thread::sleep_for(tick);
     use_board([&](Board& board) {
-      if (!board_allows_threads_) board.tend(own_report());
+      if (!board_allows_threads_) board.poll(own_report());
       survey.reports = board.departures();
       survey.reports.merge(board.answers());
     });
@@ -216,10 +215,10 @@ void Watch::wait(const std::function<bool()>& ready, std::span<const int> awaite
   };
   if (result == WaitResult::TimedOut) result = wait_until(is_over, timeout_ - tick, cancelled);
   if (result == WaitResult::Cancelled) fail("a wait for the other ranks was cancelled");
-  if (result == WaitResult::TimedOut) failure = explain_expiry();
+  if (result == WaitResult::TimedOut) failure = diagnose_timeout();
   if (!failure) return;
   has_given_up_ = true;
-  throw_error(*failure);
+  throw RankLost(labelled(*failure));
 }
 
 }  // namespace accel::detail

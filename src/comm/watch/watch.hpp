@@ -1,7 +1,6 @@
 #pragma once
 
 #include <atomic>
-#include <condition_variable>
 #include <list>
 #include <memory>
 #include <mutex>
@@ -14,36 +13,35 @@
 
 namespace accel::detail {
 
-/// Sees to it that no wait for another rank lasts for ever, and that one which fails says why. All
+/// The watchdog: it gives every wait for another rank a deadline, and says why one failed. All
 /// communicators of a job share one. Any thread may use it.
 ///
-/// A thread of its own keeps this rank's report up to date, so a rank can be asked what it last did
-/// while the program is stuck. Another ends the process where a failure cannot be thrown.
+/// One background thread reports what this rank last did, even while the program is stuck. Another
+/// ends the process where a failure cannot be thrown.
 class Watch {
  public:
   explicit Watch(Seconds timeout);
-  Watch(const Watch&) = delete;
-  Watch& operator=(const Watch&) = delete;
   ~Watch();
 
-  /// From now on it hears from the other ranks. A board that takes longer than `patience` to
-  /// respond ends the process.
+  /// Starts exchanging reports with the other ranks. If a call to `board` blocks for longer than
+  /// `patience`, the process ends.
   void attach(std::unique_ptr<Board> board, int rank, int ranks, Seconds patience);
   /// Tells the others that this rank takes no more part. The process's exit does so too.
   void leave() noexcept;
-  /// For when the transport is about to end, and with it the board of the watch that has one.
+  /// Calls `leave` on the watch that has a board, before the transport under that board shuts down.
   static void leave_job() noexcept;
 
   [[nodiscard]] Seconds timeout() const { return timeout_; }
   /// Whether a wait has failed.
   [[nodiscard]] bool has_given_up() const { return has_given_up_; }
 
-  /// This rank begins an operation. Then all ranks have arrived at it.
+  /// Records that this rank begins an operation.
   void note(std::string_view operation);
+  /// Records that all ranks have arrived at the operation noted last.
   void note_meeting();
 
-  /// Returns when `ready` does. Throws at the time-out, soon after one of the `awaited` ranks of
-  /// the job has left, or when `cancelled` is set.
+  /// Polls until `ready` is true. Throws `RankLost` at the time-out, or soon after one of the
+  /// `awaited` ranks of the job has left. Throws `Error` when `cancelled` is set.
   void wait(const std::function<bool()>& ready, std::span<const int> awaited,
             const std::atomic<bool>* cancelled = nullptr);
   /// Runs a call that cannot be interrupted. If it outlasts the time-out, the process ends.
@@ -61,14 +59,12 @@ class Watch {
   [[nodiscard]] Report own_report();
   /// Does nothing without a board.
   void use_board(const std::function<void(Board&)>& work);
-  /// The message, once an awaited rank has been gone for long enough.
+  /// Returns the error message once an awaited rank has been gone for a few seconds.
   std::optional<std::string> find_departure(std::span<const int> awaited,
                                             std::optional<Clock::time_point>& noticed);
-  std::string explain_expiry();
-  void tend_board();
-  void check_deadlines(Seconds elapsed);
-  /// Calls `work` several times a second, with the time since the last call.
-  static std::jthread repeat(std::function<void(Seconds)> work);
+  std::string diagnose_timeout();
+  void poll_board();
+  void check_deadlines();
 
   Seconds timeout_;
   std::atomic<bool> has_given_up_ = false;
@@ -79,7 +75,7 @@ class Watch {
   Activity last_meeting_;
   /// How long each guarded call has run.
   std::list<Seconds> guarded_;
-  /// What the board has left before it counts as stuck, while it is in use.
+  /// While the board is in use, the time that is left before it counts as stuck.
   std::optional<Seconds> board_time_;
 
   std::mutex board_mutex_;  // Guards the next four.
@@ -89,7 +85,7 @@ class Watch {
   bool board_allows_threads_ = false;
 
   std::jthread timer_;
-  std::jthread tender_;
+  std::jthread poller_;
 };
 
 }  // namespace accel::detail
