@@ -14,7 +14,7 @@ std::vector<std::shared_ptr<T>> still_alive(const std::vector<std::weak_ptr<T>>&
   return alive;
 }
 
-bool are_divided_alike(const HeldBatch& one, const HeldBatch& other) {
+bool have_same_proportions(const HeldBatch& one, const HeldBatch& other) {
   if (!one.facts.is_uneven && !other.facts.is_uneven) return true;
   return std::ranges::equal(one.rows, other.rows, [&](int64_t left, int64_t right) {
     return left * other.rows[0] == right * one.rows[0];
@@ -62,8 +62,8 @@ BatchInHand ActivePasses::batch_in_hand() const {
 BatchInHand ActivePasses::begin_micro_batch() {
   const auto pass = training_pass();
   const auto all = still_alive(passes_);
-  if (pass && !pass->is_loop() && pass->held()->was_trained_on) pass->look();
-  if (!pass && all.size() == 1) all[0]->look();
+  if (pass && !pass->is_loop() && pass->held()->was_trained_on) pass->take_batch();
+  if (!pass && all.size() == 1) all[0]->take_batch();
   return batch_in_hand();
 }
 
@@ -74,7 +74,7 @@ BatchInHand ActivePasses::train_on_batch() {
   for (const auto& other : holding()) {
     HeldBatch& held = *other->held();
     const bool is_new = !std::exchange(held.was_trained_on, true);
-    if (!is_new || other->is_loop() || are_divided_alike(held, *pass->held())) continue;
+    if (!is_new || other->is_loop() || have_same_proportions(held, *pass->held())) continue;
     about_two_loaders_(
         "backward() weighs each rank by its rows in the batch of the loop's loader, but a second "
         "loader's batch is divided among the ranks in other proportions. A mean over that one is "

@@ -11,16 +11,16 @@
 
 namespace accel::detail {
 
-/// What the prepared loaders have handed to the program. Gradients, BatchNorm and metrics all learn
-/// from here how many samples each rank has.
+/// Tracks the current batch of every prepared loader. Gradient weighting, BatchNorm and metrics
+/// learn from it how many samples each rank has.
 class ActivePasses {
  public:
-  /// Whether the ranks are meant to take each batch together.
+  /// False while ranks take batches independently, as inside `join_uneven_inputs`.
   std::function<bool()> are_ranks_in_step = [] { return true; };
   /// Some prepared model has a BatchNorm layer.
   bool has_batch_norm = false;
 
-  /// Returns its number.
+  /// Returns the loader's number, counted from 1.
   int64_t add_loader(std::weak_ptr<Loader> loader);
   [[nodiscard]] std::vector<std::shared_ptr<Loader>> loaders() const;
 
@@ -29,28 +29,29 @@ class ActivePasses {
   /// it runs.
   [[nodiscard]] std::shared_ptr<Pass> training_pass() const;
   [[nodiscard]] BatchInHand batch_in_hand() const;
-  /// The same for a micro-batch that begins, perhaps before the program has looked at its batch.
+  /// `batch_in_hand` at the start of a micro-batch, which may come before the program dereferences
+  /// its iterator.
   BatchInHand begin_micro_batch();
-  /// The same for a backward call.
+  /// `batch_in_hand` for a backward call. Marks the current batches as trained on.
   BatchInHand train_on_batch();
   [[nodiscard]] int64_t backward_calls() const { return backward_calls_; }
 
-  /// The batch that results are most likely of: the one taken last, unless a loop has ended since.
-  /// May be null.
+  /// The batch that a metric most likely describes: the one taken last, or null if a loop has ended
+  /// since.
   [[nodiscard]] const HeldBatch* newest_batch() const;
   /// Whether some batch in hand has more rows on one rank than on another.
   [[nodiscard]] bool has_uneven_batch() const;
-  /// Of the passes under way and the last few that have ended, the newest first.
+  /// The tallies of the open passes and of the last few that have ended, the newest first.
   [[nodiscard]] std::vector<const Tally*> tallies() const;
-  /// The program divides data by other means, whose results must keep their order.
+  /// For when the program splits data by other means, whose results must not be reordered.
   void forget_tallies() { tallies_.clear(); }
 
   /// Throws if some ranks may leave the loop before others, so that a collective in it could hang.
   void require_all_ranks(std::string_view operation) const;
-  /// Makes each open pass keep its place if it is left.
+  /// Makes each open pass resume from its position if the program breaks out of it.
   void keep_places() const;
 
-  // For passes.
+  // The rest is for `Pass`. The clock counts the batches that the program has taken.
   void add(const std::shared_ptr<Pass>& pass);
   [[nodiscard]] int64_t clock() const { return clock_; }
   int64_t tick() { return ++clock_; }
@@ -58,7 +59,7 @@ class ActivePasses {
   void note_end(Tally tally);
 
  private:
-  /// Those with a batch in hand, the oldest first.
+  /// The passes that have a current batch, the oldest first.
   [[nodiscard]] std::vector<std::shared_ptr<Pass>> holding() const;
 
   std::vector<std::weak_ptr<Loader>> loaders_;

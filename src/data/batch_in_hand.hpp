@@ -17,7 +17,7 @@ struct BatchInHand {
   double mean_rows = 1;
   /// Some ranks have more samples than others.
   bool is_uneven = false;
-  /// Further rows that only repeat samples: other ranks' if this one has none, or else its one.
+  /// Extra rows that repeat samples: other ranks' if this one has none, or else its only one.
   int64_t padding_rows = 0;
   /// The first data rank that has samples.
   int first_with_rows = 0;
@@ -27,7 +27,7 @@ struct BatchInHand {
     return padding_rows == 0 ? 1
                              : static_cast<double>(rows) / static_cast<double>(rows + padding_rows);
   }
-  /// How many leading ones of `results` are of real samples, if each row has as many.
+  /// How many of `results`, from the first, belong to real samples, if each row gave equally many.
   [[nodiscard]] int64_t real_among(int64_t results) const {
     if (padding_rows == 0 || results % (rows + padding_rows) != 0) return results;
     return results / (rows + padding_rows) * rows;

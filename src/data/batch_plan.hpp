@@ -20,7 +20,7 @@ struct BatchPlan {
   int64_t ranks = 1;
   int64_t batch_size = 1;
   Tail tail = Tail::Spread;
-  /// `Spread` then leaves no rank with exactly one row, which LibTorch's BatchNorm would refuse.
+  /// Makes `Spread` leave no rank with exactly one row, which LibTorch's BatchNorm would refuse.
   bool avoids_single_rows = false;
 
   [[nodiscard]] int64_t round_size() const { return ranks * batch_size; }
@@ -31,8 +31,8 @@ struct BatchPlan {
   [[nodiscard]] int64_t batches_of(int64_t rank, int64_t samples) const;
 };
 
-/// One rank's view of who reads for whom. The data are in one part, or if they are pre-sharded, in
-/// one part for each data rank of the job that began to read them.
+/// Which rank reads data for which. The data have one *part*, or if they are pre-sharded, one for
+/// each data rank of the job that began the epoch.
 struct ReadingPlan {
   /// For each rank, its data rank, and the rank that builds its batches.
   std::vector<int> data_rank_of{0};

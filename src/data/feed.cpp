@@ -21,17 +21,14 @@ struct BatchMessage {
   std::string error{};
 };
 
-}  // namespace
-
-std::string reason_of(const std::exception_ptr& error) {
-  try {
-    std::rethrow_exception(error);
-  } catch (const std::exception& exception) {
-    return std::string(without_label(exception.what()));
-  } catch (...) {
-    return "an exception that is no std::exception";
-  }
+// An error is kept for later, since the other ranks still wait for this one's messages.
+void try_to_deliver(Delivery& delivery, c10::function_ref<void()> work) try {
+  if (!delivery.error) work();
+} catch (...) {
+  delivery.error = std::current_exception();
 }
+
+}  // namespace
 
 Feed::Feed(Setup setup)
     : setup_(std::move(setup)),
@@ -92,19 +89,19 @@ bool Feed::gets_batch_from_reader(int rank) const {
 }
 
 // Padding has two rows at least, since BatchNorm refuses one.
-Built Feed::make_filler(const Round& round) const {
+BuiltBatch Feed::make_filler(const Round& round) const {
   const bool pads = fills_with_padding(setup_.plan.tail);
   std::vector<int64_t> rows(pads ? setup_.plan.batch_size : 2);
   const int64_t samples = std::accumulate(round.rows.begin(), round.rows.end(), int64_t{0});
   for (int64_t row = 0; pads && row < std::ssize(rows); ++row) rows[row] = row % samples;
-  Built padding{.batch = round.make(rows), .padding_rows = std::ssize(rows)};
+  BuiltBatch padding{.batch = round.make(rows), .padding_rows = std::ssize(rows)};
   if (pads) return padding;
   const Erased emptied = round.make(std::span(rows).first(1));
-  return setup_.source->make_empty(emptied, padding.batch) ? Built{.batch = emptied} : padding;
+  return setup_.source->make_empty(emptied, padding.batch) ? BuiltBatch{.batch = emptied} : padding;
 }
 
-std::vector<Built> Feed::build(const Round& round, bool has_samples) const {
-  std::vector<Built> batches(setup_.readers.served.size());
+std::vector<BuiltBatch> Feed::build(const Round& round, bool has_samples) const {
+  std::vector<BuiltBatch> batches(setup_.readers.served.size());
   const size_t own = slot_of(ranks().rank());
   int64_t first = 0;
   for (size_t slot = 0; slot < batches.size(); ++slot) {
@@ -128,8 +125,8 @@ std::vector<Built> Feed::build(const Round& round, bool has_samples) const {
   return batches;
 }
 
-std::vector<Built> Feed::take_own_round(Delivery& delivery) {
-  std::vector<Built> batches;
+std::vector<BuiltBatch> Feed::take_own_round(Delivery& delivery) {
+  std::vector<BuiltBatch> batches;
   if (has_own_round_) {
     Prefetcher::Slot slot = prefetcher_->take();
     if (!slot.error) taken_ = slot.round.reached;
@@ -137,23 +134,16 @@ std::vector<Built> Feed::take_own_round(Delivery& delivery) {
     delivery.error = slot.error;
     batches = std::move(slot.batches);
   } else if (last_round_) {
-    try {
-      batches = build(*last_round_, /*has_samples=*/false);
-    } catch (...) {
-      delivery.error = std::current_exception();
-    }
+    const Round& round = *last_round_;
+    try_to_deliver(delivery, [&] { batches = build(round, /*has_samples=*/false); });
   }
   batches.resize(setup_.readers.served.size());
   return batches;
 }
 
-void Feed::send(const Built& built, int rank, Delivery& delivery) const {
+void Feed::send(const BuiltBatch& built, int rank, Delivery& delivery) const {
   BatchMessage message{.padding_rows = built.padding_rows};
-  try {
-    if (!delivery.error) message.batch = setup_.source->encode(built.batch);
-  } catch (...) {
-    delivery.error = std::current_exception();
-  }
+  try_to_deliver(delivery, [&] { message.batch = setup_.source->encode(built.batch); });
   if (delivery.error) message.error = reason_of(delivery.error);
   ranks().send_bytes(encode(message), rank);
 }
@@ -170,7 +160,7 @@ void Feed::receive(int rank, Delivery& delivery) const {
   }
 }
 
-void Feed::lend(Delivery& delivery) const {
+void Feed::send_fillers(Delivery& delivery) const {
   const ReadingPlan& readers = setup_.readers;
   const auto borrower = std::ranges::find(upcoming_, no_sample);
   if (borrower == upcoming_.end()) return;
@@ -185,12 +175,9 @@ void Feed::lend(Delivery& delivery) const {
                                        readers.data_rank_of.begin()];
   if (upcoming_[data_rank()] == no_sample) return receive(lender, delivery);
   if (lender != ranks().rank() || !last_round_) return;
-  Built filler;
-  try {
-    if (!delivery.error) filler = make_filler(*last_round_);
-  } catch (...) {
-    delivery.error = std::current_exception();
-  }
+  BuiltBatch filler;
+  const Round& round = *last_round_;
+  try_to_deliver(delivery, [&] { filler = make_filler(round); });
   for (int rank = 0; rank < ranks().size(); ++rank) {
     if (upcoming_[readers.data_rank_of[rank]] == no_sample) send(filler, rank, delivery);
   }
@@ -210,7 +197,7 @@ Delivery Feed::take() {
   } else if (gets_batch_from_reader(own)) {
     receive(setup_.readers.reader_of[own], delivery);
   }
-  lend(delivery);
+  send_fillers(delivery);
   look_ahead();
   return delivery;
 }

@@ -11,15 +11,15 @@ namespace accel::detail {
 
 /// One rank's batch of a round.
 struct Delivery {
-  /// Its batch is null after an error, or if the rank's pass ends a round early.
-  Built own{};
+  /// The batch is null after an error, or if this rank's pass ends a round early.
+  BuiltBatch own{};
   /// The samples of each data rank.
   std::vector<int64_t> rows{};
   std::exception_ptr error{};
 };
 
-/// Brings one sweep's batches to the ranks, wherever they are read. It looks one round ahead, to
-/// know which is the last. Its constructor and `take` are collective unless the readers are local.
+/// Delivers one sweep's batches to the ranks, whichever rank reads them. It looks one round ahead,
+/// to know which is the last. The constructor and `take` are collective unless `readers.is_local`.
 class Feed {
  public:
   struct Setup {
@@ -46,9 +46,9 @@ class Feed {
   /// Whether the next round has a batch for this rank.
   [[nodiscard]] bool has_own_batch() const;
   Delivery take();
-  /// The program has had the round that was taken last.
+  /// Counts the round that was taken last as consumed by the program.
   void commit() { reached_ = taken_; }
-  /// This rank's parts, as of the last `commit`.
+  /// The positions in this rank's parts, as of the last `commit`.
   [[nodiscard]] std::vector<Cursor> cursors() const;
   void pause();
 
@@ -59,14 +59,14 @@ class Feed {
 
  private:
   void look_ahead();
-  [[nodiscard]] std::vector<Built> build(const Round& round, bool has_samples) const;
-  [[nodiscard]] Built make_filler(const Round& round) const;
+  [[nodiscard]] std::vector<BuiltBatch> build(const Round& round, bool has_samples) const;
+  [[nodiscard]] BuiltBatch make_filler(const Round& round) const;
   [[nodiscard]] size_t slot_of(int rank) const;
   [[nodiscard]] bool gets_batch_from_reader(int rank) const;
-  std::vector<Built> take_own_round(Delivery& delivery);
-  void send(const Built& built, int rank, Delivery& delivery) const;
+  std::vector<BuiltBatch> take_own_round(Delivery& delivery);
+  void send(const BuiltBatch& built, int rank, Delivery& delivery) const;
   void receive(int rank, Delivery& delivery) const;
-  void lend(Delivery& delivery) const;
+  void send_fillers(Delivery& delivery) const;
 
   Setup setup_;
   /// The other ranks whose batches this one builds.
@@ -79,8 +79,5 @@ class Feed {
   std::vector<Cursor> reached_;
   std::optional<Prefetcher> prefetcher_;  // Last, since its workers use the rest.
 };
-
-/// The message of any exception, without accel's label.
-std::string reason_of(const std::exception_ptr& error);
 
 }  // namespace accel::detail

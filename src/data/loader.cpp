@@ -21,17 +21,17 @@ int64_t backward_calls_of(const LoaderContext& context) {
 
 Loader::Loader(Source source, DataLoaderOptions options)
     : setup_(std::move(source), std::move(options)),
-      at_{.seed = setup_.options().seed.value_or(shared_seed())} {}
+      position_{.seed = setup_.options().seed.value_or(shared_seed())} {}
 
 void Loader::prepare(LoaderContext context, int64_t updates) {
   if (context.passes == setup_.context().passes) return;
   if (const auto pass = pass_.lock()) pass->close();
-  settle();
+  apply_pending_moves();
   setup_.join(std::move(context));
-  if (feed_ || at_.parts != setup_.parts()) rewind();
+  if (feed_ || position_.parts != setup_.parts()) rewind();
   choose_seeds(updates);
   number_ = setup_.context().passes->add_loader(weak_from_this());
-  setup_.agree_on_size(at_);
+  setup_.agree_on_size(position_);
 }
 
 // Loaders that are alive together must not move in step. One that is made anew for each epoch keeps
@@ -44,18 +44,20 @@ void Loader::choose_seeds(int64_t updates) {
   std::pair<uint64_t, uint64_t> seeds(base, mix_seed(~base, chosen ? 0 : updates));
   auto& [order, draws] = seeds;
   const auto has_order = [&](const auto& other) {
-    return other->setup_.has_random_order() && other->at_.seed == seeds.first;
+    return other->setup_.has_random_order() && other->position_.seed == seeds.first;
   };
-  const auto has_draws = [&](const auto& other) { return other->at_.draw_seed == seeds.second; };
+  const auto has_draws = [&](const auto& other) {
+    return other->position_.draw_seed == seeds.second;
+  };
   while (setup_.has_random_order() && std::ranges::any_of(others, has_order))
     order = mix_seed(order, 0);
   while (std::ranges::any_of(others, has_draws)) draws = mix_seed(draws, 0);
-  std::tie(at_.seed, at_.draw_seed) =
+  std::tie(position_.seed, position_.draw_seed) =
       decode<decltype(seeds)>(setup_.context().world->broadcast_bytes(encode(seeds), 0));
 }
 
 int64_t Loader::size() const {
-  LoaderPosition start = at_;
+  LoaderPosition start = position_;
   start.parts = setup_.parts();
   const int64_t size = setup_.count_batches(start, feed_.get());
   if (size < 0) {
@@ -73,22 +75,22 @@ bool Loader::is_in_pass() const {
 
 void Loader::set_epoch(int64_t epoch) {
   if (epoch < 0) fail("set_epoch() was given {}, but epochs count from 0", epoch);
-  settle();
-  if (epoch == at_.epoch && (feed_ || at_.has_begun() || at_.is_at_end)) return;
-  if (epoch != at_.epoch) at_.sweep = epoch;
-  at_.restarts = 0;
-  if (std::exchange(at_.epoch, epoch) == epoch) return;
+  apply_pending_moves();
+  if (epoch == position_.epoch && (feed_ || position_.has_begun() || position_.is_at_end)) return;
+  if (epoch != position_.epoch) position_.sweep = epoch;
+  position_.restarts = 0;
+  if (std::exchange(position_.epoch, epoch) == epoch) return;
   if (is_in_pass()) {
     has_chosen_epoch_ = true;
     return;
   }
-  at_.steps = 0;
+  position_.steps = 0;
   if (!setup_.cannot_start_over()) rewind();
 }
 
 int64_t Loader::real_rows() const {
   const auto pass = pass_.lock();
-  const HeldBatch* held = pass ? pass->look() : nullptr;
+  const HeldBatch* held = pass ? pass->take_batch() : nullptr;
   if (held == nullptr) fail("real_rows() must be called inside the loop over the loader");
   return held->facts.rows;
 }
@@ -100,39 +102,42 @@ void Loader::skip_first_batches(int64_t batches) {
         "skip_first_batches() cannot find an epoch's start under steps_per_epoch. load_state() "
         "restores the loader's position by itself.");
   }
-  settle();
-  if (feed_ && !is_in_pass() && !setup_.cannot_start_over()) put_feed_away();
+  apply_pending_moves();
+  if (feed_ && !is_in_pass() && !setup_.cannot_start_over()) {
+    position_.cursors = feed_->cursors();
+    drop_feed();
+  }
   batches_to_skip_ = batches;
 }
 
-void Loader::settle() {
+void Loader::apply_pending_moves() {
   if (is_in_pass()) return;
   if (std::exchange(backward_calls_at_peek_, {}) == backward_calls_of(setup_.context()))
-    at_ = pass_start_;
+    position_ = pass_start_;
   if (!batches_to_skip_ || feed_) return;
-  if (at_.has_begun() || at_.is_at_end) {
+  if (position_.has_begun() || position_.is_at_end) {
     rewind();
-  } else if (at_.restarts > 0 && batches_to_skip_ > 0) {
-    --at_.restarts;  // The batches to skip are those of the pass that was left.
+  } else if (position_.restarts > 0 && batches_to_skip_ > 0) {
+    --position_.restarts;  // The batches to skip are those of the pass that was left.
   }
-  at_.cursors = setup_.own_cursors(at_);
-  for (Cursor& cursor : at_.cursors) setup_.skip_rounds(cursor, *batches_to_skip_);
+  position_.cursors = setup_.own_cursors(position_);
+  for (Cursor& cursor : position_.cursors) setup_.skip_rounds(cursor, *batches_to_skip_);
   batches_to_skip_.reset();
 }
 
-void Loader::put_feed_away() {
-  at_.cursors = feed_->cursors();
+void Loader::drop_feed() {
   feed_.reset();
   fetched_.reset();
+  unchecked_step_.reset();
 }
 
 LoaderPosition Loader::position() {
-  settle();
-  LoaderPosition position = at_;
+  apply_pending_moves();
+  LoaderPosition position = position_;
   position.samples = setup_.samples().value_or(-1);
-  position.cursors = feed_ ? feed_->cursors() : setup_.own_cursors(at_);
-  const auto stateful = setup_.own_state(at_);
-  if (feed_ && at_.is_at_end) {
+  position.cursors = feed_ ? feed_->cursors() : setup_.own_cursors(position_);
+  const auto stateful = setup_.own_state(position_);
+  if (feed_ && position_.is_at_end) {
     feed_->pause();
     for (Cursor& cursor : position.cursors) {
       cursor = {.part = cursor.part,
@@ -149,11 +154,9 @@ LoaderPosition Loader::position() {
 }
 
 void Loader::move_to(LoaderPosition position) {
-  feed_.reset();
-  fetched_.reset();
-  unagreed_.reset();
-  if (!position.draw_seed) position.draw_seed = at_.draw_seed;
-  at_ = std::move(position);
+  drop_feed();
+  if (!position.draw_seed) position.draw_seed = position_.draw_seed;
+  position_ = std::move(position);
   batches_to_skip_.reset();
   has_chosen_epoch_ = false;
   backward_calls_at_peek_.reset();
@@ -161,38 +164,36 @@ void Loader::move_to(LoaderPosition position) {
 
 // A stream or sampler keeps the state that it has after the batches that the program had.
 void Loader::rewind() {
-  std::vector<Cursor> cursors = setup_.own_cursors(at_);
+  std::vector<Cursor> cursors = setup_.own_cursors(position_);
   if (feed_)
-    cursors = setup_.is_stream() && !at_.is_at_end ? feed_->cursors() : decltype(cursors)();
-  at_.cursors.clear();
-  if (cursors.size() == 1 && at_.parts == setup_.parts()) {
+    cursors = setup_.is_stream() && !position_.is_at_end ? feed_->cursors() : decltype(cursors)();
+  position_.cursors.clear();
+  if (cursors.size() == 1 && position_.parts == setup_.parts()) {
     const Cursor& last = cursors[0];
     const bool is_exact = last.is_done || (setup_.is_stream() && last.state_place == last.place);
     if (last.place == 0 && !last.is_done) {
-      at_.cursors = {{.part = last.part, .first_state = last.first_state}};
+      position_.cursors = {{.part = last.part, .first_state = last.first_state}};
     } else if (is_exact || !feed_) {
-      at_.cursors = {{.part = last.part, .first_state = last.state}};
+      position_.cursors = {{.part = last.part, .first_state = last.state}};
     }
   }
-  feed_.reset();
-  fetched_.reset();
-  unagreed_.reset();
-  at_.parts = setup_.parts();
-  at_.is_at_end = false;
-  if (!setup_.options().steps_per_epoch) at_.steps = 0;
+  drop_feed();
+  position_.parts = setup_.parts();
+  position_.is_at_end = false;
+  if (!setup_.options().steps_per_epoch) position_.steps = 0;
 }
 
 void Loader::end_sweep() {
-  if (feed_) at_.is_at_end = true;
+  if (feed_) position_.is_at_end = true;
   rewind();
-  ++at_.sweep;
-  at_.restarts = 0;
+  ++position_.sweep;
+  position_.restarts = 0;
 }
 
 std::shared_ptr<Pass> Loader::start_pass() {
   const auto earlier = pass_.lock();
   if (earlier) earlier->close();
-  settle();
+  apply_pending_moves();
   may_end_unevenly_ = setup_.may_end_unevenly();
   auto pass = std::make_shared<Pass>(shared_from_this(), earlier.get());
   pass_ = pass;
@@ -203,7 +204,7 @@ std::shared_ptr<Pass> Loader::start_pass() {
        --left)
     pass->advance();
   if (pass->is_open()) {
-    pass_start_ = at_;
+    pass_start_ = position_;
     pass_start_.cursors = feed_->cursors();
   }
   return pass;
@@ -211,16 +212,16 @@ std::shared_ptr<Pass> Loader::start_pass() {
 
 bool Loader::has_round() {
   const auto& steps = setup_.options().steps_per_epoch;
-  if (steps ? at_.steps >= *steps : at_.is_at_end) return false;
-  if (!feed_ && !at_.is_at_end) feed_ = setup_.open(at_);
+  if (steps ? position_.steps >= *steps : position_.is_at_end) return false;
+  if (!feed_ && !position_.is_at_end) feed_ = setup_.open(position_);
   if (!steps || (feed_ && feed_->has_round())) return feed_->has_round();
   end_sweep();
-  feed_ = setup_.open(at_);
+  feed_ = setup_.open(position_);
   if (!feed_->has_round()) {
     fail(
         "this DataLoader's data have run out after {} of its {} steps_per_epoch, and give no "
         "batch when they start over",
-        at_.steps, *steps);
+        position_.steps, *steps);
   }
   return true;
 }
@@ -228,10 +229,10 @@ bool Loader::has_round() {
 Erased Loader::fetch() {
   if (!fetched_ && has_round()) {
     fetched_ = feed_->take();
-    unagreed_ =
-        fmt::format("the next batch of a DataLoader, batch {} of epoch {} of loader #{}{}",
-                    at_.steps, at_.epoch, number_,
-                    at_.restarts > 0 ? fmt::format(" after {} break(s)", at_.restarts) : "");
+    unchecked_step_ = fmt::format(
+        "the next batch of a DataLoader, batch {} of epoch {} of loader #{}{}", position_.steps,
+        position_.epoch, number_,
+        position_.restarts > 0 ? fmt::format(" after {} break(s)", position_.restarts) : "");
     if (fetched_->error || !fetched_->own.batch) agree();
     if (const auto& upload = setup_.context().upload; upload && fetched_->own.batch)
       upload->finish(setup_.source().leaves(fetched_->own.batch));
@@ -241,13 +242,13 @@ Erased Loader::fetch() {
 
 void Loader::complete_epoch() {
   if (!setup_.options().steps_per_epoch) end_sweep();
-  ++at_.epoch;
-  at_.steps = 0;
+  ++position_.epoch;
+  position_.steps = 0;
   has_chosen_epoch_ = false;
 }
 
 void Loader::agree() {
-  const auto place = std::exchange(unagreed_, {});
+  const auto place = std::exchange(unchecked_step_, {});
   if (!place) return;
   const std::exception_ptr error = fetched_ ? fetched_->error : nullptr;
   Communicator& ranks = feed_->ranks();
@@ -273,15 +274,15 @@ void Loader::agree() {
 HeldBatch Loader::consume() {
   Delivery delivery = std::exchange(fetched_, {}).value_or(Delivery());
   feed_->commit();
-  ++at_.steps;
+  ++position_.steps;
   const auto& steps = setup_.options().steps_per_epoch;
-  at_.is_at_end = !steps && !feed_->has_round();
+  position_.is_at_end = !steps && !feed_->has_round();
   const auto& rows = delivery.rows;
   const auto [least, most] = std::ranges::minmax(rows);
   const BatchInHand facts{
       .loader = number_,
       .serial = ++batches_handed_out_,
-      .is_last = steps ? at_.steps >= *steps : !feed_->has_own_batch(),
+      .is_last = steps ? position_.steps >= *steps : !feed_->has_own_batch(),
       .rows = rows[feed_->data_rank()],
       .mean_rows =
           std::accumulate(rows.begin(), rows.end(), 0.0) / static_cast<double>(rows.size()),
@@ -296,7 +297,7 @@ HeldBatch Loader::consume() {
 }
 
 void Loader::leave(Leaving how) {
-  unagreed_.reset();
+  unchecked_step_.reset();
   const bool has_chosen_epoch = std::exchange(has_chosen_epoch_, false);
   if (!feed_) return;  // A load has moved the loader.
   const bool has_steps = setup_.options().steps_per_epoch.has_value();
@@ -305,12 +306,13 @@ void Loader::leave(Leaving how) {
       !has_chosen_epoch && (!setup_.cannot_start_over() || setup_.source().state);
   if (how == Leaving::Peek && can_return)
     backward_calls_at_peek_ = backward_calls_of(setup_.context());
-  if (how != Leaving::Stop || has_chosen_epoch) at_.steps = 0;
+  if (how != Leaving::Stop || has_chosen_epoch) position_.steps = 0;
   if (how == Leaving::Error || (!goes_on && (how != Leaving::Stop || has_chosen_epoch))) {
     rewind();
-    if (!has_chosen_epoch) ++at_.restarts;
+    if (!has_chosen_epoch) ++position_.restarts;
   } else if (backward_calls_at_peek_) {
-    put_feed_away();
+    position_.cursors = feed_->cursors();
+    drop_feed();
   } else if (!has_steps) {
     feed_->pause();
   }

@@ -13,12 +13,12 @@ class Loader : public std::enable_shared_from_this<Loader> {
   /// Throws if the options contradict each other or the source.
   Loader(Source source, DataLoaderOptions options);
 
-  /// Collective, unless the loader is already prepared in this context. `updates` have been made
-  /// so far.
+  /// Collective, unless the loader is already prepared in this context. `updates` counts the
+  /// optimizer steps so far.
   void prepare(LoaderContext context, int64_t updates);
 
   [[nodiscard]] const LoaderSetup& setup() const { return setup_; }
-  [[nodiscard]] int64_t epoch() const { return at_.epoch; }
+  [[nodiscard]] int64_t epoch() const { return position_.epoch; }
   void set_epoch(int64_t epoch);
   [[nodiscard]] int64_t size() const;
   [[nodiscard]] int64_t real_rows() const;
@@ -26,9 +26,9 @@ class Loader : public std::enable_shared_from_this<Loader> {
   /// Makes the next pass, and only that one, start after this many of each rank's batches.
   void skip_first_batches(int64_t batches);
 
-  /// With the cursors of this rank's parts. A batch counts once the program has looked at it.
+  /// The position to save, with this rank's cursors. A batch counts once the program has seen it.
   [[nodiscard]] LoaderPosition position();
-  /// Makes the pass under way go on from there, or else the next one.
+  /// Makes the open pass, or else the next one, continue from `position`.
   void move_to(LoaderPosition position);
 
   /// Ends any earlier pass. Collective with a sampler, a stream, `dispatch_batches` or
@@ -42,9 +42,9 @@ class Loader : public std::enable_shared_from_this<Loader> {
   Erased fetch();
   [[nodiscard]] bool has_fetched() const { return fetched_.has_value(); }
   /// Collective once after each new batch. Throws on all ranks if one has failed to read its batch
-  /// or is at another place.
+  /// or is at another position.
   void agree();
-  /// Counts the fetched batch as had.
+  /// Moves the position past the fetched batch.
   HeldBatch consume();
   void complete_epoch();
 
@@ -59,22 +59,21 @@ class Loader : public std::enable_shared_from_this<Loader> {
  private:
   void choose_seeds(int64_t updates);
   [[nodiscard]] bool is_in_pass() const;
-  /// Applies what waits for the next pass.
-  void settle();
+  /// Between passes, undoes a peek and applies `skip_first_batches`.
+  void apply_pending_moves();
   [[nodiscard]] bool has_round();
-  /// The next sweep starts at the data's beginning.
+  /// Makes the next sweep start at the data's beginning.
   void rewind();
   void end_sweep();
-  /// Keeps the position, for a new feed to go on from.
-  void put_feed_away();
+  void drop_feed();
 
   LoaderSetup setup_;
-  /// While there is a feed, that has the cursors.
-  LoaderPosition at_;
+  /// Its cursors are out of date while `feed_` exists, which has the current ones.
+  LoaderPosition position_;
   std::unique_ptr<Feed> feed_;
   std::optional<Delivery> fetched_;
-  /// What the ranks have yet to agree on.
-  std::optional<std::string> unagreed_;
+  /// Describes the fetched batch until `agree` has compared it across ranks.
+  std::optional<std::string> unchecked_step_;
   bool may_end_unevenly_ = false;
 
   int64_t number_ = 0;

@@ -1,5 +1,6 @@
 #include "data/loader_setup.hpp"
 
+#include <torch/data/samplers/distributed.h>
 #include <torch/data/samplers/sequential.h>
 
 #include <algorithm>
@@ -54,13 +55,6 @@ void require_sendable(const Source& source) {
       "dispatch_batches to false.");
 }
 
-bool sends_any(const ReadingPlan& readers) {
-  for (int rank = 0; rank < std::ssize(readers.reader_of); ++rank) {
-    if (readers.reader_of[rank] != rank) return true;
-  }
-  return false;
-}
-
 }  // namespace
 
 LoaderSetup::LoaderSetup(Source source, DataLoaderOptions options)
@@ -74,7 +68,7 @@ LoaderSetup::LoaderSetup(Source source, DataLoaderOptions options)
 
 void LoaderSetup::join(LoaderContext context) {
   Communicator& world = *context.world;
-  const auto samples = options_.pre_sharded || sends() ? std::nullopt : source_.size();
+  const auto samples = options_.pre_sharded || dispatches() ? std::nullopt : source_.size();
   const auto shown = [](const auto& option) {
     return option ? fmt::format("{}", *option) : "unset";
   };
@@ -83,8 +77,8 @@ void LoaderSetup::join(LoaderContext context) {
                   "even_batches={} split_batches={} dispatch_batches={} pre_sharded={} sampler={} "
                   "steps_per_epoch={}",
                   samples ? std::to_string(*samples) : "any", options_.batch_size, options_.shuffle,
-                  options_.drop_last, shown(options_.even_batches), options_.split_batches, sends(),
-                  options_.pre_sharded, options_.sampler != nullptr,
+                  options_.drop_last, shown(options_.even_batches), options_.split_batches,
+                  dispatches(), options_.pre_sharded, options_.sampler != nullptr,
                   shown(options_.steps_per_epoch)),
       "Give all ranks the same data and options, or set pre_sharded if each has its own data.");
   const int ranks = context.data_ranks;
@@ -92,12 +86,13 @@ void LoaderSetup::join(LoaderContext context) {
     fail("split_batches cannot divide a batch_size of {} among {} ranks. Use a multiple of {}.",
          options_.batch_size, ranks, ranks);
   }
-  if (options_.sampler && !options_.pre_sharded && divides_among_ranks(*options_.sampler)) {
+  using Distributed = torch::data::samplers::DistributedSampler<>;
+  if (!options_.pre_sharded && dynamic_cast<Distributed*>(options_.sampler.get()) != nullptr) {
     fail(
         "a DistributedSampler already picks one rank's samples, and the DataLoader would divide "
         "them again. Set pre_sharded, or use shuffle in place of the sampler.");
   }
-  if (sends() && world.size() > (options_.pre_sharded ? ranks : 1)) require_sendable(source_);
+  if (dispatches() && world.size() > (options_.pre_sharded ? ranks : 1)) require_sendable(source_);
   if (options_.sampler) depth_ = world.all_gather_number(depth_)[0];
   options_.batch_size = options_.batch_size / context_.joined_batches * context.joined_batches;
   context_ = std::move(context);
@@ -119,12 +114,12 @@ Tail LoaderSetup::tail() const {
   return *options_.even_batches ? Tail::Pad : Tail::Keep;
 }
 
-bool LoaderSetup::sends() const { return options_.dispatch_batches.value_or(is_stream()); }
+bool LoaderSetup::dispatches() const { return options_.dispatch_batches.value_or(is_stream()); }
 
 bool LoaderSetup::may_end_unevenly() const {
   const int ranks = context_.data_ranks;
   if (tail() != Tail::Keep || ranks == 1) return false;
-  if (is_stream() || sends() || options_.pre_sharded) return true;
+  if (is_stream() || dispatches() || options_.pre_sharded) return true;
   if (options_.sampler) return false;  // Its last round will show it.
   const BatchPlan plan = plan_for(ranks);
   const int64_t count = samples().value_or(0);
@@ -136,10 +131,10 @@ bool LoaderSetup::can_read_any_part() const {
 }
 
 ReadingPlan LoaderSetup::readers(int64_t parts) const {
-  if (!is_apart())
-    return plan_readers(context_.data_rank_of, context_.world->rank(), parts, sends());
+  if (!ranks_end_separately())
+    return plan_readers(context_.data_rank_of, context_.world->rank(), parts, dispatches());
   const Communicator& alike = *context_.model_ranks;
-  ReadingPlan readers = plan_readers(std::vector<int>(alike.size()), alike.rank(), 1, sends());
+  ReadingPlan readers = plan_readers(std::vector<int>(alike.size()), alike.rank(), 1, dispatches());
   if (!readers.parts.empty()) readers.parts = {data_rank()};
   return readers;
 }
@@ -152,7 +147,7 @@ BatchPlan LoaderSetup::plan_for(int64_t ranks) const {
 }
 
 std::shared_ptr<Communicator> LoaderSetup::sampler_ranks() const {
-  if (sends()) return make_single_communicator();
+  if (dispatches()) return make_single_communicator();
   return options_.pre_sharded ? context_.model_ranks : context_.world;
 }
 
@@ -173,7 +168,7 @@ std::optional<Stateful> LoaderSetup::own_state(const LoaderPosition& position) c
 }
 
 std::optional<int64_t> LoaderSetup::samples() const {
-  if (sends() && readers(parts()).parts.empty()) return std::nullopt;
+  if (dispatches() && readers(parts()).parts.empty()) return std::nullopt;
   const auto size = source_.size();
   return size ? static_cast<int64_t>(*size) : -1;
 }
@@ -187,7 +182,7 @@ void LoaderSetup::skip_rounds(Cursor& cursor, int64_t rounds) const {
   }
 }
 
-// For each data rank that this rank cuts rounds for.
+// The batches of each data rank that this rank cuts rounds for, or -1 where that is not known.
 std::vector<int64_t> LoaderSetup::count_for_served(LoaderPosition start, Cutter* cutter) const {
   const ReadingPlan own = readers(parts());
   const BatchPlan plan = plan_for(std::ssize(own.served));
@@ -218,7 +213,7 @@ void LoaderSetup::agree_on_size(const LoaderPosition& start) {
   agreed_size_.reset();
   const ReadingPlan own = readers(parts());
   if (own.is_local || options_.steps_per_epoch) return;
-  Communicator& ranks = is_apart() ? *context_.model_ranks : *context_.world;
+  Communicator& ranks = ranks_end_separately() ? *context_.model_ranks : *context_.world;
   std::vector<int64_t> sizes(own.data_ranks, -1);
   const auto counts = count_for_served(start, nullptr);
   for (size_t slot = 0; slot < counts.size(); ++slot) sizes[own.served[slot]] = counts[slot];
@@ -237,13 +232,15 @@ int64_t LoaderSetup::count_batches(const LoaderPosition& start, const Feed* feed
 
 std::unique_ptr<Feed> LoaderSetup::open(LoaderPosition start) const {
   Feed::Setup setup{.source = &source_,
-                    .ranks = is_apart() ? context_.model_ranks : context_.world,
+                    .ranks = ranks_end_separately() ? context_.model_ranks : context_.world,
                     .readers = readers(start.parts),
                     .plan = {},
                     .prefetching = {options_.num_workers, depth_, /*cuts_on_workers=*/is_stream()},
                     .upload = context_.upload,
                     .shares_parts = start.parts != parts()};
-  if (sends_any(setup.readers)) require_sendable(source_);
+  for (int rank = 0; rank < setup.ranks->size(); ++rank) {
+    if (setup.readers.reader_of[rank] != rank) require_sendable(source_);
+  }
   setup.plan = plan_for(std::ssize(setup.readers.served));
   // Elsewhere the plan avoids single rows by itself.
   setup.doubles_single_rows = setup.plan.avoids_single_rows && at::GradMode::is_enabled() &&

@@ -13,8 +13,8 @@ namespace accel::detail {
 /// taken to be of the batch in hand or of a whole pass, whichever their number fits.
 std::optional<std::vector<int64_t>> real_results(const ActivePasses& passes, int64_t count);
 
-/// The order in which one process would have the ranks' results, laid end to end. Unset if they are
-/// in it, or if their `counts` are not those of a pass.
+/// The permutation that puts the ranks' concatenated results in the order of the data. Unset if
+/// they are in that order already, or if `counts` are not those of a pass.
 std::optional<std::vector<int64_t>> order_of_results(const ActivePasses& passes,
                                                      std::span<const int64_t> counts);
 

@@ -12,24 +12,19 @@ Pass::Pass(std::shared_ptr<Loader> loader, Pass* earlier)
       begun_at_(passes_ ? passes_->clock() : 0) {
   if (earlier == nullptr || !earlier->held_) return;
   if (!earlier->is_loop_) hold(*earlier->held_);
-  earlier->let_go();
+  earlier->release_batch();
 }
 
 Pass::~Pass() {
   close();
-  let_go();
+  release_batch();
 }
 
-template <typename Work>
-void Pass::close_on_error(Work work) {
-  try {
-    work();
-  } catch (...) {
-    state_ = State::Closed;
-    loader_->leave(Loader::Leaving::Error);
-    let_go();
-    throw;
-  }
+void Pass::close_on_error(const std::function<void()>& work) try { work(); } catch (...) {
+  state_ = State::Closed;
+  loader_->leave(Loader::Leaving::Error);
+  release_batch();
+  throw;
 }
 
 void Pass::fetch() {
@@ -56,18 +51,18 @@ void Pass::hold(HeldBatch held) {
   if (!passes_) return;
   if (!is_empty) empty_batch_.reset();
   if (is_empty && !empty_batch_) empty_batch_.emplace();
-  if (own_numbers_) return RandomScope::renew();
-  own_numbers_.emplace(RandomScope::Kind::Batch);
+  if (random_scope_) return RandomScope::renew();
+  random_scope_.emplace(RandomScope::Kind::Batch);
 }
 
-void Pass::let_go() {
+void Pass::release_batch() {
   held_.reset();
-  own_numbers_.reset();
+  random_scope_.reset();
   empty_batch_.reset();
   if (passes_ && (is_loop_ || has_advanced_)) passes_->note_end(std::exchange(tally_, {}));
 }
 
-const HeldBatch* Pass::look() {
+const HeldBatch* Pass::take_batch() {
   if (is_open() && !is_taken_ && !loader_->has_fetched()) fetch();  // After a load.
   if (!is_open() || is_taken_) return held();
   is_taken_ = true;
@@ -87,7 +82,7 @@ void Pass::advance() {
         "loader. A nested loop needs a loader of its own.");
   }
   close_on_error([&] { loader_->agree(); });
-  look();
+  take_batch();
   if (!is_open()) return;
   has_advanced_ = true;
   if (passes_ && is_loop_) passes_->note_step_of(*this);
@@ -101,15 +96,15 @@ bool Pass::has_ended() {
   if (is_open() && !is_taken_ && !loader_->has_fetched()) fetch();
   if (is_open()) close_on_error([&] { loader_->agree(); });
   if (is_loop_) {
-    look();
-    if (state_ == State::Finished) let_go();
+    take_batch();
+    if (state_ == State::Finished) release_batch();
   }
   return state_ == State::Finished;
 }
 
 void* Pass::batch() {
   is_used_ = true;
-  look();
+  take_batch();
   if (!batch_) fail("this iterator over a DataLoader is at its end, so it has no batch");
   return batch_.get();
 }

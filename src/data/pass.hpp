@@ -2,6 +2,7 @@
 
 #include <accel/detail/source.hpp>
 
+#include <functional>
 #include <memory>
 #include <optional>
 #include <vector>
@@ -23,39 +24,37 @@ struct HeldBatch {
   std::vector<int64_t> rows;
   /// Some ranks may have left the loop, so that a collective in it could hang.
   bool may_lack_ranks = false;
-  /// When it was taken, on the clock of `ActivePasses`.
+  /// When the batch was taken, on the clock of `ActivePasses`.
   int64_t taken_at = 0;
   bool was_trained_on = false;
 };
 
-/// What an iterator over a loader points to.
+/// The state behind an iterator over a loader.
 ///
 /// A pass is a *loop* if the program first compares it with `end()`, as `for` does. A loop's batch
-/// is in hand from that comparison to the next. Otherwise the program draws from it by hand, and
-/// the batch in hand is the last one that it dereferenced.
+/// is current ("in hand") from that comparison to the next. Otherwise the program steps the
+/// iterator by hand, and the current batch is the last one that it dereferenced.
 class Pass {
  public:
-  /// If the program draws by hand, it still holds the batch of the `earlier` pass, which may be
-  /// null.
+  /// `earlier` is the loader's previous pass, or null. If that was no loop, its batch stays
+  /// current.
   Pass(std::shared_ptr<Loader> loader, Pass* earlier);
-  Pass(const Pass&) = delete;
-  Pass& operator=(const Pass&) = delete;
   ~Pass();
 
   /// Gets the batch that the iterator points to, or completes the loader's epoch.
   void fetch();
-  /// The iterator's operators.
+  /// The iterator's `++`, `== end()` and `*`.
   void advance();
   [[nodiscard]] bool has_ended();
   [[nodiscard]] void* batch();
 
-  /// Takes the iterator's batch in hand, if the pass is open. Returns `held()`.
-  const HeldBatch* look();
+  /// Makes the iterator's batch the current one, if the pass is open. Returns `held()`.
+  const HeldBatch* take_batch();
   /// Ends the pass early. `advance` throws from then on.
   void close();
   /// Makes the next pass go on from where this one is left.
   void keep_place() { keeps_place_ = true; }
-  /// It has outlasted a step of an outer loop, so it is no inner loop.
+  /// For a pass that has outlasted a step of an outer loop, and so is no inner loop.
   void treat_as_drawn_by_hand() { is_loop_ = false; }
 
   [[nodiscard]] const Loader& loader() const { return *loader_; }
@@ -68,16 +67,15 @@ class Pass {
  private:
   enum class State : std::uint8_t { Open, Finished, Closed };
 
-  template <typename Work>
-  void close_on_error(Work work);
+  void close_on_error(const std::function<void()>& work);
   void hold(HeldBatch held);
-  void let_go();
+  void release_batch();
 
   std::shared_ptr<Loader> loader_;
   std::shared_ptr<ActivePasses> passes_;  // Null unless the loader is prepared.
   State state_ = State::Open;
   Erased batch_;
-  bool is_taken_ = false;  // Of `batch_`.
+  bool is_taken_ = false;  // Whether `batch_` has become the current batch.
   int64_t begun_at_ = 0;
   bool is_used_ = false;
   bool is_loop_ = false;
@@ -86,7 +84,7 @@ class Pass {
   Tally tally_;
 
   std::optional<HeldBatch> held_;
-  std::optional<RandomScope> own_numbers_;
+  std::optional<RandomScope> random_scope_;
   std::optional<EmptyBatchMode> empty_batch_;
 };
 

@@ -18,7 +18,7 @@ struct Cursor {
   int64_t place = 0;
   bool is_done = false;
 
-  /// That of the stream or sampler before this sweep's `reset`.
+  /// The state of the stream or sampler before this sweep's `reset`.
   c10::IValue first_state{};
   /// Its state when it had yielded `state_place` samples.
   c10::IValue state{};
@@ -26,14 +26,14 @@ struct Cursor {
   /// The batches that a sampler has yielded beyond `place`, and the size that it was asked for.
   std::vector<std::vector<size_t>> drawn{};
   int64_t drawn_size = 0;
-  /// Of a sampler, after `place`.
+  /// The sampler's batches to skip after `place`.
   int64_t batches_to_skip = 0;
 };
 
 struct LoaderPosition {
-  /// For the order, and for `get(index, generator)`.
+  /// Seeds the order of the samples, and `get(index, generator)`.
   uint64_t seed = 0;
-  /// For streams, and for what a dataset draws from the global generator. Set by `prepare`.
+  /// Seeds streams, and what a dataset draws from the global generator. Set by `prepare`.
   std::optional<uint64_t> draw_seed{};
   int64_t epoch = 0;
   int64_t sweep = 0;
@@ -43,10 +43,10 @@ struct LoaderPosition {
   int64_t steps = 0;
   /// The program has had the sweep's last batch, but its pass has not ended.
   bool is_at_end = false;
-  /// In this rank's data. Negative if it does not know.
+  /// The size of this rank's data, or negative if it is unknown.
   int64_t samples = -1;
   int64_t parts = 1;
-  /// A part without one is at its start.
+  /// A part without a cursor is at its start.
   std::vector<Cursor> cursors{};
 
   [[nodiscard]] bool has_begun() const;
@@ -58,13 +58,13 @@ struct LoaderPosition {
   [[nodiscard]] uint64_t reset_seed() const;
 };
 
-/// For other ranks of the same job.
+/// Serialises a position for other ranks of the same job. This is no storage format.
 std::string encode_position(const LoaderPosition& position);
 LoaderPosition decode_position(std::string_view bytes);
 
-/// A copy that later changes to the object leave alone. None if the object saves nothing.
+/// A deep copy of the object's state, or None if it saves nothing.
 c10::IValue copy_state_of(const Stateful& object);
-/// Does nothing with None.
+/// Loads a result of `copy_state_of`, unless that is None.
 void restore_state(const Stateful& object, const c10::IValue& state);
 
 }  // namespace accel::detail

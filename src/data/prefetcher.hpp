@@ -11,9 +11,9 @@
 namespace accel::detail {
 
 /// One data rank's batch.
-struct Built {
+struct BuiltBatch {
   Erased batch{};
-  /// As in `BatchInHand`.
+  /// The rows at the end that only repeat samples.
   int64_t padding_rows = 0;
 };
 
@@ -22,27 +22,25 @@ class Prefetcher {
  public:
   struct Options {
     int64_t workers = 0;
-    /// The most rounds that wait.
+    /// The most rounds in the queue.
     int64_t depth = 1;
-    /// Otherwise only the thread that calls `peek` uses the cutter.
+    /// If false, only the thread that calls `peek` uses the cutter.
     bool cuts_on_workers = false;
   };
-  using Build = std::function<std::vector<Built>(const Round&)>;
+  using Build = std::function<std::vector<BuiltBatch>(const Round&)>;
 
   struct Slot {
     Round round;
-    std::vector<Built> batches{};
-    /// What building them threw.
+    std::vector<BuiltBatch> batches{};
+    /// What building the batches threw.
     std::exception_ptr error{};
     bool is_claimed = false;
     bool is_built = false;
   };
 
-  /// The cutter must outlive it.
+  /// The cutter must outlive the prefetcher.
   Prefetcher(Cutter& cutter, Build build, Options options)
       : cutter_(cutter), build_(std::move(build)), options_(options) {}
-  Prefetcher(const Prefetcher&) = delete;
-  Prefetcher& operator=(const Prefetcher&) = delete;
   ~Prefetcher() { pause(); }
 
   /// The next round's rows, without waiting for its batches. Empty at the end.
@@ -56,7 +54,7 @@ class Prefetcher {
   void start_workers();
   void work(const std::stop_token& stop);
   [[nodiscard]] bool has_room() const;
-  // They unlock for as long as they work.
+  // `cut` and `build` release the lock while they work.
   void cut(std::unique_lock<std::mutex>& lock);
   void build(Slot& slot, std::unique_lock<std::mutex>& lock);
 

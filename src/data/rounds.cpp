@@ -29,7 +29,7 @@ class DatasetReading final : public BatchReading {
   }
 
  private:
-  // The last one is the whole batch's.
+  // What stands in for the global generator: one per row, and a last one for collating the batch.
   at::Generator implicit(uint64_t seed) {
     generators_.resize(places_.size() + 1);
     at::Generator& generator = generators_[row_.value_or(places_.size())];
@@ -123,34 +123,40 @@ MakeBatch read_indices(const CutterRequest& request, int64_t place, std::vector<
   };
 }
 
-Round failed_round(const BatchPlan& plan) {
+Round failed_round(const BatchPlan& plan, std::exception_ptr error) {
   return {.rows = std::vector<int64_t>(plan.ranks, 1),
-          .make = [error = std::current_exception()](std::span<const int64_t> /*rows*/) -> Erased {
+          .make = [error = std::move(error)](std::span<const int64_t> /*rows*/) -> Erased {
             std::rethrow_exception(error);
           }};
 }
 
-std::unique_ptr<Cutter> cut_to_failure(const BatchPlan& plan, std::string_view what) {
-  try {
-    fail_to_read(what);
-  } catch (...) {
-    return std::make_unique<SingleRoundCutter>(failed_round(plan));
-  }
+std::unique_ptr<Cutter> cut_to_failure(const BatchPlan& plan, std::string_view what) try {
+  fail_to_read(what);
+} catch (...) {
+  return std::make_unique<SingleRoundCutter>(failed_round(plan, std::current_exception()));
 }
 
 void fail_to_read(std::string_view what) {
-  std::string reason = "an exception that is no std::exception";
   try {
     throw;
   } catch (const std::bad_alloc&) {
     throw;  // For find_executable_batch_size.
-  } catch (const c10::Error& error) {
-    reason = error.what_without_backtrace();
-  } catch (const std::exception& error) {
-    reason = without_label(error.what());
-  } catch (...) {  // NOLINT(*-empty-catch): it is nested below.
+  } catch (const RankLost&) {
+    throw;
+  } catch (...) {
+    std::throw_with_nested(
+        Error(labelled(fmt::format("{}: {}", what, reason_of(std::current_exception())))));
   }
-  std::throw_with_nested(Error(labelled(fmt::format("{}: {}", what, reason))));
+}
+
+std::string reason_of(const std::exception_ptr& error) try {
+  std::rethrow_exception(error);
+} catch (const c10::Error& exception) {
+  return exception.what_without_backtrace();
+} catch (const std::exception& exception) {
+  return std::string(without_label(exception.what()));
+} catch (...) {
+  return "an exception that is no std::exception";
 }
 
 }  // namespace accel::detail

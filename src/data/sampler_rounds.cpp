@@ -121,7 +121,7 @@ class SamplerSweep {
   std::deque<Indices> waiting_;
   bool has_ended_ = false;
   int64_t skipped_ = 0;
-  // Of all draws so far. They are regular if all but the last are full.
+  // Totals of all draws so far. The draws are regular if all but the last are full batches.
   int64_t samples_ = 0;
   int64_t batches_ = 0;
   int64_t last_size_ = batch_size_;
@@ -138,13 +138,13 @@ class SamplerCutter final : public Cutter {
   std::optional<Round> next() override {
     if (has_failed_) return std::nullopt;
     Choice choice;
-    std::optional<Round> failure;
+    std::exception_ptr error;
     if (ranks_->rank() == 0) {
       try {
         choice = choose();
-      } catch (const std::exception& error) {
-        choice.error = without_label(error.what());
-        failure = failed_round(request_.plan);
+      } catch (...) {
+        error = std::current_exception();
+        choice.error = reason_of(error);
       }
     }
     if (ranks_->size() > 1) {
@@ -152,7 +152,8 @@ class SamplerCutter final : public Cutter {
       choice = decode<Choice>(ranks_->broadcast_bytes(encode(choice), 0));
     }
     has_failed_ = choice.error.has_value();
-    if (has_failed_) return failure ? failure : round_that_fails(*choice.error);
+    if (choice.error && !error) error = std::make_exception_ptr(Error(labelled(*choice.error)));
+    if (error) return failed_round(request_.plan, error);
     return choice.rows.empty() ? std::nullopt : std::optional(make_round(std::move(choice)));
   }
 
@@ -164,7 +165,7 @@ class SamplerCutter final : public Cutter {
     cursor.state = copy_state_of(*stateful);
     cursor.drawn.clear();
     if (cursor.state.isNone()) return;
-    for (const auto& [place, known] : handed_on_) {
+    for (const auto& [place, known] : live_rounds_) {
       const auto batches = place >= cursor.place ? known.lock() : nullptr;
       if (batches) cursor.drawn.insert(cursor.drawn.end(), batches->begin(), batches->end());
     }
@@ -234,20 +235,12 @@ class SamplerCutter final : public Cutter {
                          .place = choice.place + std::ssize(indices),
                          .first_state = start.first_state};
     const auto batches = std::make_shared<std::vector<Indices>>(std::move(choice.batches));
-    std::erase_if(handed_on_, [](const auto& entry) { return entry.second.expired(); });
-    handed_on_.emplace_back(choice.place, batches);
+    std::erase_if(live_rounds_, [](const auto& entry) { return entry.second.expired(); });
+    live_rounds_.emplace_back(choice.place, batches);
     return {.rows = std::move(choice.rows),
             .make = [batches, make = read_indices(request_, choice.place, std::move(indices))](
                         std::span<const int64_t> rows) { return make(rows); },
             .reached = {reached}};
-  }
-
-  [[nodiscard]] Round round_that_fails(const std::string& reason) const {
-    try {
-      throw_error(reason);
-    } catch (const Error&) {
-      return failed_round(request_.plan);
-    }
   }
 
   CutterRequest request_;
@@ -255,7 +248,7 @@ class SamplerCutter final : public Cutter {
   int64_t place_;
   std::optional<SamplerSweep> sweep_;
   // The batches of the rounds that are still alive, by their places.
-  std::vector<std::pair<int64_t, std::weak_ptr<std::vector<Indices>>>> handed_on_;
+  std::vector<std::pair<int64_t, std::weak_ptr<std::vector<Indices>>>> live_rounds_;
   bool has_failed_ = false;
 };
 
@@ -268,10 +261,6 @@ std::unique_ptr<Cutter> cut_by_sampler(CutterRequest request, std::shared_ptr<Co
 std::optional<Stateful> state_of_sampler(torch::data::samplers::Sampler<>& sampler) {
   if (typeid(sampler) == typeid(torch::data::samplers::RandomSampler)) return std::nullopt;
   return make_stateful(sampler);
-}
-
-bool divides_among_ranks(const torch::data::samplers::Sampler<>& sampler) {
-  return dynamic_cast<const DistributedSampler<>*>(&sampler) != nullptr;
 }
 
 }  // namespace accel::detail

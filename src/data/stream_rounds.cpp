@@ -9,21 +9,14 @@
 namespace accel::detail {
 namespace {
 
-// Has this thread draw from a generator that is made only if it is needed.
-class SeededDraws {
- public:
-  explicit SeededDraws(std::optional<uint64_t> seed) {
-    if (!seed) return;
-    redirected_.emplace([this, seed = *seed] {
-      if (!generator_.defined()) generator_ = make_generator(seed);
-      return generator_;
-    });
-  }
-
- private:
-  at::Generator generator_;
-  std::optional<ThreadGenerator> redirected_;
-};
+// Has this thread draw from a generator with that seed, which is made only if it is needed.
+ThreadGenerator draw_from(std::optional<uint64_t> seed) {
+  if (!seed) return ThreadGenerator(nullptr);
+  return ThreadGenerator([seed = *seed, generator = at::Generator()]() mutable {
+    if (!generator.defined()) generator = make_generator(seed);
+    return generator;
+  });
+}
 
 std::optional<uint64_t> mixed_if_set(std::optional<uint64_t> seed, uint64_t number) {
   return seed ? std::optional(mix_seed(*seed, number)) : std::nullopt;
@@ -45,7 +38,7 @@ class StreamCutter final : public Cutter {
       return std::nullopt;
     } catch (...) {
       cursors_.clear();
-      return failed_round(request_.plan);
+      return failed_round(request_.plan, std::current_exception());
     }
   }
 
@@ -69,7 +62,8 @@ class StreamCutter final : public Cutter {
     const LoaderPosition& start = request_.start;
     try {
       if (source_.state && cursors_.size() > 1) restore_state(*source_.state, cursor.first_state);
-      const SeededDraws seeded(start.draw_seed ? std::optional(start.reset_seed()) : std::nullopt);
+      const auto seeded =
+          draw_from(start.draw_seed ? std::optional(start.reset_seed()) : std::nullopt);
       if (source_.restart) {
         source_.restart({.epoch = start.sweep,
                          .seed = start.reset_seed(),
@@ -95,7 +89,7 @@ class StreamCutter final : public Cutter {
       if (limit_) count = std::min<size_t>(count, *limit_ - std::min<size_t>(*limit_, read_));
       std::vector<Erased> samples;
       try {
-        const SeededDraws seeded(mixed_if_set(seed, read_));
+        const auto seeded = draw_from(mixed_if_set(seed, read_));
         if (count > 0) samples = source_.read(count);
       } catch (...) {
         fail_to_read(fmt::format("cannot read sample {} of the stream", read_));
@@ -129,7 +123,8 @@ class StreamCutter final : public Cutter {
           own.reserve(chosen.size());
           for (const int64_t row : chosen) own.push_back(samples[row]);
           try {
-            const SeededDraws seeded(mixed_if_set(seed, ~static_cast<uint64_t>(first + chosen[0])));
+            const auto seeded =
+                draw_from(mixed_if_set(seed, ~static_cast<uint64_t>(first + chosen[0])));
             return source->collate(own);
           } catch (...) {
             fail_to_read(fmt::format("cannot make a batch of the samples {} to {} of the stream",

@@ -10,14 +10,14 @@ namespace accel::detail {
 /// put back in the order of the data.
 class Tally {
  public:
-  /// A round. `rows` has each data rank's samples.
+  /// Records a round. `rows` has each data rank's number of samples.
   void add(const std::vector<int64_t>& rows, int64_t own_rows, int64_t own_padding);
 
   [[nodiscard]] bool is_empty() const { return runs_.empty(); }
   [[nodiscard]] bool has_padding() const;
-  /// All that this rank was handed, padding included.
+  /// The number of rows that this rank got, padding included.
   [[nodiscard]] int64_t own_rows() const;
-  /// Those of them that are not padding.
+  /// The indices of this rank's rows that are not padding.
   [[nodiscard]] std::vector<int64_t> own_real_rows() const;
   /// Where each sample is among the ranks' results, laid end to end. Empty unless every rank has
   /// `counts[rank]` samples.

@@ -16,7 +16,7 @@ class Upload {
 
   /// Starts the copies, and puts their results in the batch. Any thread may call it.
   void start(const Leaves& batch) const;
-  /// Starts those that are left, and has this thread's stream wait for them all.
+  /// Starts any copies that `start` has not, and makes the current stream wait for all of them.
   void finish(const Leaves& batch) const;
 
  private:

@@ -16,7 +16,7 @@ namespace accel::detail {
 
 /// One rank's view of a group that is to be connected.
 struct BackendRequest {
-  /// No other group uses its keys.
+  /// A store whose keys no other group uses.
   c10::intrusive_ptr<c10d::Store> store;
   int rank = 0;
   std::vector<int> job_ranks;
@@ -29,12 +29,12 @@ class Gpus {
   virtual ~Gpus() = default;
 
   [[nodiscard]] virtual c10::DeviceType type() const = 0;
-  /// Those that this process sees. 0 also where there is no driver.
+  /// The number of GPUs that this process sees, or 0 without a driver.
   [[nodiscard]] virtual int count() const = 0;
-  /// Equal in two processes just if they mean the same GPU.
+  /// A name that two processes share only if they mean the same physical GPU.
   [[nodiscard]] virtual std::string identity(c10::Device device) const = 0;
 
-  /// Collective.
+  /// Collective. Makes the group's backend, such as `ProcessGroupNCCL`.
   [[nodiscard]] virtual c10::intrusive_ptr<c10d::Backend> connect(
       const BackendRequest& request) const = 0;
 
@@ -46,7 +46,8 @@ class Gpus {
 /// Null in a build without CUDA.
 const Gpus* built_in_gpus();
 
-/// The built-in ones, unless a test has replaced them by some that outlive all tensors.
+/// `built_in_gpus()`, unless a test has called `replace_gpus` with an object that outlives all
+/// tensors.
 const Gpus* gpus();
 void replace_gpus(const Gpus* others);
 

@@ -22,11 +22,11 @@ struct WeightUpdate {
   int64_t step = 0;  ///< This step's number, from 1.
 };
 
-/// Whether the class is exactly one of the three. A subclass may step differently.
+/// Whether the class is exactly SGD, Adam or AdamW. A subclass may step differently.
 bool has_fused_kernel(const torch::optim::Optimizer& optimizer);
 
-/// Whether there is a kernel, and all weights and gradients are dense and real, as it needs.
-/// SGD has none for 16-bit weights on a CPU, and may have sparse gradients besides.
+/// Whether the optimizer has a fused kernel, and all weights and gradients are dense and real. SGD
+/// has none for 16-bit weights on a CPU, but may have sparse gradients beside the dense ones.
 bool can_fuse(torch::optim::Optimizer& optimizer);
 
 /// Counts a step in the optimizer's state and lists its work, in rounds. There is one round unless

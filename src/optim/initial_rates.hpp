@@ -9,13 +9,13 @@ namespace accel::detail {
 /// schedule has, that is its present rate.
 double initial_rate(const torch::optim::Optimizer& optimizer, size_t group);
 
-/// Records that a schedule has made `scaled` of the rate `initial`.
+/// Records that a schedule has changed the group's rate from `initial` to `scaled`.
 void note_scaled_rate(const torch::optim::Optimizer& optimizer, size_t group, double initial,
                       double scaled);
 
 /// What a checkpoint needs of a `LambdaLR`.
 struct ScheduleAccess {
-  /// After a load it may also have those of groups that the program has yet to add.
+  /// After a load, this may include the rates of groups that the program has yet to add.
   static std::vector<double>& initial_rates(LambdaLR& schedule) { return schedule.initial_rates_; }
   static double factor(const LambdaLR& schedule, int64_t step) { return schedule.factor_(step); }
 };

@@ -9,9 +9,9 @@
 
 namespace accel::detail {
 
-/// Connects the ranks' host memory: those of the lent MPI communicator if there is one, else those
-/// that the launcher or the host program's MPI started. The store is null under MPI, and both are
-/// for a process on its own. Throws if there should be others and they cannot be reached.
+/// Opens the transport for CPU tensors, among the ranks of the lent MPI communicator if there is
+/// one, or else those that the launcher or the host program's MPI started. The result has no store
+/// under MPI, and is empty for a single process. Throws if other ranks cannot be reached.
 StoreConnection connect_hosts(const Settings& settings, const Environment& environment,
                               std::optional<int> lent_communicator, bool on_gpus);
 
@@ -19,7 +19,8 @@ StoreConnection connect_hosts(const Settings& settings, const Environment& envir
 /// one's threads, and must leave its files and its job alone.
 bool is_forked_child();
 
-/// Collective. Adds the ranks' GPUs to `ranks`. Without a `store` it has rank 0 serve one.
+/// Collective. Wraps `ranks` so that it also takes GPU tensors. If `store` is null, rank 0 serves
+/// one.
 std::shared_ptr<Communicator> connect_gpus(std::shared_ptr<Communicator> ranks, Store store,
                                            c10::Device device, const Environment& environment);
 

@@ -11,8 +11,8 @@ namespace accel::detail {
 /// Whether the job runs on GPUs. Throws if it must and cannot. `available` may be null.
 bool runs_on_gpus(const DeviceSettings& settings, const Gpus* available);
 
-/// The index for a host's rank among `count` GPUs. Ranks beyond the last GPU begin again at the
-/// first. Throws if `gpu_ids` names one that is not there.
+/// The GPU, among `count`, for a local rank. Ranks beyond the last GPU begin again at the first.
+/// Throws if `gpu_ids` names one that is not there.
 int choose_gpu(const DeviceSettings& settings, int count, int local_rank);
 
 }  // namespace accel::detail

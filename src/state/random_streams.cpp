@@ -1,27 +1,12 @@
 #include "state/random_streams.hpp"
 
 #include <mutex>
-#include <optional>
 #include <vector>
 
 #include "base/integers.hpp"
-#include "torch_internals/generators.hpp"
 
 namespace accel::detail {
-
-struct SharedStreamView::Saved {
-  CpuGeneratorState cpu;
-  std::optional<GeneratorState> gpu;
-
-  void install() const {
-    cpu.install();
-    if (gpu) gpu->restore();
-  }
-};
-
 namespace {
-
-using Generators = SharedStreamView::Saved;
 
 constexpr int count_shift = 32;
 constexpr uint64_t seed_bits = (uint64_t{1} << count_shift) - 1;
@@ -37,9 +22,9 @@ class Streams {
   Streams(const Mesh& mesh, c10::Device device) : mesh_(mesh), device_(device) {}
 
   [[nodiscard]] bool has_scopes() const { return !scopes_.empty(); }
-  [[nodiscard]] const std::optional<Generators>& parked() const { return parked_; }
+  [[nodiscard]] const std::optional<GlobalGenerators>& suspended_shared() const { return shared_; }
 
-  [[nodiscard]] Generators current() const {
+  [[nodiscard]] GlobalGenerators current() const {
     return {.cpu = CpuGeneratorState::current(),
             .gpu = device_.is_cpu() ? std::nullopt
                                     : std::optional(GeneratorState(default_generator(device_)))};
@@ -65,16 +50,17 @@ class Streams {
 
   void return_to_shared() {
     if (const auto shared = shared_after(current())) shared->install();
-    parked_.reset();
+    shared_.reset();
   }
 
-  // Unset if the generators hold it, as they also do once the program has seeded them.
-  [[nodiscard]] std::optional<Generators> shared_after(const Generators& own) const {
-    if (!parked_ || !is_own(own.cpu)) return std::nullopt;
+  // The shared stream to go on with after `own`. Unset if the generators hold the shared stream
+  // already, as they also do once the program has seeded them.
+  [[nodiscard]] std::optional<GlobalGenerators> shared_after(const GlobalGenerators& own) const {
+    if (!shared_ || !is_own(own.cpu)) return std::nullopt;
     // All stages count alike, also those that draw nothing.
     const bool was_used = is_per_stage_ || own.cpu.engine.next_ != 0 ||
                           (own.gpu && !own.gpu->state().equal(first_gpu_state_));
-    Generators shared = *parked_;
+    GlobalGenerators shared = *shared_;
     uint64_t& field = shared.cpu.engine.seed_;
     // The program may have restored an earlier own stream, and with it that one's count.
     const uint64_t count = std::max(field, own.cpu.engine.seed_) >> count_shift;
@@ -84,7 +70,7 @@ class Streams {
 
  private:
   void start_own() {
-    const at::mt19937_data_pod& shared = parked_.emplace(current()).cpu.engine;
+    const at::mt19937_data_pod& shared = shared_.emplace(current()).cpu.engine;
     uint64_t seed = mix_seed(shared.seed_, shared.next_);
     for (const uint32_t word : std::span(shared.state_).last(4)) seed = mix_seed(seed, word);
     seed = mix_seed(seed, mesh_.data_rank());
@@ -107,7 +93,7 @@ class Streams {
   Mesh mesh_;
   c10::Device device_;
   std::vector<std::pair<const RandomScope*, RandomScope::Kind>> scopes_;
-  std::optional<Generators> parked_;  // The shared stream, while an own one is in use.
+  std::optional<GlobalGenerators> shared_;  // The shared stream, while an own one is in use.
   bool is_per_stage_ = false;
   at::Tensor first_gpu_state_;
 };
@@ -136,7 +122,7 @@ uint64_t shared_seed() {
 
 bool draws_own_numbers() {
   const std::scoped_lock lock(streams_mutex);
-  return job_streams && job_streams->parked();
+  return job_streams && job_streams->suspended_shared();
 }
 
 bool share_one_stream(const at::Tensor& state, const at::Tensor& other) {
@@ -168,11 +154,11 @@ void RandomScope::renew() {
 
 SharedStreamView::SharedStreamView() {
   const std::scoped_lock lock(streams_mutex);
-  if (!job_streams || !job_streams->parked()) return;
-  Generators own = job_streams->current();
+  if (!job_streams || !job_streams->suspended_shared()) return;
+  GlobalGenerators own = job_streams->current();
   const auto shared = job_streams->shared_after(own);
   if (!shared) return;
-  own_ = std::make_unique<Saved>(std::move(own));
+  own_ = std::move(own);
   shared->install();
 }
 

@@ -9,11 +9,14 @@
 #include <accel/state.hpp>
 
 #include <cstdint>
+#include <optional>
+
+#include "torch_internals/generators.hpp"
 
 namespace accel::detail {
 
-/// Until `stop_random_streams`, scopes take effect for a rank at this place in the mesh. They never
-/// do in a job whose ranks all need the same numbers.
+/// Enables `RandomScope`s until `stop_random_streams`. They do nothing in a job without data or
+/// pipeline parallelism, whose ranks all need the same numbers.
 void start_random_streams(const Mesh& mesh, c10::Device device);
 void stop_random_streams();
 
@@ -31,9 +34,9 @@ class RandomScope {
  public:
   enum class Kind : std::uint8_t {
     Shared,
-    /// Own numbers for each data rank. Ranks that divide one model get the same.
+    /// Own numbers for each data-parallel rank. The model-parallel ranks of a replica agree.
     Batch,
-    /// The same, but inside another scope it does nothing.
+    /// Like `Batch`, but does nothing inside another scope.
     Call,
     /// Own numbers for each pipeline stage too.
     Stage,
@@ -51,6 +54,17 @@ class RandomScope {
   bool is_open_ = false;
 };
 
+/// The states of the CPU's global generator, and of the GPU's if the rank has one.
+struct GlobalGenerators {
+  CpuGeneratorState cpu;
+  std::optional<GeneratorState> gpu;
+
+  void install() const {
+    cpu.install();
+    if (gpu) gpu->restore();
+  }
+};
+
 /// While alive the generators hold the shared stream, as a checkpoint needs it. Afterwards the own
 /// stream goes on where it was.
 class SharedStreamView {
@@ -60,10 +74,8 @@ class SharedStreamView {
   SharedStreamView& operator=(const SharedStreamView&) = delete;
   ~SharedStreamView();
 
-  struct Saved;
-
  private:
-  std::unique_ptr<Saved> own_;
+  std::optional<GlobalGenerators> own_;
 };
 
 }  // namespace accel::detail

@@ -6,10 +6,10 @@
 
 namespace accel::detail {
 
-/// The dict shares the archive's tensors. An archive inside it is a dict whose key ends in '/'.
+/// The archive's entries, sharing its tensors. A nested archive is a dict whose key ends in '/'.
 c10::impl::GenericDict archive_as_dict(torch::serialize::OutputArchive& archive);
 
-/// The reverse. It moves tensors to `device`, since an optimizer's `load` takes them as they come.
+/// Undoes `archive_as_dict`. It moves tensors to `device`, which an optimizer's `load` does not.
 std::shared_ptr<torch::serialize::InputArchive> dict_as_archive(
     const c10::impl::GenericDict& dict, std::optional<c10::Device> device = {});
 

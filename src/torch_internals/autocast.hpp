@@ -33,13 +33,13 @@ class AutocastScope {
   bool caches_;
 };
 
-/// For accel's own arithmetic, which may run inside a scope of the program's.
+/// Switches autocast off for accel's own arithmetic, which may run inside the program's scope.
 [[nodiscard]] AutocastScope suspend_autocast(c10::DeviceType device);
 
 /// How many scopes have forbidden autocast so far, in all threads.
 int64_t count_autocast_opt_outs();
 
-/// For after an update, in case the program has opened a caching scope through LibTorch itself.
+/// Clears autocast's cache after an update, in case the program has enabled it through LibTorch.
 void forget_cast_weights();
 
 }  // namespace accel::detail

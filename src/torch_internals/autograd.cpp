@@ -13,6 +13,7 @@
 namespace accel::detail {
 namespace {
 
+using torch::autograd::Edge;
 using torch::autograd::Engine;
 
 thread_local SavedTensorScope* newest = nullptr;
@@ -58,20 +59,35 @@ void install_engine() {
   }
 }
 
-// Visits the first edge that leads to each node.
-void walk_graph(const at::Tensor& loss,
-                c10::function_ref<void(const torch::autograd::Edge&)> visit) {
-  if (!loss.grad_fn()) return;
-  torch::autograd::edge_list pending{torch::autograd::impl::gradient_edge(loss)};
-  std::unordered_set<const void*> seen;
+enum class Walk : std::uint8_t { Descend, Prune, Stop };
+
+// Visits the first edge that leads to each node from `root` on. Returns whether `visit` stopped it.
+bool walk_graph(const Edge& root, c10::function_ref<Walk(const Edge&)> visit) {
+  std::vector pending{&root};
+  std::unordered_set<const void*> seen{nullptr};
   while (!pending.empty()) {
-    const torch::autograd::Edge edge = std::move(pending.back());
+    const Edge& edge = *pending.back();
     pending.pop_back();
-    if (!edge.is_valid() || !seen.insert(edge.function.get()).second) continue;
-    visit(edge);
-    const auto& next = edge.function->next_edges();
-    pending.insert(pending.end(), next.begin(), next.end());
+    if (!seen.insert(edge.function.get()).second) continue;
+    const Walk next = visit(edge);
+    if (next == Walk::Stop) return true;
+    if (next == Walk::Prune) continue;
+    for (const Edge& input : edge.function->next_edges()) pending.push_back(&input);
   }
+  return false;
+}
+
+Edge root_of(const at::Tensor& loss) {
+  return {loss.grad_fn(), static_cast<uint32_t>(loss.output_nr())};
+}
+
+bool is_named(const Edge& edge, std::string_view name) {
+  return edge.function->name().find(name) != std::string::npos;
+}
+
+bool leads_to(const Edge& root, std::string_view name) {
+  return walk_graph(
+      root, [&](const Edge& edge) { return is_named(edge, name) ? Walk::Stop : Walk::Descend; });
 }
 
 bool is_backward_of(const torch::autograd::Node& node,
@@ -82,22 +98,6 @@ bool is_backward_of(const torch::autograd::Node& node,
 
 bool is_product(const torch::autograd::Node& node) {
   return is_backward_of(node, {"Addmm", "Mm", "Bmm", "Convolution", "MkldnnRnnLayer", "CudnnRnn"});
-}
-
-// The nodes from `root` on, up to and with the first on each path that `is_end` accepts.
-std::vector<const torch::autograd::Node*> nodes_up_to(
-    const torch::autograd::Node* root,
-    c10::function_ref<bool(const torch::autograd::Node*)> is_end) {
-  if (root == nullptr) return {};
-  std::vector nodes{root};
-  std::unordered_set<const void*> seen{nullptr, root};
-  for (size_t index = 0; index < nodes.size(); ++index) {
-    if (is_end(nodes[index])) continue;
-    for (const auto& edge : nodes[index]->next_edges()) {
-      if (seen.insert(edge.function.get()).second) nodes.push_back(edge.function.get());
-    }
-  }
-  return nodes;
 }
 
 // Undefined if more than views and casts lie between.
@@ -134,32 +134,34 @@ SavedTensorScope::Unpack SavedTensorScope::save(const at::Tensor& tensor) {
 }
 
 bool has_node(const at::Tensor& loss, std::string_view name) {
-  bool is_found = false;
-  walk_graph(loss, [&](const torch::autograd::Edge& edge) {
-    is_found = is_found || edge.function->name().find(name) != std::string::npos;
+  return leads_to(root_of(loss), name);
+}
+
+bool has_leaf(const at::Tensor& loss, c10::function_ref<bool(const at::Tensor&)> matches) {
+  return walk_graph(root_of(loss), [&](const Edge& edge) {
+    const auto* leaf = dynamic_cast<const torch::autograd::AccumulateGrad*>(edge.function.get());
+    return leaf != nullptr && matches(leaf->variable) ? Walk::Stop : Walk::Descend;
   });
-  return is_found;
 }
 
 bool has_rows_only_from(const at::Tensor& loss, std::string_view name) {
-  const auto is_named = [&](const torch::autograd::Node* node) {
-    return node->name().find(name) != std::string::npos;
+  const auto find_other_rows = [&](const Edge& edge) {
+    if (is_named(edge, name)) return Walk::Prune;
+    const bool makes_rows =
+        is_product(*edge.function) || is_backward_of(*edge.function, {"Embedding", "EmbeddingBag"});
+    return makes_rows && !leads_to(edge, name) ? Walk::Stop : Walk::Descend;
   };
-  const auto has_other_rows = [&](const torch::autograd::Node* node) {
-    return (is_product(*node) || is_backward_of(*node, {"Embedding", "EmbeddingBag"})) &&
-           std::ranges::none_of(nodes_up_to(node, is_named), is_named);
-  };
-  const auto nodes = nodes_up_to(loss.grad_fn().get(), is_named);
-  return std::ranges::any_of(nodes, is_named) && std::ranges::none_of(nodes, has_other_rows);
+  return has_node(loss, name) && !walk_graph(root_of(loss), find_other_rows);
 }
 
 void backward_from_nodes(const at::Tensor& loss, std::string_view name, bool retain_graph) {
   torch::autograd::edge_list roots;
   torch::autograd::variable_list gradients;
-  walk_graph(loss, [&](const torch::autograd::Edge& edge) {
-    if (edge.function->name().find(name) == std::string::npos) return;
+  walk_graph(root_of(loss), [&](const Edge& edge) {
+    if (!is_named(edge, name)) return Walk::Descend;
     roots.push_back(edge);
     gradients.push_back(edge.function->input_metadata(edge.input_nr).zeros_like());
+    return Walk::Descend;
   });
   if (roots.empty()) return;
   Engine::get_default_engine().execute(roots, gradients, retain_graph, /*create_graph=*/false,
@@ -168,15 +170,16 @@ void backward_from_nodes(const at::Tensor& loss, std::string_view name, bool ret
 
 void for_each_product_of_leaf(const at::Tensor& loss,
                               c10::function_ref<void(const at::Tensor&, at::ScalarType)> visit) {
-  walk_graph(loss, [&](const torch::autograd::Edge& edge) {
+  walk_graph(root_of(loss), [&](const Edge& edge) {
     const torch::autograd::Node& node = *edge.function;
-    if (!is_product(node)) return;
+    if (!is_product(node)) return Walk::Descend;
     std::vector<at::Tensor> leaves;
     for (const auto& next : node.next_edges()) leaves.push_back(leaf_behind(next.function.get()));
-    if (leaves.size() == 2 && leaves[0].is_same(leaves[1])) return;
+    if (leaves.size() == 2 && leaves[0].is_same(leaves[1])) return Walk::Descend;
     for (const at::Tensor& leaf : leaves) {
       if (leaf.defined()) visit(leaf, node.input_metadata(0).dtype().toScalarType());
     }
+    return Walk::Descend;
   });
 }
 

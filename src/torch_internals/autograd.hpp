@@ -9,8 +9,8 @@
 
 namespace accel::detail {
 
-/// While alive, takes the tensors that its thread's operations save for backward. The newest scope
-/// gets them. Autograd no longer checks such tensors for later writes.
+/// The C++ form of `torch.autograd.graph.saved_tensors_hooks`: the newest scope of a thread packs
+/// the tensors that its operations save for backward. Autograd no longer checks them for writes.
 class SavedTensorScope {
  public:
   using Unpack = std::function<at::Tensor()>;
@@ -33,14 +33,17 @@ class SavedTensorScope {
   bool was_multithreaded_ = c10::AutogradState::get_tls_state().get_multithreading_enabled();
 };
 
-/// Whether a node behind `loss` has `name` in its own.
+/// Whether the name of some node in the graph of `loss` contains `name`.
 bool has_node(const at::Tensor& loss, std::string_view name);
 
-/// Whether the loss gets all its rows from nodes that have `name` in their own: it has such a node,
-/// and each product, convolution or lookup on the way there has one among its own sources.
+/// Whether backward from `loss` would reach a leaf tensor that `matches`.
+bool has_leaf(const at::Tensor& loss, c10::function_ref<bool(const at::Tensor&)> matches);
+
+/// Whether all rows of the loss come through nodes whose names contain `name`: it has such a node,
+/// and so has the input of each matrix product, convolution or embedding between it and the loss.
 bool has_rows_only_from(const at::Tensor& loss, std::string_view name);
 
-/// Runs backward with zero gradients from each node behind `loss` that has `name` in its own.
+/// Runs backward with zero gradients from each node of the graph whose name contains `name`.
 void backward_from_nodes(const at::Tensor& loss, std::string_view name, bool retain_graph);
 
 /// Visits each leaf behind `loss` that is an operand of a matrix product, convolution or LSTM,

@@ -96,11 +96,9 @@ void empty_batch_kernel(const c10::OperatorHandle& handle, c10::DispatchKeySet k
 }  // namespace
 
 EmptyBatchMode::EmptyBatchMode() {
-  [[maybe_unused]] static const auto* const library = [] {
-    auto* made = new torch::Library(torch::Library::IMPL, "_", empty_batch_key, __FILE__, __LINE__);
-    made->fallback(torch::CppFunction::makeFromBoxedFunction<&empty_batch_kernel>());
-    return made;
-  }();
+  [[maybe_unused]] static const auto& library =
+      (new torch::Library(torch::Library::IMPL, "_", empty_batch_key, __FILE__, __LINE__))
+          ->fallback(torch::CppFunction::makeFromBoxedFunction<&empty_batch_kernel>());
   ++empty_batch_modes;
   c10::impl::tls_set_dispatch_key_included(empty_batch_key, true);
 }

@@ -7,7 +7,7 @@
 
 namespace accel::detail {
 
-/// All that the CPU's global generator holds. To copy it takes no tensor.
+/// The state of the CPU's global generator. Unlike `get_state`, copying it allocates no tensor.
 struct CpuGeneratorState {
   static CpuGeneratorState current();
   void install() const;

@@ -26,12 +26,9 @@ void fallback(const c10::OperatorHandle& handle, c10::DispatchKeySet keys,
 
 // A key takes one fallback per process, so a program that never needs it leaves it to others.
 void register_fallback() {
-  [[maybe_unused]] static const auto* const library = [] {
-    auto* made =
-        new torch::Library(torch::Library::IMPL, "_", interception_key, __FILE__, __LINE__);
-    made->fallback(torch::CppFunction::makeFromBoxedFunction<&fallback>());
-    return made;
-  }();
+  [[maybe_unused]] static const auto& library =
+      (new torch::Library(torch::Library::IMPL, "_", interception_key, __FILE__, __LINE__))
+          ->fallback(torch::CppFunction::makeFromBoxedFunction<&fallback>());
 }
 
 struct KeySetOf : c10::TensorImpl {
@@ -40,30 +37,9 @@ struct KeySetOf : c10::TensorImpl {
   }
 };
 
-// Closes the guards that it has opened, also if the operation throws.
-class OpenGuards {
- public:
-  struct Use {
-    std::shared_ptr<StorageGuard> guard;
-    bool writes = false;
-  };
-
-  explicit OpenGuards(std::span<const Use> uses)
-      : uses_(uses), writes_(std::ranges::any_of(uses, &Use::writes)) {}
-  OpenGuards(const OpenGuards&) = delete;
-  OpenGuards& operator=(const OpenGuards&) = delete;
-  ~OpenGuards() {
-    while (opened_ > 0) uses_[--opened_].guard->close(writes_);
-  }
-
-  void open() {
-    for (; opened_ < uses_.size(); ++opened_) uses_[opened_].guard->open(writes_);
-  }
-
- private:
-  std::span<const Use> uses_;
-  bool writes_;
-  size_t opened_ = 0;
+struct GuardUse {
+  std::shared_ptr<StorageGuard> guard;
+  bool writes = false;
 };
 
 }  // namespace
@@ -116,7 +92,7 @@ void Operation::pass_on() { handle_.redispatchBoxed(keys_ & later_keys, &stack_)
 
 void Operation::run() {
   if (LowPrecisionForm::offer(*this)) return;
-  c10::SmallVector<OpenGuards::Use, 4> uses;
+  c10::SmallVector<GuardUse, 4> uses;
   const auto values = arguments();
   for (size_t index = 0; index < values.size(); ++index) {
     for_each_tensor(values[index], [&](const at::Tensor& tensor) {
@@ -128,8 +104,12 @@ void Operation::run() {
   for (const auto& use : uses) {
     if (use.guard->intercept(*this)) return;
   }
-  OpenGuards guards({uses.data(), uses.size()});
-  guards.open();
+  const bool writes_any = std::ranges::any_of(uses, &GuardUse::writes);
+  size_t opened = 0;
+  const auto close = c10::make_scope_exit([&] {
+    while (opened > 0) uses[--opened].guard->close(writes_any);
+  });
+  for (; opened < uses.size(); ++opened) uses[opened].guard->open(writes_any);
   {
     const c10::impl::ExcludeDispatchKeyGuard inner_operations_pass(interception_key);
     pass_on();

@@ -22,23 +22,23 @@ class Operation {
   [[nodiscard]] const c10::OperatorHandle& handle() const { return handle_; }
   /// Valid before `proceed` or `answer`.
   [[nodiscard]] std::span<c10::IValue> arguments() const;
-  /// Valid after them.
+  /// Valid after `proceed` or `answer`.
   [[nodiscard]] std::span<c10::IValue> results() const;
   /// Whether the operation writes to this argument.
   [[nodiscard]] bool writes(size_t argument) const;
-  /// Whether it only makes views or reads metadata itself, whatever the operations that it calls
-  /// do.
+  /// Whether the operator itself only makes views or reads metadata. Those that it calls may do
+  /// more.
   [[nodiscard]] bool needs_no_data() const;
   /// Whether autocast is on, and has a rule for this operator.
   [[nodiscard]] bool is_autocast() const { return keys_.has_any(c10::autocast_dispatch_keyset); }
   /// Whether its kernel only calls other operators.
   [[nodiscard]] bool is_composite() const;
 
-  /// Hands it to the next interceptor, or else to its arguments' `StorageGuard`s, and runs it.
+  /// Passes the call to the next interceptor, or else runs it with its `StorageGuard`s open.
   void proceed();
-  /// In place of `proceed`, for an operator with one result.
+  /// Returns `result` without running the operator, which must have one result.
   void answer(c10::IValue result);
-  /// Runs it without opening any `StorageGuard`. The operations that it calls open their own.
+  /// Runs the call without opening any `StorageGuard`. The operations that it calls open their own.
   void pass_on();
 
  private:
@@ -49,14 +49,16 @@ class Operation {
   torch::jit::Stack& stack_;
 };
 
-/// Makes all operations on this tensor, and on views made of it later, pass through here or not.
+/// Adds the dispatch key to a tensor, or removes it. Later views inherit the key, clones do not,
+/// and `set_data` drops it.
 void set_intercepted(const at::Tensor& tensor, bool intercepted);
 
 /// Calls `visit` on a tensor, or on each tensor of a list, if it is defined.
 void for_each_tensor(const c10::IValue& value, c10::function_ref<void(const at::Tensor&)> visit);
 
-/// While alive, gets the operations that its thread calls, but not those that they call in turn.
-/// The newest interceptor comes first, and does not see the operations that it calls itself.
+/// Like a `TorchDispatchMode`, but above autograd: while alive, it gets the operations that its
+/// thread calls, but not those that they call in turn. The newest interceptor comes first, and does
+/// not see the operations that it calls itself.
 class Interceptor {
  public:
   Interceptor();

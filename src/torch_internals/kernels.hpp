@@ -30,7 +30,7 @@ void fused_update(const torch::optim::AdamWOptions& options, const FusedOperands
 
 std::vector<at::Tensor> norm_each(at::TensorList tensors, double order);
 
-/// By a scalar tensor.
+/// Multiplies each tensor in place by a scalar tensor, which may be on another device.
 void multiply_each(at::TensorList tensors, const at::Tensor& factor);
 
 /// Multiplies dense tensors by `factor`. The result is a float32 scalar on

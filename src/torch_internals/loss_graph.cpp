@@ -1,10 +1,8 @@
 #include "torch_internals/loss_graph.hpp"
 
-#include <torch/csrc/autograd/functions/accumulate_grad.h>
 #include <torch/csrc/autograd/generated/Functions.h>
 
-#include <algorithm>
-
+#include "torch_internals/autograd.hpp"
 #include "torch_internals/tensors.hpp"
 
 namespace accel::detail {
@@ -56,17 +54,7 @@ std::optional<TargetCount> count_targets(const at::Tensor& loss) {
 }
 
 bool reaches_any(const at::Tensor& loss, const std::unordered_set<void*>& leaves) {
-  std::vector<const torch::autograd::Node*> pending{loss.grad_fn().get()};
-  std::unordered_set<const void*> seen{nullptr};
-  while (!pending.empty()) {
-    const torch::autograd::Node* node = pending.back();
-    pending.pop_back();
-    if (!seen.insert(node).second) continue;
-    const auto* leaf = dynamic_cast<const torch::autograd::AccumulateGrad*>(node);
-    if (leaf != nullptr && leaves.contains(identity(leaf->variable))) return true;
-    for (const auto& edge : node->next_edges()) pending.push_back(edge.function.get());
-  }
-  return false;
+  return has_leaf(loss, [&](const at::Tensor& leaf) { return leaves.contains(identity(leaf)); });
 }
 
 }  // namespace accel::detail

@@ -103,13 +103,13 @@ bool LowPrecisionForm::answer_cast(Operation& operation) {
 }
 
 struct LowPrecisionForm::Operands {
-  /// That of the weights with a form, if there are any.
+  /// The device of the weights that have a form, if there are any.
   std::optional<c10::DeviceType> device;
   bool writes_weight = false;
   bool has_rounded = false;
   /// Among the other operands.
-  bool has_narrow = false;
-  bool has_wide = false;
+  bool has_16_bit = false;
+  bool has_wider = false;
 };
 
 LowPrecisionForm::Operands LowPrecisionForm::survey(const Operation& operation) {
@@ -122,7 +122,7 @@ LowPrecisionForm::Operands LowPrecisionForm::survey(const Operation& operation) 
         found.writes_weight |= operation.writes(index);
         found.has_rounded |= form->rounded_.defined();
       } else if (tensor.is_floating_point() && tensor.dim() > 0) {
-        (tensor.element_size() == 2 ? found.has_narrow : found.has_wide) = true;
+        (tensor.element_size() == 2 ? found.has_16_bit : found.has_wider) = true;
       }
     });
   }
@@ -143,7 +143,7 @@ bool LowPrecisionForm::offer(Operation& operation) {
   const std::string_view name = operation.name();
   if (name == "aten::_to_copy") return autocast_is_casting && answer_cast(operation);
 
-  const auto [device, writes_weight, has_rounded, has_narrow, has_wide] = survey(operation);
+  const auto [device, writes_weight, has_rounded, has_16_bit, has_wider] = survey(operation);
   if (!device || writes_weight || !at::autocast::is_autocast_enabled(*device)) return false;
 
   // TorchScript writes autocast's casts into its graph.
@@ -162,9 +162,7 @@ bool LowPrecisionForm::offer(Operation& operation) {
     operation.results()[0] = operation.results()[0].toTensor().to(dtype);
     return true;
   }
-  if (name == "aten::embedding" || (has_narrow && !has_wide)) {
-    round_arguments(operation);
-  }
+  if (name == "aten::embedding" || (has_16_bit && !has_wider)) round_arguments(operation);
   // An operation such as lstm or einsum calls others that autocast acts on.
   if (!has_rounded || !operation.is_composite() || *device != at::kCPU) return false;
   operation.pass_on();

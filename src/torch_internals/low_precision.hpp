@@ -31,7 +31,7 @@ class LowPrecisionForm {
   static bool offer(Operation& operation);
 
  private:
-  /// That of a weight or a view of one, or null.
+  /// The form of a weight or of a view of it, or null.
   static const LowPrecisionForm* of(const at::Tensor& tensor);
   struct Operands;
   static Operands survey(const Operation& operation);

@@ -9,7 +9,7 @@
 namespace accel::detail {
 
 unsigned& step_count(torch::optim::LRScheduler& scheduler);
-/// Those of its optimizer.
+/// The learning rates of the scheduler's optimizer.
 std::vector<double> current_rates(const torch::optim::LRScheduler& scheduler);
 
 struct PlateauState {

@@ -18,10 +18,10 @@ struct ProfilerSettings {
   bool records_memory = false;
 };
 
-/// Covers all threads. Throws if a profiler is running.
+/// Starts profiling all threads. Throws if a profiler is running.
 void start_profiler(const ProfilerSettings& settings);
-/// On the thread that started it. Once it has stopped, it writes a Chrome trace over the empty file
-/// that `make_file` returns, or throws.
+/// Call it on the thread that started the profiler. It stops, and then writes a Chrome trace over
+/// the empty file that `make_file` returns, or throws.
 void stop_profiler(const std::function<std::filesystem::path()>& make_file);
 
 /// Counts its lifetime towards a phase, and shows in a trace as "accel::" and its name.

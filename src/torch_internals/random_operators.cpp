@@ -57,7 +57,9 @@ void watch_random_operators() {
 }
 
 ThreadGenerator::ThreadGenerator(std::function<at::Generator()> generator)
-    : generator_(std::move(generator)), outer_(std::exchange(thread_generator, &generator_)) {}
+    : generator_(std::move(generator)), outer_(thread_generator) {
+  if (generator_) thread_generator = &generator_;
+}
 
 ThreadGenerator::~ThreadGenerator() { thread_generator = outer_; }
 

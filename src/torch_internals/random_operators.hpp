@@ -13,8 +13,8 @@ namespace accel::detail {
 /// runs operators. Later calls do nothing.
 void watch_random_operators();
 
-/// While alive, this thread's random operators on the CPU call `generator` for theirs, and leave
-/// the global one alone.
+/// While alive, this thread's random operators on the CPU draw from `generator()` and leave the
+/// global generator alone. An empty function changes nothing.
 class ThreadGenerator {
  public:
   explicit ThreadGenerator(std::function<at::Generator()> generator);

@@ -63,7 +63,7 @@ void StorageGuard::point_at(void* data) noexcept {
   allow_access(*storage_);
 }
 
-void StorageGuard::give_way_to(const at::Tensor& values) {
+void StorageGuard::adopt_memory_of(const at::Tensor& values) {
   allow_access(*storage_);
   storage_->set_data_ptr_noswap(std::move(values.storage().mutable_data_ptr()));
   storage_->set_allocator(values.storage().allocator());

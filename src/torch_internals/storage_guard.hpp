@@ -1,4 +1,4 @@
-// Tensors whose data is somewhere else for now.
+// Tensors that hold no memory for now, such as sharded or deferred weights.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -39,15 +39,16 @@ class StorageGuard : public std::enable_shared_from_this<StorageGuard> {
  protected:
   /// Points the storage at memory that it does not own, or with null at nothing again.
   void point_at(void* data) noexcept;
-  /// Hands the storage `values`' memory for good, and leaves it. The caller must hold this guard.
-  void give_way_to(const at::Tensor& values);
+  /// Moves the memory of `values` into the storage, which then drops this guard. The caller must
+  /// hold a reference to the guard.
+  void adopt_memory_of(const at::Tensor& values);
 
  private:
   std::string message_;
   c10::StorageImpl* storage_ = nullptr;
 };
 
-/// Null for a plain tensor.
+/// The guard of a tensor's storage, or null for a plain tensor.
 std::shared_ptr<StorageGuard> guard_of(const at::Tensor& tensor);
 
 /// Calls its guard's `make_plain`, if it has one.

@@ -7,20 +7,19 @@
 
 namespace accel::detail {
 
-/// Makes it this thread's default.
+/// Makes the device this thread's current one.
 void select_device(c10::Device device);
 
-/// This thread's.
 c10::Stream current_stream(c10::Device device);
 
-/// From LibTorch's pool. These do not wait for the default stream by themselves.
+/// A high-priority stream from LibTorch's pool. It does not wait for the default stream by itself.
 c10::Stream make_side_stream(c10::Device device);
 
 /// An event that follows all work that the stream has been given so far.
 c10::Event mark(c10::Stream stream);
 
-/// Keeps a tensor's memory, once it is freed, from being reused before `stream` has done the work
-/// that it has by then. The allocator by itself only heeds the stream on which a tensor was made.
+/// Like `Tensor.record_stream`: once the tensor is freed, its memory is not reused before `stream`
+/// has done the work that it has by then.
 void record_use(const at::Tensor& tensor, c10::Stream stream);
 
 }  // namespace accel::detail

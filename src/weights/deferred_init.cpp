@@ -69,7 +69,7 @@ class Deferred final : public StorageGuard {
     const WithoutInterceptors unseen;
     const at::NoGradGuard no_gradients;
     const auto plain = suspend_autocast(at::kCPU);
-    give_way_to(recipe_->run());
+    adopt_memory_of(recipe_->run());
     recipe_.reset();
   }
 

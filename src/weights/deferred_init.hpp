@@ -4,11 +4,12 @@
 
 namespace accel::detail {
 
-/// While alive, large tensors that its thread creates get no memory. Each instead keeps the recipe
-/// of operations that make it, which is run when its values are first needed.
+/// Implements `init_empty_weights()`: while alive, large tensors that its thread creates get no
+/// memory. Each instead records the operations that make it, which run when its values are first
+/// needed.
 ///
-/// A deferred random operation draws one seed, and later runs on a generator of its own. So recipes
-/// give the same values in whatever order they are run.
+/// A deferred random operation draws one seed now, and is seeded with that when it runs. So the
+/// values do not depend on the order in which tensors are materialised.
 class DeferredInitScope final : public Interceptor {
  public:
   DeferredInitScope();
