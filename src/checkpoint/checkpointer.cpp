@@ -277,7 +277,9 @@ bool Checkpointer::resume(const TrainingState& state) {
     }
   }
   if (reasons.empty()) return false;
-  throw Damage(fmt::format("{} found no whole checkpoint in {}:{}\nTo start afresh, move that folder away.", call, shown(checkpoints_), reasons));
+  throw Damage(
+      fmt::format("{} found no whole checkpoint in {}:{}\nTo start afresh, move that folder away.",
+                  call, shown(checkpoints_), reasons));
 }
 
 }  // namespace accel::detail

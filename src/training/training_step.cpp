@@ -7,12 +7,12 @@
 #include <numeric>
 
 #include "comm/differentiable.hpp"
+#include "parallel/repeated_weights.hpp"
 #include "rewrite/recomputation.hpp"
 #include "torch_internals/autocast.hpp"
 #include "torch_internals/autograd.hpp"
 #include "torch_internals/loss_graph.hpp"
 #include "torch_internals/tensors.hpp"
-#include "parallel/repeated_weights.hpp"
 #include "training/debug_checks.hpp"
 
 namespace accel::detail {
