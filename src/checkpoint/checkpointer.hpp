@@ -33,7 +33,8 @@ class Checkpointer {
   [[nodiscard]] bool is_loading() const { return unfinished_ != nullptr; }
   /// While `is_loading`: gives the objects that have come since their state.
   void continue_loading(const TrainingState& state);
-  /// The same before training goes on. Throws if state that it needs is still left over.
+  /// As `continue_loading`, before training. Throws if state that training needs is still left
+  /// over.
   void finish_loading(const TrainingState& state);
 
   /// Not collective. Under `async_save`, readies the memory for a copy of this state.
@@ -47,13 +48,13 @@ class Checkpointer {
  private:
   void begin(const TrainingState& state, std::string_view call, std::string_view details = {});
   void connect_background(const Job& job);
-  /// Those that any rank sees, from the highest down.
+  /// The numbers of the project's checkpoints that any rank sees, from the highest down.
   std::vector<int64_t> numbers(Communicator& ranks, std::string_view call,
                                bool only_checkpoints) const;
   void lock_project();
   /// Throws if a save to `folder` would lose state now, or another job has the project.
   void admit_save(const TrainingState& state, std::string_view call, const Path& folder);
-  /// Collective. Makes this run the heir of a checkpoint, if that is the project's newest whole
+  /// Collective. Has this run continue a checkpoint's line, if that is the project's newest whole
   /// one.
   void inherit(Communicator& ranks, std::string_view call, const StoredCheckpoint& checkpoint);
   /// Throws `Damage` only while nothing has changed.
@@ -68,11 +69,11 @@ class Checkpointer {
   std::string line_;
   /// The highest number in the project when this run last saved or inherited.
   int64_t last_seen_ = -1;
-  /// From the first numbered save on. It outlives a save in the background.
+  /// Held from the first numbered save on. It outlives a save in the background.
   std::optional<FolderLock> lock_;
   std::shared_ptr<LoadPlan> unfinished_;
 
-  /// A save in the background has these to itself.
+  /// Communicators that only a save in the background uses.
   std::shared_ptr<Communicator> background_world_;
   Groups background_groups_;
   CopyMemory copies_;

@@ -22,7 +22,7 @@ std::vector<PlannedFile> plan_save(const TrainingState& state, const Destination
 /// disk.
 int64_t estimate_own_bytes(const TrainingState& state, bool is_sharded);
 
-/// Adds a file that each committer writes, if this rank has a part in that.
+/// Adds a file of whole tensors, if this rank writes it or sends tensors to a rank that does.
 void add_gathered(std::vector<PlannedFile>& files, FileRecipe recipe,
                   const Destination& destination, const Mesh& mesh);
 

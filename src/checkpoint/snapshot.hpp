@@ -61,7 +61,8 @@ class Snapshot {
   /// Lists the sharded tensors, on which ranks that gather for each other must agree.
   [[nodiscard]] const std::string& signature() const { return signature_; }
 
-  /// On a rank that will write gathered tensors. No allocation fails later, between collectives.
+  /// Allocates the buffer on a rank that writes gathered tensors, so that this cannot fail between
+  /// collectives.
   void reserve_for_gathering();
   /// Copies the tensors that are still in use, so that all are in host memory.
   void copy_into(CopyMemory& copies);

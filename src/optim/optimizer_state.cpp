@@ -1,11 +1,14 @@
 #include "optim/optimizer_state.hpp"
 
+#include <accel/detail/stateful.hpp>
 #include <accel/sharding.hpp>
 #include <accel/sparse_adam.hpp>
 
 #include <c10/util/ScopeExit.h>
 #include <torch/optim.h>
 
+#include <map>
+#include <typeindex>
 #include <unordered_set>
 
 #include "torch_internals/tensors.hpp"
@@ -16,6 +19,9 @@ namespace {
 
 using namespace torch::optim;
 using OptionFields = std::vector<std::pair<const char*, OptionField>>;
+
+// For each class that `prepare` has seen, whether it has members that it does not save.
+std::map<std::type_index, bool> optimizer_classes;
 
 template <typename Options>
 OptionFields adam_options(Options& adam) {
@@ -39,6 +45,15 @@ StateFields adam_state(State& adam) {
 bool is_element_wise(const Optimizer& optimizer) {
   return make_state(optimizer) != nullptr ||
          dynamic_cast<const ElementWiseOptimizer*>(&optimizer) != nullptr;
+}
+
+void note_optimizer_class(const std::type_info& type, bool has_unsaved_members) {
+  optimizer_classes[type] = has_unsaved_members;
+}
+
+std::optional<bool> hides_members(const Optimizer& optimizer) {
+  const auto known = optimizer_classes.find(typeid(optimizer));
+  return known != optimizer_classes.end() ? std::optional(known->second) : std::nullopt;
 }
 
 std::vector<at::Tensor*> tensors_in(OptimizerParamState& state) {

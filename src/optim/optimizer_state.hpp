@@ -9,12 +9,15 @@
 
 namespace accel::detail {
 
-/// Whether the class is exactly SGD, Adam, AdamW, SparseAdam, Adagrad or RMSprop, since a subclass
-/// may step differently, or says that it is element-wise too.
+/// Whether it derives from `ElementWiseOptimizer`, or is a *known* optimizer: exactly SGD, Adam,
+/// AdamW, SparseAdam, Adagrad or RMSprop. A subclass of these may step differently.
 bool is_element_wise(const torch::optim::Optimizer& optimizer);
 
-/// The defined tensors of the state of one of those six, each with one value per element of its
-/// weight. Empty for other kinds of state.
+/// Whether its class adds members but no `save()`. Nothing if `prepare` saw only its base class.
+std::optional<bool> hides_members(const torch::optim::Optimizer& optimizer);
+
+/// The defined tensors of a known optimizer's state, each with one value per element of its weight.
+/// Empty for other kinds of state.
 std::vector<at::Tensor*> tensors_in(torch::optim::OptimizerParamState& state);
 
 /// Nothing for a custom optimizer's options that do not know their rate.
@@ -24,7 +27,7 @@ std::optional<double> rate_of(const torch::optim::OptimizerOptions& options);
 /// the state stays.
 void load_archive(torch::optim::Optimizer& optimizer, torch::serialize::InputArchive& archive);
 
-// What follows knows only those six, and calls their fields as Python does.
+// What follows is for the known optimizers, and names their fields as Python does.
 
 using OptionField = std::variant<double*, bool*, std::tuple<double, double>*>;
 std::vector<std::pair<const char*, OptionField>> fields_of(torch::optim::OptimizerOptions& options);
@@ -37,7 +40,7 @@ StateFields fields_of(torch::optim::OptimizerParamState& state);
 /// The tensors without which a step with these options fails.
 std::vector<const char*> needed_fields(torch::optim::OptimizerOptions& options);
 
-/// Empty state for one weight. Null unless the class is exactly one of the six.
+/// Empty state for one weight. Null unless the class is a known one.
 std::unique_ptr<torch::optim::OptimizerParamState> make_state(
     const torch::optim::Optimizer& optimizer);
 

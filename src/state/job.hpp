@@ -15,7 +15,7 @@ namespace accel::detail {
 /// This process's place among the ranks, and its connection to them.
 struct Job {
   AcceleratorState state;
-  /// Equal for the ranks of one host.
+  /// A number that is equal for the ranks of one host.
   int64_t host = 0;
   /// Where shards are kept: the device, or under offloading host memory.
   c10::Device shard_device = c10::kCPU;

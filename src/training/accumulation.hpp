@@ -32,11 +32,12 @@ class Accumulation {
 
   enum class Start : std::uint8_t {
     None,    ///< The micro-batch under way goes on.
-    Scope,   ///< By `accumulate()`.
-    Found,   ///< By a backward outside it.
-    Closing  ///< The same, as a window of its own.
+    Scope,   ///< `accumulate()` begins one.
+    Found,   ///< A backward outside `accumulate()` begins one.
+    Closing  ///< Such a backward begins one that closes the window.
   };
-  /// For a backward outside `accumulate()`. The loss is undefined in a pipeline.
+  /// Whether a backward outside `accumulate()` begins a micro-batch. The loss is undefined in a
+  /// pipeline.
   [[nodiscard]] Start find_start(const at::Tensor& loss, const BatchInHand& batch);
   void begin_micro_batch(Start start, const BatchInHand& batch, bool ends_window);
   /// The program has read `sync_gradients()`, so it may call `step` only where that is true.
@@ -49,7 +50,7 @@ class Accumulation {
   /// Closes a window whose closing micro-batch made no backward call.
   void close(const Window::Ranks& ranks, double loss_scale);
 
-  /// For each `step`, whether or not it closes the window.
+  /// Call it at each `optimizer.step()`, whether or not the window closes.
   void note_step(const torch::optim::Optimizer& optimizer, std::span<const at::Tensor> tensors);
 
   /// Drops all gradients. The window goes on, with only its later micro-batches.
@@ -75,7 +76,7 @@ class Accumulation {
     int64_t backward_calls = 0;
     int64_t windows_without_update = 0;
     int64_t window = -1;
-    size_t groups = 0;  ///< At the last backward.
+    size_t groups = 0;  ///< Its parameter groups at the last backward.
   };
 
   [[nodiscard]] Start find_start_without_step(const BatchInHand& batch);

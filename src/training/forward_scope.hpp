@@ -14,7 +14,7 @@ namespace accel::detail {
 struct ForwardMode {
   c10::DeviceType device = c10::kCPU;
   std::optional<at::ScalarType> autocast{};
-  /// The model's own. They expire with the Accelerator that prepared it.
+  /// The model's rewrites, which expire with the Accelerator that prepared it.
   std::weak_ptr<const Rewrites> rewrites{};
 };
 

@@ -24,7 +24,7 @@ class LossScaling {
   void scale(WeightStore& store);
   /// Collective, after a reduction. Also finds the gradients that are not finite on some rank.
   void unscale(WeightStore& store);
-  /// For when all gradients have been dropped.
+  /// Call it when all gradients have been dropped.
   void reset() { factor_.reset(); }
 
   struct State {
@@ -35,7 +35,7 @@ class LossScaling {
   [[nodiscard]] State state() const {
     return {scaler_.scale_, scaler_.clean_updates_, scaler_.overflows_};
   }
-  /// A scale that the settings fix stays as it is.
+  /// Loads the state, unless the settings fix the scale.
   void restore(const State& state);
 
   /// Whether an optimizer of these weights may step. The scale moves once per reduction, however

@@ -181,8 +181,9 @@ std::unique_ptr<WholeWeights> ManagedOptimizer::make_weights_whole() {
   if (std::ranges::none_of(registered_, is_partial)) return nullptr;
   about_whole_state_(fmt::format(
       "{} gets whole weights for its step, and every rank keeps all of its state. To save that "
-      "memory, an optimizer must derive from accel::ElementWiseOptimizer, and make its state in "
-      "step().",
+      "memory, an optimizer must derive from accel::ElementWiseOptimizer, make its state in "
+      "step(), and "
+      "have a save() if it has members.",
       c10::demangle(typeid(optimizer_).name())));
   return std::make_unique<WholeWeights>(store, registered_, /*with_gradients=*/true,
                                         "optimizer.step()");

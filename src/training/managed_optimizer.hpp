@@ -29,7 +29,7 @@ class ManagedOptimizer {
 
   /// Takes the parameter groups as they now are. Collective if they have changed.
   void register_weights(Arrival arrival);
-  /// Keeps alive the models that have taken its weights over since then.
+  /// Keeps alive the models that have taken its weights over since `register_weights`.
   void hold_models() { held_ = parallel_.models.hold(registered_); }
 
   /// An optimizer steps either on this rank's elements of its weights, or on whole weights with
@@ -38,7 +38,8 @@ class ManagedOptimizer {
   [[nodiscard]] OnShards on_shards() const {
     return {optimizer_, parallel_.weights, steps_on_shards_};
   }
-  /// For state that has just been loaded: this rank's part of it, or the whole.
+  /// Chooses how to step, for state that has just been loaded: this rank's part of it, or the
+  /// whole.
   void adopt_state(bool is_partial);
 
   void step();
@@ -54,7 +55,8 @@ class ManagedOptimizer {
 
   /// Collective. Gives all ranks rank 0's state, after each has stepped on its own.
   void copy_state_from_first_rank();
-  /// For when the Accelerator is gone or local SGD begins, and each rank needs its own state.
+  /// Stops sharing state with the host's other ranks, as when the Accelerator ends or local SGD
+  /// begins.
   void release() { shared_update_.stop_sharing(); }
 
  private:

@@ -10,7 +10,7 @@
 
 namespace accel::detail {
 
-/// Whether it is this optimizer's scheduler.
+/// Whether the scheduler sets this optimizer's learning rates.
 bool drives(const torch::optim::LRScheduler& scheduler, torch::optim::Optimizer& optimizer);
 
 /// Decides which calls on a prepared scheduler advance it.
@@ -28,10 +28,10 @@ class ManagedScheduler {
   [[nodiscard]] int64_t serial() const { return serial_; }
   /// Steps an `LRScheduler`, if this call counts.
   void advance();
-  /// Disregards the updates so far.
+  /// Treats all updates so far as already counted, as after loading a checkpoint.
   void catch_up();
 
-  /// Whether this call counts, which it then records.
+  /// Whether this call of `step` should advance the schedule. If so, it is recorded as counted.
   bool take_turn();
   /// Whether the scheduler's optimizer has skipped a step since the last call and applied none. So
   /// a call per epoch still counts when the epoch's last step overflowed.

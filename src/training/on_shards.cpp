@@ -67,6 +67,8 @@ bool can_step_on_shards(Optimizer& optimizer, const WeightStore& store) {
   const auto& state = optimizer.state();
   const auto is_opaque = [](const auto& entry) { return fields_of(*entry.second).tensors.empty(); };
   if (make_state(optimizer) || state.count(PartialState::key()) > 0) return true;
+  const bool shards = store.sharding() != nullptr;
+  if (shards && hides_members(optimizer) == true) return false;
   if (!state.empty() && std::ranges::none_of(state, is_opaque)) return true;
 
   // Only what the optimizer saves shows its own kind of state. No slice has the whole shape of the
@@ -85,7 +87,7 @@ bool can_step_on_shards(Optimizer& optimizer, const WeightStore& store) {
   torch::serialize::OutputArchive archive;
   optimizer.save(archive);
   const auto saved = archive_as_dict(archive);
-  if (saved.empty()) return state.empty() || store.sharding() == nullptr;
+  if (saved.empty()) return !shards || (state.empty() && hides_members(optimizer) == false);
   return !holds_tensor_of(saved, largest->sizes);
 }
 

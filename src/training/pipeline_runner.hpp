@@ -17,7 +17,7 @@ class PipelineRunner {
 
  private:
   std::optional<PipelineShape> shape_;
-  /// This rank's, for that shape.
+  /// This rank's schedule for `shape_`.
   std::vector<Action> actions_;
 };
 

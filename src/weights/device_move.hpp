@@ -14,7 +14,7 @@ class DeviceMove {
   /// Those of the model's tensors that share memory will do so on the device too.
   explicit DeviceMove(c10::Device device, const ModelTensors* model = nullptr);
 
-  /// Also gives a deferred tensor its values.
+  /// Moves the tensor. One from `init_empty_weights` gets its values first.
   void operator()(const at::Tensor& tensor);
 
  private:
@@ -22,7 +22,8 @@ class DeviceMove {
 
   c10::Device device_;
   std::unordered_set<void*> aliased_;
-  /// By the storage that they were in, which each keeps alive: its bytes, and their copy.
+  /// For each shared storage: its bytes, which keep its address in use, and their copy on the
+  /// device.
   std::unordered_map<const void*, std::pair<at::Tensor, at::Tensor>> storages_;
 };
 

@@ -12,7 +12,7 @@
 
 namespace accel::detail {
 
-/// Nothing for `PrecisionType::NO`.
+/// Autocast's dtype, or nothing for `PrecisionType::NO`.
 std::optional<at::ScalarType> dtype_of(PrecisionType precision);
 
 /// Converts a model's trainable 16-bit weights to float32, in which small updates do not round

@@ -140,7 +140,7 @@ TEST_F(Jobs, LeaveCheckpointsThatTheCommandInspectsAndMerges) {
       rejected(accel({"merge-weights", "checkpoints/checkpoint_0", "other"}), {"is damaged"}));
   EXPECT_TRUE(rejected(accel({"merge-weights", "out"}), {"Usage"}));
   EXPECT_TRUE(rejected(accel({"inspect", "absent"}), {"does not exist"}));
-  EXPECT_TRUE(rejected(accel({"inspect", ".", "--tensor"}), {"only --tensors"}));
+  EXPECT_TRUE(rejected(accel({"inspect", ".", "--tensor"}), {"Did you mean --tensors?"}));
   EXPECT_EQ(listing(temp_dir()), "checkpoints out");
 }
 

@@ -118,7 +118,7 @@ TEST_P(ShardedAccess, WritesThatWouldBeMixedOrLostAreRefused) {
   EXPECT_TRUE(holds_expected());
 
   net->to(at::kDouble);
-  EXPECT_TRUE(refuses([&] { return holds_expected(); },
+  EXPECT_TRUE(refuses([&] { accelerator->backward(weight.sum()); },
                       {".weight has been given data of another shape, dtype"}));
 }
 

@@ -154,7 +154,8 @@ TEST_P(ShardedEdits, SetDataThatDiffersBetweenRanksIsFound) {
 TEST_P(ShardedEdits, OptimizersThatNeedWholeTensorsOrMakeStateEarlyWork) {
   const std::string warnings = errors_of([&] {
     EXPECT_TRUE(trains_like_one_process(
-        {.optimizers = {make_own<Orthogonalising>, make_own<EarlyElementWise>}}));
+        {.optimizers = {make_own<Orthogonalising>, make_own<EarlyElementWise>,
+                        make_own<SecretElementWise>}}));
   });
   EXPECT_EQ(static_cast<bool>(contains(warnings, {"Orthogonalising gets whole weights"})),
             rank == 0);

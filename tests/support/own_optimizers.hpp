@@ -51,6 +51,12 @@ struct EarlyElementWise final : WithMomentum, ElementWiseOptimizer {
   using WithMomentum::WithMomentum;
 };
 
+/// The same, and nothing shows its state.
+struct SecretElementWise final : WithMomentum, ElementWiseOptimizer {
+  using WithMomentum::WithMomentum;
+  void save(torch::serialize::OutputArchive& /*archive*/) const override {}
+};
+
 /// As Muon, it needs each matrix whole. As LAMB, it needs the norm of all gradients.
 class Orthogonalising final : public WithMomentum {
  public:

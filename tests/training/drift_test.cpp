@@ -74,12 +74,12 @@ TEST_F(Drift, OfALoadersPositionNamesBoth) {
   const auto loop = [&] {
     for (const bool is_first : {true, false}) {
       for (const auto& row : loader) {
-        if (is_first && rank == 1 && row.item<int64_t>() > ranks) break;
         step(0);
+        if (is_first && rank == 1 && row.item<int64_t>() > ranks) break;
       }
     }
   };
-  EXPECT_TRUE(refuses(loop, {"different positions", "batch 2 of epoch 0", "rank 1",
+  EXPECT_TRUE(refuses(loop, {"does not match across ranks", "batch 2 of epoch 0", "rank 1",
                              "batch 0 of epoch 0 of loader #1 after 1 break"}));
 }
 

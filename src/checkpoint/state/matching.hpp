@@ -9,7 +9,7 @@ struct MatchedState {
   const StateTensor* weight = nullptr;
   /// Null if the weight has none yet.
   const Datum* state = nullptr;
-  /// The weight's, as it was saved.
+  /// The weight's name in the checkpoint.
   std::string name;
 };
 

@@ -7,8 +7,7 @@
 #include <ATen/Functions.h>
 #include <torch/optim.h>
 
-#include <typeindex>
-
+#include "base/machine.hpp"
 #include "checkpoint/state/matching.hpp"
 #include "checkpoint/state/values.hpp"
 #include "optim/initial_rates.hpp"
@@ -20,9 +19,6 @@ namespace {
 
 using namespace torch::optim;
 using Kind = Datum::Kind;
-
-// Of the classes that `prepare` has seen: whether they have members that they do not save.
-std::map<std::type_index, bool> optimizer_classes;
 
 std::string apart_name(std::string_view field, std::string_view weight) {
   return fmt::format("{}:{}", field, weight);
@@ -163,17 +159,12 @@ OptimizerWeights::OptimizerWeights(Optimizer& optimizer, std::span<const ModelTe
 
 bool has_known_state(const Optimizer& optimizer) { return make_state(optimizer) != nullptr; }
 
-void note_optimizer_class(const std::type_info& type, bool has_unsaved_members) {
-  optimizer_classes[type] = has_unsaved_members;
-}
-
 void require_own_state_saved(const Optimizer& optimizer, const Datum& saved, bool has_stepped) {
   const std::string name = c10::demangle(typeid(optimizer).name());
   if (saved.keys().empty() && !optimizer.state().empty())
     fail("{} has state that it does not save. Implement its save() and load().", name);
   // One that was prepared through a reference to its base class is known only by what it writes.
-  const auto known = optimizer_classes.find(typeid(optimizer));
-  if (known != optimizer_classes.end() ? known->second : has_stepped && saved.keys().empty()) {
+  if (hides_members(optimizer).value_or(has_stepped && saved.keys().empty())) {
     fail(
         "{} may have state in members that it does not save. Implement its save() and load(). If "
         "no member ever changes, let save() write any one entry.",
@@ -329,6 +320,9 @@ void OptimizerLoad::apply() const {
       *tensor = weight.layout.is_sharded
                     ? at::empty_like(local)
                     : at::empty_strided(local.sizes(), weight.layout.strides, local.options());
+      // Page faults would take nearly half the time of reading into new memory.
+      if (tensor->is_cpu())
+        prefer_huge_pages(tensor->data_ptr(), static_cast<int64_t>(tensor->nbytes()));
       weight.read(*tensor, *tensors.at(field));
     }
     optimizer_->state()[identity(weight.tensor)] = std::move(state);

@@ -68,9 +68,11 @@ void DataParallel::reduce_gradients(const std::function<void()>& backward, doubl
     run_backward(backward, /*reduces=*/true);
   } catch (...) {
     reducer_.abandon();
+    for (Weight* weight : store_.all()) abandoned_.push_back(weight->shared_from_this());
     throw;
   }
   reducer_.finish();
+  abandoned_.clear();
   if (sharding_ == nullptr) return;
   const WeightList sharded = weights_if(/*is_sharded=*/true);
   if (replica_reducer_) {
@@ -82,6 +84,7 @@ void DataParallel::reduce_gradients(const std::function<void()>& backward, doubl
 
 void DataParallel::drop_gradients() {
   reducer_.settle();
+  abandoned_.clear();
   if (sharding_ != nullptr) sharding_->group().gatherer.evict_all();
   for (Weight* weight : store_.all()) weight->drop_gradient();
 }

@@ -53,6 +53,8 @@ class DataParallel {
   bool is_local_ = false;
   bool is_in_own_backward_ = false;
   std::atomic<bool> has_plain_gradients_ = false;
+  /// After a backward has failed here, the other ranks may still reduce these weights' gradients.
+  std::vector<std::shared_ptr<Weight>> abandoned_;
   GradientReducer reducer_;
   /// Under hybrid sharding, averages the shards' gradients over the replicas.
   std::optional<GradientReducer> replica_reducer_;
