@@ -28,9 +28,10 @@ struct Slice {
 };
 
 // Every rank's stream has room for the largest part of each tensor, so all have one layout.
-class Layout {
+class StreamLayout {
  public:
-  Layout(std::span<const PartedTensor> tensors, int ranks) : tensors_(tensors), ranks_(ranks) {
+  StreamLayout(std::span<const PartedTensor> tensors, int ranks)
+      : tensors_(tensors), ranks_(ranks) {
     constexpr int64_t widest_element = 16;
     for (const PartedTensor& tensor : tensors) {
       const int64_t bytes = divide_up(tensor.elements, ranks) * width(tensor);
@@ -111,7 +112,7 @@ void average(const Slice& slice, std::span<const at::Tensor> rows, int own) {
 
 void gather_parts(Communicator& ranks, std::span<const PartedTensor> tensors, c10::Device device) {
   if (!device.is_cpu()) return gather_packed(ranks, tensors, device);
-  const Layout layout(tensors, ranks.size());
+  const StreamLayout layout(tensors, ranks.size());
   const auto fill = [&](int /*destination*/, Range chunk, const at::Tensor& row) {
     layout.for_each_slice(ranks.rank(), chunk,
                           [&](const Slice& slice) { put(slice.of(row), slice.of_part()); });
@@ -131,7 +132,7 @@ void gather_parts(Communicator& ranks, std::span<const PartedTensor> tensors, c1
 
 void reduce_parts(Communicator& ranks, std::span<const PartedTensor> tensors, c10::Device device) {
   if (!device.is_cpu()) return reduce_packed(ranks, tensors, device);
-  const Layout layout(tensors, ranks.size());
+  const StreamLayout layout(tensors, ranks.size());
   const auto fill = [&](int destination, Range chunk, const at::Tensor& row) {
     layout.for_each_slice(destination, chunk, [&](const Slice& slice) {
       if (slice.tensor.whole.defined()) return put(slice.of(row), slice.of_whole());

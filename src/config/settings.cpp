@@ -84,8 +84,6 @@ void read_field(const Config& config, std::string_view id, Field& field) {
 
 // Calls `visit` with each key that has a field of its own in both `Options` and `Settings`.
 void for_each_field(const Options& options, Settings& settings, const auto& visit) {
-  UnitSettings& units = settings.sharding.units;
-  ModelParallelSettings& parallel = settings.model_parallel;
   visit("gradient_accumulation_steps", options.gradient_accumulation_steps,
         settings.gradient_accumulation_steps);
   visit("gradient_clipping", options.gradient_clipping, settings.gradient_clipping);
@@ -119,25 +117,27 @@ void for_each_field(const Options& options, Settings& settings, const auto& visi
   visit("dp_replicate_size", options.dp_replicate_size, settings.sharding.replicate_size);
   visit("backward_prefetch", options.backward_prefetch, settings.sharding.backward_prefetch);
   visit("forward_prefetch", options.forward_prefetch, settings.sharding.forward_prefetch);
-  visit("auto_wrap_policy", options.auto_wrap_policy, units.policy);
-  visit("transformer_layer_cls_to_wrap", options.transformer_layer_cls_to_wrap, units.classes);
-  visit("min_num_params", options.min_num_params, units.min_num_params);
-  visit("ignored_modules", options.ignored_modules, units.ignored_modules);
+  visit("auto_wrap_policy", options.auto_wrap_policy, settings.sharding.units.policy);
+  visit("transformer_layer_cls_to_wrap", options.transformer_layer_cls_to_wrap,
+        settings.sharding.units.classes);
+  visit("min_num_params", options.min_num_params, settings.sharding.units.min_num_params);
+  visit("ignored_modules", options.ignored_modules, settings.sharding.units.ignored_modules);
   visit("total_limit", options.total_limit, settings.checkpoints.total_limit);
   visit("save_on_each_node", options.save_on_each_node, settings.checkpoints.save_on_each_node);
   visit("state_dict_type", options.state_dict_type, settings.checkpoints.state_dict_type);
   visit("async_save", options.async_save, settings.checkpoints.async_save);
   visit("log_with", options.log_with, settings.tracking.log_with);
   visit("log_level", options.log_level, settings.tracking.log_level);
-  visit("tp_size", options.tp_size, parallel.tensor_size);
-  visit("sequence_parallel", options.sequence_parallel, parallel.sequence_parallel);
+  visit("tp_size", options.tp_size, settings.model_parallel.tensor_size);
+  visit("sequence_parallel", options.sequence_parallel, settings.model_parallel.sequence_parallel);
   visit("vocab_parallel_embedding", options.vocab_parallel_embedding,
-        parallel.vocab_parallel_embedding);
-  visit("vocab_parallel_loss", options.vocab_parallel_loss, parallel.vocab_parallel_loss);
-  visit("pp_size", options.pp_size, parallel.pipeline_size);
-  visit("vpp_size", options.vpp_size, parallel.stages_per_rank);
-  visit("pipeline_schedule", options.pipeline_schedule, parallel.schedule);
-  visit("num_micro_batches", options.num_micro_batches, parallel.micro_batches);
+        settings.model_parallel.vocab_parallel_embedding);
+  visit("vocab_parallel_loss", options.vocab_parallel_loss,
+        settings.model_parallel.vocab_parallel_loss);
+  visit("pp_size", options.pp_size, settings.model_parallel.pipeline_size);
+  visit("vpp_size", options.vpp_size, settings.model_parallel.stages_per_rank);
+  visit("pipeline_schedule", options.pipeline_schedule, settings.model_parallel.schedule);
+  visit("num_micro_batches", options.num_micro_batches, settings.model_parallel.micro_batches);
 }
 
 // Only the ranks check keys against each other, since the program's `Options` may set one of them.

@@ -34,7 +34,7 @@ std::string checked_signature(std::string_view call, c10::Device device, const s
     fail("{} needs dense weights, and dense or sparse buffers, on {}, but {} is a {} tensor on {}",
          call, device.str(), name, c10::str(tensor.layout()), tensor.device().str());
   }
-  std::string signature = fmt::format(", {} {}", name, describe(tensor));
+  const std::string signature = fmt::format(", {} {}", name, describe(tensor));
   if (!is_strided)
     return signature + c10::str(" ", tensor.layout(), " in ", tensor.sparse_dim(), " dims");
   // Gradients travel in memory order.
@@ -47,15 +47,6 @@ std::string cuts_signature(const ModelPlan& plan) {
     if (!layout.is_model_parallel()) continue;
     signature += fmt::format(", {} in parts {} on {}", name, layout.cut.value_or(Cut()).parts,
                              layout.stages);
-  }
-  return signature;
-}
-
-std::string units_signature(const ModelPlan& plan) {
-  std::string signature = "prepare(model)";
-  for (size_t unit = 0; unit < plan.units.size(); ++unit) {
-    for (const size_t weight : plan.units[unit].weights)
-      signature += fmt::format(", {} in unit {}", plan.layouts[weight].first, unit);
   }
   return signature;
 }
@@ -97,8 +88,7 @@ std::vector<std::shared_ptr<ManagedModel>> Models::all() const {
 // A model takes its weights over from an optimizer that was prepared before it, to lay them out.
 bool Models::is_new(const at::Tensor& tensor) const {
   const Weight* weight = store_.find(tensor);
-  const bool lays_out = store_.sharding() != nullptr || job_.groups.model->size() > 1;
-  return weight == nullptr || (lays_out && weight->origin().model == 0);
+  return weight == nullptr || (store_.may_split() && weight->origin().model == 0);
 }
 
 std::shared_ptr<ManagedModel> Models::prepare(const ModelTensors& tensors) {
@@ -136,51 +126,18 @@ void Models::apply(ManagedModel& model, const ModelTensors& tensors, const Model
     intake.weights.emplace_back(name, by_name.at(name));
   const auto weights = add(intake, cuts_signature(plan));
 
-  std::vector<Sharding::UnitPlan> units;
-  std::set<size_t> sharded;
-  for (const PlannedUnit& unit : plan.units) {
-    units.push_back({.members = {}, .enclosing = unit.enclosing});
-    sharded.insert(unit.weights.begin(), unit.weights.end());
-    for (const size_t index : unit.weights)
-      units.back().members.emplace_back(weights[index].get(),
-                                        plan.low_precision.contains(weights[index]->name()));
-  }
+  keep_slices(tensors, plan, weights, intake.buffers);
+  keep_shards(tensors, plan, weights);
 
-  // Weights that are cut or sharded are made whole one at a time, so the model need not fit a rank.
-  std::vector<at::Tensor> whole;
-  for (size_t index = 0; index < weights.size(); ++index) {
-    const Layout& layout = plan.layouts[index].second;
-    if (layout.is_model_parallel()) {
-      synchronize({weights[index]->tensor()}, {}, nullptr);
-      store_.keep_slice(*weights[index], layout);
-    } else if (!sharded.contains(index) || job_.groups.model->size() > 1) {
-      whole.push_back(weights[index]->tensor());
-    }
-  }
-  synchronize(whole, intake.buffers, &tensors);
-  if (job_.groups.model->size() > 1) return_free_memory();
-  if (plan.has_cuts()) {
-    const auto group = make_tensor_group(job_, plan.sequence_dim);
-    for (auto* place : find_layer_groups(*tensors.module)) *place = group;
-  }
-  if (job_.groups.tensor->size() > 1) share_generators(job_);
-
-  if (store_.sharding() != nullptr) {
-    job_.groups.gradient->require_same(units_signature(plan), "Build the same model on all ranks.");
-    if (!units.empty()) store_.keep_shards(units, tensors);
-  }
-
-  const auto dtype =
-      settings_.amp_level == AmpLevel::O2 ? dtype_of(settings_.mixed_precision) : std::nullopt;
+  const bool is_o2 = settings_.amp_level == AmpLevel::O2;
+  const auto dtype = is_o2 ? dtype_of(settings_.mixed_precision) : std::nullopt;
   for (const std::string& name : plan.low_precision) {
     if (dtype) WeightStore::use_low_precision(*store_.find(by_name.at(name)), *dtype);
   }
   for (const at::Tensor& table : tensors.sparse_tables) {
     if (Weight* weight = store_.find(table)) weight->mark_as_sparse_table();
   }
-  const bool keeps_plain_weights =
-      !dtype && store_.sharding() == nullptr && job_.groups.model->size() == 1;
-  if (keeps_plain_weights && !job_.state.device.is_cpu()) tensors.after_move();
+  if (!dtype && !store_.may_split() && !job_.state.device.is_cpu()) tensors.after_move();
 
   if (!model.rewrites) model.rewrites = std::make_shared<Rewrites>(rewrites_);
   model.buffer_stages = plan.buffer_stages;
@@ -188,8 +145,50 @@ void Models::apply(ManagedModel& model, const ModelTensors& tensors, const Model
   model.tensors = tensors;
 }
 
-std::vector<std::shared_ptr<Weight>> Models::add(const Intake& intake,
-                                                 std::string_view plan_signature) {
+// Weights that are cut or sharded are made whole one at a time, so the model need not fit a rank.
+void Models::keep_slices(const ModelTensors& tensors, const ModelPlan& plan, const Added& weights,
+                         const NamedTensors& buffers) {
+  const bool is_model_parallel = job_.groups.model->size() > 1;
+  std::set<size_t> left_to_sharding;
+  for (const PlannedUnit& unit : plan.units) {
+    if (!is_model_parallel) left_to_sharding.insert(unit.weights.begin(), unit.weights.end());
+  }
+  std::vector<at::Tensor> whole;
+  for (size_t index = 0; index < weights.size(); ++index) {
+    const Layout& layout = plan.layouts[index].second;
+    if (layout.is_model_parallel()) {
+      synchronize({weights[index]->tensor()}, {}, nullptr);
+      store_.keep_slice(*weights[index], layout);
+    } else if (!left_to_sharding.contains(index)) {
+      whole.push_back(weights[index]->tensor());
+    }
+  }
+  synchronize(whole, buffers, &tensors);
+  if (is_model_parallel) return_free_memory();
+  if (plan.has_cuts()) {
+    const auto group = make_tensor_group(job_, plan.sequence_dim);
+    for (auto* place : find_layer_groups(*tensors.module)) *place = group;
+  }
+  if (job_.groups.tensor->size() > 1) share_generators(job_);
+}
+
+void Models::keep_shards(const ModelTensors& tensors, const ModelPlan& plan, const Added& weights) {
+  if (store_.sharding() == nullptr) return;
+  std::string signature = "prepare(model)";
+  std::vector<Sharding::UnitPlan> units;
+  for (const PlannedUnit& unit : plan.units) {
+    units.push_back({.members = {}, .enclosing = unit.enclosing});
+    for (const size_t index : unit.weights) {
+      const std::string& name = weights[index]->name();
+      units.back().members.emplace_back(weights[index].get(), plan.low_precision.contains(name));
+      signature += fmt::format(", {} in unit {}", name, units.size() - 1);
+    }
+  }
+  job_.groups.gradient->require_same(signature, "Build the same model on all ranks.");
+  if (!units.empty()) store_.keep_shards(units, tensors);
+}
+
+Models::Added Models::add(const Intake& intake, std::string_view plan_signature) {
   const c10::Device device = job_.state.device;
   std::string signature(intake.call);
   for (const auto& [name, tensor] : intake.weights) {
@@ -219,7 +218,7 @@ std::vector<std::shared_ptr<Weight>> Models::add(const Intake& intake,
     }
   }
   ++calls_;
-  std::vector<std::shared_ptr<Weight>> weights;
+  Added weights;
   weights.reserve(intake.weights.size());
   for (const auto& [name, tensor] : intake.weights)
     weights.push_back(store_.add({.name = name, .call = calls_, .model = intake.model}, tensor));
@@ -279,7 +278,7 @@ void Models::extend(ManagedModel& model, ModelTensors tensors, Arrival arrival) 
         "Change the model before prepare().",
         weights.front().first);
   }
-  std::vector<std::shared_ptr<Weight>> added;
+  Added added;
   if (!is_split && (!weights.empty() || !buffers.empty())) {
     if (arrival == Arrival::BeforeForward) {
       if (ModelPlanner::low_precision(settings_)) give_float32_masters(tensors);

@@ -83,12 +83,16 @@ class Models {
     Arrival arrival = Arrival::BeforeForward;
   };
 
+  using Added = std::vector<std::shared_ptr<Weight>>;
+
   void apply(ManagedModel& model, const ModelTensors& tensors, const ModelPlan& plan,
              NamedTensors buffers);
+  void keep_slices(const ModelTensors& tensors, const ModelPlan& plan, const Added& weights,
+                   const NamedTensors& buffers);
+  void keep_shards(const ModelTensors& tensors, const ModelPlan& plan, const Added& weights);
   void extend(ManagedModel& model, ModelTensors tensors, Arrival arrival);
   /// Checks the tensors, compares them across ranks, and registers the weights.
-  std::vector<std::shared_ptr<Weight>> add(const Intake& intake,
-                                           std::string_view plan_signature = {});
+  Added add(const Intake& intake, std::string_view plan_signature = {});
   /// Puts weights and buffers on the device, with rank 0's values.
   void synchronize(std::vector<at::Tensor> weights, const NamedTensors& buffers,
                    const ModelTensors* model) const;

@@ -77,8 +77,7 @@ ManagedOptimizer::ManagedOptimizer(torch::optim::Optimizer& optimizer, Paralleli
 
 void ManagedOptimizer::adopt_state(bool is_partial) {
   const WeightStore& store = parallel_.weights;
-  const bool may_split = store.sharding() != nullptr || store.job().groups.model->size() > 1;
-  steps_on_shards_ = is_partial || !may_split || can_step_on_shards(optimizer_, store);
+  steps_on_shards_ = is_partial || !store.may_split() || can_step_on_shards(optimizer_, store);
   const OnShards scope = on_shards();
   move_state_to_weights(optimizer_);
 }

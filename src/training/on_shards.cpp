@@ -106,7 +106,7 @@ void move_state_to_weights(Optimizer& optimizer) {
 
 OnShards::OnShards(Optimizer& optimizer, const WeightStore& store, bool applies)
     : optimizer_(optimizer), is_model_parallel_(applies && store.job().groups.model->size() > 1) {
-  if (!is_model_parallel_ && (!applies || store.sharding() == nullptr)) return;
+  if (!applies || !store.may_split()) return;
   // All that can throw comes before the first swap.
   for (auto& group : optimizer.param_groups()) {
     for (at::Tensor& tensor : group.params()) {

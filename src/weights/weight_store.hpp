@@ -26,6 +26,8 @@ class WeightStore {
   [[nodiscard]] const Job& job() const { return job_; }
   /// Null unless the job shards or offloads weights.
   [[nodiscard]] Sharding* sharding() const { return sharding_.get(); }
+  /// Whether the job can leave a rank only part of a weight.
+  [[nodiscard]] bool may_split() const { return sharding_ || job_.groups.model->size() > 1; }
 
   /// Null for a tensor that is not registered.
   [[nodiscard]] Weight* find(const at::Tensor& tensor) const;

@@ -341,7 +341,7 @@ TEST_F(Resolving, GivesOneLineForAKeyWithoutEffectAndNeverShowsASecret) {
             "accel: notice: --rdzv_conf is ignored: it only tunes Python's launchers. See accel "
             "launch --help for accel's own flags\n");
   EXPECT_EQ(accel({"launch", "-q", "--rdzv_conf", "1", "true"}).errors, "");
-  for (const char* value : {"hush", "[hush]", "\"hush\\q\""}) {
+  for (const char* value : {"hush", "[hush]", R"("hush\q")"}) {
     const auto shown =
         show(fmt::format("aws_secret_access_key: {}", value), {"--aws_access_key_id", "hush"});
     EXPECT_NE(shown.errors, "");

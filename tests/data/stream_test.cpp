@@ -40,7 +40,7 @@ struct DividedWithState : Divided {
 
 // It cannot start over, and saves itself as LibTorch's classes do.
 struct Endless {
-  std::optional<int64_t> next() const { return position.add_(1).item<int64_t>() - 1; }
+  [[nodiscard]] std::optional<int64_t> next() const { return position.add_(1).item<int64_t>() - 1; }
   void save(torch::serialize::OutputArchive& archive) const { archive.write("at", position); }
   void load(torch::serialize::InputArchive& archive) { archive.read("at", position); }
   at::Tensor position = at::zeros({}, at::kLong);

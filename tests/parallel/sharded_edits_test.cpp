@@ -4,6 +4,7 @@
 namespace accel::tests {
 namespace {
 
+using Model = PreparedModel<torch::nn::Sequential>;
 using enum ShardingStrategy;
 namespace utils = torch::nn::utils;
 
@@ -12,8 +13,8 @@ class ShardedEdits : public RankTest, public ::testing::WithParamInterface<Shard
   void SetUp() override {
     ACCEL_REQUIRE_RANKS(2);
     restart(sharded(GetParam()));
-    model.emplace(accelerator->prepare(net));
-    optimizer.emplace(accelerator->prepare(*plain));
+    model = std::make_unique<Model>(accelerator->prepare(net));
+    optimizer = std::make_unique<PreparedOptimizer>(accelerator->prepare(*plain));
   }
 
   void backward(int64_t update) {
@@ -22,11 +23,11 @@ class ShardedEdits : public RankTest, public ::testing::WithParamInterface<Shard
       (loss_of(oracle, batch_at({update, 0, other})) / ranks).backward();
   }
   void step() {
-    optimizer.value().step();
+    optimizer->step();
     oracle_optimizer->step();
   }
   void zero_grad() {
-    optimizer.value().zero_grad();
+    optimizer->zero_grad();
     oracle_optimizer->zero_grad();
   }
   void train(int64_t update) {
@@ -35,15 +36,15 @@ class ShardedEdits : public RankTest, public ::testing::WithParamInterface<Shard
     zero_grad();
   }
   AssertionResult matches_oracle() {
-    return match(accelerator->get_state_dict(model.value()).values(), oracle->parameters());
+    return match(accelerator->get_state_dict(*model).values(), oracle->parameters());
   }
 
   torch::nn::Sequential net = make_mlp();
   torch::nn::Sequential oracle = make_mlp();
   std::unique_ptr<torch::optim::Optimizer> plain = make_adamw(net->parameters());
   std::unique_ptr<torch::optim::Optimizer> oracle_optimizer = make_adamw(oracle->parameters());
-  std::optional<PreparedModel<torch::nn::Sequential>> model;
-  std::optional<PreparedOptimizer> optimizer;
+  std::unique_ptr<Model> model;
+  std::unique_ptr<PreparedOptimizer> optimizer;
 };
 
 TEST_P(ShardedEdits, GradientsCanBeClippedMaskedAndReplacedWithOrWithoutAccumulation) {
@@ -92,7 +93,7 @@ TEST_P(ShardedEdits, AGradientThatWouldBeStaleOrMixedIsRefused) {
       refuses([&] { weight.grad().add_(rank); }, {"a write to the sharded gradient of 0.weight"}));
   EXPECT_TRUE(close(weight.grad().clone(), oracle->parameters()[0].grad()));
 
-  const at::Tensor kept = weight.grad();
+  const at::Tensor kept = weight.grad().detach();
   zero_grad();
   backward(1);
   EXPECT_THROW(kept.sum(), c10::Error);
@@ -100,7 +101,7 @@ TEST_P(ShardedEdits, AGradientThatWouldBeStaleOrMixedIsRefused) {
   if (accelerator->state().mesh.size(Axis::Replicate) > 1) return;
   const auto read_late = [&] {
     if (rank == 0) weight.grad().sum();
-    optimizer.value().zero_grad(/*set_to_none=*/false);
+    optimizer->zero_grad(/*set_to_none=*/false);
     accelerator->wait_for_everyone();
   };
   EXPECT_TRUE(refuses(read_late, {"gradient of 0.weight", "gone ahead"}));
@@ -148,7 +149,7 @@ TEST_P(ShardedEdits, SetDataThatDiffersBetweenRanksIsFound) {
   for (const int64_t update : count_to(4)) train(update);
   net->parameters()[1].set_data(at::full_like(oracle->parameters()[1], rank));
   backward(4);
-  EXPECT_TRUE(refuses([&] { optimizer.value().step(); }, {"0.bias differs"}));
+  EXPECT_TRUE(refuses([&] { optimizer->step(); }, {"0.bias differs"}));
 }
 
 TEST_P(ShardedEdits, OptimizersThatNeedWholeTensorsOrMakeStateEarlyWork) {
@@ -184,8 +185,7 @@ TEST_P(ShardedEdits, LbfgsEvaluatesItsClosureOnShardedWeights) {
       return loss;
     });
   }
-  EXPECT_TRUE(
-      match(accelerator->get_state_dict(model.value()).values(), oracle->parameters(), 1e-9));
+  EXPECT_TRUE(match(accelerator->get_state_dict(*model).values(), oracle->parameters(), 1e-9));
 }
 
 INSTANTIATE_TEST_SUITE_P(, ShardedEdits,

@@ -81,7 +81,7 @@ TEST(Opener, MakesTorchScriptRunAsWrittenAfterItWasOptimised) {
   torch::jit::Module module("twice");
   module.define("def forward(self, x):\n  return torch.dot(torch.sin(x), torch.sin(x))\n");
   const auto count_sines = [&] {
-    SineCounter counter;
+    SineCounter counter;  // NOLINT(*-const-correctness): the dispatcher changes it.
     module.forward({at::ones({1})});
     return counter.sines;
   };
