@@ -100,6 +100,7 @@ Accelerator::Accelerator(detail::LentCommunicator communicator, const Options& o
   current = this;
 }
 
+// NOLINTNEXTLINE(*-exception-escape): it only reaches generators that it has used before.
 Accelerator::~Accelerator() {
   if (detail::is_forked_child()) return;
   detail::stop_randomness();

@@ -127,7 +127,7 @@ std::vector<BuiltBatch> Feed::build(const Round& round, bool has_samples) const 
 
 std::vector<BuiltBatch> Feed::take_own_round(Delivery& delivery) {
   std::vector<BuiltBatch> batches;
-  if (has_own_round_) {
+  if (prefetcher_ && has_own_round_) {
     Prefetcher::Slot slot = prefetcher_->take();
     if (!slot.error) taken_ = slot.round.reached;
     last_round_ = std::move(slot.round);

@@ -115,13 +115,14 @@ void Loader::apply_pending_moves() {
   if (std::exchange(backward_calls_at_peek_, {}) == backward_calls_of(setup_.context()))
     position_ = pass_start_;
   if (!batches_to_skip_ || feed_) return;
+  const int64_t batches = *batches_to_skip_;
   if (position_.has_begun() || position_.is_at_end) {
     rewind();
-  } else if (position_.restarts > 0 && batches_to_skip_ > 0) {
+  } else if (position_.restarts > 0 && batches > 0) {
     --position_.restarts;  // The batches to skip are those of the pass that was left.
   }
   position_.cursors = setup_.own_cursors(position_);
-  for (Cursor& cursor : position_.cursors) setup_.skip_rounds(cursor, *batches_to_skip_);
+  for (Cursor& cursor : position_.cursors) setup_.skip_rounds(cursor, batches);
   batches_to_skip_.reset();
 }
 
@@ -228,13 +229,13 @@ bool Loader::has_round() {
 
 Erased Loader::fetch() {
   if (!fetched_ && has_round()) {
-    fetched_ = feed_->take();
+    const auto& taken = fetched_.emplace(feed_->take());
     unchecked_step_ = fmt::format(
         "the next batch of a DataLoader, batch {} of epoch {} of loader #{}{}", position_.steps,
         position_.epoch, number_,
         position_.restarts > 0 ? fmt::format(" after {} break(s)", position_.restarts) : "");
-    if (fetched_->error || !fetched_->own.batch) agree();
-    if (const auto& upload = setup_.context().upload; upload && fetched_->own.batch)
+    if (taken.error || !taken.own.batch) agree();
+    if (const auto& upload = setup_.context().upload; upload && fetched_ && fetched_->own.batch)
       upload->finish(setup_.source().leaves(fetched_->own.batch));
   }
   return fetched_ ? fetched_->own.batch : nullptr;

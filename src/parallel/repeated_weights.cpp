@@ -26,7 +26,7 @@ void for_each_tie(WeightStore& store,
                   c10::function_ref<void(Communicator&, const WeightList&)> visit) {
   for (const auto& [stages, ranks] : store.tied_stages()) {
     WeightList tied;
-    for (Weight* weight : store.all()) {
+    for (auto* const weight : store.all()) {
       if (weight->layout().stages == stages) tied.push_back(weight);
     }
     if (ranks && !tied.empty()) visit(*ranks, tied);

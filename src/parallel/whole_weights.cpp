@@ -23,7 +23,7 @@ WeightList registered_among(const WeightStore& store, std::span<const at::Tensor
   WeightList weights;
   std::unordered_set<const Weight*> seen{nullptr};
   for (const at::Tensor& tensor : tensors) {
-    Weight* weight = store.find(tensor);
+    auto* const weight = store.find(tensor);
     if (seen.insert(weight).second && !weight->is_summoned()) weights.push_back(weight);
   }
   return weights;

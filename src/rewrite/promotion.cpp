@@ -25,7 +25,7 @@ class OperandPromotion final : public Rewrite {
         ' ');
   }
 
-  void apply(HookedCall& call, c10::function_ref<void()> next) const override {
+  void apply(const HookedCall& call, c10::function_ref<void()> next) const override {
     const auto arguments = call.arguments();
     const auto is_wide = [](const auto& value) { return holds_tensor_of(value, {at::kFloat}); };
     const auto is_narrow = [](const auto& value) {

@@ -33,7 +33,7 @@ void Rewrites::set_default(std::shared_ptr<const Rewrites> rewrites) {
   default_rewrites = std::move(rewrites);
 }
 
-void Rewrites::handle(HookedCall& call) {
+void Rewrites::handle(const HookedCall& call) {
   auto rewrites = scope_rewrites;
   if (!rewrites) {
     const std::scoped_lock lock(default_rewrites_mutex);
@@ -42,7 +42,7 @@ void Rewrites::handle(HookedCall& call) {
   rewrites ? rewrites->apply_from(rewrite_position, call, /*is_rewritten=*/false) : call.run();
 }
 
-void Rewrites::apply_from(size_t first, HookedCall& call, bool is_rewritten) const {
+void Rewrites::apply_from(size_t first, const HookedCall& call, bool is_rewritten) const {
   size_t index = first;
   while (index < rewrites_.size() && std::ranges::count(operators_[index], call.handle()) == 0)
     ++index;

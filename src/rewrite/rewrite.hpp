@@ -29,7 +29,7 @@ class Rewrite {
   [[nodiscard]] virtual std::vector<std::string> operators() const = 0;
   /// Must call either `next`, which passes the call on, or `call.answer`. Operators that it calls
   /// itself pass through the later rewrites only, and those inside LibTorch's kernel through none.
-  virtual void apply(HookedCall& call, c10::function_ref<void()> next) const = 0;
+  virtual void apply(const HookedCall& call, c10::function_ref<void()> next) const = 0;
 };
 
 /// An ordered list of rewrites: by phase, and within a phase as given.
@@ -41,8 +41,8 @@ class Rewrites {
   static void set_default(std::shared_ptr<const Rewrites> rewrites);
 
  private:
-  static void handle(HookedCall& call);
-  void apply_from(size_t first, HookedCall& call, bool is_rewritten) const;
+  static void handle(const HookedCall& call);
+  void apply_from(size_t first, const HookedCall& call, bool is_rewritten) const;
 
   std::vector<std::shared_ptr<const Rewrite>> rewrites_;
   std::vector<std::vector<c10::OperatorHandle>> operators_;

@@ -236,7 +236,7 @@ class BatchNormRewrite final : public Rewrite {
     return {"batch_norm", "instance_norm"};
   }
 
-  void apply(HookedCall& call, c10::function_ref<void()> next) const override {
+  void apply(const HookedCall& call, c10::function_ref<void()> next) const override {
     const auto group = group_.lock();
     const auto arguments = call.arguments();
     const auto tensor = [&](size_t index) {

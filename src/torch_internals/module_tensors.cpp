@@ -5,20 +5,30 @@
 namespace accel::detail {
 namespace {
 
-void list_tensors(const torch::nn::Module& module, std::vector<void*>& found);
+struct ModuleMembers {
+  const torch::OrderedDict<std::string, at::Tensor>* parameters;
+  const torch::OrderedDict<std::string, at::Tensor>* buffers;
+  const torch::OrderedDict<std::string, std::shared_ptr<torch::nn::Module>>* children;
+};
 
 // An explicit instantiation may name private members. If one is renamed, this fails to compile.
 template <auto Parameters, auto Buffers, auto Children>
 struct ModuleOpener {
-  friend void list_tensors(const torch::nn::Module& module, std::vector<void*>& found) {
-    for (const auto& item : module.*Parameters) found.push_back(identity(item.value()));
-    for (const auto& item : module.*Buffers) found.push_back(identity(item.value()));
-    for (const auto& item : module.*Children) list_tensors(*item.value(), found);
+  friend ModuleMembers members_of(const torch::nn::Module& module) {
+    return {&(module.*Parameters), &(module.*Buffers), &(module.*Children)};
   }
 };
+ModuleMembers members_of(const torch::nn::Module& module);
 
 template struct ModuleOpener<&torch::nn::Module::parameters_, &torch::nn::Module::buffers_,
                              &torch::nn::Module::children_>;
+
+void list_tensors(const torch::nn::Module& module, std::vector<void*>& found) {
+  const ModuleMembers members = members_of(module);
+  for (const auto& item : *members.parameters) found.push_back(identity(item.value()));
+  for (const auto& item : *members.buffers) found.push_back(identity(item.value()));
+  for (const auto& item : *members.children) list_tensors(*item.value(), found);
+}
 
 }  // namespace
 

@@ -13,13 +13,12 @@ namespace {
 // The only key above autograd that LibTorch leaves free, besides the one for interception.
 constexpr auto hook_key = c10::DispatchKey::TESTING_ONLY_GenericMode;
 
-std::atomic<void (*)(HookedCall&)> hook_handler = nullptr;
+std::atomic<void (*)(const HookedCall&)> hook_handler = nullptr;
 std::atomic<bool> is_hook_key_registered = false;
 
 void hooked_kernel(const c10::OperatorHandle& handle, c10::DispatchKeySet keys,
                    torch::jit::Stack* stack) {
-  HookedCall call(handle, keys, *stack);
-  hook_handler.load()(call);
+  hook_handler.load()(HookedCall(handle, keys, *stack));
 }
 
 // It is never destroyed, since other threads may be inside its kernels.
@@ -62,7 +61,7 @@ void HookedCall::answer(c10::IValue value) const {
   stack_.push_back(std::move(value));
 }
 
-c10::OperatorHandle hook_operator(const std::string& name, void (*handler)(HookedCall&)) {
+c10::OperatorHandle hook_operator(const std::string& name, void (*handler)(const HookedCall&)) {
   static std::mutex mutex;
   static std::set<std::string> hooked;
   const size_t dot = name.find('.');

@@ -41,7 +41,7 @@ class HookedCall {
 ///
 /// "batch_norm" and "instance_norm" are hooked on every thread, below autocast. Other operators are
 /// hooked above autocast and any `Interceptor`, and only on threads that have hooks enabled.
-c10::OperatorHandle hook_operator(const std::string& name, void (*handler)(HookedCall&));
+c10::OperatorHandle hook_operator(const std::string& name, void (*handler)(const HookedCall&));
 
 /// For this thread. Returns the earlier setting.
 bool set_hooks_enabled(bool enabled);

@@ -35,6 +35,7 @@ bool holds_tensor_of(const c10::IValue& value, at::IntArrayRef sizes) {
   if (value.isList()) return std::ranges::any_of(value.toListRef(), holds);
   if (!value.isGenericDict()) return false;
   const auto dict = value.toGenericDict();
+  // NOLINTNEXTLINE(*-use-ranges): its iterators do not meet the concepts.
   return std::any_of(dict.begin(), dict.end(),
                      [&](const auto& entry) { return holds(entry.value()); });
 }

@@ -56,7 +56,8 @@ LossWeight Window::fit_to_window(LossWeight weight) const {
         weight_->value, weight.value);
   }
   if (weight.kind == *kind_) return weight;
-  const double share = weight.rows && usual_.rows > 0 ? *weight.rows / *usual_.rows : 1;
+  const double usual_rows = usual_.rows.value_or(0);
+  const double share = weight.rows && usual_rows > 0 ? *weight.rows / usual_rows : 1;
   return {
       .kind = *kind_, .value = weight.value == 0 ? 0 : usual_.value * share, .rows = weight.rows};
 }

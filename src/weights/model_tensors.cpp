@@ -52,6 +52,7 @@ bool is_sparse_table(const torch::jit::Module& module) {
   const auto forward = module.find_method("forward");
   if (!forward) return false;
   const auto nodes = forward->graph()->nodes();
+  // NOLINTNEXTLINE(*-use-ranges): its iterators do not meet the concepts.
   return std::any_of(nodes.begin(), nodes.end(), [&](const torch::jit::Node* node) {
     const std::string_view name = node->kind().toQualString();
     return (name == "aten::embedding" || name == "aten::embedding_bag") &&

@@ -38,7 +38,7 @@ WeightList WeightStore::all() {
   WeightList here;
   here.reserve(weights_.size());
   for (const auto& known : weights_) {
-    if (Weight* weight = known.lock().get(); weight->layout().is_here()) here.push_back(weight);
+    if (auto* const weight = known.lock().get(); weight->layout().is_here()) here.push_back(weight);
   }
   return here;
 }

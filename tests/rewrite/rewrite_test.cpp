@@ -16,7 +16,7 @@ class Shift final : public Rewrite {
   Shift(Phase phase, double amount) : phase_(phase), amount_(amount) {}
   [[nodiscard]] Phase phase() const override { return phase_; }
   [[nodiscard]] std::vector<std::string> operators() const override { return {"erf"}; }
-  void apply(HookedCall& call, c10::function_ref<void()> next) const override {
+  void apply(const HookedCall& call, c10::function_ref<void()> next) const override {
     next();
     call.result() = 2 * (call.result().toTensor() + amount_);
   }
@@ -30,7 +30,7 @@ class Shift final : public Rewrite {
 struct Mirror final : Rewrite {
   [[nodiscard]] Phase phase() const override { return Phase::Exchange; }
   [[nodiscard]] std::vector<std::string> operators() const override { return {"erf"}; }
-  void apply(HookedCall& call, c10::function_ref<void()> /*next*/) const override {
+  void apply(const HookedCall& call, c10::function_ref<void()> /*next*/) const override {
     call.answer(call.arguments()[0].toTensor().neg().erf());
   }
 };
@@ -40,7 +40,7 @@ struct CountNorms final : Rewrite {
   [[nodiscard]] std::vector<std::string> operators() const override {
     return {"batch_norm", "instance_norm"};
   }
-  void apply(HookedCall& call, c10::function_ref<void()> next) const override {
+  void apply(const HookedCall& call, c10::function_ref<void()> next) const override {
     seen.push_back(call.handle().schema().name());
     next();
   }

@@ -222,7 +222,7 @@ void GradientReducer::reduce_rest(const Slots& slots, std::span<const Usage> usa
   Slots unplaced;
   bool needs_buckets = false;
   for (size_t index = 0; index < usage.size(); ++index) {
-    BucketSlot* slot = slots[index];
+    auto* const slot = slots[index];
     usage_of[slot] = usage[index];
     if (slot->bucket_) continue;
     const bool unreduced = usage[index].unreduced != 0;
@@ -257,7 +257,7 @@ void GradientReducer::add_buckets(const Slots& slots) {
   // By dtype. A sparse table shares its bucket with no other weight, so it has a number of its own.
   std::map<std::pair<at::ScalarType, int64_t>, Slots> kinds;
   int64_t tables = 0;
-  for (BucketSlot* slot : slots) {
+  for (auto* const slot : slots) {
     const Weight& weight = slot->weight_;
     kinds[{weight.local().scalar_type(), weight.is_sparse_table() ? ++tables : 0}].push_back(slot);
   }

@@ -52,15 +52,14 @@ class GatherOnUse : public StorageGuard {
   void close(bool may_have_written) noexcept override;
 
  protected:
-  /// Stores this rank's part of the values that all ranks have written.
-  virtual void store(const at::Tensor& shard, const at::Tensor& all) const = 0;
-
   [[nodiscard]] std::shared_ptr<ShardGroup> lock_group() const;
   [[nodiscard]] const Layout& layout() const { return layout_; }
   [[nodiscard]] const Unit& unit() const { return *unit_; }
   [[nodiscard]] const PartedTensor& member() const { return unit_->members[member_].tensor; }
 
  private:
+  /// Stores this rank's part of the values that all ranks have written.
+  virtual void store(const at::Tensor& shard, const at::Tensor& all) const = 0;
   void keep(ShardGroup& group, const at::Tensor& all) const;
 
   std::weak_ptr<ShardGroup> group_;
