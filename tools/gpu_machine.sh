@@ -14,7 +14,8 @@ pack() {
   mkdir "$kit"
   cd "$kit"
   apt-get download -qq libdeflate-dev libdeflate0 libfmt-dev libfmt9 libgmock-dev libgtest-dev \
-    libyaml-cpp-dev libyaml-cpp0.7 nlohmann-json3-dev zlib1g-dev
+    libpcre2-8-0 libpcre2-dev libpng-dev libpng16-16 libyaml-cpp-dev libyaml-cpp0.7 \
+    nlohmann-json3-dev zlib1g-dev
   du -sh "$kit"
 }
 
