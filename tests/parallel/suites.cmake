@@ -8,7 +8,7 @@ add_runs(simulated_gpus/hybrid COMMAND --on=simulated_gpus "--gtest_filter=Parit
 add_suite(parallel/plans)
 add_suite(parallel/recomputation RANKS 2 SLOW_RANKS 1 3 4 ON_GPUS)
 add_suite(parallel/sharded_access RANKS 3 SLOW_RANKS 2 4 ON_GPUS)
-add_suite(parallel/sharded_edits RANKS 3 SLOW_RANKS 2 4)
+add_suite(parallel/sharded_edits RANKS 3 4 SLOW_RANKS 2)
 add_suite(parallel/sharded_training RANKS 4 SLOW_RANKS 2 3 ON_GPUS)
 add_suite(parallel/sharding_cost RANKS 2 SLOW_RANKS 3 4 NEEDS_MPI)
 add_suite(parallel/sparse RANKS 2 3 SLOW_RANKS 4)

@@ -48,7 +48,9 @@ void DataParallel::run_backward(const std::function<void()>& backward, bool redu
 }
 
 void DataParallel::accumulate_gradients(const std::function<void()>& backward, bool may_send) {
-  run_backward(backward, may_send && reduces_early());
+  const bool reduces = may_send && reduces_early();
+  if (reduces && replica_reducer_) sharding_->group().replicas_gradients_differ = true;
+  run_backward(backward, reduces);
 }
 
 void DataParallel::reduce_gradients(const std::function<void()>& backward, double loss_scale) {
@@ -78,6 +80,7 @@ void DataParallel::reduce_gradients(const std::function<void()>& backward, doubl
   if (replica_reducer_) {
     replica_reducer_->begin(sharded, loss_scale);
     replica_reducer_->finish();
+    sharding_->group().replicas_gradients_differ = false;
   }
   for (Weight* weight : sharded) weight->set_has_new_gradient(false);
 }

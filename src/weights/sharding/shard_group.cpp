@@ -97,8 +97,12 @@ std::shared_ptr<ShardGroup> GatherOnUse::lock_group() const {
 
 // Each rank keeps only its part of what it wrote, so writes that differ would be mixed.
 void GatherOnUse::keep(ShardGroup& group, const at::Tensor& all) const {
-  group.groups.gradient->require_same(
-      fmt::format("a write to the sharded {}, with the digest {:016x}", subject_, digest(all)),
+  const std::string write = "a write to the sharded " + subject_;
+  const bool is_own = differs_by_replica(group);
+  if (is_own) group.groups.gradient->require_same(write);
+  Communicator& writers = is_own ? group.exchange.ranks() : *group.groups.gradient;
+  writers.require_same(
+      fmt::format("{}, with the digest {:016x}", write, digest(all)),
       "Write the same values on all ranks, or edit it inside summon_full_params(). To add to a "
       "gradient, call accelerator.backward().");
   const Range own = layout_.local_elements();

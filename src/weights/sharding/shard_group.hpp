@@ -32,6 +32,8 @@ struct ShardGroup {
   c10::Device shard_device;
   ShardExchange exchange;
   Gatherer gatherer;
+  /// Under hybrid sharding, inside an accumulation window: each replica has its own gradients.
+  bool replicas_gradients_differ = false;
 };
 
 /// Stands in for the memory of a unit's last member. Each operation on its tensor, or on a view of
@@ -60,6 +62,8 @@ class GatherOnUse : public StorageGuard {
  private:
   /// Stores this rank's part of the values that all ranks have written.
   virtual void store(const at::Tensor& shard, const at::Tensor& all) const = 0;
+  /// Whether other replicas may rightly hold, and so write, other values.
+  [[nodiscard]] virtual bool differs_by_replica(const ShardGroup& /*group*/) const { return false; }
   void keep(ShardGroup& group, const at::Tensor& all) const;
 
   std::weak_ptr<ShardGroup> group_;

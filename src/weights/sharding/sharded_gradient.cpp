@@ -33,6 +33,10 @@ class ShardedGradient::Guard final : public GatherOnUse {
     shared_->was_left_nonzero = all.any().item<bool>();
   }
 
+  [[nodiscard]] bool differs_by_replica(const ShardGroup& group) const override {
+    return group.replicas_gradients_differ;
+  }
+
   std::shared_ptr<Shared> shared_;
 };
 

@@ -176,11 +176,12 @@ class DataJob {
   // LibTorch's BatchNorm refuses to train on one row, so such a batch uses the running statistics.
   void avoid_single_rows(int64_t own_rows, int64_t all_rows) {
     const bool has_one = std::ranges::count(accelerator_.gather_object(own_rows), 1) > 0;
-    objects_.net->norm->train(!has_one);
-    if (!has_one) return;
+    // A lone sample may come with a copy as padding, but one process would still have one row.
+    const bool is_refused = has_one || all_rows == 1;
+    objects_.net->norm->train(!is_refused);
+    if (!is_refused) return;
     see("a single row", {1});
-    const DataPlan& data = program_.data;
-    if (all_rows > 1 && own_batch_size() > 1 && !data.pre_sharded && !data.even_batches)
+    if (all_rows > 1 && own_batch_size() > 1 && program_.data.even_batches != false)
       throw std::logic_error(batch_label(pass_, batch_, "BatchNorm gets one row on a rank"));
   }
 
