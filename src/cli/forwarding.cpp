@@ -32,7 +32,8 @@ bool configures_a_library(std::string_view name) {
                              "CURL_CA_BUNDLE"};
   constexpr std::array prefixes{"LC_",   "OMP_",    "GOMP_",    "KMP_",  "MKL_",    "OPENBLAS_",
                                 "DNNL_", "ONEDNN_", "ATEN_",    "CUDA_", "CUBLAS_", "CUDNN_",
-                                "NCCL_", "TORCH_",  "PYTORCH_", "UCX_",  "FI_",     "MLFLOW_"};
+                                "NCCL_", "TORCH_",  "PYTORCH_", "UCX_",  "FI_",     "MLFLOW_",
+                                "ASAN_", "TSAN_",   "UBSAN_"};
   return std::ranges::count(names, name) > 0 ||
          std::ranges::any_of(prefixes, [&](const char* start) { return name.starts_with(start); });
 }
