@@ -46,6 +46,14 @@ def measure(*commands: Command, folder: str | None = None) -> Figures:
     return figures
 
 
+def over_slow_link(command: Command) -> Figures:
+    """Run the command on the first of two hosts, which a link of 1 Gbit/s joins."""
+    hosts = ["bash", str(HERE.parent / "tests/cli/two_hosts.sh")]
+    link = ["bash", str(HERE / "slow_link.sh"), "1gbit"]
+    with tempfile.TemporaryDirectory() as folder:
+        return measure([*hosts, *link, *command], folder=folder)
+
+
 def peak_mebibytes(command: Command) -> float:
     """Return the peak proportional set size of all its processes, which counts a page once."""
     process = psutil.Popen(command, env=ENVIRONMENT, stdout=subprocess.DEVNULL)
@@ -95,6 +103,7 @@ class Bench:
     build: Path
     rounds: int
     data: Path
+    traces: Path | None
 
     def launch(self, program: str, *arguments: str, flags: tuple[str, ...] = ()) -> Command:
         launch = [str(self.build / "bin/accel"), "launch", "--cpu", "--num_processes", "2", *flags]
@@ -133,6 +142,72 @@ class Bench:
                 ours = [*launch, f"--sharding_strategy={strategy}", *program]
                 theirs = peer("step.py", workload, strategy, "cuda", ranks=gpus)
                 self.compare(f"{workload}, {strategy}", ours, theirs)
+
+    def billion_step(self, rehearses: bool = False) -> None:
+        """A rehearsal runs the same commands on CPUs, with the small model."""
+        if not (ranks := 2 if rehearses else count_gpus()):
+            sys.exit("billion_step needs a GPU")
+        device, workload = ("cpu", "gpt") if rehearses else ("cuda", "billion")
+        launch = [str(self.build / "bin/accel"), "launch", "--no_default_config"]
+        launch += [f"--device={device}", f"--num_processes={ranks}", "--mixed_precision=bf16"]
+        threads = ["env", f"OMP_NUM_THREADS={max(1, len(os.sched_getaffinity(0)) // ranks)}"]
+        program = [str(self.build / "benchmarks/step"), workload, "accel"]
+        columns = "accel ms", "Peer ms", "Speed-up", "accel GPU MiB", "Peer GPU MiB"
+        print_header(f"{workload} in bf16, {ranks} x {device}", *columns)
+        offload = [] if rehearses else ["offload"]  # Only a GPU has anything to offload.
+        for label, strategy, features in (
+            ("Accelerate", "NO_SHARD", []),
+            ("FSDP2, offloaded", "FULL_SHARD", offload),
+            ("Accelerate with torch.compile", "NO_SHARD", ["compile"]),
+        ):
+            flags = [f"--sharding_strategy={strategy}", f"--offload_params={'offload' in features}"]
+            trace = [str(self.traces / strategy)] if self.traces else []
+            ours = [*threads, *launch, *flags, *program, *trace]
+            theirs = [
+                *threads,
+                *peer("step.py", workload, strategy, device, "bf16", *features, ranks=ranks),
+            ]
+            rounds = [
+                measure(ours) | {f"peer_{name}": value for name, value in measure(theirs).items()}
+                for _ in range(self.rounds)
+            ]
+            times = median_of(rounds, "ms"), median_of(rounds, "peer_ms")
+            peaks = (
+                f"{rounds[0][name]:.0f}" if name in rounds[0] else ""
+                for name in ("gpu_mib", "peer_gpu_mib")
+            )
+            print_row(label, *times, ratio_of(rounds, "peer_ms", "ms"), *peaks)
+
+    def step_between_hosts(self) -> None:
+        columns = "accel ms", "Peer ms", "Speed-up", "Floor ms", "On the link ms", "Hidden share"
+        print_header("gpt at 1 Gbit/s", *columns)
+        floor = [str(self.build / "benchmarks/step"), "gpt", "floor"]
+        for strategy in ("NO_SHARD", "FULL_SHARD"):
+            flags = "--mpirun_hostfile", "hosts", "--sharding_strategy", strategy
+            ours = self.launch("benchmarks/step", "gpt", "accel", flags=flags)
+            theirs = [
+                "bash",
+                str(HERE / "on_both_hosts.sh"),
+                sys.executable,
+                str(PEERS / "step.py"),
+            ]
+            rounds = []
+            for _ in range(self.rounds):
+                figures = over_slow_link(ours)
+                figures["peer"] = over_slow_link([*theirs, "gpt", strategy])["ms"]
+                figures["floor"] = measure(floor, floor)["ms"]
+                # The program makes 23 steps, and sends the weights once, which is a step of DDP's.
+                steps = 23 + (1 if strategy == "NO_SHARD" else 2 / 3)
+                figures["link"] = figures["bytes"] * 8 / 1e6 / steps
+                figures["hidden"] = figures["floor"] + figures["link"] - figures["ms"]
+                rounds.append(figures)
+            times = (
+                median_of(rounds, "ms"),
+                median_of(rounds, "peer"),
+                ratio_of(rounds, "peer", "ms"),
+            )
+            parts = median_of(rounds, "floor"), median_of(rounds, "link")
+            print_row(strategy, *times, *parts, ratio_of(rounds, "hidden", "link"))
 
     def divided_step(self) -> None:
         print_header("Step", "accel ms", "PyTorch ms", "Speed-up")
@@ -301,20 +376,17 @@ class Bench:
             ratios = ratio_of(rounds, *names), ratio_of(rounds, names[1], names[0])
             print_row(label, *(median_of(rounds, name) for name in names), *ratios)
 
-    def over_slow_link(self, hook: str) -> Figures:
-        hosts = ["bash", str(HERE.parent / "tests/cli/two_hosts.sh")]
-        link = ["bash", str(HERE / "slow_link.sh"), "1gbit"]
+    def with_hook(self, hook: str) -> Figures:
         flags = "--mpirun_hostfile", "hosts", "--comm_hook", hook
         launch = self.launch("examples/fashion_mnist", "--data", str(self.data), flags=flags)
-        with tempfile.TemporaryDirectory() as folder:
-            figures = measure([*hosts, *link, *launch], folder=folder)
+        figures = over_slow_link(launch)
         figures["mb"] = figures["bytes"] / 1e6
         return {f"{hook}_{name}": value for name, value in figures.items()}
 
     def hooks(self) -> None:
         hooks = "no", "fp16", "bf16", "power_sgd"
         rounds = [
-            {name: value for hook in hooks for name, value in self.over_slow_link(hook).items()}
+            {name: value for hook in hooks for name, value in self.with_hook(hook).items()}
             for _ in range(self.rounds)
         ]
         print_header("Hook", "Sent MB", "Accuracy %", "Training s", "Fewer bytes", "Speed-up")
@@ -332,6 +404,9 @@ BENCHMARKS: dict[str, Callable[[Bench], None]] = {
     "step": Bench.step,
     "sharded_step": Bench.sharded_step,
     "gpu_step": Bench.gpu_step,
+    "billion_step": Bench.billion_step,
+    "billion_rehearsal": partial(Bench.billion_step, rehearses=True),
+    "step_between_hosts": Bench.step_between_hosts,
     "divided_step": Bench.divided_step,
     "sparse_step": Bench.sparse_step,
     "gpt2": Bench.gpt2,
@@ -353,13 +428,17 @@ def main() -> None:
     parser.add_argument("names", nargs="*", help=f"any of {', '.join(BENCHMARKS)}; default all")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--data", type=Path, default=Path("/usr/share/datasets/fashion-mnist"))
+    parser.add_argument("--traces", type=Path, help="a folder for profiles of billion_step")
     arguments = parser.parse_intermixed_args()
     if unknown := set(arguments.names) - set(BENCHMARKS):
         parser.error(f"no benchmark is named {', '.join(sorted(unknown))}")
-    bench = Bench(arguments.build.resolve(), arguments.rounds, arguments.data.resolve())
-    for name in arguments.names or [
-        name for name in BENCHMARKS if name != "gpu_step" or count_gpus()
-    ]:
+    data = arguments.data.resolve()
+    bench = Bench(arguments.build.resolve(), arguments.rounds, data, arguments.traces)
+    names = arguments.names
+    if not names:
+        left_out = {"billion_rehearsal"} | (set() if count_gpus() else {"gpu_step", "billion_step"})
+        names = [name for name in BENCHMARKS if name not in left_out]
+    for name in names:
         BENCHMARKS[name](bench)
 
 

@@ -8,5 +8,6 @@ shift
 tc qdisc add dev first "${limit[@]}"
 nsenter --net --target "$SECOND_HOST" tc qdisc add dev second "${limit[@]}"
 printf '%s\n' 10.77.0.1 10.77.0.2 >hosts
+unset OMPI_MCA_mpi_yield_when_idle # Each of the two ranks has a core.
 "$@"
 awk '$1 == "first:" { print "bytes=" $10 }' /proc/net/dev

@@ -1,10 +1,12 @@
 // Times one AdamW step. peers/step.py does the same with Accelerate.
 //
-//     step mlp|gpt|big accel|floor
+//     step mlp|gpt|big|billion accel|floor [TRACE_FOLDER]
 //
-// The floor is plain LibTorch with the fused AdamW kernel and no communication.
+// The floor is plain LibTorch with the fused AdamW kernel and no communication. On a GPU it also
+// prints the peak memory. With a folder, it profiles one more step.
 #include <accel/accelerator.hpp>
 
+#include <ATen/DeviceAccelerator.h>
 #include <fmt/format.h>
 
 #include "timing.hpp"
@@ -12,19 +14,30 @@
 
 namespace {
 
-double time_accel(const Workload& work) {
+double time_accel(const Workload& work, const char* trace_folder) {
   accel::Accelerator accelerator;
   torch::optim::AdamW adamw(work.model->parameters(), 1e-3);
   const auto model = accelerator.prepare(work.model);
   const auto optimizer = accelerator.prepare(adamw);
   const auto inputs = work.inputs.to(accelerator.device());
   const auto targets = work.targets.to(accelerator.device());
-  return median_milliseconds(work.repeats, [&] {
+  const c10::Device device = accelerator.device();
+  const auto step = [&] {
     accelerator.backward(example::token_loss(model(inputs), targets));
     optimizer.step();
     optimizer.zero_grad();
-    if (accelerator.device().is_cuda()) torch::cuda::synchronize();
-  });
+    if (device.is_cuda()) torch::cuda::synchronize();
+  };
+  const double time = median_milliseconds(work.repeats, step);
+  if (device.is_cuda()) {
+    const auto peak = at::accelerator::getDeviceStats(device.index()).allocated_bytes[0].peak;
+    fmt::print("gpu_mib={}\n", peak >> 20);
+  }
+  if (trace_folder != nullptr) {
+    const auto profile = accelerator.profile({.output_trace_dir = trace_folder});
+    step();
+  }
+  return time;
 }
 
 double time_floor(Workload work) {
@@ -51,11 +64,13 @@ double time_floor(Workload work) {
 }  // namespace
 
 int main(int argc, char** argv) try {
-  if (argc != 3) throw std::invalid_argument("usage: step mlp|gpt|big accel|floor");
-  torch::set_num_threads(1);
+  if (argc < 3) throw std::invalid_argument("usage: step WORKLOAD accel|floor [TRACE_FOLDER]");
+  // Under offloading, the CPU updates the billion weights.
+  if (argv[1] != std::string_view("billion")) torch::set_num_threads(1);
   torch::manual_seed(0);
   const Workload work = make_workload(argv[1]);
-  fmt::print("ms={}\n", std::string_view(argv[2]) == "floor" ? time_floor(work) : time_accel(work));
+  fmt::print("ms={}\n",
+             std::string_view(argv[2]) == "floor" ? time_floor(work) : time_accel(work, argv[3]));
 } catch (const std::exception& error) {
   std::fputs(error.what(), stderr);
   return 1;

@@ -1,6 +1,7 @@
 find_package(GTest REQUIRED)
 
 set(ACCEL_SUITES "" CACHE STRING "Build only the test suites whose name matches this expression")
+set(ACCEL_TEST_SECONDS "" CACHE STRING "A time limit for each test, in place of its own")
 
 # To optimise the tests takes minutes, and gains seconds. The library under test stays optimised.
 if(CMAKE_BUILD_TYPE STREQUAL Release)
@@ -18,7 +19,7 @@ target_link_libraries(accel_test_support PUBLIC accel::accel GTest::gmock)
 # One program holds all tests, and each ctest runs those of one source file.
 accel_add_program(accel_tests accel_tests main.cpp
   support/command.cpp support/divided.cpp support/hosts.cpp
-  support/gpu/kernels.cpp support/gpu/late_backend.cpp support/gpu/simulated_gpu.cpp
+  support/gpu/host_memory.cpp support/gpu/kernels.cpp support/gpu/late_backend.cpp support/gpu/simulated_gpu.cpp
   support/gpu/separate_hosts.cpp support/gpu/timeline.cpp)
 target_link_libraries(accel_tests PRIVATE accel_test_support nlohmann_json::nlohmann_json
   $<TARGET_NAME_IF_EXISTS:MPI::MPI_CXX>)
@@ -39,6 +40,9 @@ add_subdirectory(docs)
 add_subdirectory(fuzz)
 
 if(CMAKE_CXX_FLAGS MATCHES "-fsanitize=")
+  set(ACCEL_TEST_SECONDS 1500)
+endif()
+if(ACCEL_TEST_SECONDS)
   get_directory_property(all_tests TESTS)
-  set_tests_properties(${all_tests} PROPERTIES TIMEOUT 1500)
+  set_tests_properties(${all_tests} PROPERTIES TIMEOUT ${ACCEL_TEST_SECONDS})
 endif()

@@ -10,10 +10,12 @@ from accelerate import Accelerator, DistributedDataParallelKwargs
 from torch import nn
 
 
-def make_accelerator(device: str = "cpu") -> Accelerator:
+def make_accelerator(device: str = "cpu", precision: str = "no") -> Accelerator:
     """Return an Accelerator with its fastest settings."""
     options = DistributedDataParallelKwargs(gradient_as_bucket_view=True)
-    accelerator = Accelerator(cpu=device == "cpu", kwargs_handlers=[options])
+    accelerator = Accelerator(
+        cpu=device == "cpu", mixed_precision=precision, kwargs_handlers=[options]
+    )
     torch.set_num_threads(1)
     return accelerator
 

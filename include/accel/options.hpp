@@ -112,7 +112,7 @@ struct Options {
   /// buffers are copied from rank 0. If false, each rank keeps its own buffers, even in `prepare`.
   /// Default true.
   std::optional<bool> broadcast_buffers{};
-  /// The size of a bucket of gradients that are reduced together, in MiB. Default 25.
+  /// The largest bucket of gradients that are reduced together, in MiB. Default 25.
   std::optional<double> bucket_cap_mb{};
   /// Whether gradients are reduced during backward. By default they are over NCCL and between
   /// hosts.

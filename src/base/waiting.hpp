@@ -20,4 +20,9 @@ WaitResult wait_until(const std::function<bool()>& ready, Seconds timeout,
 /// Calls a costly `ready` every few milliseconds. Returns false if the timeout passes first.
 bool poll_until(const std::function<bool()>& ready, Seconds timeout);
 
+/// For a thread that shares a core with computation. Spinning would take half of that core, and
+/// after a yield the thread would not run again for milliseconds, whereas one that wakes up runs at
+/// once.
+void sleep_in_waits_on_this_thread();
+
 }  // namespace accel::detail

@@ -73,9 +73,17 @@ void Checkpointer::connect_background(const Job& job) {
         "async_save needs MPI_THREAD_MULTIPLE. Ask for it in MPI_Init_thread(), or switch the "
         "option off.");
   }
-  background_world_ = job.world->split(0);
-  background_groups_.shard = split_along(job, {Axis::Shard});
-  background_groups_.model = split_along(job, {Axis::Pipeline, Axis::Tensor});
+  background_world_ = job.world->split_for_host(0);
+  background_groups_.shard = split_along(*background_world_, job.state.mesh, {Axis::Shard});
+  background_groups_.model =
+      split_along(*background_world_, job.state.mesh, {Axis::Pipeline, Axis::Tensor});
+  const bool gathers_by_store = background_groups_.shard->crosses_hosts_by_store() ||
+                                background_groups_.model->crosses_hosts_by_store();
+  if (gathers_by_store && settings_.state_dict_type == StateDictType::FULL_STATE_DICT) {
+    OneTimeWarning()(
+        "without MPI, async_save gathers whole weights between hosts through rank 0's store, which "
+        "is slow. Set state_dict_type to SHARDED_STATE_DICT, or launch with MPI.");
+  }
 }
 
 std::vector<int64_t> Checkpointer::numbers(Communicator& ranks, std::string_view call,

@@ -1,4 +1,6 @@
 // accel launch, and accel test, which launches a program of accel's own.
+#include <thread>
+
 #include "base/report.hpp"
 #include "base/sockets.hpp"
 #include "base/text.hpp"
@@ -86,11 +88,32 @@ void print_plan(const Config& config, const Placement& placement, const Command&
              render_settings(config));
 }
 
+// The fault that ended the last attempt may still keep a host out of reach. Such tries would use up
+// all restarts within a second, so they do not count.
+Ending start_again(const Config& config, const Placement& placement, const Command& command) {
+  constexpr Seconds longest_pause(4);  // A signal waits for its end.
+  const Seconds grace(config.number("shutdown_timeout"));
+  const auto deadline = std::chrono::steady_clock::now() + Seconds(config.number("timeout"));
+  for (Seconds pause(1);; pause = std::min(2 * pause, longest_pause)) {
+    const Ending ending = supervise(command, placement, grace);
+    if (ending.exit_code == 0 || ending.was_asked_for || ending.has_started_ranks ||
+        placement.starter != Starter::Mpirun || placement.machines == 1 ||
+        std::chrono::steady_clock::now() > deadline) {
+      return ending;
+    }
+    fmt::print(stderr, "accel: no rank could be started, so it is tried again in {:g} s\n",
+               pause.count());
+    std::this_thread::sleep_for(pause);
+  }
+}
+
 int run_job(const Config& config, const Placement& placement, Command command) {
   const int64_t most = config.integer("max_restarts");
   for (int64_t restarts = 0;; ++restarts) {
     command.environment["ACCEL_RESTART_COUNT"] = std::to_string(restarts);
-    const Ending ending = supervise(command, placement, Seconds(config.number("shutdown_timeout")));
+    const Ending ending =
+        restarts == 0 ? supervise(command, placement, Seconds(config.number("shutdown_timeout")))
+                      : start_again(config, placement, command);
     if (ending.exit_code == 0 || ending.was_asked_for || restarts == most) return ending.exit_code;
     fmt::print(stderr, "accel: the job failed, so restart {} of {} begins\n", restarts + 1, most);
   }

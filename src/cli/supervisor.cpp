@@ -41,6 +41,7 @@ class JobErrors {
   [[nodiscard]] int64_t count(std::string_view answer) const {
     return std::ranges::count(marks_.notes(), answer);
   }
+  [[nodiscard]] bool has_heard_of_a_rank() const { return failed_at_ || !marks_.notes().empty(); }
   [[nodiscard]] bool has_named_a_cause() const { return failed_at_ || has_named_early_exit_; }
   /// The exit code of a rank that failed long enough ago for mpirun to have ended the job.
   [[nodiscard]] std::optional<int> overdue_failure() const {
@@ -197,7 +198,8 @@ Ending supervise(Command command, const Placement& placement, Seconds grace) {
       const int code = exit_code_of(*status);
       if (code != 0 && cause == 0) explain_failure(*status, shown, command, placement);
       return {.exit_code = cause != 0 && (code != 0 || shutdown.was_forced()) ? 128 + cause : code,
-              .was_asked_for = was_warned};
+              .was_asked_for = was_warned,
+              .has_started_ranks = shown.has_heard_of_a_rank()};
     }
     shown.flush_if_quiet();
     if (const auto code = announce_stuck_job(shown, placement))

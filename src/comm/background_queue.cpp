@@ -79,6 +79,7 @@ std::future<void> BackgroundQueue::launch(c10::Stream stream,
 
 void BackgroundQueue::run(const std::stop_token& stop) {
   leave_thread_out_of_phases();
+  sleep_in_waits_on_this_thread();
   std::unique_lock lock(mutex_);
   while (started_.wait(lock, stop, [&] { return !queue_.empty(); }) && !stop.stop_requested()) {
     auto task = std::move(queue_.front());

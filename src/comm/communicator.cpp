@@ -133,21 +133,30 @@ void Communicator::stream(Pattern pattern, int64_t bytes, Fill fill, Take take) 
   }
 }
 
-void Communicator::require_same(std::string_view operation, std::string_view remedy) {
+Vote Communicator::tally(Vote own) {
+  if (size() == 1) return own;
+  constexpr int64_t bytes = sizeof own;
+  std::vector<Vote> votes(size());
+  all_gather(at::from_blob(votes.data(), {bytes * size()}, at::kByte),
+             at::from_blob(&own, {bytes}, at::kByte));
+  for (const Vote& vote : std::span(votes).subspan(1)) votes[0].add(vote);
+  return votes[0];
+}
+
+Vote Communicator::require_same(std::string_view operation, std::string_view remedy, Vote own) {
   ++operations_;
-  if (size() == 1) return;
+  if (size() == 1) return meet_ ? meet_(own) : own;
   const Span span(Phase::Communication, name_of(operation));
   watch().note(name_of(operation));
-  const int64_t own = text_fingerprint(operation);
+  own.operation = text_fingerprint(operation);
   std::vector<std::string> operations;
   for (;; ++operations_) {
-    if (before_operation_) before_operation_();
-    const bool agree = std::ranges::count(all_gather_number(own), own) == size();
+    const Vote all = meet_ ? meet_(own) : tally(own);
     watch().note_meeting();
-    if (agree) return;
+    if (all.operation != Vote::differs) return all;
     operations = all_gather_bytes(operation);
     const Settlement settlement = settle_ ? settle_(operations) : Settlement::Refuse;
-    if (settlement == Settlement::GoAhead) return;
+    if (settlement == Settlement::GoAhead) return own;
     if (settlement == Settlement::Refuse) break;
   }
 

@@ -14,6 +14,7 @@
 #include <vector>
 
 #include "base/integers.hpp"
+#include "comm/vote.hpp"
 #include "comm/watch/watch.hpp"
 
 namespace accel::detail {
@@ -57,6 +58,9 @@ class Communicator {
 
   virtual void barrier() = 0;
 
+  /// Adds up the ranks' votes in a fixed order. Most code should call `require_same` instead.
+  virtual Vote tally(Vote own);
+
   /// Reduces in place. All ranks get the same bits, and so does a rerun. Takes integers (but not
   /// for `Mean`) and real floating types; 16-bit ones are added up in float32, except by NCCL.
   virtual void all_reduce(const at::Tensor& tensor, ReduceOp op) = 0;
@@ -96,6 +100,8 @@ class Communicator {
 
   /// The group of the ranks that pass the same `color`, which is not negative, in their order here.
   virtual std::shared_ptr<Communicator> split(int color) = 0;
+  /// A `split` that takes only tensors in host memory, for use on another thread.
+  virtual std::shared_ptr<Communicator> split_for_host(int color) { return split(color); }
 
   /// A zeroed vector that `all_reduce` handles fastest, whole or in slices; all ranks must then
   /// pass the same slice. It stays valid after the communicator is gone.
@@ -106,6 +112,9 @@ class Communicator {
 
   /// Whether ranks are on several hosts, so that a reduction mostly waits for the network.
   [[nodiscard]] virtual bool spans_hosts() const { return false; }
+
+  /// Whether tensors in host memory cross hosts through the store, which is slow for large ones.
+  [[nodiscard]] virtual bool crosses_hosts_by_store() const { return false; }
 
   /// Whether a collective on GPU tensors returns as soon as it is queued on a stream.
   [[nodiscard]] virtual bool queues_work() const { return false; }
@@ -118,15 +127,18 @@ class Communicator {
 
   /// Begins every collective operation: throws `Mismatch` on all ranks unless all pass the same
   /// `operation`, such as "gather(), float32[8]". The message ends with `remedy` if the texts agree
-  /// up to the first comma.
-  void require_same(std::string_view operation, std::string_view remedy = {});
+  /// up to the first comma. Returns the sum of the ranks' votes, which costs no further message.
+  Vote require_same(std::string_view operation, std::string_view remedy = {}, Vote own = {});
 
   /// The number of `require_same` exchanges so far.
   [[nodiscard]] int64_t operations() const { return operations_; }
 
-  /// Sets `work` that `require_same` runs first, for what other ranks need from this one before
-  /// they can arrive, such as its shards.
-  void before_each_operation(std::function<void()> work) { before_operation_ = std::move(work); }
+  /// Makes `require_same` call `meet` in place of `tally`. It can first give other ranks what they
+  /// need from this one before they can arrive, such as its shards.
+  void meet_through(std::function<Vote(Vote)> meet) { meet_ = std::move(meet); }
+
+  /// Memory on a GPU in which messages are packed. It is undefined unless someone has reserved it.
+  [[nodiscard]] at::Tensor& workspace() { return workspace_; }
 
   enum class Settlement : std::uint8_t { Refuse, GoAhead, Retry };
   /// Sets a function that all ranks call with every rank's operation when `require_same` finds a
@@ -151,9 +163,10 @@ class Communicator {
  private:
   Membership membership_;
   int64_t operations_ = 0;
-  std::function<void()> before_operation_;
+  std::function<Vote(Vote)> meet_;
   std::function<Settlement(const std::vector<std::string>&)> settle_;
   at::Tensor staging_;
+  at::Tensor workspace_;
 };
 
 /// The group of this process alone.

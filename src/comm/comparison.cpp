@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 
 #include "torch_internals/tensors.hpp"
 
@@ -31,6 +32,10 @@ std::vector<size_t> find_unequal(Communicator& ranks, const std::vector<at::Tens
   if (tensors.empty()) return {};
   std::vector<uint64_t> own(tensors.size());
   std::ranges::transform(tensors, own.begin(), digest);
+  // Mostly all are equal, which one vote shows.
+  const uint64_t together = std::accumulate(own.begin(), own.end(), uint64_t{0}, mix_seed);
+  if (ranks.tally({.fingerprint = static_cast<int64_t>(together)}).fingerprint != Vote::differs)
+    return {};
   std::vector<uint64_t> all(own.size() * ranks.size());
   ranks.all_gather(at::from_blob(all.data(), {std::ssize(all)}, at::kLong),
                    at::from_blob(own.data(), {std::ssize(own)}, at::kLong));

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <c10/util/ScopeExit.h>
+
 #include <atomic>
 #include <memory>
 #include <optional>
@@ -33,10 +35,23 @@ class HostTransport : public Communicator {
 
   /// `Watch::wait` for one `peer` of this group, or by default for all.
   void wait_for(const std::function<bool()>& ready, std::optional<int> peer = {}) {
-    const std::span<const int> all = membership().job_ranks;
+    std::span<const int> awaited = (whole_ != nullptr ? whole_ : this)->membership().job_ranks;
+    if (peer && whole_ == nullptr) awaited = awaited.subspan(*peer, 1);
     is_out_of_step_ = true;
-    watch().wait(ready, peer ? all.subspan(*peer, 1) : all, &cancelled_);
+    watch().wait(ready, awaited, &cancelled_);
     is_out_of_step_ = false;
+  }
+
+  /// Runs `work` on this group as a part of a collective of `whole`, which contains it. A wait then
+  /// fails if any rank of `whole` leaves, and leaves `whole` out of step too.
+  void work_for(HostTransport& whole, c10::function_ref<void()> work) {
+    whole.require_in_step();
+    whole_ = &whole;
+    const auto leave = c10::make_scope_exit([&] {
+      whole_ = nullptr;
+      whole.is_out_of_step_ = is_out_of_step_;
+    });
+    work();
   }
 
  protected:
@@ -46,6 +61,7 @@ class HostTransport : public Communicator {
 
  private:
   std::atomic<bool> cancelled_ = false;
+  const HostTransport* whole_ = nullptr;
 };
 
 }  // namespace accel::detail

@@ -77,6 +77,7 @@ void put(const at::Tensor& target, const at::Tensor& source) {
 }
 
 void average(const Slice& slice, std::span<const at::Tensor> rows, int own) {
+  if (!slice.tensor.part.defined()) return;
   c10::SmallVector<at::Tensor, 8> terms;
   for (int rank = 0; rank < std::ssize(rows); ++rank) {
     if (rank != own) {

@@ -1,7 +1,7 @@
 // All-gather and reduce-scatter for lists of sharded tensors. A rank's part is `even_part` of a
 // tensor's elements. The whole list travels together, so small tensors cost no message of their
 // own. All ranks pass the same `device` to communicate on; with a GPU, the tensors may still be in
-// host memory.
+// host memory, which the host must then leave alone until it has waited for the current stream.
 #pragma once
 
 #include <span>
@@ -26,7 +26,8 @@ struct PartedTensor {
 void gather_parts(Communicator& ranks, std::span<const PartedTensor> tensors, c10::Device device);
 
 /// Gives each `part` the mean over the ranks of its elements of `whole`. An undefined `whole`
-/// counts as zeros. The order of the sum is fixed, and 16-bit values are added up in float32.
+/// counts as zeros, and a rank that leaves `part` undefined only sends. The order of the sum is
+/// fixed, and 16-bit values are added up in float32.
 void reduce_parts(Communicator& ranks, std::span<const PartedTensor> tensors, c10::Device device);
 
 }  // namespace accel::detail

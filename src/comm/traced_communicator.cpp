@@ -12,6 +12,9 @@ class TracedCommunicator final : public Communicator {
 
   [[nodiscard]] std::string transport() const override { return inner_->transport(); }
   [[nodiscard]] bool spans_hosts() const override { return inner_->spans_hosts(); }
+  [[nodiscard]] bool crosses_hosts_by_store() const override {
+    return inner_->crosses_hosts_by_store();
+  }
   [[nodiscard]] bool queues_work() const override { return inner_->queues_work(); }
   [[nodiscard]] bool allows_threads() const override { return inner_->allows_threads(); }
   [[nodiscard]] bool buffers_sends() const override { return inner_->buffers_sends(); }
@@ -23,8 +26,12 @@ class TracedCommunicator final : public Communicator {
   std::shared_ptr<Communicator> split(int color) override {
     return make_traced_communicator(inner_->split(color));
   }
+  std::shared_ptr<Communicator> split_for_host(int color) override {
+    return make_traced_communicator(inner_->split_for_host(color));
+  }
 
   void barrier() override { traced("barrier")->barrier(); }
+  Vote tally(Vote own) override { return traced("agreement")->tally(own); }
   void all_reduce(const at::Tensor& tensor, ReduceOp op) override {
     traced("all_reduce")->all_reduce(tensor, op);
   }

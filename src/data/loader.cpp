@@ -261,7 +261,8 @@ void Loader::agree() {
                               ranks.membership().job_ranks[ranks.rank()], reason_of(error))
                 : *place,
           "The ranks are at different positions in their DataLoaders. All must begin and leave "
-          "each loop together, and call set_epoch() alike.");
+          "each loop together, and call set_epoch() alike.",
+          {.next = StepPart::Forward});
     }
   } catch (const Mismatch& mismatch) {
     const auto failure = std::ranges::find_if(

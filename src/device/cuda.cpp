@@ -1,8 +1,10 @@
 // The only file that needs CUDA's and NCCL's headers.
 #include <ATen/cuda/CUDAContext.h>
 #include <c10/cuda/CUDAFunctions.h>
+#include <dlfcn.h>
 #include <torch/csrc/cuda/nccl.h>
 
+#include <filesystem>
 #include <torch/csrc/distributed/c10d/ProcessGroupNCCL.hpp>
 
 #include "base/report.hpp"
@@ -24,8 +26,27 @@ void require_libtorchs_nccl() {
       NCCL_MAJOR, NCCL_MINOR, major, minor);
 }
 
+// cuDNN's attention and some of LibTorch's kernels are compiled at run time, by NVRTC. In pip's
+// wheels that library cannot find its own built-ins, so `import torch` loads both by their paths.
+// They lie beside cuBLAS, or for CUDA 12 in a package next to it.
+void load_nvrtc() {
+  Dl_info cublas{};
+  if (dladdr(dlsym(RTLD_DEFAULT, "cublasCreate_v2"), &cublas) == 0) return;
+  const auto beside = std::filesystem::path(cublas.dli_fname).parent_path();
+  for (const auto& folder : {beside, beside / "../../cuda_nvrtc/lib"}) {
+    std::error_code absent;
+    for (const auto& file : std::filesystem::directory_iterator(folder, absent)) {
+      const std::string name = file.path().filename();
+      if (name.starts_with("libnvrtc.so.") || name.starts_with("libnvrtc-builtins.so."))
+        dlopen(file.path().c_str(), RTLD_LAZY);
+    }
+  }
+}
+
 class CudaGpus final : public Gpus {
  public:
+  CudaGpus() { load_nvrtc(); }
+
   [[nodiscard]] c10::DeviceType type() const override { return c10::kCUDA; }
   [[nodiscard]] int count() const override { return c10::cuda::device_count(); }
 
@@ -35,8 +56,6 @@ class CudaGpus final : public Gpus {
     return {std::begin(uuid), std::end(uuid)};
   }
 
-  // NCCL's own communicator is made in the first collective, or for a pair of ranks in their first
-  // message, so a group that never moves a GPU's tensor takes none of its memory.
   [[nodiscard]] c10::intrusive_ptr<c10d::Backend> connect(
       const BackendRequest& request) const override {
     require_libtorchs_nccl();

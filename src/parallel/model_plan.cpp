@@ -44,8 +44,10 @@ ModelPlanner::ModelPlanner(const WeightStore& store, const Settings& settings)
     : store_(store),
       model_parallel_(settings.model_parallel),
       uses_low_precision_(low_precision(settings).has_value()) {
-  if (settings.sharding.strategy != ShardingStrategy::NO_SHARD)
-    units_.emplace(settings.sharding.units);
+  if (settings.sharding.strategy == ShardingStrategy::NO_SHARD) return;
+  using enum UnitPlanner::Gathering;
+  const bool sends = store.sharding() != nullptr && store.sharding()->sends_units();
+  units_.emplace(settings.sharding.units, sends ? ByMessage : FromSharedMemory);
 }
 
 // Autocast would keep its copies of gathered weights in the graph, which undoes the sharding.

@@ -314,20 +314,25 @@ void Models::require_some_split() const {
   }
 }
 
-void Models::average_buffers(const BufferSources& sources) const {
-  Communicator& ranks = *job_.groups.statistics;
-  if (!settings_.broadcast_buffers || ranks.size() == 1) return;
-  std::vector<at::Tensor> dense;
-  std::vector<at::Tensor> sparse;
+std::vector<at::Tensor> Models::averaged_buffers(bool are_strided) const {
+  std::vector<at::Tensor> buffers;
+  if (!settings_.broadcast_buffers || job_.groups.statistics->size() == 1) return buffers;
   std::unordered_set<void*> listed;
   for (const auto& model : all()) {
     for (const auto& [name, buffer] : model->tensors.buffers()) {
-      if (listed.insert(identity(buffer)).second)
-        (buffer.layout() == at::kStrided ? dense : sparse).push_back(buffer);
+      if ((buffer.layout() == at::kStrided) == are_strided &&
+          listed.insert(identity(buffer)).second)
+        buffers.push_back(buffer);
     }
   }
-  detail::average_buffers(ranks, dense, sources);
-  average_sparse_buffers(ranks, sparse, sources);
+  return buffers;
+}
+
+void Models::average_buffers(BufferSources sources) const {
+  Communicator& ranks = *job_.groups.statistics;
+  detail::average_buffers(ranks, averaged_buffers(/*are_strided=*/true), sources);
+  sources.have_same_fingerprint = false;
+  average_sparse_buffers(ranks, averaged_buffers(/*are_strided=*/false), sources);
 }
 
 void Models::spread_buffers() const {

@@ -68,8 +68,10 @@ class Models {
   /// way.
   void require_some_split() const;
 
+  /// The dense or the sparse buffers that `average_buffers` works on.
+  [[nodiscard]] std::vector<at::Tensor> averaged_buffers(bool are_strided) const;
   /// Collective. Averages buffers over the data-parallel ranks, if `broadcast_buffers` is on.
-  void average_buffers(const BufferSources& sources) const;
+  void average_buffers(BufferSources sources) const;
   /// Collective. Gives all pipeline stages each buffer as the stage that updates it has it.
   void spread_buffers() const;
 

@@ -37,7 +37,7 @@ GradientReducer::Settings choose_traffic(const Job& job, const Settings& setting
 std::optional<Sharding::Settings> for_sharding(const Job& job, const Settings& settings,
                                                GradientReducer::Settings traffic) {
   if (!job.groups.shard) return std::nullopt;
-  const bool is_remote = job.groups.shard->spans_hosts() || !traffic.device.is_cpu();
+  const bool is_remote = job.groups.shard->spans_hosts();
   const bool overlap =
       traffic.overlap && wants_overlap(*job.groups.shard, settings, traffic.device);
   using enum LowPrecisionForm::Readers;
@@ -46,21 +46,33 @@ std::optional<Sharding::Settings> for_sharding(const Job& job, const Settings& s
       .low_precision = ModelPlanner::low_precision(settings),
       .readers = settings.amp_level == AmpLevel::O2 ? Most : Autocast,
       .overlap = overlap,
-      // On one host's CPUs there is little latency to hide, and a gradient is best sent from the
-      // cache.
-      .bucket_bytes = is_remote ? traffic.bucket_bytes : std::min(traffic.bucket_bytes, mebibyte),
+      .batch_bytes =
+          [is_remote, traffic](int64_t model_bytes) {
+            if (!traffic.device.is_cpu()) return traffic.bucket_bytes;
+            // On one host there is little latency to hide, and a gradient is best sent from the
+            // cache.
+            return is_remote ? overlapped_bucket_bytes(model_bytes, traffic.bucket_bytes)
+                             : std::min(traffic.bucket_bytes, mebibyte);
+          },
       .prefetch = {.forward_prefetch = settings.sharding.forward_prefetch.value_or(overlap),
                    .backward_prefetch = settings.sharding.backward_prefetch.value_or(
-                       overlap ? BackwardPrefetch::BACKWARD_PRE : BackwardPrefetch::NO_PREFETCH)},
-      .bucket_memory = [](Weight& weight) -> const at::Tensor& {
-        return BucketSlot::of(weight).view();
-      }};
+                       overlap ? BackwardPrefetch::BACKWARD_PRE : BackwardPrefetch::NO_PREFETCH)}};
 }
 
 // Ranks would not launch buckets and gathers in one order, without which NCCL can deadlock.
 GradientReducer::Settings for_buckets(const Job& job, GradientReducer::Settings traffic) {
   const bool has_other_traffic = job.groups.shard || job.groups.model->size() > 1;
   if (has_other_traffic && !traffic.device.is_cpu()) traffic.overlap = false;
+  return traffic;
+}
+
+// These buckets start at fixed points among the reduce-scatters, so in one order on all ranks.
+// Offloaded ones would need a thread, which must not use NCCL.
+GradientReducer::Settings for_replicas(const Job& job, const Settings& settings,
+                                       GradientReducer::Settings traffic) {
+  traffic.overlap = traffic.overlap && job.groups.replicate && job.shard_device == traffic.device &&
+                    wants_overlap(*job.groups.replicate, settings, traffic.device);
+  traffic.device = job.shard_device;
   return traffic;
 }
 
@@ -72,7 +84,7 @@ Parallelism::Parallelism(const Job& job, const Settings& settings)
 Parallelism::Parallelism(const Job& job, const Settings& settings,
                          GradientReducer::Settings traffic)
     : weights(job, for_sharding(job, settings, traffic)),
-      data(weights, for_buckets(job, traffic)),
+      data(weights, for_buckets(job, traffic), for_replicas(job, settings, traffic)),
       models(weights, settings) {}
 
 void require_no_model_parallelism(const Job& job, std::string_view call) {

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <map>
 #include <numeric>
+#include <ranges>
 
 #include "base/regex.hpp"
 #include "base/report.hpp"
@@ -71,13 +72,45 @@ std::vector<PlannedUnit> plan_by_modules(std::span<const ModuleName> modules,
   return units;
 }
 
+// The modules that a model repeats, such as a transformer's layers. A block has siblings of its
+// class, no module inside it is repeated more often, and it is at most half of the model.
+std::set<std::string_view> find_blocks(std::span<const ModuleName> modules,
+                                       std::span<const WeightOutline> weights) {
+  std::map<std::string_view, int64_t> elements;
+  std::set<std::string_view> with_children;
+  int64_t total = 0;
+  for (const WeightOutline& weight : weights) {
+    total += weight.elements;
+    for (auto path = parent_path(weight.names.front()); !path.empty(); path = parent_path(path)) {
+      elements[path] += weight.elements;
+      with_children.insert(parent_path(path));
+    }
+  }
+  std::map<std::pair<std::string_view, std::string_view>, int> siblings;
+  for (const ModuleName& module : modules) {
+    if (with_children.contains(module.path)) ++siblings[{parent_path(module.path), module.type}];
+  }
+  std::map<std::string_view, int> most_inside;
+  std::set<std::string_view> blocks;
+  for (const ModuleName& module : std::views::reverse(modules)) {
+    if (module.path.empty() || !with_children.contains(module.path)) continue;
+    const int repeats = siblings[{parent_path(module.path), module.type}];
+    const int inside = most_inside[module.path];
+    if (repeats > 1 && repeats >= inside && 2 * elements[module.path] <= total)
+      blocks.insert(module.path);
+    int& around = most_inside[parent_path(module.path)];
+    around = std::max({around, repeats, inside});
+  }
+  return blocks;
+}
+
 // Modules are mostly registered in the order in which they run. So runs of whole layers make good
-// units: small enough to stay in the cache and to leave most of the model sharded, and large enough
-// to hide a message's latency.
+// units: small enough to leave most of the model sharded, and large enough to hide a message's
+// latency. A unit ends once it has `most` elements or 1/32 of the model, but not inside a block.
 std::vector<PlannedUnit> plan_by_order(std::span<const WeightOutline> weights,
-                                       std::span<const size_t> shardable) {
+                                       std::span<const size_t> shardable, int64_t most,
+                                       const std::set<std::string_view>& blocks) {
   constexpr int64_t least = int64_t{1} << 16;
-  constexpr int64_t most = int64_t{1} << 20;
   constexpr int64_t parts = 32;
   int64_t total = 0;
   for (const size_t index : shardable) total += weights[index].elements;
@@ -86,9 +119,13 @@ std::vector<PlannedUnit> plan_by_order(std::span<const WeightOutline> weights,
   int64_t elements = 0;
   std::string_view last_module;
   for (const size_t index : shardable) {
-    const std::string_view module = parent_path(weights[index].names.front());
+    std::string_view module = parent_path(weights[index].names.front());
+    for (auto outer = module; !outer.empty(); outer = parent_path(outer)) {
+      if (blocks.contains(outer)) module = outer;
+    }
     // A bias stays with its matrix, but a list of matrices in one module is cut.
-    const bool continues = module == last_module && weights[index].elements < least;
+    const bool continues =
+        module == last_module && (weights[index].elements < least || blocks.contains(module));
     if (units.empty() || (elements >= target && !continues)) {
       units.emplace_back();
       elements = 0;
@@ -165,8 +202,11 @@ std::vector<PlannedUnit> UnitPlanner::plan(std::span<const ModuleName> modules,
       return std::ranges::any_of(settings_.classes,
                                  [&](const auto& name) { return is_named(module.type, name); });
     };
+  } else if (gathering_ == Gathering::ByMessage) {
+    return plan_by_order(weights, shardable, int64_t{1} << 24, find_blocks(modules, weights));
   } else {
-    return plan_by_order(weights, shardable);
+    // Such a unit is still in the cache when it is used.
+    return plan_by_order(weights, shardable, int64_t{1} << 20, {});
   }
   return plan_by_modules(modules, weights, shardable, is_unit);
 }

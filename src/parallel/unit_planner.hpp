@@ -29,7 +29,11 @@ bool is_named(std::string_view type, std::string_view name);
 
 class UnitPlanner {
  public:
-  explicit UnitPlanner(UnitSettings settings) : settings_(std::move(settings)) {}
+  /// How a unit reaches a rank, which decides its size where the settings do not.
+  enum class Gathering : std::uint8_t { FromSharedMemory, ByMessage };
+
+  explicit UnitPlanner(UnitSettings settings, Gathering gathering = Gathering::FromSharedMemory)
+      : settings_(std::move(settings)), gathering_(gathering) {}
 
   /// Puts each weight outside `ignored_modules` into one unit. A tied weight's unit encloses all
   /// its uses. Throws if the settings name a class or module that no model so far has.
@@ -43,6 +47,7 @@ class UnitPlanner {
   bool check_classes(std::span<const ModuleName> modules);
 
   UnitSettings settings_;
+  Gathering gathering_;
   std::set<std::string> classes_found_;
   bool found_ignored_ = false;
 };

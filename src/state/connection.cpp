@@ -5,6 +5,8 @@
 
 #include <unistd.h>
 
+#include <cstdlib>
+
 #include "base/process_table.hpp"
 #include "base/report.hpp"
 #include "base/roll_call.hpp"
@@ -12,6 +14,7 @@
 #include "base/text.hpp"
 #include "base/variables.hpp"
 #include "comm/gpu/device_communicator.hpp"
+#include "comm/gpu/staging_communicator.hpp"
 #include "comm/mpi/connection.hpp"
 #include "state/discovery.hpp"
 
@@ -156,8 +159,10 @@ std::shared_ptr<Communicator> connect_gpus(std::shared_ptr<Communicator> ranks, 
         "{} share a GPU, which NCCL does not allow, so tensors travel through host memory. For "
         "speed, start one rank per GPU.",
         describe_ranks(sharers)));
-    return make_staging_communicator(std::move(ranks));
+    return std::make_shared<StagingCommunicator>(std::move(ranks));
   }
+  // Without this, NCCL may deadlock on two communicators even if all ranks launch in one order.
+  setenv("NCCL_LAUNCH_ORDER_IMPLICIT", "1", /*overwrite=*/0);
   if (!store) store = serve_from_first_rank(*ranks, environment);
   return make_backend_communicator(std::move(ranks), device, *gpus(), store);
 }

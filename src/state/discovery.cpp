@@ -27,9 +27,9 @@ struct Launcher {
   bool serves_mpi = true;
 };
 
-// If the parent processes do not show which launcher is the innermost, the first listed counts. A
-// Slurm batch script has SLURM_PROCID and SLURM_NTASKS without being a rank, so only a step's size
-// counts.
+// If the parent processes do not show which launcher is the innermost, the order here breaks ties.
+// A Slurm batch script has SLURM_PROCID and SLURM_NTASKS without being a rank, so only a step's
+// size counts.
 constexpr std::array launchers{
     Launcher{"Open MPI", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE",
              "OMPI_COMM_WORLD_LOCAL_SIZE", "PMIX_NAMESPACE"},
@@ -120,7 +120,10 @@ LaunchedAs discover_launch(const Environment& environment) {
         !launch.place.knows_ranks && std::ranges::any_of(all, [&](const NestedLaunch& other) {
           return other.place.knows_ranks && other.place.serves_mpi && other.depth <= launch.depth;
         });
-    return std::tuple(is_repeated, launch.depth, launch.place.ranks == 1);
+    // These two start ranks inside an srun or mpirun, whose variables their ranks inherit.
+    const bool starts_inside = launch.place.launcher == own_launcher ||
+                               (launch.place.launcher == "torchrun" && !launch.place.job.empty());
+    return std::tuple(is_repeated, launch.depth, launch.place.ranks == 1, !starts_inside);
   };
   const LaunchedAs& inner = std::ranges::min_element(all, {}, order)->place;
   if (inner.launcher != "torchrun" || !inner.job.empty()) return inner;

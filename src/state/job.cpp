@@ -82,12 +82,12 @@ Groups make_groups(const Job& job) {
   const auto along = [&](std::initializer_list<Axis> axes) {
     int members = 1;
     for (const Axis axis : axes) members *= mesh.size(axis);
-    return members == job.world->size() ? job.world : split_along(job, axes);
+    return members == job.world->size() ? job.world : split_along(*job.world, mesh, axes);
   };
   Groups groups;
   if (mesh.size(Shard) > 1 || job.shard_device != job.state.device) {
-    groups.shard = split_along(job, {Shard});
-    groups.replicate = split_along(job, {Replicate});
+    groups.shard = split_along(*job.world, mesh, {Shard});
+    groups.replicate = split_along(*job.world, mesh, {Replicate});
   }
   groups.batch = groups.gradient = groups.statistics = along({Replicate, Shard});
   groups.pipeline = along({Pipeline});
@@ -99,8 +99,8 @@ Groups make_groups(const Job& job) {
 
 }  // namespace
 
-std::shared_ptr<Communicator> split_along(const Job& job, std::initializer_list<Axis> axes) {
-  const Mesh& mesh = job.state.mesh;
+std::shared_ptr<Communicator> split_along(Communicator& world, const Mesh& mesh,
+                                          std::initializer_list<Axis> axes) {
   int color = 0;
   int members = 1;
   for (const Axis axis : {Axis::Pipeline, Axis::Replicate, Axis::Shard, Axis::Tensor}) {
@@ -110,7 +110,7 @@ std::shared_ptr<Communicator> split_along(const Job& job, std::initializer_list<
       color = (color * mesh.size(axis)) + mesh.coordinate(axis);
     }
   }
-  return members == 1 ? make_single_communicator() : job.world->split(color);
+  return members == 1 ? make_single_communicator() : world.split(color);
 }
 
 Mesh mesh_of(const Mesh& own, int rank) {

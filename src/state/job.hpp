@@ -23,8 +23,10 @@ struct Job {
   Groups groups;
 };
 
-/// Collective. A new group of the ranks that differ from this one only along `axes`.
-std::shared_ptr<Communicator> split_along(const Job& job, std::initializer_list<Axis> axes);
+/// Collective. A new group of the ranks that differ from this one only along `axes`. `world` has
+/// all ranks of the job.
+std::shared_ptr<Communicator> split_along(Communicator& world, const Mesh& mesh,
+                                          std::initializer_list<Axis> axes);
 
 /// Another rank's place in the mesh.
 Mesh mesh_of(const Mesh& own, int rank);

@@ -50,7 +50,8 @@ AutocastScope::~AutocastScope() {
 }
 
 AutocastScope suspend_autocast(c10::DeviceType device) {
-  AutocastState state = AutocastState::current(device);
+  // The meta device has no autocast.
+  AutocastState state = AutocastState::current(device == c10::kMeta ? c10::kCPU : device);
   state.enabled = false;
   return AutocastScope(state);
 }

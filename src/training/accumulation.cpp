@@ -116,6 +116,7 @@ double Accumulation::before_backward(LossWeight loss_weight, const Window::Ranks
   const bool was_open = window_.is_open();
   const bool was_closed = window_.is_closed();
   const Window::Factors factors = window_.add_loss(loss_weight, ranks);
+  ranks.meet();
   ++current_.backward_calls;
   for (auto& [optimizer, steps] : optimizers_) steps.groups = optimizer->param_groups().size();
   current_.is_dropped = false;

@@ -66,10 +66,11 @@ at::Tensor GradientSet::local_norm(double order) const {
 at::Tensor GradientSet::norm(double order) const {
   if (!is_partial_) return local_norm(order);
   Communicator& ranks = *store_.job().world;
-  ranks.require_same(
-      fmt::format("clip_grad_norm_(), of order {}, over {} weights", order, weights_));
+  // These come first, since a rank that runs out of memory must not have agreed to a collective.
   const auto own = norm_of(first_copies_, order, store_.job().state.device).to(dtype_);
   const auto all = at::empty({ranks.size()}, own.options());
+  ranks.require_same(
+      fmt::format("clip_grad_norm_(), of order {}, over {} weights", order, weights_));
   ranks.all_gather(all, own);
   return at::linalg_vector_norm(all, order);
 }

@@ -120,11 +120,19 @@ std::vector<double> ManagedOptimizer::rates() const {
   return known;
 }
 
-void ManagedOptimizer::require_same_rates(TrainingStep& step) const {
-  (parallel_.data.is_local() ? parallel_.data.ranks() : *step.job().world)
-      .require_same(
-          fmt::format("optimizer.step(), with the learning rate {}", fmt::join(rates(), " ")),
-          "Prepare the scheduler, and step it on all ranks.");
+bool ManagedOptimizer::agree_on_update(TrainingStep& step) const {
+  return step.agree_on_update(
+      fmt::format("optimizer.step(), with the learning rate {}", fmt::join(rates(), " ")),
+      "Prepare the scheduler, and step it on all ranks.",
+      WeightStore::fingerprint_copies(shards_to_update()));
+}
+
+WeightList ManagedOptimizer::shards_to_update() const {
+  if (parallel_.weights.sharding() == nullptr) return {};
+  const auto hidden = parallel_.weights.hide_placeholders();
+  WeightList updated = parallel_.weights.find_all(registered_);
+  std::erase_if(updated, [](const Weight* weight) { return !weight->local().grad().defined(); });
+  return updated;
 }
 
 void ManagedOptimizer::clip(TrainingStep& step) const {
@@ -159,13 +167,13 @@ void ManagedOptimizer::update(TrainingStep& step) {
   const Span span(Phase::Optimizer, "optimizer.step");
   WeightStore& store = parallel_.weights;
   const auto plain = suspend_autocast(step.job().state.device.type());
-  require_same_rates(step);
+  const bool has_same_copies = agree_on_update(step);
   const bool applies = step.scaling().judge(store, registered_);
   step.record_update(optimizer_, applies);
   if (!applies) return;
   step.check_before_update();
   clip(step);
-  run_optimizer();
+  run_optimizer(has_same_copies);
   forget_cast_weights();
   step.check_after_update();
   if (step.local_steps() > 0 && ++local_updates_ % step.local_steps() == 0)
@@ -188,13 +196,19 @@ std::unique_ptr<WholeWeights> ManagedOptimizer::make_weights_whole() {
                                         "optimizer.step()");
 }
 
-void ManagedOptimizer::run_optimizer() {
+void ManagedOptimizer::run_optimizer(bool has_same_copies) {
   if (steps_on_shards_) {
-    update_local_elements();
-    if (parallel_.weights.sharding() == nullptr) return;
-    WeightList updated = parallel_.weights.find_all(registered_);
-    std::erase_if(updated, [](const Weight* weight) { return !weight->local().grad().defined(); });
-    return parallel_.weights.publish(updated, "optimizer.step()");
+    const WeightList updated = shards_to_update();
+    std::exception_ptr error;
+    try {
+      update_local_elements();
+    } catch (...) {
+      // The other ranks may already be gathering the updated weights.
+      error = std::current_exception();
+    }
+    parallel_.weights.publish(updated, "optimizer.step()", has_same_copies);
+    if (error) std::rethrow_exception(error);
+    return;
   }
   const auto whole = make_weights_whole();
   prepare_sparse_step(optimizer_);
@@ -260,7 +274,7 @@ at::Tensor ManagedOptimizer::step(const torch::optim::Optimizer::LossClosure& cl
         "this optimizer may evaluate its closure in the middle of an update, which does not work "
         "with loss scaling, amp_level o2 or local SGD. Use bf16 at level o1.");
   }
-  require_same_rates(*step);
+  agree_on_update(*step);
   step->check_before_update();
 
   const auto plain = suspend_autocast(autocast.device);

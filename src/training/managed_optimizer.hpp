@@ -65,12 +65,14 @@ class ManagedOptimizer {
   /// Returns the ranks' mean of the closure's loss, weighted as its gradients are.
   at::Tensor evaluate(TrainingStep& step, const torch::optim::Optimizer::LossClosure& closure);
   void note_step(TrainingStep& step);
-  void require_same_rates(TrainingStep& step) const;
+  /// Collective. Returns whether all ranks will gather the same weights after the update.
+  bool agree_on_update(TrainingStep& step) const;  // NOLINT(*-use-nodiscard)
+  [[nodiscard]] WeightList shards_to_update() const;
   void clip(TrainingStep& step) const;
   /// Null unless the optimizer needs whole weights, and some rank lacks them.
   [[nodiscard]] std::unique_ptr<WholeWeights> make_weights_whole();
   void update(TrainingStep& step);
-  void run_optimizer();
+  void run_optimizer(bool has_same_copies);
   void update_local_elements();
   void step_unfused();
 

@@ -79,14 +79,15 @@ void require_identical_replicas(WeightStore& store, std::string_view call, bool 
   compare_copies(*groups.tensor, call, uncut, is_exact, rows);
 }
 
+bool ReplicaCheck::has_edits(WeightStore& store) const {
+  return sum_of_versions(store) != versions_;
+}
+
 // The comparison precedes the update, since an update that the ranks share out hides a difference.
-void ReplicaCheck::before_update(WeightStore& store, bool is_debug) {
-  Communicator& ranks = *store.job().world;
-  if (ranks.size() == 1) return;
+void ReplicaCheck::before_update(WeightStore& store, bool any_rank_has_edits, bool is_debug) {
+  if (store.job().world->size() == 1) return;
   // A loop that edits weights in every step, as for a moving average, is checked ever more rarely.
-  const bool has_edits =
-      std::ranges::max(ranks.all_gather_number(sum_of_versions(store) != versions_ ? 1 : 0)) > 0;
-  const bool checks_edits = has_edits && is_due(++edited_updates_);
+  const bool checks_edits = any_rank_has_edits && is_due(++edited_updates_);
   if (is_due(++updates_) || checks_edits || is_debug)
     require_identical_replicas(store, "optimizer.step()", is_debug,
                                checks_edits || is_debug ? TableRows::All : TableRows::InGradient);

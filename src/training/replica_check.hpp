@@ -16,8 +16,10 @@ void require_identical_replicas(WeightStore& store, std::string_view call, bool 
 /// Decides which updates compare the replicas, so that this costs little on average.
 class ReplicaCheck {
  public:
+  /// Whether the program has written to a weight on this rank since the last update.
+  [[nodiscard]] bool has_edits(WeightStore& store) const;
   /// Collective.
-  void before_update(WeightStore& store, bool is_debug);
+  void before_update(WeightStore& store, bool any_rank_has_edits, bool is_debug);
   void after_update(WeightStore& store, bool is_debug);
 
  private:

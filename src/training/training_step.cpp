@@ -1,10 +1,8 @@
 #include "training/training_step.hpp"
 
-#include <ATen/ops/from_blob.h>
 #include <ATen/ops/full.h>
 
 #include <algorithm>
-#include <numeric>
 
 #include "comm/differentiable.hpp"
 #include "parallel/repeated_weights.hpp"
@@ -18,22 +16,21 @@
 namespace accel::detail {
 namespace {
 
-double mean_weight(Communicator& ranks, LossWeight total) {
-  if (ranks.size() == 1) return total.value;
-  ranks.require_same(
+double mean_weight(DataParallel& data, LossWeight total) {
+  if (data.ranks().size() == 1) return total.value;
+  constexpr uint32_t counts_items = 1;
+  constexpr uint32_t counts_batches = 2;
+  const uint32_t kind = total.counts_items() ? counts_items : counts_batches;
+  const Vote all = data.meet_for_backward(
       "backward(), with a weight, a cross_entropy or at the end of an accumulation window",
-      "Give all ranks the same kind of loss, or pass backward() a weight on all.");
-  // The sign tells counts of micro-batches or samples from counts of items.
-  double own = total.counts_items() ? total.value : -total.value;
-  std::vector<double> all(ranks.size());
-  ranks.all_gather(at::from_blob(all.data(), {ranks.size()}, at::kDouble),
-                   at::from_blob(&own, {1}, at::kDouble));
-  if (const auto [least, most] = std::ranges::minmax(all); least < 0 && most > 0) {
+      "Give all ranks the same kind of loss, or pass backward() a weight on all.",
+      {.sum = total.value, .flags = total.value > 0 ? kind : 0});
+  if (all.flags == (counts_items | counts_batches)) {
     fail(
         "backward() was given a weight or a cross_entropy on some ranks, and another kind of loss "
         "on others, so it cannot tell how much each counts. Pass it a weight on all ranks.");
   }
-  return std::abs(std::accumulate(all.begin(), all.end(), 0.0)) / ranks.size();
+  return all.sum / data.ranks().size();
 }
 
 }  // namespace
@@ -252,10 +249,7 @@ double TrainingStep::open_backward(const at::Tensor& loss, std::optional<double>
                        .weight = static_cast<double>(batch.rows),
                        .are_uneven = batch.is_uneven};
   }
-  // A rank that is still in forward joins exchanges, but has not got its window ready for the
-  // gradients that they would bring.
-  const bool sends = no_sync_depth_ == 0 && (window().closes() || data_.reduces_early());
-  if (sends && weights_.sharding() != nullptr) job().groups.gradient->require_same("backward()");
+  data_.expect_backward(no_sync_depth_ == 0 && (window().closes() || data_.reduces_early()));
   restart_segments();
   awaits_update_ = true;
 
@@ -306,13 +300,16 @@ void TrainingStep::run_backward(const at::Tensor& loss, double factor, bool reta
 }
 
 Window::Ranks TrainingStep::exchanges() {
-  Communicator& among = data_.ranks();
-  Window::Ranks ranks{.mean = [&among](LossWeight total) { return mean_weight(among, total); },
+  // A rank that is still in forward serves requests, but has not got its window ready for the
+  // gradients that they would bring. So no rank may ask before all have left forward.
+  Window::Ranks ranks{.mean = [this](LossWeight total) { return mean_weight(data_, total); },
+                      .meet = [this] { data_.meet_if_sharded(); },
                       .are_uneven = is_joining()};
   if (!batch_group_->has_mixed && !data_.reduces_early()) return ranks;
-  ranks.max = [&among](double weight) {
-    among.require_same("backward(), with a weight or a cross_entropy");
-    return among.all_reduce_number(weight, ReduceOp::Max);
+  ranks.max = [this](double weight) {
+    return data_
+        .meet_for_backward("backward(), with a weight or a cross_entropy", {}, {.max = weight})
+        .max;
   };
   return ranks;
 }
@@ -327,13 +324,16 @@ void TrainingStep::reduce(const std::function<void()>& backward) {
   const auto plain = suspend_autocast(job().state.device.type());
   // BatchNorm's collectives and the buckets use two communicators. Ranks need not launch on those
   // in one order, without which NCCL can deadlock.
-  if (batch_group_->has_mixed && !job().state.device.is_cpu()) data_.reducer().stop_overlapping();
-  data_.reduce_gradients(backward, scaling_.factor());
+  if (batch_group_->has_mixed && !job().state.device.is_cpu()) data_.stop_overlapping();
+  BufferSources sources = buffer_sources_;
+  sources.have_same_fingerprint = data_.reduce_gradients(backward, scaling_.factor(), [&] {
+    return fingerprint_buffers(models_.averaged_buffers(/*are_strided=*/true));
+  });
   average_repeated_gradients(weights_);
   if (settings_.debug && !settings_.scaler.enabled)
     require_finite_gradients(weights_, data_.ranks());
   scaling_.unscale(weights_);
-  if (!data_.is_local()) models_.average_buffers(buffer_sources_);
+  if (!data_.is_local()) models_.average_buffers(sources);
   if (!is_joining()) buffer_sources_ = {};
   owes_reduction_ = false;
   ++reductions_;
@@ -353,6 +353,7 @@ void TrainingStep::finish_gradients() {
         "over the accumulation window. Replace loss.backward() by accelerator.backward(loss).");
   }
   if (!window().is_closed()) {
+    data_.expect_backward(/*sends=*/true);
     accumulation_.close(exchanges(), scaling_.factor());
     count_window();
     owes_reduction_ = true;
@@ -370,8 +371,19 @@ void TrainingStep::finish_gradients(int64_t& last_seen) {
   last_seen = reductions_;
 }
 
+bool TrainingStep::agree_on_update(std::string_view operation, std::string_view remedy,
+                                   int64_t fingerprint) {
+  Communicator& ranks = data_.is_local() ? data_.ranks() : *job().world;
+  const bool has_edits = ranks.size() > 1 && replica_check_.has_edits(weights_);
+  const Vote all = ranks.require_same(operation, remedy,
+                                      {.fingerprint = fingerprint, .flags = has_edits ? 1U : 0U});
+  any_rank_has_edits_ = all.flags != 0;
+  return all.fingerprint != Vote::differs;
+}
+
 void TrainingStep::check_before_update() {
-  if (!data_.is_local()) replica_check_.before_update(weights_, settings_.debug);
+  if (!data_.is_local())
+    replica_check_.before_update(weights_, any_rank_has_edits_, settings_.debug);
 }
 
 void TrainingStep::check_after_update() {

@@ -95,7 +95,10 @@ class TrainingStep {
   /// itself.
   void finish_gradients(int64_t& last_seen);
 
-  /// Collective. Throws if the ranks have stopped training one model.
+  /// Collective. The `require_same` that opens an update. Returns whether all ranks have passed the
+  /// same `fingerprint`.
+  bool agree_on_update(std::string_view operation, std::string_view remedy, int64_t fingerprint);
+  /// Collective, after that. Throws if the ranks have stopped training one model.
   void check_before_update();
   void check_after_update();
   /// Collective. Compares the ranks' weights before a save, and averages their buffers.
@@ -152,6 +155,7 @@ class TrainingStep {
   int no_sync_depth_ = 0;
   bool owes_reduction_ = false;
   bool awaits_update_ = false;
+  bool any_rank_has_edits_ = false;
   int64_t reductions_ = 0;
   int64_t closed_windows_ = 0;
   int64_t own_windows_ = 0;

@@ -62,6 +62,8 @@ class Window {
     std::function<double(LossWeight)> mean;
     /// Set if ranks mix their gradients before the window closes, and so need one scale.
     std::function<double(double)> max{};
+    /// For `Accumulation`, which calls it after `add_loss` and before it moves any gradient.
+    std::function<void()> meet = [] {};
     /// Some ranks have run out of data. Their weight 0 fits a window of any `LossWeight::Kind`.
     bool are_uneven = false;
   };

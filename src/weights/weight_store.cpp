@@ -127,8 +127,18 @@ at::Tensor WeightStore::gather(const Layout& layout, const at::Tensor& local) co
   return whole;
 }
 
-void WeightStore::publish(std::span<Weight* const> updated, std::string_view call) const {
-  if (sharding_) sharding_->publish(updated, call);
+void WeightStore::publish(std::span<Weight* const> updated, std::string_view call,
+                          bool have_compared) const {
+  if (sharding_) sharding_->publish(updated, call, have_compared);
+}
+
+int64_t WeightStore::fingerprint_copies(std::span<Weight* const> updated) {
+  uint64_t hash = 0;
+  for (const Weight* weight : updated) {
+    const ShardedWeight* sharded = weight->sharded();
+    if (sharded != nullptr && sharded->full_copy().defined()) hash = mix_seed(hash, sharded->id());
+  }
+  return static_cast<int64_t>(hash);
 }
 
 void WeightStore::require_none_summoned(std::string_view call) {

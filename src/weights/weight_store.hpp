@@ -57,7 +57,11 @@ class WeightStore {
   [[nodiscard]] at::Tensor gather(const Layout& layout, const at::Tensor& local) const;
   /// Collective under sharding. Makes the program's tensors follow shards that have been written
   /// to.
-  void publish(std::span<Weight* const> updated, std::string_view call) const;
+  /// It makes no agreement of its own if the ranks `have_compared` `fingerprint_copies(updated)`.
+  void publish(std::span<Weight* const> updated, std::string_view call,
+               bool have_compared = false) const;
+  /// Tells which of the weights `publish` would gather.
+  static int64_t fingerprint_copies(std::span<Weight* const> updated);
 
   static void set_summoned(Weight& weight, bool is_summoned) { weight.is_summoned_ = is_summoned; }
   /// Throws inside `summon_full_params`.

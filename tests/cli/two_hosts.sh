@@ -8,6 +8,10 @@ case $1 in
     shift
     while [[ $1 == -* ]]; do shift; done
     shift # The host.
+    if ! ip -oneline link show first up | grep -q .; then
+      echo "ssh: Network is unreachable" >&2
+      exit 255
+    fi
     cd /
     exec nsenter --net --uts --target "$SECOND_HOST" env -i PATH=/usr/bin:/bin "HOME=$HOME" sh -c "$*"
     ;;

@@ -50,6 +50,13 @@ void misbehave(Accelerator& accelerator, std::string_view fault) {
   }
 }
 
+// Waits until the test has removed the file "paused".
+void pause_first_attempt() {
+  if (std::getenv("ACCEL_RESTART_COUNT") != std::string_view("0")) return;
+  std::ofstream("paused").close();
+  while (std::filesystem::exists("paused")) std::this_thread::sleep_for(10ms);
+}
+
 // In each of the first $KILLS attempts, some rank is killed at some time after some update.
 class RandomKill {
  public:
@@ -93,11 +100,13 @@ void train(int64_t updates, std::string_view fault) {
       if (kills) kills->after(trainer.updates);
       if (accelerator.is_main_process()) say(fmt::format("update={}", trainer.updates));
       const bool stops = may_stop && accelerator.should_stop();
-      if (stops || (kills && trainer.updates % 3 == 0)) {
+      if (stops || ((kills || fault.starts_with("saves")) && trainer.updates % 3 == 0)) {
         accelerator.save_state();
         if (accelerator.is_main_process()) say(fmt::format("saved={}", trainer.updates));
       }
       if (stops) throw Returned();
+      if (fault == "saves_and_pauses" && trainer.updates == 7 && accelerator.is_main_process())
+        pause_first_attempt();
       if (trainer.updates == 2 && accelerator.is_last_process()) misbehave(accelerator, fault);
     });
   } catch (const Returned&) {

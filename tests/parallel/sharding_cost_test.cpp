@@ -40,6 +40,14 @@ int MPI_Alltoall(const void* in, int items, MPI_Datatype type, void* out, int ou
   count(items, type, comm, /*is_reduction=*/false);
   return PMPI_Alltoall(in, items, type, out, out_items, out_type, comm);
 }
+
+int MPI_Isend(const void* in, int items, MPI_Datatype type, int destination, int tag, MPI_Comm comm,
+              MPI_Request* request) {
+  int width = 0;
+  PMPI_Type_size(type, &width);
+  bytes_sent += 1.0 * items * width;
+  return PMPI_Isend(in, items, type, destination, tag, comm, request);
+}
 // NOLINTEND(readability-inconsistent-declaration-parameter-name)
 
 namespace accel::tests {

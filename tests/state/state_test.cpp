@@ -32,6 +32,19 @@ TEST(Discovery, DoesNotTakeABatchScriptOrAnOuterLauncherForTheJob) {
             "Open MPI 3/8");
 }
 
+TEST(Discovery, TakesTheLauncherInsideAnSrunWithPmi2) {
+  for (const char* tasks : {"1", "2"}) {
+    const detail::Environment srun{
+        {"PMI_RANK", "0"}, {"PMI_SIZE", tasks}, {"RANK", "5"}, {"WORLD_SIZE", "8"}};
+    auto torchrun = srun;
+    torchrun["TORCHELASTIC_RUN_ID"] = "none";
+    EXPECT_EQ(found(torchrun), "torchrun 5/8");
+    auto own = srun;
+    own.insert({{"ACCEL_RANK", "5"}, {"ACCEL_RANKS", "8"}});
+    EXPECT_EQ(found(own), "accel launch 5/8");
+  }
+}
+
 TEST(Discovery, PrefersSeveralRanksToOneWhereItCannotTellTheOrder) {
   EXPECT_EQ(found({{"PMI_RANK", "0"}, {"PMI_SIZE", "1"}, {"RANK", "1"}, {"WORLD_SIZE", "2"}}),
             "torchrun 1/2");

@@ -12,16 +12,13 @@ namespace accel::detail {
 ///
 /// Tensors on `device` go through a backend from `gpus`, which meets in `store`. Those calls return
 /// once the work is queued; this thread's current stream then waits for it. Tensors in host memory
-/// take `host`, so agreeing on a collective never makes the host wait for a GPU.
+/// take `host`, so agreeing on a collective never makes the host wait for a GPU. Large ones go
+/// through the GPUs instead if `host` would send them between hosts through the store.
 ///
 /// NCCL forbids two threads to use one GPU's communicators at once, and can deadlock unless all
-/// ranks launch on them in one order. So a split that another thread uses must carry only host
-/// memory.
+/// ranks launch on them in one order. So another thread needs a `split_for_host`.
 std::shared_ptr<Communicator> make_backend_communicator(std::shared_ptr<Communicator> host,
                                                         c10::Device device, const Gpus& gpus,
                                                         const Store& store);
-
-/// For ranks that share a GPU, which NCCL refuses. Copies tensors to the CPU and uses `host`.
-std::shared_ptr<Communicator> make_staging_communicator(std::shared_ptr<Communicator> host);
 
 }  // namespace accel::detail

@@ -15,8 +15,9 @@ namespace {
 // MPI counts in int, so larger tensors go in pieces.
 constexpr int64_t most_per_call = int64_t{1} << 30;
 // Up to this size a collective is started without blocking, which gives it a deadline. Open MPI's
-// non-blocking collectives are half as fast on large messages, so those block, after a barrier, and
-// under the watch's guard.
+// non-blocking collectives are half as fast on large messages, so within a host those block, after
+// a barrier, and under the watch's guard. They spin, which between hosts would take a core from the
+// backward that they overlap. There ranks exchange messages in pairs.
 constexpr size_t most_bytes_without_blocking = 4096;
 
 void check(int code) {
@@ -59,11 +60,12 @@ MPI_Op mpi_op(ReduceOp op) {
 
 // Calls `function(data, count)` on pieces of a tensor, counted in items of `item_size` bytes.
 template <typename Function>
-void for_each_piece(const at::Tensor& tensor, int64_t item_size, Function function) {
+void for_each_piece(const at::Tensor& tensor, int64_t item_size, Function function,
+                    int64_t most = most_per_call) {
   const auto count = static_cast<int64_t>(tensor.nbytes()) / item_size;
-  for (int64_t done = 0; done < count; done += most_per_call) {
+  for (int64_t done = 0; done < count; done += most) {
     function(static_cast<std::byte*>(tensor.data_ptr()) + (done * item_size),
-             static_cast<int>(std::min(most_per_call, count - done)));
+             static_cast<int>(std::min(most, count - done)));
   }
 }
 
@@ -104,7 +106,8 @@ class MpiCommunicator final : public HostTransport {
 
   void all_reduce(const at::Tensor& tensor, ReduceOp op) override {
     check_reducible(tensor, op);
-    if (tensor.is_floating_point() && tensor.element_size() == 2) return reduce_16_bit(tensor, op);
+    const bool is_16_bit = tensor.is_floating_point() && tensor.element_size() == 2;
+    if (is_16_bit || (spans_hosts() && !is_small(tensor))) return reduce_by_parts(tensor, op);
     if (is_floating_extreme(tensor, op)) return reduce_extreme(*this, tensor, op);
     MPI_Datatype type = mpi_type(tensor.scalar_type());
     if (is_small(tensor)) {
@@ -139,6 +142,11 @@ class MpiCommunicator final : public HostTransport {
       return;
     }
     const auto bytes = static_cast<int>(part.nbytes());
+    if (!is_small(part) && spans_hosts()) {
+      const auto rows = whole.view({size(), -1});
+      rows[rank()].copy_(part.view(-1));
+      return exchange([&](int) { return part; }, [&](int source) { return rows[source]; });
+    }
     if (!is_small(part)) {
       barrier();
       block([&] {
@@ -159,6 +167,12 @@ class MpiCommunicator final : public HostTransport {
   void all_to_all(const at::Tensor& received, const at::Tensor& sent) override {
     const auto bytes = static_cast<int64_t>(sent.nbytes()) / size();
     if (bytes > most_per_call) fail("cannot exchange {} bytes with each rank at once", bytes);
+    if (spans_hosts() && bytes > 0) {
+      const auto from = sent.view({size(), -1});
+      const auto to = received.view({size(), -1});
+      to[rank()].copy_(from[rank()]);
+      return exchange([&](int other) { return from[other]; }, [&](int other) { return to[other]; });
+    }
     barrier();
     block([&] {
       return MPI_Alltoall(sent.data_ptr(), static_cast<int>(bytes), MPI_BYTE, received.data_ptr(),
@@ -232,20 +246,59 @@ class MpiCommunicator final : public HostTransport {
     return tensor.nbytes() <= most_bytes_without_blocking;
   }
 
-  // MPI has no 16-bit floats. Each rank collects one row of all ranks' values, combines them in
-  // float32 and passes the result on, so that only 16-bit values travel.
-  void reduce_16_bit(const at::Tensor& tensor, ReduceOp op) {
-    constexpr int64_t most_per_row = int64_t{1} << 22;
+  // Each rank collects one part of all ranks' values, combines them and passes the result on. MPI
+  // has no 16-bit floats; this way they are added in float32, and only 16-bit values travel.
+  void reduce_by_parts(const at::Tensor& tensor, ReduceOp op) {
+    constexpr int64_t most_per_part = int64_t{1} << 22;
     if (tensor.numel() == 0) return;
-    for (const at::Tensor& piece : tensor.view(-1).split(most_per_row * size())) {
-      const auto rows = at::zeros({size(), divide_up(piece.numel(), size())}, piece.options());
-      const auto values = rows.view(-1).narrow(0, 0, piece.numel()).copy_(piece);
-      const auto received = at::empty_like(rows);
-      all_to_all(received, rows);
-      combine_rows(received, op);
-      all_gather(rows, received[0]);
-      piece.copy_(values);
+    for (const at::Tensor& piece : tensor.view(-1).split(most_per_part * size())) {
+      const auto part_of = [&](int owner) {
+        const Range part = even_part(piece.numel(), size(), owner);
+        return piece.narrow(0, part.begin, part.size());
+      };
+      const at::Tensor own = part_of(rank());
+      const auto rows = at::empty({size(), own.numel()}, piece.options());
+      rows[rank()].copy_(own);
+      exchange(part_of, [&](int source) { return rows[source]; });
+      if (own.numel() > 0) combine_rows(rows, op);
+      own.copy_(rows[0]);
+      exchange([&](int) { return own; }, part_of);
     }
+  }
+
+  // Sends a tensor to every other rank, and receives one from each.
+  void exchange(c10::function_ref<at::Tensor(int)> sent_to,
+                c10::function_ref<at::Tensor(int)> received_from) {
+    constexpr int tag = 1;  // `send` uses 0.
+    // Open MPI sends up to 64 KiB over TCP at once. A larger message waits for an answer, which
+    // queues behind the data that goes the other way.
+    const int64_t most = spans_hosts() ? int64_t{63} << 10 : most_per_call;
+    require_running();
+    std::vector<MPI_Request> requests;
+    std::vector<at::Tensor> buffers;
+    for (int distance = 1; distance < size(); ++distance) {
+      const int source = (rank() + size() - distance) % size();
+      const int destination = (rank() + distance) % size();
+      for_each_piece(
+          buffers.emplace_back(received_from(source)), 1,
+          [&](void* data, int count) {
+            check(MPI_Irecv(data, count, MPI_BYTE, source, tag, comm_, &requests.emplace_back()));
+          },
+          most);
+      for_each_piece(
+          buffers.emplace_back(sent_to(destination)), 1,
+          [&](void* data, int count) {
+            check(MPI_Isend(data, count, MPI_BYTE, destination, tag, comm_,
+                            &requests.emplace_back()));
+          },
+          most);
+    }
+    wait_or_abandon(buffers, all_ranks, [&] {
+      int done = 0;
+      check(MPI_Testall(static_cast<int>(requests.size()), requests.data(), &done,
+                        MPI_STATUSES_IGNORE));
+      return done != 0;
+    });
   }
 
   void block(c10::function_ref<int()> call) {
@@ -258,11 +311,16 @@ class MpiCommunicator final : public HostTransport {
     require_running();
     MPI_Request request = MPI_REQUEST_NULL;
     check(start(&request));
+    wait_or_abandon({buffer}, peer, [&] { return is_complete(request); });
+  }
+
+  void wait_or_abandon(at::TensorList buffers, std::optional<int> peer,
+                       const std::function<bool()>& is_done) {
     try {
-      wait_for([&] { return is_complete(request); }, peer);
+      wait_for(is_done, peer);
     } catch (const Error&) {
       // A collective cannot be withdrawn, and may still write when the others arrive.
-      static_cast<void>(at::Tensor(buffer).unsafeReleaseTensorImpl());
+      for (at::Tensor buffer : buffers) static_cast<void>(buffer.unsafeReleaseTensorImpl());
       throw;
     }
   }

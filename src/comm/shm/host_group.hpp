@@ -29,6 +29,7 @@ class HostGroup {
     return SharedSegment::create(*ranks_, bytes);
   }
 
+  [[nodiscard]] HostTransport& transport() const { return *ranks_; }
   void cancel() { ranks_->cancel(); }
 
  private:

@@ -33,7 +33,7 @@ class SharedWindowCommunicator final : public Communicator {
     /// A reduction is cut into as many lanes as the smallest host has ranks. Local rank i reduces
     /// lane i within its host, and then with local rank i of the other hosts.
     int lanes = 0;
-    std::shared_ptr<Communicator> across_hosts;
+    std::shared_ptr<HostTransport> across_hosts;
   };
 
   explicit SharedWindowCommunicator(Parts parts)
@@ -44,15 +44,33 @@ class SharedWindowCommunicator final : public Communicator {
     return fmt::format("shared windows within hosts, {} between them", parts_.base->transport());
   }
   [[nodiscard]] bool spans_hosts() const override { return parts_.across_hosts != nullptr; }
+  [[nodiscard]] bool crosses_hosts_by_store() const override {
+    return parts_.base->crosses_hosts_by_store();
+  }
   [[nodiscard]] bool allows_threads() const override { return parts_.base->allows_threads(); }
   HostGroup* host_group() override { return parts_.local.get(); }
 
   void barrier() override { parts_.base->barrier(); }
+  // Only the first rank of each host uses the network.
+  Vote tally(Vote own) override {
+    static_assert(sizeof own <= HostGroup::most_exchanged_bytes);
+    HostGroup& local = *parts_.local;
+    c10::SmallVector<Vote, 8> votes(local.size());
+    const auto exchange = [&] { local.exchange(votes.data(), &own, sizeof own); };
+    local.transport().work_for(*parts_.base, exchange);
+    for (const Vote& vote : std::span(votes).subspan(1)) votes[0].add(vote);
+    if (!spans_hosts()) return votes[0];
+    if (local.rank() == 0) {
+      HostTransport& hosts = *parts_.across_hosts;
+      hosts.work_for(*parts_.base, [&] { own = hosts.tally(votes[0]); });
+    }
+    local.transport().work_for(*parts_.base, exchange);
+    return votes[0];
+  }
   void broadcast(const at::Tensor& tensor, int root) override {
     parts_.base->broadcast(tensor, root);
   }
   void all_gather(const at::Tensor& whole, const at::Tensor& part) override {
-    // Every operation opens with one of these, twice in a training step.
     if (!spans_hosts() && part.nbytes() > 0 && part.nbytes() <= HostGroup::most_exchanged_bytes) {
       return parts_.local->exchange(whole.data_ptr(), part.data_ptr(), part.nbytes());
     }
@@ -147,15 +165,22 @@ class SharedWindowCommunicator final : public Communicator {
             .dtype = tensor.scalar_type()};
   }
 
+  // The scratch memory, unless `allocate` has made a segment with this address.
+  [[nodiscard]] std::shared_ptr<SharedSegment> segment_at(const std::byte* data) const {
+    for (const auto& known : segments_) {
+      auto segment = known.lock();
+      if (segment && data >= segment->data() && data < segment->data() + segment->size())
+        return segment;
+    }
+    return parts_.scratch;
+  }
+
   [[nodiscard]] std::optional<SharedWindow> window_of(const at::Tensor& tensor) const {
     auto* data = static_cast<std::byte*>(tensor.data_ptr());
-    for (const auto& known : segments_) {
-      const auto segment = known.lock();
-      if (!segment || data < segment->data() || data >= segment->data() + segment->size()) continue;
-      const int64_t stride = segment->size() / parts_.local->size();
-      return window_at(data - (stride * parts_.local->rank()), stride, tensor);
-    }
-    return std::nullopt;
+    const auto segment = segment_at(data);
+    if (segment == parts_.scratch) return std::nullopt;
+    const int64_t stride = segment->size() / parts_.local->size();
+    return window_at(data - (stride * parts_.local->rank()), stride, tensor);
   }
 
   // Between the two barriers, only a lane's owner touches that lane of any part.
@@ -174,8 +199,11 @@ class SharedWindowCommunicator final : public Communicator {
     const double factor = op == ReduceOp::Mean ? 1.0 / size() : 1.0;
     if (spans_hosts()) {
       for_each_range(lane, [&](Range part) { combine_parts(window, part, op, factor, own); });
+      // A transfer that times out keeps its tensor, and so this memory.
       parts_.across_hosts->all_reduce(
-          at::from_blob(window.at(own, lane.begin), {lane.size()}, window.dtype),
+          at::from_blob(
+              window.at(own, lane.begin), {lane.size()},
+              [kept = segment_at(window.first)](void*) {}, at::dtype(window.dtype)),
           op == ReduceOp::Mean ? ReduceOp::Sum : op);
       for_each_range(lane, [&](Range part) { spread_part(window, part, own); });
       return;
@@ -214,7 +242,7 @@ std::shared_ptr<Communicator> make_shared_window_communicator(std::shared_ptr<Ho
 
   parts.lanes = base->size();
   for (const auto& [other, size] : host_sizes) parts.lanes = std::min(parts.lanes, size);
-  if (host_sizes.size() > 1) parts.across_hosts = base->split(parts.local->rank());
+  if (host_sizes.size() > 1) parts.across_hosts = base->split_transport(parts.local->rank());
   parts.base = std::move(base);
   return std::make_shared<SharedWindowCommunicator>(std::move(parts));
 }

@@ -135,8 +135,12 @@ std::string ask_for_admission(c10d::Store& store, const Rendezvous& rendezvous, 
 std::string meet(const Rendezvous& rendezvous, Seconds timeout) {
   const auto start = std::chrono::steady_clock::now();
   for (;;) {
-    const Store store = store_under(open_store(rendezvous.address, "host", timeout), "accel");
+    const Store whole = open_store(rendezvous.address, "host", timeout);
+    const Store store = store_under(whole, "accel");
     try {
+      // After an error, ProcessGroupNCCL sets this key outside all prefixes. In a store that
+      // outlives the attempt, its monitor would find the key and abort each later one.
+      if (rendezvous.rank == 0) whole->deleteKey("exception_dump");
       return "accel/" + (rendezvous.rank == 0 ? admit_ranks(*store, rendezvous, timeout)
                                               : ask_for_admission(*store, rendezvous, timeout));
     } catch (const c10::Error& error) {

@@ -25,12 +25,6 @@ std::atomic<Watch*> attached_watch = nullptr;
 // A child of fork() has the exit handler and the destructors, but is no rank.
 pid_t watching_process = 0;
 
-[[noreturn]] void end_process(std::string_view message) {
-  std::fputs((labelled(message) + '\n').c_str(), stderr);
-  if (ftrylockfile(stdout) == 0) std::fflush(stdout);
-  std::_Exit(1);
-}
-
 // Calls `work` once per tick, on a thread of its own.
 std::jthread repeat(std::function<void()> work) {
   return std::jthread([work = std::move(work)](const std::stop_token& stop) {
@@ -49,6 +43,12 @@ std::jthread repeat(std::function<void()> work) {
 Watch::Watch(Seconds timeout) : timeout_(timeout), timer_(repeat([this] { check_deadlines(); })) {}
 
 Watch::~Watch() { leave(); }
+
+void Watch::end_process(std::string_view message) {
+  std::fputs((labelled(message) + '\n').c_str(), stderr);
+  if (ftrylockfile(stdout) == 0) std::fflush(stdout);
+  std::_Exit(1);
+}
 
 void Watch::attach(std::unique_ptr<Board> board, int rank, int ranks, Seconds patience) {
   const std::scoped_lock lock(board_mutex_);

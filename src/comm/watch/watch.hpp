@@ -46,6 +46,8 @@ class Watch {
             const std::atomic<bool>* cancelled = nullptr);
   /// Runs a call that cannot be interrupted. If it outlasts the time-out, the process ends.
   void guard(const std::function<void()>& call);
+  /// Prints the message and ends the process, for an error that the program must not catch.
+  [[noreturn]] static void end_process(std::string_view message);
 
  private:
   using Clock = std::chrono::steady_clock;

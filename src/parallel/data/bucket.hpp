@@ -70,6 +70,8 @@ class BucketSlot final : public Weight::Attachment {
   bool is_expected_ = false;
   /// In the reduction under way, the slot includes a gradient of this rank's.
   bool is_sent_ = false;
+  /// Reduce-scatters that are still writing to the gradient.
+  int writers_ = 0;
 };
 
 }  // namespace accel::detail

@@ -23,19 +23,29 @@ at::Tensor stored_values(const at::Tensor& buffer) {
 
 }  // namespace
 
+// Most buffers are constants. On a GPU, to find that out would make the host wait.
+int64_t fingerprint_buffers(const std::vector<at::Tensor>& buffers) {
+  const bool reads = std::ranges::all_of(buffers, &at::Tensor::is_cpu);
+  uint64_t hash = 0;
+  for (const at::Tensor& buffer : buffers)
+    hash = mix_seed(mix_seed(hash, buffer.nbytes()), reads ? digest(buffer) : 0);
+  return static_cast<int64_t>(hash);
+}
+
 void average_buffers(Communicator& ranks, const std::vector<at::Tensor>& buffers,
                      const BufferSources& sources) {
   if (ranks.size() == 1 || buffers.empty()) return;
   size_t bytes = 0;
   for (const at::Tensor& buffer : buffers) bytes += buffer.nbytes();
-  ranks.require_same(fmt::format("the averaging of buffers, {} bytes", bytes),
-                     "Keep buffers the same size on all ranks, or set broadcast_buffers=false.");
-  // Most buffers are constants. On a GPU, to find that out would make the host wait.
+  if (!sources.have_same_fingerprint) {
+    ranks.require_same(fmt::format("the averaging of buffers, {} bytes", bytes),
+                       "Keep buffers the same size on all ranks, or set broadcast_buffers=false.");
+  }
   std::vector<at::Tensor> changed;
-  if (std::ranges::all_of(buffers, &at::Tensor::is_cpu)) {
-    for (const size_t index : find_unequal(ranks, buffers)) changed.push_back(buffers[index]);
-  } else {
+  if (!std::ranges::all_of(buffers, &at::Tensor::is_cpu)) {
     changed = buffers;
+  } else if (!sources.have_same_fingerprint) {
+    for (const size_t index : find_unequal(ranks, buffers)) changed.push_back(buffers[index]);
   }
   if (changed.empty()) return;
 

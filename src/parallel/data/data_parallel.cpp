@@ -9,17 +9,47 @@
 
 namespace accel::detail {
 
-DataParallel::DataParallel(WeightStore& store, GradientReducer::Settings settings)
+DataParallel::DataParallel(WeightStore& store, GradientReducer::Settings settings,
+                           GradientReducer::Settings for_shards)
     : store_(store),
       groups_(store.job().groups),
       sharding_(store.sharding()),
       reducer_(groups_.gradient, settings) {
-  if (groups_.replicate && groups_.replicate->size() > 1) {
-    replica_reducer_.emplace(groups_.replicate,
-                             GradientReducer::Settings{.bucket_bytes = settings.bucket_bytes,
-                                                       .device = store.job().shard_device});
-  }
+  if (groups_.replicate && groups_.replicate->size() > 1)
+    replica_reducer_.emplace(groups_.replicate, for_shards);
+  if (sharding_ != nullptr) sharding_->reducer().set_listener(this);
   store.on_gradient([this](Weight& weight) { on_gradient(weight); });
+}
+
+at::Tensor DataParallel::before_reduction(Weight& weight) {
+  return replica_reducer_ ? replica_reducer_->before_write(weight) : at::Tensor();
+}
+
+void DataParallel::after_reduction(Weight& weight) {
+  if (replica_reducer_) replica_reducer_->after_write(weight);
+}
+
+// Other replicas may have started a bucket, and a rank must not wait for them before it has too.
+void DataParallel::on_reductions_finished() {
+  if (replica_reducer_ && !is_in_own_backward_) replica_reducer_->start_queued();
+}
+
+void DataParallel::stop_overlapping() {
+  reducer_.stop_overlapping();
+  if (replica_reducer_) replica_reducer_->stop_overlapping();
+}
+
+Vote DataParallel::meet_for_backward(std::string_view operation, std::string_view remedy,
+                                     Vote own) {
+  own.next = sends_ ? StepPart::ReducingBackward : StepPart::Backward;
+  const Vote all = ranks().require_same(operation, remedy, own);
+  has_met_ = true;
+  if (replica_reducer_) replica_reducer_->settle();
+  return all;
+}
+
+void DataParallel::meet_if_sharded() {
+  if (sends_ && sharding_ != nullptr && !has_met_) meet_for_backward("backward()");
 }
 
 void DataParallel::on_gradient(Weight& weight) {
@@ -42,6 +72,7 @@ void DataParallel::settle_plain_gradients() {
 bool DataParallel::reduces_early() const { return sharding_ != nullptr && sharding_->stage() >= 2; }
 
 void DataParallel::run_backward(const std::function<void()>& backward, bool reduces) {
+  has_met_ = false;
   is_in_own_backward_ = true;
   const auto leave = c10::make_scope_exit([&] { is_in_own_backward_ = false; });
   sharding_ != nullptr ? sharding_->run_backward(backward, reduces) : backward();
@@ -51,13 +82,24 @@ void DataParallel::accumulate_gradients(const std::function<void()>& backward, b
   const bool reduces = may_send && reduces_early();
   if (reduces && replica_reducer_) sharding_->group().replicas_gradients_differ = true;
   run_backward(backward, reduces);
+  if (sharding_ == nullptr || (!reduces && sharding_->stage() < 3)) return;
+  sharding_->wait_after_backward();
+  require_reduced_shards();
 }
 
-void DataParallel::reduce_gradients(const std::function<void()>& backward, double loss_scale) {
+void DataParallel::require_reduced_shards() {
+  const std::exception_ptr error = sharding_->reducer().take_error();
+  if (!error) return;
+  drop_gradients();
+  std::rethrow_exception(error);
+}
+
+bool DataParallel::reduce_gradients(const std::function<void()>& backward, double loss_scale,
+                                    c10::function_ref<int64_t()> fingerprint) {
   if (reduces_nothing()) {
     run_backward(backward, /*reduces=*/true);
     for (Weight* weight : store_.all()) weight->set_has_new_gradient(false);
-    return;
+    return false;
   }
   const auto weights_if = [&](bool is_sharded) {
     WeightList weights = store_.all();
@@ -65,30 +107,40 @@ void DataParallel::reduce_gradients(const std::function<void()>& backward, doubl
                   [&](const Weight* one) { return one->layout().is_sharded != is_sharded; });
     return weights;
   };
+  const WeightList sharded = weights_if(/*is_sharded=*/true);
+  sends_ = true;
+  if (!has_met_ && (reducer_.overlaps() || (replica_reducer_ && replica_reducer_->overlaps())))
+    meet_for_backward("backward()");
   reducer_.begin(weights_if(/*is_sharded=*/false), loss_scale);
+  if (replica_reducer_) replica_reducer_->begin(sharded, loss_scale);
   try {
     run_backward(backward, /*reduces=*/true);
   } catch (...) {
-    reducer_.abandon();
+    // The replicas' buckets go on as this rank serves the other shards' reductions.
+    reducer_.start_queued();
     for (Weight* weight : store_.all()) abandoned_.push_back(weight->shared_from_this());
     throw;
   }
-  reducer_.finish();
+  const bool is_same = reducer_.finish(fingerprint());
   abandoned_.clear();
-  if (sharding_ == nullptr) return;
-  const WeightList sharded = weights_if(/*is_sharded=*/true);
+  if (sharding_ == nullptr) return is_same;
   if (replica_reducer_) {
-    replica_reducer_->begin(sharded, loss_scale);
     replica_reducer_->finish();
     sharding_->group().replicas_gradients_differ = false;
   }
   for (Weight* weight : sharded) weight->set_has_new_gradient(false);
+  require_reduced_shards();
+  return is_same;
 }
 
 void DataParallel::drop_gradients() {
   reducer_.settle();
+  if (replica_reducer_) replica_reducer_->settle();
   abandoned_.clear();
-  if (sharding_ != nullptr) sharding_->group().gatherer.evict_all();
+  if (sharding_ != nullptr) {
+    sharding_->group().gatherer.evict_all();
+    static_cast<void>(sharding_->reducer().take_error());
+  }
   for (Weight* weight : store_.all()) weight->drop_gradient();
 }
 

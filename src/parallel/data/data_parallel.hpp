@@ -10,17 +10,35 @@ namespace accel::detail {
 
 /// Averages gradients over the data-parallel ranks: by all-reduce, or by reduce-scatter for sharded
 /// weights. The store's placeholders must be hidden around every call that concerns gradients.
-class DataParallel {
+class DataParallel final : ShardGradientListener {
  public:
-  /// Collective.
-  DataParallel(WeightStore& store, GradientReducer::Settings settings);
+  /// Collective. The second settings are for the average of shards over their replicas.
+  DataParallel(WeightStore& store, GradientReducer::Settings settings,
+               GradientReducer::Settings for_shards);
+  ~DataParallel() override {
+    if (sharding_ != nullptr) sharding_->reducer().set_listener(nullptr);
+  }
+
+  /// Starts getting ready for a backward, which `sends` gradients or not.
+  void expect_backward(bool sends) {
+    sends_ = sends;
+    has_met_ = false;
+  }
+  /// Collective. A `require_same` of `ranks()`, which also serves as the one that a backward may
+  /// need before it sends gradients.
+  Vote meet_for_backward(std::string_view operation, std::string_view remedy = {}, Vote own = {});
+  /// Collective. Meets unless the ranks have, if the backward sends sharded gradients.
+  void meet_if_sharded();
 
   /// Runs a `backward` that closes no window. Collective if `reduces_early()` and it `may_send`.
   void accumulate_gradients(const std::function<void()>& backward, bool may_send);
   /// Whether every micro-batch's gradients are reduced, as from ZeRO stage 2 on.
   [[nodiscard]] bool reduces_early() const;
-  /// Collective. Runs `backward`, then averages all gradients over `ranks()`.
-  void reduce_gradients(const std::function<void()>& backward, double loss_scale);
+  /// Collective. Runs `backward`, then averages all gradients over `ranks()`. Returns true only if
+  /// `fingerprint`, which it calls after backward, gives the same on all ranks.
+  bool reduce_gradients(
+      const std::function<void()>& backward, double loss_scale,
+      c10::function_ref<int64_t()> fingerprint = [] { return 0; });
   /// Collective. Drops every gradient, and whatever a failed step left under way.
   void drop_gradients();
 
@@ -40,8 +58,15 @@ class DataParallel {
   /// The ranks whose gradients are averaged at present.
   [[nodiscard]] Communicator& ranks() const { return is_local_ ? *alone_ : *groups_.gradient; }
   [[nodiscard]] GradientReducer& reducer() { return reducer_; }
+  /// All ranks must call it, and not while a reduction is under way.
+  void stop_overlapping();
 
  private:
+  at::Tensor before_reduction(Weight& weight) override;
+  void after_reduction(Weight& weight) override;
+  void on_reductions_finished() override;
+  void on_reduction_undone(Weight& weight) override { GradientReducer::forget_gradient(weight); }
+  void require_reduced_shards();
   void on_gradient(Weight& weight);
   void run_backward(const std::function<void()>& backward, bool reduces);
   [[nodiscard]] bool reduces_nothing() const { return ranks().size() == 1 && sharding_ == nullptr; }
@@ -52,6 +77,8 @@ class DataParallel {
   std::shared_ptr<Communicator> alone_ = make_single_communicator();
   bool is_local_ = false;
   bool is_in_own_backward_ = false;
+  bool sends_ = false;
+  bool has_met_ = false;
   std::atomic<bool> has_plain_gradients_ = false;
   /// After a backward has failed here, the other ranks may still reduce these weights' gradients.
   std::vector<std::shared_ptr<Weight>> abandoned_;

@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <map>
+#include <numeric>
 #include <ranges>
 #include <unordered_map>
 
@@ -20,6 +21,12 @@ namespace {
 constexpr int64_t alignment_bytes = 64;
 
 }  // namespace
+
+int64_t overlapped_bucket_bytes(int64_t model_bytes, int64_t cap) {
+  constexpr int64_t buckets = 16;
+  constexpr int64_t least_worth_a_message = int64_t{1} << 20;
+  return std::min(cap, std::max(model_bytes / buckets, least_worth_a_message));
+}
 
 // Each fact is 1 if it holds for a weight on any rank.
 struct GradientReducer::Usage {
@@ -69,13 +76,14 @@ void GradientReducer::begin(const WeightList& weights, double loss_scale) {
   loss_scale_ = loss_scale;
   for (Weight* weight : weights) {
     weights_.push_back(weight->shared_from_this());
-    slots_[weight->origin().call].emplace_back(&BucketSlot::of(*weight))->is_sent_ = false;
+    BucketSlot& slot = *slots_[weight->origin().call].emplace_back(&BucketSlot::of(*weight));
+    slot.is_sent_ = false;
+    slot.writers_ = 0;
   }
   if (!settings_.overlap) return;
 
   // Ranks must start the same buckets before they can know what the others used, so they go by what
   // they agreed on in the last two reductions. A wrong guess costs time, not correctness.
-  ranks_->require_same("backward()");
   reducing_ = true;
   for (const auto& [call, slots] : std::views::reverse(slots_)) {
     for (Bucket* bucket : buckets_of(slots)) {
@@ -95,7 +103,25 @@ void GradientReducer::on_gradient(Weight& weight) {
   slot.take_gradient();
   if (!reducing_) return;
   if (std::exchange(slot.is_expected_, false)) --slot.bucket_->waiting_for;
-  while (!queued_.empty() && queued_.front()->waiting_for <= 0) {
+  start_ready();
+}
+
+at::Tensor GradientReducer::before_write(Weight& weight) {
+  BucketSlot& slot = BucketSlot::of(weight);
+  ++slot.writers_;
+  return slot.is_idle() ? slot.view() : at::Tensor();
+}
+
+void GradientReducer::after_write(Weight& weight) {
+  if (--BucketSlot::of(weight).writers_ == 0 && reducing_) on_gradient(weight);
+}
+
+void GradientReducer::start_ready() {
+  const auto is_ready = [](const Bucket& bucket) {
+    return bucket.waiting_for <= 0 &&
+           std::ranges::all_of(bucket.members, [](auto* slot) { return slot->writers_ == 0; });
+  };
+  while (!queued_.empty() && is_ready(*queued_.front())) {
     start(*queued_.front());
     queued_.pop_front();
     ++overlapped_buckets_;
@@ -131,11 +157,10 @@ void GradientReducer::start_queued() {
   for (Bucket* bucket : std::exchange(queued_, {})) start(*bucket);
 }
 
-void GradientReducer::finish() {
+bool GradientReducer::finish(int64_t fingerprint) {
   start_queued();
   std::vector<Bucket*> started(flights_.size());
   std::ranges::transform(flights_, started.begin(), &Flight::bucket);
-  land();
 
   std::vector<Usage> usage;
   for (const auto& [call, slots] : slots_) {
@@ -147,11 +172,16 @@ void GradientReducer::finish() {
                        .unreduced = static_cast<uint8_t>(slot->has_local_gradient())});
     }
   }
-  ranks_->require_same(fmt::format("backward(), over {} prepared parameters", usage.size()),
-                       "Prepare the same objects, and keep their handles, on all ranks.");
-  ranks_->all_reduce(
-      at::from_blob(usage.data(), {std::ssize(usage) * int64_t{sizeof(Usage)}}, at::kByte),
-      ReduceOp::Max);
+  // This comes before the wait for the buckets, since a rank may still need this one's shards.
+  const auto facts =
+      at::from_blob(usage.data(), {std::ssize(usage) * int64_t{sizeof(Usage)}}, at::kByte);
+  const Vote all = ranks_->require_same(
+      fmt::format("backward(), over {} prepared parameters", usage.size()),
+      "Prepare the same objects, and keep their handles, on all ranks.",
+      {.fingerprint = static_cast<int64_t>(mix_seed(digest(facts), fingerprint))});
+  const bool is_same = all.fingerprint != Vote::differs;
+  if (!is_same && !usage.empty()) ranks_->all_reduce(facts, ReduceOp::Max);
+  land();
 
   const auto sparse = reduce_sparse(usage);
   for (const Bucket* bucket : started) {
@@ -167,6 +197,7 @@ void GradientReducer::finish() {
     for (const auto& [call, slots] : slots_) part_from_sparse(slots);
   }
   settle();
+  return is_same;
 }
 
 std::vector<std::pair<BucketSlot*, at::Tensor>> GradientReducer::reduce_sparse(
@@ -253,6 +284,23 @@ void GradientReducer::reduce_rest(const Slots& slots, std::span<const Usage> usa
   }
 }
 
+// A rank that failed alone would skip the reduction that the others have agreed on.
+at::Tensor GradientReducer::allocate(int64_t count, at::ScalarType dtype) {
+  if (settings_.device.is_cpu()) return traffic_->allocate(count, dtype);
+  at::Tensor memory;
+  std::exception_ptr error;
+  try {
+    memory = at::zeros({count}, at::dtype(dtype).device(settings_.device));
+  } catch (const c10::OutOfMemoryError&) {
+    error = std::current_exception();
+  }
+  const bool any_failed = ranks_->tally({.flags = error ? 1U : 0U}).flags != 0;
+  if (error) std::rethrow_exception(error);
+  TORCH_CHECK_WITH(OutOfMemoryError, !any_failed,
+                   labelled("another rank's GPU has no memory left for the buckets of gradients"));
+  return memory;
+}
+
 void GradientReducer::add_buckets(const Slots& slots) {
   // By dtype. A sparse table shares its bucket with no other weight, so it has a number of its own.
   std::map<std::pair<at::ScalarType, int64_t>, Slots> kinds;
@@ -270,12 +318,14 @@ void GradientReducer::add_buckets(const Slots& slots) {
     std::vector<int64_t> sizes;
     for (const BucketSlot* member : members)
       sizes.push_back(member->weight_.local().numel() * width);
+    // A hook's state, which checkpoints hold, belongs to its bucket.
+    const int64_t bytes = std::accumulate(sizes.begin(), sizes.end(), int64_t{0}) * item_bytes;
+    const int64_t capacity = settings_.overlap && settings_.device.is_cpu() && !hook_
+                                 ? overlapped_bucket_bytes(bytes, settings_.bucket_bytes)
+                                 : settings_.bucket_bytes;
     const BucketPlan plan =
-        plan_buckets(sizes, settings_.bucket_bytes / item_bytes, alignment_bytes / item_bytes);
-    const auto memory =
-        settings_.device.is_cpu()
-            ? traffic_->allocate(plan.total, real_dtype)
-            : at::zeros({plan.total}, at::dtype(real_dtype).device(settings_.device));
+        plan_buckets(sizes, capacity / item_bytes, alignment_bytes / item_bytes);
+    const auto memory = allocate(plan.total, real_dtype);
 
     for (const auto& planned : plan.buckets) {
       const auto bucket = std::make_shared<Bucket>();

@@ -16,6 +16,10 @@
 
 namespace accel::detail {
 
+/// The size of a bucket that travels between CPUs during backward, at most `cap`. The first bucket
+/// hides nothing before it is full, nor the last one after backward, so a model gets many.
+int64_t overlapped_bucket_bytes(int64_t model_bytes, int64_t cap);
+
 /// Averages gradients across ranks, bucket by bucket in one fixed order.
 ///
 /// Ranks tell each other which gradients they have, so a weight may be used on some ranks only, and
@@ -34,15 +38,25 @@ class GradientReducer {
   /// Collective.
   GradientReducer(std::shared_ptr<Communicator> ranks, Settings settings);
 
-  /// Collective. Comes before the backward, if any, whose gradients `finish` averages.
+  /// Whether buckets start during backward. The ranks must then agree on each `begin`.
+  [[nodiscard]] bool overlaps() const { return settings_.overlap; }
+
+  /// Comes before the backward, if any, whose gradients `finish` averages.
   void begin(const WeightList& weights, double loss_scale);
   /// Called from autograd's threads, whether or not a reduction has begun.
   void on_gradient(Weight& weight);
-  /// Collective. Returns when all gradients are averaged.
-  void finish();
-  /// In place of `finish` when backward threw. The other ranks still get the buckets that they
-  /// wait for, so that they reach their next collective and learn of the failure.
-  void abandon() { start_queued(); }
+  /// For a gradient that a reduce-scatter writes. Its bucket waits from the first call to the
+  /// second. The first returns the gradient's place in the bucket, if that is free.
+  at::Tensor before_write(Weight& weight);
+  void after_write(Weight& weight);
+  /// For a gradient that has turned out not to exist, though its bucket may have started.
+  static void forget_gradient(Weight& weight) { BucketSlot::of(weight).is_sent_ = false; }
+  /// Collective. Returns when all gradients are averaged. Returns true only if all ranks have
+  /// passed the same `fingerprint`, which saves the caller an agreement.
+  bool finish(int64_t fingerprint = 0);
+  /// Starts the buckets that still wait for backward. Call it in place of `finish` when backward
+  /// threw, so that the other ranks reach their next collective and learn of the failure.
+  void start_queued();
   /// Waits for what a failed reduction left under way, and lets go of its weights.
   void settle();
 
@@ -66,13 +80,15 @@ class GradientReducer {
   struct Usage;
 
   void start(Bucket& bucket);
-  void start_queued();
+  void start_ready();
   void land();
   /// Can run on the background thread, for as long as the bucket lives.
   [[nodiscard]] std::function<void(Communicator&)> averaging(const Bucket& bucket) const;
   using Slots = std::vector<BucketSlot*>;
   /// The slots' buckets, in the order in which they were made.
   static std::vector<Bucket*> buckets_of(const Slots& slots);
+  /// Collective.
+  at::Tensor allocate(int64_t count, at::ScalarType dtype);
   void add_buckets(const Slots& slots);
   /// Takes the gradients that stay sparse off their weights and out of `usage`, and returns their
   /// means.

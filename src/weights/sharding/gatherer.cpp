@@ -114,14 +114,22 @@ void Gatherer::serve(int64_t id) {
     if (receives) tensors.back().whole = unit->whole(index);
   }
   unit->awaits_gather = false;
-  auto arrival =
-      exchange_.transfer([tensors = std::move(tensors), device = device_](Communicator& ranks) {
-        gather_parts(ranks, tensors, device);
-      });
+  auto arrival = transfers_.gather(std::move(tensors));
   if (receives) unit->arrival = std::move(arrival);
 }
 
-// A buffer that is still being filled can be reused, since transfers run in order.
+std::shared_ptr<Unit> Gatherer::hold(int64_t id) const {
+  const auto found = units_.find(id);
+  auto unit = found != units_.end() ? found->second.lock() : nullptr;
+  return unit && !unit->find_gradient ? unit : nullptr;
+}
+
+void Gatherer::keep_units() {
+  if (!kept_.empty()) return;
+  for (const auto& [id, unit] : units_) kept_.push_back(unit.lock());
+}
+
+// A buffer that is still being filled can be reused, since gathers run in order.
 void Gatherer::evict_if(const std::function<bool(const Unit&)>& condition) {
   std::erase_if(resident_, [&](const std::shared_ptr<Unit>& unit) {
     if (unit->pins > 0 || !condition(*unit)) return false;

@@ -21,8 +21,8 @@ class Gatherer {
     BackwardPrefetch backward_prefetch = BackwardPrefetch::NO_PREFETCH;
   };
 
-  Gatherer(ShardExchange& exchange, c10::Device device, Settings settings)
-      : exchange_(exchange), device_(device), settings_(settings) {}
+  Gatherer(ShardExchange& exchange, TransferQueue& transfers, c10::Device device, Settings settings)
+      : exchange_(exchange), transfers_(transfers), device_(device), settings_(settings) {}
 
   /// All ranks must make their units in one order.
   std::shared_ptr<Unit> make_unit();
@@ -31,6 +31,13 @@ class Gatherer {
   void acquire(const std::shared_ptr<Unit>& unit, bool for_writing);
   /// For the exchange: sends this rank's parts, and takes the others' if it has asked.
   void serve(int64_t id);
+  /// For the exchange. Null for a gradient's unit, which must not be gathered on a guess.
+  [[nodiscard]] std::shared_ptr<Unit> hold(int64_t id) const;
+
+  /// For when an exception is destroying a model: keeps all units until `release_kept`, since the
+  /// other ranks go on asking for them until they learn of the failure.
+  void keep_units();
+  void release_kept() { kept_.clear(); }
 
   /// For when the shards have changed, or the weights are not needed for a while.
   void evict(const Unit& unit);
@@ -49,10 +56,12 @@ class Gatherer {
   std::shared_ptr<Unit> predict_after(const Unit& unit);
 
   ShardExchange& exchange_;
+  TransferQueue& transfers_;
   c10::Device device_;
   Settings settings_;
   std::map<int64_t, std::weak_ptr<Unit>> units_;
   int64_t units_made_ = 0;
+  std::vector<std::shared_ptr<Unit>> kept_;
   std::vector<std::shared_ptr<Unit>> resident_;
   std::vector<at::Tensor> free_buffers_;
   int64_t clock_ = 0;

@@ -8,9 +8,13 @@
 
 namespace accel::detail {
 
+at::Tensor ShardGroup::allocate_like(const at::Tensor& part) const {
+  if (shard_device == device) return at::empty_like(part);
+  return place_in(host_memory_for(device, static_cast<int64_t>(part.nbytes())), part);
+}
+
 at::Tensor ShardGroup::make_shard(const at::Tensor& part) const {
-  if (shard_device == device) return part.clone();
-  return place_in(host_memory_for(device, static_cast<int64_t>(part.nbytes())), part).copy_(part);
+  return allocate_like(part).copy_(part);
 }
 
 void ShardGroup::finish_writing(std::string_view call) {
@@ -69,7 +73,8 @@ void GatherOnUse::open(bool writes) {
   group->gatherer.acquire(unit_, writes);
   ++unit_->pins;
   if (depth_++ == 0) {
-    point_at(unit_->buffer.data_ptr<uint8_t>() + unit_->members[member_].bytes.begin);
+    point_at(static_cast<std::byte*>(unit_->buffer.data_ptr()) +
+             unit_->members[member_].bytes.begin);
     open_group_ = std::move(group);
   }
   lock.release();

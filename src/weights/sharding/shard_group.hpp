@@ -13,15 +13,16 @@ namespace accel::detail {
 /// The ranks that hold the shards of one copy of each model.
 struct ShardGroup {
   ShardGroup(const Job& job, bool overlap, Gatherer::Settings prefetch,
-             std::function<void(std::span<const int64_t>)> reduce)
+             ShardExchange::Handlers handlers)
       : groups(job.groups),
         device(job.state.device),
         shard_device(job.shard_device),
-        exchange(groups.shard, device, overlap,
-                 {.gather = [this](int64_t unit) { gatherer.serve(unit); },
-                  .reduce = std::move(reduce)}),
-        gatherer(exchange, device, prefetch) {}
+        transfers(job, overlap),
+        exchange(groups.shard, transfers, std::move(handlers)),
+        gatherer(exchange, transfers, device, prefetch) {}
 
+  /// Uninitialised memory for a shard, on the device where shards are kept.
+  [[nodiscard]] at::Tensor allocate_like(const at::Tensor& part) const;
   /// A copy of a shard, on the device where shards are kept.
   [[nodiscard]] at::Tensor make_shard(const at::Tensor& part) const;
   /// Collective, after shards have been written to. No rank may read them until all are done.
@@ -30,8 +31,11 @@ struct ShardGroup {
   Groups groups;
   c10::Device device;
   c10::Device shard_device;
+  TransferQueue transfers;
   ShardExchange exchange;
   Gatherer gatherer;
+  /// Some shards lie in shared memory, where other ranks read them without asking.
+  bool shares_memory = false;
   /// Under hybrid sharding, inside an accumulation window: each replica has its own gradients.
   bool replicas_gradients_differ = false;
 };

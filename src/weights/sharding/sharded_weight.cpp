@@ -136,7 +136,7 @@ PartedTensor ShardedWeight::start_reduction(const at::Tensor& bucket_memory) {
   at::Tensor& gradient = shard_.mutable_grad();
   tensor.accumulates = gradient.defined();
   if (!tensor.accumulates) {
-    const auto allocate = [&] { return at::empty_like(untracked(shard_)); };
+    const auto allocate = [&] { return group_->allocate_like(untracked(shard_)); };
     if (bucket_memory.defined()) {
       gradient_memory_.reset();
     } else if (!gradient_memory_.defined()) {

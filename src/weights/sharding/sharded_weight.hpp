@@ -26,6 +26,9 @@ class ShardedWeight {
   /// Takes the shard out of the weight's tensor.
   ShardedWeight(Weight& weight, int64_t id, const std::shared_ptr<ShardGroup>& group,
                 const Keeping& keeping);
+  ~ShardedWeight() {
+    if (std::uncaught_exceptions() > 0) group_->gatherer.keep_units();
+  }
 
   [[nodiscard]] int64_t id() const { return id_; }
   [[nodiscard]] Weight& weight() const { return weight_; }

@@ -58,21 +58,82 @@ Sharding::Sharding(const Job& job, Settings settings)
     : settings_(std::move(settings)),
       world_(job.world),
       group_(std::make_shared<ShardGroup>(job, settings_.overlap, settings_.prefetch,
-                                          [this](auto ids) { serve_reduction(ids); })) {
+                                          make_handlers())),
+      reducer_(*group_, weights_) {
   for (const auto& ranks : {world_, group_->groups.gradient}) {
-    ranks->before_each_operation([this] {
+    ranks->meet_through([this, &all = *ranks](Vote own) {
       const std::scoped_lock lock(group_->exchange.mutex());
-      group_->exchange.wait_at_collective();
+      const Vote of_group = group_->exchange.meet(own);
+      group_->gatherer.release_kept();
+      return all.size() == group_->groups.shard->size() ? of_group : all.tally(own);
     });
   }
 }
 
 Sharding::~Sharding() {
-  for (const auto& ranks : {world_, group_->groups.gradient}) ranks->before_each_operation(nullptr);
+  for (const auto& ranks : {world_, group_->groups.gradient}) ranks->meet_through(nullptr);
+}
+
+ShardExchange::Handlers Sharding::make_handlers() {
+  const auto hidden = [this] {
+    hide_placeholders();
+    return c10::make_scope_exit([this] { show_placeholders(); });
+  };
+  return {.gather = [this](int64_t unit) { group_->gatherer.serve(unit); },
+          .reduce =
+              [=, this](std::span<const int64_t> ids, bool is_scheduled) {
+                const auto scope = hidden();
+                return reducer_.serve(ids, is_scheduled);
+              },
+          .check_reductions =
+              [=, this](bool some_lacked) {
+                if (!some_lacked) return reducer_.check_scheduled(false);
+                const auto scope = hidden();
+                reducer_.check_scheduled(true);
+              },
+          .on_rest = [this] { reducer_.note_rest(); },
+          .hold = [this](const Transfer& transfer) -> std::shared_ptr<void> {
+            if (transfer.unit == Transfer::none) return reducer_.hold(transfer.weights);
+            return group_->gatherer.hold(transfer.unit);
+          }};
+}
+
+bool Sharding::sends_units() const {
+  Communicator& ranks = *group_->groups.shard;
+  return ranks.host_group() == nullptr || ranks.spans_hosts();
+}
+
+void Sharding::size_messages(std::span<const UnitPlan> plan) {
+  // A larger unit travels in several messages, which bounds the memory for packing them.
+  constexpr int64_t largest_message = int64_t{1} << 30;
+  int64_t total = 0;
+  int64_t reduced = 0;
+  int64_t gathered = 0;
+  for (const UnitPlan& unit : plan) {
+    int64_t unit_reduced = 0;
+    int64_t unit_gathered = 0;
+    for (const auto& [weight, is_low_precision] : unit.members) {
+      const int64_t bytes = ShardReducer::reduced_bytes(*weight);
+      const Layout& layout = weight->layout();
+      const auto width = static_cast<int64_t>(c10::elementSize(layout.dtype));
+      total += bytes;
+      unit_reduced += bytes;
+      unit_gathered += layout.slice_elements() * (is_low_precision ? 2 : width);
+      // One weight is never cut, and may be gathered alone in full precision.
+      reduced = std::max({reduced, bytes, std::min(unit_reduced, largest_message)});
+      gathered = std::max(
+          {gathered, layout.slice_elements() * width, std::min(unit_gathered, largest_message)});
+    }
+  }
+  batch_bytes_ = std::max(
+      {batch_bytes_, std::min(total, settings_.batch_bytes(total)), sends_units() ? reduced : 0});
+  reducer_.set_batch_bytes(batch_bytes_);
+  group_->transfers.reserve(gathered, batch_bytes_);
 }
 
 void Sharding::shard(std::span<const UnitPlan> plan, const ModelTensors& model,
                      c10::function_ref<void(Weight&, std::shared_ptr<ShardedWeight>)> keep) {
+  size_messages(plan);
   std::vector<ShardedWeight::Keeping> units;
   for (const UnitPlan& planned : plan) units.push_back(make_units(planned));
   if (stage() == 3) nest_units(plan, units);
@@ -107,9 +168,8 @@ ShardedWeight::Keeping Sharding::make_units(const UnitPlan& plan) {
   }
   if (gathered.empty()) return {};
   const auto home = group_->gatherer.make_unit();
-  Communicator& ranks = group_->exchange.ranks();
-  if (ranks.host_group() != nullptr && !ranks.spans_hosts())
-    home->share_memory(*ranks.host_group(), gathered);
+  if (!sends_units()) home->share_memory(*group_->exchange.ranks().host_group(), gathered);
+  group_->shares_memory = group_->shares_memory || !sends_units();
   return {.home = home,
           .mixed = is_mixed ? group_->gatherer.make_unit() : nullptr,
           .readers = settings_.readers};
@@ -148,59 +208,33 @@ void Sharding::run_backward(const std::function<void()>& backward, bool reduces)
   const ReuseFreedMemory reuse;
   reduces_ = reduces;
   group_->gatherer.set_in_backward(true);
+  group_->exchange.set_part(reduces ? StepPart::ReducingBackward : StepPart::Backward);
   const auto leave = c10::make_scope_exit([&] {
     reduces_ = false;
-    pending_.clear();
-    pending_bytes_ = 0;
+    reducer_.drop_batch();
+    group_->exchange.set_part(StepPart::Forward);
     group_->gatherer.set_in_backward(false);
     group_->gatherer.evict_all();
   });
   backward();
-  if (!reduces && stage() < 3) return;
   const std::scoped_lock lock(group_->exchange.mutex());
-  if (reduces) {
-    pending_.clear();
-    for_each_weight([&](const ShardedWeight& weight) { pending_.push_back(weight.id()); });
-    reduce_pending();
-  }
+  if (reduces) reducer_.flush_all();
+}
+
+void Sharding::wait_after_backward() {
+  const ReuseFreedMemory reuse;
+  const std::scoped_lock lock(group_->exchange.mutex());
   group_->exchange.wait_after_backward();
 }
 
 void Sharding::on_gradient(const ShardedWeight& weight) {
   const std::scoped_lock lock(group_->exchange.mutex());
   group_->gatherer.on_gradient();
-  if (!reduces_) return;
-  pending_.push_back(weight.id());
-  pending_bytes_ += static_cast<int64_t>(weight.weight().tensor().nbytes());
-  if (pending_bytes_ >= settings_.bucket_bytes) reduce_pending();
+  if (reduces_) reducer_.add(weight);
 }
 
-void Sharding::reduce_pending() {
-  pending_bytes_ = 0;
-  // Another rank may have asked for some of them already.
-  std::erase_if(pending_, [&](int64_t id) {
-    const auto weight = weights_[id].lock();
-    return !weight || !weight->has_unreduced_gradient();
-  });
-  group_->exchange.request_reduction(std::exchange(pending_, {}));
-}
-
-void Sharding::serve_reduction(std::span<const int64_t> ids) {
-  hide_placeholders();
-  const auto show = c10::make_scope_exit([&] { show_placeholders(); });
-  std::vector<PartedTensor> tensors;
-  for (const int64_t id : ids) {
-    const auto weight = weights_[id].lock();
-    if (!weight) {
-      fail("another rank has a gradient for a sharded model whose handles this rank has dropped");
-    }
-    tensors.push_back(weight->start_reduction(settings_.bucket_memory(weight->weight())));
-  }
-  group_->exchange.transfer([tensors = std::move(tensors), device = group_->device](
-                                Communicator& ranks) { reduce_parts(ranks, tensors, device); });
-}
-
-void Sharding::publish(std::span<Weight* const> weights, std::string_view call) {
+void Sharding::publish(std::span<Weight* const> weights, std::string_view call,
+                       bool have_compared) {
   const std::scoped_lock lock(group_->exchange.mutex());
   std::vector<PartedTensor> tensors;
   std::vector<const Weight*> owners;
@@ -215,8 +249,14 @@ void Sharding::publish(std::span<Weight* const> weights, std::string_view call) 
                        .part = untracked(weight->local()),
                        .whole = weight->layout().flatten(copy)});
   }
-  group_->finish_writing(fmt::format("{}, with {} unsharded copies", call, tensors.size()));
-  gather_parts(group_->exchange.ranks(), tensors, group_->device);
+  // A rank sends its shards only once it has written them, but shared memory can be read at any
+  // time.
+  if (group_->shares_memory || !have_compared)
+    group_->finish_writing(fmt::format("{}, with {} unsharded copies", call, tensors.size()));
+  group_->gatherer.evict_all();
+  if (tensors.empty()) return;
+  group_->transfers.gather(tensors);
+  group_->transfers.finish_all();
   for (size_t index = 0; index < owners.size(); ++index) {
     // set_data() may have given it other strides, so that it was gathered into a copy.
     const at::Tensor copy = untracked(owners[index]->sharded()->full_copy());

@@ -7,7 +7,7 @@
 #include <span>
 #include <vector>
 
-#include "weights/sharding/sharded_weight.hpp"
+#include "weights/sharding/shard_reducer.hpp"
 
 namespace accel::detail {
 
@@ -21,11 +21,9 @@ class Sharding {
     std::optional<at::ScalarType> low_precision{};
     LowPrecisionForm::Readers readers{};
     bool overlap = false;
-    /// Gradients are reduce-scattered once this many bytes of them are waiting.
-    int64_t bucket_bytes = 0;
+    /// Gradients are reduce-scattered in batches of this size, or of the largest unit's.
+    std::function<int64_t(int64_t model_bytes)> batch_bytes{};
     Gatherer::Settings prefetch{};
-    /// Where a shard's gradient will be averaged with its replicas'. The tensor may be undefined.
-    std::function<const at::Tensor&(Weight&)> bucket_memory{};
   };
 
   /// Weights that are gathered together.
@@ -44,6 +42,9 @@ class Sharding {
 
   [[nodiscard]] int stage() const { return settings_.stage; }
   [[nodiscard]] ShardGroup& group() const { return *group_; }
+  [[nodiscard]] ShardReducer& reducer() { return reducer_; }
+  /// Whether gathers travel in messages, rather than through memory that the ranks share.
+  [[nodiscard]] bool sends_units() const;
 
   /// Collective. Shards the weights with rank 0's values, and hands each result to `keep`. It takes
   /// them one at a time, so a model that was never allocated is never whole.
@@ -54,29 +55,32 @@ class Sharding {
   void hide_placeholders();
   void show_placeholders();
 
-  /// Runs `backward`. If it `reduces`, it is collective and leaves only shards of gradients.
+  /// Runs `backward`. If it `reduces`, it is collective and leaves only shards of gradients. Those
+  /// are complete after `wait_after_backward` or the next collective.
   void run_backward(const std::function<void()>& backward, bool reduces);
+  void wait_after_backward();
   /// For each gradient that backward has finished.
   void on_gradient(const ShardedWeight& weight);
   /// Collective. See `WeightStore::publish`.
-  void publish(std::span<Weight* const> weights, std::string_view call);
+  void publish(std::span<Weight* const> weights, std::string_view call, bool have_compared);
 
  private:
   /// Collective. The units that hold and gather one planned unit's shards.
   ShardedWeight::Keeping make_units(const UnitPlan& plan);
   void for_each_weight(c10::function_ref<void(ShardedWeight&)> visit);
-  void reduce_pending();
-  void serve_reduction(std::span<const int64_t> ids);
+  ShardExchange::Handlers make_handlers();
+  /// Sizes the batches of gradients and the memory for messages, for a new model too.
+  void size_messages(std::span<const UnitPlan> plan);
 
   Settings settings_;
   std::shared_ptr<Communicator> world_;
   std::shared_ptr<ShardGroup> group_;
-  std::map<int64_t, std::weak_ptr<ShardedWeight>> weights_;
+  ShardReducer::Weights weights_;
+  ShardReducer reducer_;
+  int64_t batch_bytes_ = 0;
   int64_t weights_made_ = 0;
   int hidden_depth_ = 0;
   bool reduces_ = false;
-  std::vector<int64_t> pending_;
-  int64_t pending_bytes_ = 0;
 };
 
 }  // namespace accel::detail

@@ -5,6 +5,7 @@
 #include <c10/core/DeviceGuard.h>
 #include <torch/library.h>
 
+#include "support/gpu/host_memory.hpp"
 #include "support/gpu/simulated_gpu.hpp"
 #include "torch_internals/generators.hpp"
 #include "torch_internals/interception.hpp"
@@ -56,10 +57,15 @@ const at::Tensor& give_size(const at::Tensor& tensor, at::IntArrayRef sizes,
 }
 
 at::Tensor copy_from(const at::Tensor& source, const at::Tensor& target, bool non_blocking) {
-  reach(target, /*writes=*/true, "a copy").copy_(reach(source, /*writes=*/false, "a copy"));
-  if (!non_blocking && source.is_cpu() != target.is_cpu()) {
-    detail::current_stream((source.is_cpu() ? target : source).device()).synchronize();
+  const at::Tensor to = reach(target, /*writes=*/true, "a copy");
+  const at::Tensor from = reach(source, /*writes=*/false, "a copy");
+  if (source.is_cpu() == target.is_cpu()) {
+    to.copy_(from);
+    return target;
   }
+  copy_between_memories(to, from, /*is_to_host=*/target.is_cpu(), non_blocking);
+  if (!non_blocking)
+    detail::current_stream((source.is_cpu() ? target : source).device()).synchronize();
   return target;
 }
 

@@ -8,6 +8,7 @@
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 #include <c10/core/impl/alloc_cpu.h>
 
+#include "support/gpu/host_memory.hpp"
 #include "support/gpu/late_backend.hpp"
 #include "support/gpu/timeline.hpp"
 
@@ -30,6 +31,8 @@ struct DeviceAllocator final : c10::Allocator {
   c10::DataPtr allocate(size_t bytes) override {
     const c10::Device device(simulated_type, selected_index);
     if (bytes == 0) return {nullptr, device};
+    TORCH_CHECK_WITH(OutOfMemoryError, !refuses_allocation || !refuses_allocation(bytes),
+                     "The simulated GPU is out of memory");
     auto* memory = static_cast<std::byte*>(c10::alloc_cpu(bytes));
     Timeline::instance().allocate(memory, bytes, selected_stream);
     const auto release = [](void* first) {
@@ -80,6 +83,7 @@ struct DeviceGuards final : c10::impl::DeviceGuardImplInterface {
   }
   void synchronizeStream(const c10::Stream& other) const override {
     Timeline::instance().wait_on_host(Timeline::instance().mark(id(other)));
+    finish_copies_to_host();
   }
   void recordDataPtrOnStream(const c10::DataPtr& data, const c10::Stream& other) const override {
     Timeline::instance().record(static_cast<std::byte*>(data.get_context()), id(other));
@@ -126,8 +130,11 @@ class SimulatedGpus final : public detail::Gpus {
       const detail::BackendRequest& request) const override {
     return make_late_backend(request);
   }
-  bool pin(void* /*pages*/, size_t /*bytes*/) const override { return false; }
-  void unpin(void* /*pages*/) const noexcept override {}
+  bool pin(void* pages, size_t bytes) const override {
+    note_pinned(pages, bytes);
+    return true;
+  }
+  void unpin(void* pages) const noexcept override { note_unpinned(pages); }
 };
 
 }  // namespace

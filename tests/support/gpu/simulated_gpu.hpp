@@ -17,6 +17,9 @@ void simulate_gpus(int count);
 /// The GPUs' own connection is a `LateBackend`, which also takes tensors on the CPU.
 const detail::Gpus& simulated_gpus();
 
+/// If set, an allocation on the GPU runs out of memory when this returns true for its size.
+inline std::function<bool(size_t bytes)> refuses_allocation;
+
 // For the parts of the simulation.
 
 inline constexpr c10::DeviceType simulated_type = c10::kPrivateUse1;
