@@ -20,3 +20,6 @@ accel_add_program(contrastive_example contrastive contrastive.cpp)
 
 accel_add_program(text_stream_example text_stream text_stream.cpp)
 target_compile_definitions(text_stream_example PRIVATE DEFAULT_FOLDER="${PROJECT_SOURCE_DIR}/docs")
+
+accel_add_program(hub_example finetune_hub hub/finetune.cpp)
+target_link_libraries(hub_example PRIVATE nlohmann_json::nlohmann_json)

@@ -18,7 +18,7 @@ set_property(SOURCE base/versions.cpp PROPERTY COMPILE_DEFINITIONS
 target_link_libraries(accel_core PUBLIC ${ACCEL_FMT} accel::pcre2 Threads::Threads)
 
 # The files of checkpoints, likewise.
-find_sources(sources formats checkpoint/storage)
+find_sources(sources formats formats/pt2 checkpoint/storage)
 add_library(accel_formats OBJECT ${sources})
 accel_set_warnings(accel_formats)
 accel_group_by_folder(accel_formats)
@@ -26,7 +26,7 @@ set_target_properties(accel_formats PROPERTIES POSITION_INDEPENDENT_CODE ON)
 target_link_libraries(accel_formats PUBLIC accel_core accel::libdeflate nlohmann_json::nlohmann_json)
 
 find_sources(sources api checkpoint checkpoint/state comm comm/gpu comm/shm comm/store comm/watch data
-  optim parallel parallel/data parallel/pipeline parallel/tensor rewrite state torch_internals
+  exported graph optim parallel parallel/data parallel/pipeline parallel/tensor rewrite state torch_internals
   tracking training weights weights/sharding)
 list(REMOVE_ITEM sources state/discovery.cpp tracking/http.cpp tracking/no_http.cpp)
 add_library(accel SHARED ${sources} device/gpus.cpp)

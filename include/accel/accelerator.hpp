@@ -5,6 +5,7 @@
 #include <accel/comm_hook.hpp>
 #include <accel/data_loader.hpp>
 #include <accel/error.hpp>
+#include <accel/exported_model.hpp>
 #include <accel/memory.hpp>
 #include <accel/monitoring.hpp>
 #include <accel/options.hpp>

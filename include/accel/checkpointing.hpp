@@ -31,6 +31,9 @@ struct SaveModelOptions {
   int64_t max_shard_size = 10'000'000'000;
   /// If false, the files have the format of Python's `torch.save` in place of safetensors.
   bool safe_serialization = true;
+  /// Maps a tensor's name in the model to its name in the files, such as a Python model's. Return
+  /// `std::nullopt` to leave it out.
+  std::function<std::optional<std::string>(const std::string&)> rename{};
 };
 
 struct LoadModelOptions {

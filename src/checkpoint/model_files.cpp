@@ -26,6 +26,26 @@ StoredTensors renamed(const StoredTensors& stored, const ModelTensors& model,
   return result;
 }
 
+std::vector<StateTensor> renamed(std::vector<StateTensor> tensors,
+                                 const SaveModelOptions& options) {
+  if (!options.rename) return tensors;
+  std::map<std::string, const StateTensor*> owners;
+  for (StateTensor& tensor : tensors) {
+    for (const std::string& name : std::exchange(tensor.names, {})) {
+      const auto saved = options.rename(name);
+      if (!saved) continue;
+      const auto [owner, is_new] = owners.try_emplace(*saved, &tensor);
+      if (owner->second != &tensor) {
+        fail("rename gives the name {} to {} and to another tensor", printable(*saved),
+             printable(name));
+      }
+      if (is_new) tensor.names.push_back(*saved);
+    }
+  }
+  std::erase_if(tensors, [](const StateTensor& tensor) { return tensor.names.empty(); });
+  return tensors;
+}
+
 }  // namespace
 
 void save_model_files(const Parallelism& parallel, const ModelTensors& model, const Path& folder,
@@ -45,8 +65,9 @@ void save_model_files(const Parallelism& parallel, const ModelTensors& model, co
   std::vector<FileRecipe> recipes;
   on_all_ranks(ranks, call, [&] {
     if (folder.empty()) fail("{} needs a folder", call);
-    recipes = weight_files(hold_tensors(state_tensors(model, &parallel.weights), snapshot),
-                           serialization, options.max_shard_size);
+    recipes = weight_files(
+        hold_tensors(renamed(state_tensors(model, &parallel.weights), options), snapshot),
+        serialization, options.max_shard_size);
     snapshot.reserve_for_gathering();
   });
   job.groups.batch->require_same(

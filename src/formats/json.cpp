@@ -15,25 +15,24 @@ int64_t as_count(const Json& item, const char* key) {
   return item.get<int64_t>();
 }
 
-void require_json_size(uint64_t bytes) {
-  if (std::cmp_less_equal(bytes, file_limits::json_bytes)) return;
-  throw Malformed("it announces a header of {} bytes: the limit is {}", bytes,
-                  file_limits::json_bytes);
+void require_json_size(uint64_t bytes, int64_t limit) {
+  if (std::cmp_less_equal(bytes, limit)) return;
+  throw Malformed("it announces a header of {} bytes: the limit is {}", bytes, limit);
 }
 
 }  // namespace
 
 std::string read_json_text(const InputFile& file, int64_t offset, uint64_t bytes) {
   require_no_lfs_pointer(file);
-  require_json_size(bytes);
+  require_json_size(bytes, file_limits::listing_json.bytes);
   if (std::cmp_greater(bytes, file.size() - offset))
     throw Malformed("it announces a header of {} bytes, so it may have been cut short", bytes);
   return file.read(offset, static_cast<int64_t>(bytes));
 }
 
 // The parser's own callback would take quadratic time in the number of tensors.
-void require_json_limits(std::string_view text) {
-  require_json_size(text.size());
+void require_json_limits(std::string_view text, file_limits::JsonLimits limits) {
+  require_json_size(text.size(), limits.bytes);
   int64_t depth = 0;
   int64_t values = 0;
   bool in_string = false;
@@ -44,19 +43,17 @@ void require_json_limits(std::string_view text) {
     if (in_string) continue;
     const bool opens = letter == '[' || letter == '{';
     if (letter == ']' || letter == '}') --depth;
-    if (opens && ++depth > file_limits::json_depth) {
-      throw Malformed("its JSON is nested too deeply: the limit is {} levels",
-                      file_limits::json_depth);
+    if (opens && ++depth > limits.depth) {
+      throw Malformed("its JSON is nested too deeply: the limit is {} levels", limits.depth);
     }
-    if ((opens || letter == ',') && ++values > file_limits::json_values) {
-      throw Malformed("its JSON has too many values: the limit is {}, and a tensor takes about 8",
-                      file_limits::json_values);
+    if ((opens || letter == ',') && ++values > limits.values) {
+      throw Malformed("its JSON has too many values: the limit is {}", limits.values);
     }
   }
 }
 
-Json parse_json(std::string_view text) {
-  require_json_limits(text);
+Json parse_json(std::string_view text, file_limits::JsonLimits limits) {
+  require_json_limits(text, limits);
   Json json = Json::parse(text, nullptr, /*allow_exceptions=*/false);
   if (!json.is_object()) throw Malformed("it does not hold a JSON object");
   return json;

@@ -4,6 +4,7 @@
 #include <nlohmann/json.hpp>
 
 #include "formats/files.hpp"
+#include "formats/limits.hpp"
 
 namespace accel::detail {
 
@@ -12,9 +13,10 @@ using Json = nlohmann::json;
 /// Reads JSON text from a file. It checks the size against the limit before it allocates.
 std::string read_json_text(const InputFile& file, int64_t offset, uint64_t bytes);
 /// Throws unless the text is within `file_limits`. It allocates nothing.
-void require_json_limits(std::string_view text);
+void require_json_limits(std::string_view text,
+                         file_limits::JsonLimits limits = file_limits::listing_json);
 /// Parses a JSON object, within `file_limits`.
-Json parse_json(std::string_view text);
+Json parse_json(std::string_view text, file_limits::JsonLimits limits = file_limits::listing_json);
 
 const Json& member(const Json& object, const char* key, Json::value_t type);
 std::string text_in(const Json& object, const char* key);

@@ -5,10 +5,17 @@
 
 namespace accel::detail::file_limits {
 
-/// The JSON of a safetensors header, an index or a manifest. The size is safetensors' own limit.
-inline constexpr int64_t json_bytes = 100'000'000;
-inline constexpr int64_t json_values = 2'000'000;
-inline constexpr int64_t json_depth = 32;
+struct JsonLimits {
+  int64_t bytes;
+  int64_t values;
+  int64_t depth;
+};
+/// A safetensors header, an index or a manifest. The size is safetensors' own limit, and a tensor
+/// takes about 8 values.
+inline constexpr JsonLimits listing_json{.bytes = 100'000'000, .values = 2'000'000, .depth = 32};
+/// An exported program, in which a call takes about 80 values, and a nested graph 7 levels.
+inline constexpr JsonLimits program_json{.bytes = 256 << 20, .values = 10'000'000, .depth = 128};
+inline constexpr int64_t module_depth = 64;
 
 inline constexpr int64_t pickle_bytes = int64_t{256} << 20;
 inline constexpr int64_t pickle_depth = 64;

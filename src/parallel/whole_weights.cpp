@@ -269,7 +269,7 @@ torch::OrderedDict<std::string, at::Tensor> copy_state(Parallelism& parallel,
         store.gather(weight->layout(), store.local_values(weight->tensor())).cpu();
   }
   torch::OrderedDict<std::string, at::Tensor> copies("Tensor");
-  for (const auto& list : {model.parameters, model.buffers()}) {
+  for (const auto& list : {model.parameters, model.saved_buffers()}) {
     for (const auto& [name, tensor] : list) {
       at::Tensor& copy = copied[identity(tensor)];
       if (!copy.defined())

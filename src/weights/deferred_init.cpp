@@ -42,11 +42,11 @@ struct Recipe {
     }
     std::optional<ScopedGlobalSeed> seeded;
     if (seed) seeded.emplace(*seed);
-    handle.callBoxed(stack);
+    call(stack);
     return stack.back().toTensor();
   }
 
-  c10::OperatorHandle handle;
+  std::function<void(torch::jit::Stack&)> call;
   torch::jit::Stack arguments{};
   std::vector<Operand> operands{};
   std::optional<uint64_t> seed{};
@@ -56,8 +56,9 @@ class Deferred final : public StorageGuard {
  public:
   explicit Deferred(std::shared_ptr<const Recipe> recipe)
       : StorageGuard(
-            "this tensor was made under init_empty_weights() and has no memory yet. Prepare its "
-            "model first, or use it in any operation."),
+            "this tensor has no memory yet, since it was made under init_empty_weights() or "
+            "belongs to "
+            "an ExportedModel. Prepare its model first, or use it in any operation."),
         recipe_(std::move(recipe)) {}
 
   [[nodiscard]] const std::shared_ptr<const Recipe>& recipe() const { return recipe_; }
@@ -107,7 +108,8 @@ bool is_simple(const Operation& operation) {
 }
 
 std::shared_ptr<const Recipe> record(const Operation& operation) {
-  auto recipe = std::make_shared<Recipe>(Recipe{.handle = operation.handle()});
+  auto recipe = std::make_shared<Recipe>(
+      Recipe{.call = [handle = operation.handle()](auto& stack) { handle.callBoxed(stack); }});
   std::optional<at::Generator> generator;
   for (const c10::IValue& value : operation.arguments()) {
     c10::IValue& kept = recipe->arguments.emplace_back(value);
@@ -192,6 +194,15 @@ bool Deferred::intercept(Operation& operation) {
 }
 
 }  // namespace
+
+at::Tensor make_on_demand(at::IntArrayRef sizes, at::IntArrayRef strides, at::ScalarType dtype,
+                          std::function<at::Tensor()> make) {
+  const auto shape = at::empty_strided(sizes, strides, at::dtype(dtype).device(at::kMeta));
+  if (shape.numel() < least_deferred_elements || !is_dense(shape)) return make();
+  const auto recipe = std::make_shared<Recipe>(
+      Recipe{.call = [make = std::move(make)](auto& stack) { stack.emplace_back(make()); }});
+  return std::make_shared<Deferred>(recipe)->make_tensor(sizes, strides, at::dtype(dtype));
+}
 
 DeferredInitScope::DeferredInitScope() { ++open_scopes; }
 DeferredInitScope::~DeferredInitScope() { --open_scopes; }

@@ -17,4 +17,9 @@ class DeferredInitScope final : public Interceptor {
   void handle(Operation& operation) override;
 };
 
+/// A CPU tensor with the values that `make` returns, in new memory of that shape. If it is large
+/// and dense, `make` runs only when they are first needed, as under `DeferredInitScope`.
+at::Tensor make_on_demand(at::IntArrayRef sizes, at::IntArrayRef strides, at::ScalarType dtype,
+                          std::function<at::Tensor()> make);
+
 }  // namespace accel::detail

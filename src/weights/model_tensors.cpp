@@ -1,4 +1,5 @@
 #include <accel/detail/model_tensors.hpp>
+#include <accel/exported_model.hpp>
 
 #include <torch/csrc/jit/api/module.h>
 #include <torch/nn/module.h>
@@ -67,16 +68,40 @@ std::string_view parent_path(std::string_view path) {
   return path.substr(0, dot == std::string_view::npos ? 0 : dot);
 }
 
+NamedTensors ModelTensors::saved_buffers() const {
+  NamedTensors saved = buffers();
+  std::erase_if(saved, [&](const auto& buffer) {
+    return std::ranges::count(unsaved_buffers, buffer.first) > 0;
+  });
+  return saved;
+}
+
 ModelTensors tensors_of(const torch::nn::Module& module) {
-  std::vector<ModuleName> modules{{.path = "", .type = module.name()}};
-  for (const auto& item : module.named_modules("", /*include_self=*/false)) {
-    modules.push_back({.path = item.key(), .type = item.value()->name()});
-  }
+  std::vector<ModuleName> modules;
+  NamedTensors parameters = module.named_parameters().pairs();
+  NamedTensors buffers = module.named_buffers().pairs();
+  std::vector<std::string> unsaved;
   std::vector<at::Tensor> tables;
+  const auto add = [&](const std::string& path, const torch::nn::Module& part) {
+    modules.push_back({.path = path, .type = part.name()});
+    const auto* exported = dynamic_cast<const ExportedModule*>(&part);
+    if (exported == nullptr) return;
+    const std::string prefix = path.empty() ? "" : path + '.';
+    for (const auto& [name, tied] : exported->tied_parameters)
+      parameters.emplace_back(prefix + name, tied);
+    for (const auto& [name, tied] : exported->tied_buffers)
+      buffers.emplace_back(prefix + name, tied);
+    for (const std::string& name : exported->unsaved_buffers) unsaved.push_back(prefix + name);
+    std::ranges::copy(exported->sparse_tables, std::back_inserter(tables));
+  };
+  add("", module);
+  for (const auto& item : module.named_modules("", /*include_self=*/false))
+    add(item.key(), *item.value());
   add_sparse_tables(module, tables);
   return {.identity = &module,
-          .parameters = module.named_parameters().pairs(),
-          .buffers = [buffers = module.named_buffers().pairs()] { return buffers; },
+          .parameters = std::move(parameters),
+          .buffers = [buffers = std::move(buffers)] { return buffers; },
+          .unsaved_buffers = std::move(unsaved),
           .modules = std::move(modules),
           .sparse_tables = std::move(tables),
           .after_move =

@@ -133,7 +133,7 @@ TEST_F(Formats, ASmallPickleCannotAskForMuchMemory) {
 
 TEST_F(Formats, AHeaderOrIndexWithTooManyEntriesIsRefusedBeforeItIsParsed) {
   std::string header = "{";
-  for (int64_t entry = 0; entry < detail::file_limits::json_values / 2; ++entry)
+  for (int64_t entry = 0; entry < detail::file_limits::listing_json.values / 2; ++entry)
     header += R"("":[0],)";
   write("many.safetensors", detail::little_endian(uint64_t{header.size()}) + header);
   write("many.json", header);

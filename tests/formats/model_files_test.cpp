@@ -28,7 +28,7 @@ TEST_F(ModelFiles, RoundTripSingleOrSplitInEitherSerializationUnderAnyStrategy) 
     restart_with(
         sharded(strategy, {.mixed_precision = PrecisionType::BF16, .amp_level = AmpLevel::O2}));
     Trainer trainer;
-    for (const SaveModelOptions options :
+    for (const SaveModelOptions& options :
          {SaveModelOptions{100, true}, {1000, true}, {1000, false}, {100, false}}) {
       const Path target = folder / (options.safe_serialization ? "safe" : "pickled");
       trainer.train(trainer.updates + 1);

@@ -14,7 +14,7 @@ target_link_libraries(accel_fuzzed PUBLIC ${ACCEL_FMT} accel::libdeflate nlohman
 set_target_properties(accel_fuzzed PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
 
 add_custom_target(fuzzers)
-foreach(reader safetensors torch_file pickles listings)
+foreach(reader safetensors torch_file pickles listings exported_archive exported_program)
   add_executable(fuzz_${reader} EXCLUDE_FROM_ALL readers.cpp)
   accel_set_warnings(fuzz_${reader})
   target_compile_definitions(fuzz_${reader} PRIVATE READER=${reader})

@@ -4,6 +4,7 @@
 
 #include "checkpoint/storage/stored_checkpoint.hpp"
 #include "formats/pickle.hpp"
+#include "formats/pt2/program.hpp"
 #include "formats/safetensors.hpp"
 #include "formats/state_dicts.hpp"
 #include "formats/torch_file.hpp"
@@ -83,6 +84,37 @@ void read_all(const Datum& datum) {
     if (!(Path("/folder") / name).lexically_normal().string().starts_with("/folder/")) std::abort();
     return StoredTensors{{"gain", nullptr}, {"tied", nullptr}};
   });
+}
+
+[[maybe_unused]] void exported_archive(std::string_view bytes) {
+  const ExportedProgram program = read_exported_program(as_file(bytes));
+  for (const auto& tensors : {program.weights, program.constants}) {
+    for (const auto& [name, tensor] : tensors) {
+      std::string values(std::min<int64_t>(tensor.bytes.size(), 4096), '\0');
+      program.archive->read(tensor.record, tensor.bytes.end - std::ssize(values), values);
+    }
+  }
+  for (const std::string& guard : program.guards) {
+    if (const auto condition = Expression::parse(guard))
+      static_cast<void>(condition->evaluate([](const Expression::Variable&) { return 3; }));
+  }
+}
+
+// The program and the listing of its weights, a line each. They get an archive with valid
+// checksums.
+[[maybe_unused]] void exported_program(std::string_view bytes) {
+  const size_t end = std::min(bytes.find('\n'), bytes.size());
+  std::string archive;
+  ZipWriter writer([&](std::string_view piece) { archive += piece; });
+  writer.add("a/archive_format", "pt2");
+  writer.add("a/archive_version", "0");
+  writer.add("a/models/model.json", bytes.substr(0, end));
+  writer.add("a/data/weights/model_weights_config.json", bytes.substr(end));
+  writer.add("a/data/constants/model_constants_config.json", R"({"config": {}})");
+  for (const char number : {'0', '1'})
+    writer.add(std::string("a/data/weights/weight_") + number, std::string(16, number));
+  writer.finish();
+  exported_archive(archive);
 }
 
 }  // namespace

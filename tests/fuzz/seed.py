@@ -2,6 +2,7 @@
 
 import io
 import json
+import re
 import sys
 import zipfile
 from pathlib import Path
@@ -39,6 +40,29 @@ class Scripted(torch.nn.Module):
         self.inner = inner
 
 
+class Exported(torch.nn.Linear):
+    def forward(self, x):
+        with torch.no_grad():
+            mask = torch.full_like(x, -torch.inf)
+        return super().forward(x).maximum(mask)[: x.shape[0] // 2].chunk(2, 1)
+
+
+def exported():
+    """Return an archive, and its JSON without the long texts that the reader skips."""
+    dynamic = ({0: torch.export.Dim.AUTO},)
+    program = torch.export.export(Exported(2, 2), (torch.ones(4, 2),), dynamic_shapes=dynamic)
+    file = io.BytesIO()
+    torch.export.save(program, file)
+    records = zipfile.ZipFile(file)
+    ends = "models/model.json", "weights_config.json"
+    texts = [
+        records.read(name) for end in ends for name in records.namelist() if name.endswith(end)
+    ]
+    return file.getvalue(), re.sub(
+        rb'"(stack_trace|from_node)": "(\\.|[^"])*"', b'"": ""', b"\n".join(texts)
+    )
+
+
 def read_all(pattern):
     return [file.read_bytes() for file in sorted(FIXTURES.glob(f"*/{pattern}"))]
 
@@ -51,7 +75,10 @@ script = torch.jit.script(Scripted(Scripted())).save_to_buffer()
 archives = [saved(state), saved(state, pickle_protocol=5), saved(wrapped), script]
 archives += read_all("s*.bin")
 index = json.dumps({"weight_map": {"gain": "a/b.bin", "tied": "./c.safetensors"}}).encode()
+archive, texts = exported()
 corpora = {
+    "exported_archive": [archive, deflated(archive)],
+    "exported_program": [texts],
     "safetensors": read_all("*.safetensors"),
     "torch_file": [
         *archives,

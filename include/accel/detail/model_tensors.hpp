@@ -34,6 +34,8 @@ struct ModelTensors {
   NamedTensors parameters;
   /// A function, because TorchScript code can assign new tensors to its buffers.
   std::function<NamedTensors()> buffers = [] { return NamedTensors(); };
+  /// The names of the buffers that are no part of the state dict.
+  std::vector<std::string> unsaved_buffers{};
   /// All modules, each listed before its submodules.
   std::vector<ModuleName> modules;
   /// The weights of `Embedding` and `EmbeddingBag` modules that ask for sparse gradients.
@@ -45,6 +47,9 @@ struct ModelTensors {
   /// Returns a new listing if the model has gained or lost tensors, or else null. The function
   /// keeps the module alive.
   std::function<std::unique_ptr<ModelTensors>()> rescan = [] { return nullptr; };
+
+  /// The buffers of the state dict.
+  [[nodiscard]] NamedTensors saved_buffers() const;
 };
 
 ModelTensors tensors_of(const torch::nn::Module& module);

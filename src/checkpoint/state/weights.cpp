@@ -73,7 +73,7 @@ std::vector<StateTensor> state_tensors(const ModelTensors& model, const WeightSt
   std::vector<StateTensor> tensors;
   std::map<decltype(memory_key({})), size_t> places;
   for (const bool is_buffer : {false, true}) {
-    for (const auto& [name, tensor] : is_buffer ? model.buffers() : model.parameters) {
+    for (const auto& [name, tensor] : is_buffer ? model.saved_buffers() : model.parameters) {
       const auto [place, is_new] = places.try_emplace(memory_key(tensor), tensors.size());
       if (is_new) {
         tensors.emplace_back(name, tensor, store).is_buffer = is_buffer;

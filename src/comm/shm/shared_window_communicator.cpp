@@ -55,7 +55,7 @@ class SharedWindowCommunicator final : public Communicator {
   Vote tally(Vote own) override {
     static_assert(sizeof own <= HostGroup::most_exchanged_bytes);
     HostGroup& local = *parts_.local;
-    c10::SmallVector<Vote, 8> votes(local.size());
+    std::vector<Vote> votes(local.size());
     const auto exchange = [&] { local.exchange(votes.data(), &own, sizeof own); };
     local.transport().work_for(*parts_.base, exchange);
     for (const Vote& vote : std::span(votes).subspan(1)) votes[0].add(vote);

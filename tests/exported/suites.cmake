@@ -1,0 +1,5 @@
+add_suite(exported/architectures LABELS exported)
+add_suite(exported/expression LABELS exported)
+add_suite(exported/files LABELS exported)
+add_suite(exported/hub LAUNCHES USES hub_example LABELS exported)
+add_suite(exported/training RANKS 4 SLOW_RANKS 1 3 ON_GPUS LABELS exported)
