@@ -1,5 +1,5 @@
-// The hub example from end to end, beside Accelerate. HUB_MODEL names a published model to use in
-// place of a tiny one.
+// The hub example from end to end, beside Accelerate. HUB_MODEL names the folder of a downloaded
+// model, to use in place of a tiny one.
 #include <regex>
 
 #include "support/command.hpp"
