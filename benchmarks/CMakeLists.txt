@@ -4,6 +4,8 @@ target_include_directories(step_benchmark PRIVATE "${PROJECT_SOURCE_DIR}/example
 accel_add_program(divided_step_benchmark divided_step divided_step.cpp)
 target_include_directories(divided_step_benchmark PRIVATE "${PROJECT_SOURCE_DIR}/examples")
 
+accel_add_program(exported_step_benchmark exported_step exported_step.cpp)
+
 accel_add_program(sparse_step_benchmark sparse_step sparse_step.cpp)
 
 accel_add_program(checkpoint_benchmark checkpoint checkpoint.cpp)

@@ -24,7 +24,8 @@ import psutil
 
 HERE = Path(__file__).resolve().parent
 PEERS = HERE / "peers"
-ENVIRONMENT = os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
+# torch.compile cannot make its precompiled header with the toolchain's clang.
+ENVIRONMENT = os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "CXX": "g++"}
 
 Command = list[str]
 Figures = dict[str, float]
@@ -129,6 +130,44 @@ class Bench:
 
     def sharded_step(self) -> None:
         self.step("FULL_SHARD", "FSDP2")
+
+    def exported_step(self) -> None:
+        columns = "accel ms", "With compile ms", "Accelerate ms", "With torch.compile ms"
+        print_header("Step", *columns, "Over Accelerate", "Over torch.compile", "First steps s")
+        for model in ("smollm", "vit_tiny", "resnet18"):
+            contenders = {
+                name: self.launch(
+                    "benchmarks/exported_step", flags=("--sync_batch_norm=false", flag)
+                )
+                for name, flag in (("plain", "--compile=false"), ("fused", "--compile=true"))
+            }
+            contenders |= {
+                mode: peer("exported_step.py", model, mode) for mode in ("eager", "compile")
+            }
+            with tempfile.TemporaryDirectory(dir=self.build) as folder:
+                measure(
+                    [sys.executable, str(PEERS / "exported_step.py"), model, "export"],
+                    folder=folder,
+                )
+                # Only the first round compiles with an empty cache.
+                cache = ["env", f"TORCHINDUCTOR_CACHE_DIR={folder}/cache"]
+                runs = [
+                    {
+                        name: measure([*cache, *command], folder=folder)
+                        for name, command in contenders.items()
+                    }
+                    for _ in range(self.rounds)
+                ]
+            rounds = [{name: figures["ms"] for name, figures in run.items()} for run in runs]
+            ratios = (ratio_of(rounds, name, "fused") for name in ("eager", "compile"))
+            firsts = ", ".join(f"{figures['first_seconds']:.1f}" for figures in runs[0].values())
+            print_row(model, *(median_of(rounds, name) for name in contenders), *ratios, firsts)
+
+    def compiled_mlp(self) -> None:
+        print_header("Step with compile", "accel ms", "Accelerate ms", "Speed-up")
+        ours = self.launch("benchmarks/step", "mlp", "accel", flags=("--compile=true",))
+        self.compare("mlp", ours, peer("step.py", "mlp", "NO_SHARD"))
+        self.fashion_mnist("--compile=true")
 
     def gpu_step(self) -> None:
         if not (gpus := count_gpus()):
@@ -356,10 +395,12 @@ class Bench:
             ratios = (ratio_of(rounds, name, "window") for name in ("mpi", "gloo"))
             print_row(label, *times, *ratios)
 
-    def fashion_mnist(self) -> None:
+    def fashion_mnist(self, *flags: str) -> None:
         rounds = []
         for _ in range(self.rounds):
-            ours = measure(self.launch("examples/fashion_mnist", "--data", str(self.data)))
+            ours = measure(
+                self.launch("examples/fashion_mnist", "--data", str(self.data), flags=flags)
+            )
             theirs = measure(peer("fashion_mnist.py", str(self.data)))
             rounds.append(ours | {f"peer_{name}": value for name, value in theirs.items()})
         print_header("Fashion-MNIST", "Test images", "Accuracy %", "Training s", "Speed-up")
@@ -403,6 +444,8 @@ class Bench:
 BENCHMARKS: dict[str, Callable[[Bench], None]] = {
     "step": Bench.step,
     "sharded_step": Bench.sharded_step,
+    "exported_step": Bench.exported_step,
+    "compiled_mlp": Bench.compiled_mlp,
     "gpu_step": Bench.gpu_step,
     "billion_step": Bench.billion_step,
     "billion_rehearsal": partial(Bench.billion_step, rehearses=True),

@@ -25,8 +25,17 @@ accel_group_by_folder(accel_formats)
 set_target_properties(accel_formats PROPERTIES POSITION_INDEPENDENT_CODE ON)
 target_link_libraries(accel_formats PUBLIC accel_core accel::libdeflate nlohmann_json::nlohmann_json)
 
+# The kernels' inner loops. These options let the compiler vectorise them, and keep infinities and NaN.
+find_sources(sources kernels/loops)
+add_library(accel_loops OBJECT ${sources})
+accel_set_warnings(accel_loops)
+accel_group_by_folder(accel_loops)
+set_target_properties(accel_loops PROPERTIES POSITION_INDEPENDENT_CODE ON)
+target_include_directories(accel_loops PRIVATE .)
+target_compile_options(accel_loops PRIVATE -fopenmp-simd -ffp-contract=fast -fno-trapping-math -fno-math-errno)
+
 find_sources(sources api checkpoint checkpoint/state comm comm/gpu comm/shm comm/store comm/watch data
-  exported graph optim parallel parallel/data parallel/pipeline parallel/tensor rewrite state torch_internals
+  exported graph kernels optim parallel parallel/data parallel/pipeline parallel/tensor rewrite state torch_internals
   tracking training weights weights/sharding)
 list(REMOVE_ITEM sources state/discovery.cpp tracking/http.cpp tracking/no_http.cpp)
 add_library(accel SHARED ${sources} device/gpus.cpp)
@@ -59,7 +68,7 @@ set_property(SOURCE torch_internals/cpu_loops.cpp PROPERTY COMPILE_OPTIONS
 target_include_directories(accel PUBLIC
   "$<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>" "$<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>")
 target_link_libraries(accel PUBLIC accel::libtorch
-  PRIVATE accel_core accel_formats PNG::PNG ${CMAKE_DL_LIBS})
+  PRIVATE accel_core accel_formats accel_loops PNG::PNG ${CMAKE_DL_LIBS})
 # Its exit handler must still be there when a program that loaded it with dlopen() ends.
 target_link_options(accel PRIVATE LINKER:-z,nodelete)
 # clang leaves a sanitizer's runtime to the program.

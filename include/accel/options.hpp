@@ -206,6 +206,9 @@ struct Options {
   std::optional<PipelineSchedule> pipeline_schedule{};
   /// The number of micro-batches into which `pipeline_step` splits a batch. Default `pp_size`.
   std::optional<int64_t> num_micro_batches{};
+  /// Whether prepared models run with accel's fused kernels, which round differently. Default
+  /// false.
+  std::optional<bool> compile{};
 };
 
 }  // namespace accel

@@ -5,6 +5,7 @@
 #include <bit>
 #include <unordered_map>
 
+#include "kernels/kernel_rewrite.hpp"
 #include "optim/half_speed.hpp"
 #include "rewrite/promotion.hpp"
 #include "torch_internals/autocast.hpp"
@@ -83,10 +84,16 @@ void set_up_rewrites(Runtime& runtime) {
   };
   if (state.mesh.data_size() > 1) allow_partial_batch_norm(group);
 
+  const bool compiles = runtime.settings.compile && state.device.is_cpu();
+  if (runtime.settings.compile && !compiles && state.process_index == 0)
+    warn("compile has kernels only for CPUs, so models run as they are");
   const auto list = [&](bool is_inside_model) {
     std::vector<std::shared_ptr<const Rewrite>> rewrites;
     if (syncs) rewrites.push_back(make_batch_norm_rewrite(group, is_inside_model));
     if (dtype) rewrites.push_back(make_operand_promotion());
+    const KernelUse inside = dtype ? KernelUse::MixedPrecision : KernelUse::Float32;
+    if (compiles)
+      rewrites.push_back(make_kernel_rewrite(is_inside_model ? inside : KernelUse::Loss));
     return rewrites;
   };
   runtime.parallel->models.set_rewrites(list(/*is_inside_model=*/true));

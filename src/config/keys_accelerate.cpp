@@ -113,7 +113,9 @@ Section dynamo() {
   return {.title = "Dynamo",
           .path = "dynamo_config",
           .prefix = "dynamo_",
-          .ignores = {"backend=no mode=default", "LibTorch has no graph compiler",
+          .rows = {dynamo_backend("backend=no")},
+          .ignores = {"mode=default",
+                      "accel compiles in one way, which takes any shape and needs no tuning",
                       "use_fullgraph use_dynamic use_regional_compilation"}};
 }
 
@@ -146,6 +148,14 @@ Section ipex() {
 }
 
 }  // namespace
+
+Row dynamo_backend(std::string_view name) {
+  return sets(Choice, name, "compile", "no: eager: inductor:true")
+      .among(
+          "no=false=off=none eager "
+          "inductor=aot_eager=aot_ts_nvfuser=nvprims_nvfuser=cudagraphs=ofi=fx2trt=onnxrt="
+          "tensorrt=aot_torchxla_trace_once=torchxla_trace_once=ipex=tvm=hpu_backend=neuron");
+}
 
 std::vector<Section> accelerate_sections() {
   return {mpirun(), fsdp(), parallelism(), megatron(), dynamo(), fp8(), ipex()};

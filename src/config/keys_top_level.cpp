@@ -49,6 +49,7 @@ Section training() {
       effect(List, "no_recompute_segments", "Outermost regions, from 0, that are not recomputed"),
       effect(Boolean, "sync_batch_norm=true",
              "BatchNorm uses the statistics of the global batch. If false, each rank's own"),
+      effect(Boolean, "compile=false", "Prepared models run with fused kernels"),
       effect(Choice, "comm_hook=no", "Compresses gradients on their way between ranks")
           .among("no=false=off=none fp16=float16 bf16=bfloat16 power_sgd=powersgd"),
       effect(Count, "power_sgd_rank=4", "The width of PowerSGD's factors"),
@@ -160,11 +161,12 @@ Section launching() {
               effect(Whole, "max_restarts=0", "How often a job that fails is started again"),
               effect(Switch, "quiet=false", "Hides notices"),
               sets(Boolean, "fp16", "mixed_precision", "true:fp16 false:"),
+              dynamo_backend("dynamo_backend=no"),
               refusal(Switch, "module=false run_path=false", "a Python interpreter"),
           },
       .ignores = {"rdzv_conf local_addr monitor_interval local_ranks_filter log_line_* logs_specs "
                   "event_log_handler duplicate_*_filters numa_binding signals_to_handle "
-                  "start_method main_training_function=main dynamo_backend=no",
+                  "start_method main_training_function=main",
                   "it only tunes Python's launchers. See accel launch --help for accel's own flags",
                   "same_network standalone virtual_local_rank use_parallelism_config no_python"}};
 }

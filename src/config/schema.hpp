@@ -142,6 +142,9 @@ std::optional<IgnoredKey> find_ignored(const Section& section, const std::string
 
 std::string join_path(std::string_view path, std::string_view name);
 
+/// Accelerate has this key in `dynamo_config`, and in older files at the top level.
+Row dynamo_backend(std::string_view name);
+
 // The tables.
 std::vector<Section> top_level_sections();
 std::vector<Section> accelerate_sections();

@@ -108,6 +108,7 @@ void for_each_field(const Options& options, Settings& settings, const auto& visi
         settings.activation_checkpointing);
   visit("no_recompute_segments", options.no_recompute_segments, settings.no_recompute_segments);
   visit("sync_batch_norm", options.sync_batch_norm, settings.sync_batch_norm);
+  visit("compile", options.compile, settings.compile);
   visit("comm_hook", options.comm_hook, settings.comm_hook);
   visit("power_sgd_rank", options.power_sgd_rank, settings.power_sgd_rank);
   visit("power_sgd_start", options.power_sgd_start, settings.power_sgd_start);

@@ -110,6 +110,7 @@ struct Settings {
   std::optional<bool> activation_checkpointing{};
   std::vector<int64_t> no_recompute_segments{};
   bool sync_batch_norm = false;
+  bool compile = false;
   DDPCommunicationHookType comm_hook{};
   int64_t power_sgd_rank = 0;
   int64_t power_sgd_start = 0;

@@ -24,7 +24,7 @@ using Bindings = std::map<std::string, Binding>;
 std::string describe_expected(const ProgramInput& input) {
   std::vector<std::string> sizes;
   for (const Expression& size : input.sizes) {
-    const auto* fixed = std::get_if<Number>(&size.head);
+    const auto* fixed = std::get_if<SizeValue>(&size.head);
     sizes.push_back(fixed != nullptr ? fmt::format("{:.0f}", as_real(*fixed)) : "*");
   }
   return fmt::format("{}[{}]", input.dtype, fmt::join(sizes, ", "));
@@ -133,7 +133,7 @@ void InputCheck::require_sizes(std::span<const at::Tensor> tensors) const {
   }
   for_each_dim([&](const auto& input, const auto& tensor, int64_t dim, const Expression& formula) {
     std::string reason = ". To vary a size, export with dynamic_shapes.";
-    const Number expected = formula.evaluate([&](const Variable& symbol) {
+    const SizeValue expected = formula.evaluate([&](const Variable& symbol) {
       const Binding& binding = bindings[symbol.name];
       const auto range = ranges_.find(symbol.name);
       if (range != ranges_.end()) {

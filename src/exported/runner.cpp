@@ -3,6 +3,8 @@
 #include <ATen/Functions.h>
 
 #include "base/text.hpp"
+#include "graph/fusion.hpp"
+#include "rewrite/rewrite.hpp"
 
 namespace accel::detail {
 namespace {
@@ -73,6 +75,7 @@ std::vector<at::Tensor> ProgramRunner::run(std::span<const at::Tensor> inputs) {
   const Retargeting target = find_target(inputs);
   std::unique_lock lock(mutex_);
   if (interpreter_->target() != target) {
+    compiled_.reset();
     const c10::InferenceMode outlives_inference(false);
     for (auto& [kind, tensor] : inputs_) {
       const bool moves =
@@ -81,7 +84,13 @@ std::vector<at::Tensor> ProgramRunner::run(std::span<const at::Tensor> inputs) {
     }
     interpreter_ = std::make_shared<const Interpreter>(graph_, target, trusted_namespaces_);
   }
-  const auto interpreter = interpreter_;
+  const auto rewrites = RewriteScope::active();
+  const bool compiles = rewrites && rewrites->has(Rewrite::Phase::Kernel);
+  if (compiles && !compiled_) {
+    compiled_ = std::make_shared<const Interpreter>(
+        std::make_shared<const Graph>(compiled(*graph_)), target, trusted_namespaces_);
+  }
+  const auto interpreter = compiles ? compiled_ : interpreter_;
   Values values;
   values.reserve(inputs_.size());
   auto given = inputs.begin();

@@ -36,6 +36,8 @@ class ProgramRunner {
 
   std::mutex mutex_;
   std::shared_ptr<const Interpreter> interpreter_;
+  /// Made at the first call under the option `compile`.
+  std::shared_ptr<const Interpreter> compiled_;
 };
 
 }  // namespace accel::detail

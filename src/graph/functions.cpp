@@ -4,6 +4,7 @@
 
 #include "base/report.hpp"
 #include "formats/pt2/numbers.hpp"
+#include "kernels/rowwise.hpp"
 #include "torch_internals/autocast.hpp"
 
 namespace accel::detail {
@@ -90,6 +91,53 @@ Values multiply_groups(const FunctionInputs& inputs) {
   return {at::cat(groups)};
 }
 
+// A formula that `fuse_operators` has found. Its first `Count` arguments are the subgraph's inputs.
+template <size_t Count, auto Fused>
+Values run_fused(const FunctionInputs& inputs) {
+  Values operands = at::ArrayRef(inputs.arguments).slice(0, Count).vec();
+  Tensors tensors;
+  for (const c10::IValue& operand : operands) {
+    if (operand.isTensor() && suits_kernels(operand.toTensor()))
+      tensors.push_back(operand.toTensor());
+  }
+  if (tensors.size() == Count && inputs.graphs[0].target().dtype == at::kFloat) {
+    if (std::optional<at::Tensor> result = Fused(tensors, inputs.arguments.back()))
+      return {*result};
+  }
+  return inputs.graphs[0].run(std::move(operands));
+}
+
+auto fused_rms_norm(const Tensors& given, const c10::IValue& eps) {
+  return fast_norm(Norm::Rms, given, eps.toScalar().toDouble());
+}
+
+auto fused_gate(const Tensors& given, const c10::IValue& /*last*/) {
+  return fast_gate(given[0], given[1]);
+}
+
+auto fused_tanh_gelu(const Tensors& given, const c10::IValue& /*last*/) {
+  return at::gelu(given[0], "tanh");
+}
+
+auto fused_rotary(const Tensors& given, const c10::IValue& half) {
+  const bool cuts_in_middle = given[0].dim() == 4 && given[0].size(3) / 2 == half.toInt();
+  return cuts_in_middle ? fast_rotary(given[0], given[1], given[2]) : std::nullopt;
+}
+
+Values to_channels_last(const FunctionInputs& inputs) {
+  const at::Tensor& images = inputs.arguments.at(0).toTensor();
+  return {suits_kernels(images) && images.dim() == 4
+              ? images.contiguous(at::MemoryFormat::ChannelsLast)
+              : images};
+}
+
+Values to_contiguous(const FunctionInputs& inputs) {
+  const c10::IValue& value = inputs.arguments.at(0);
+  return {value.isTensor() && value.toTensor().layout() == at::kStrided
+              ? value.toTensor().contiguous()
+              : value};
+}
+
 struct GraphFunction {
   size_t graphs = 0;
   Values (*run)(const FunctionInputs&) = nullptr;
@@ -97,6 +145,12 @@ struct GraphFunction {
 
 const std::map<std::string_view, GraphFunction>& graph_functions() {
   static const std::map<std::string_view, GraphFunction> all{
+      {"accel::rms_norm", {1, run_fused<2, fused_rms_norm>}},
+      {"accel::gate", {1, run_fused<2, fused_gate>}},
+      {"accel::tanh_gelu", {1, run_fused<1, fused_tanh_gelu>}},
+      {"accel::rotary", {1, run_fused<3, fused_rotary>}},
+      {"accel::channels_last", {0, to_channels_last}},
+      {"accel::contiguous", {0, to_contiguous}},
       {"higher_order::wrap_with_set_grad_enabled", {1, with_grad_mode}},
       {"higher_order::wrap_with_autocast", {1, with_autocast}},
       {"higher_order::cond", {2, choose_branch}},
@@ -110,9 +164,9 @@ std::string_view python_name(std::string_view target) {
   return target.find("::") == std::string_view::npos ? target.substr(target.rfind('.') + 1) : "";
 }
 
-Number as_number(const c10::IValue& value) {
+SizeValue as_number(const c10::IValue& value) {
   if (value.isBool()) return value.toBool();
-  return value.isInt() ? Number(value.toInt()) : Number(value.toDouble());
+  return value.isInt() ? SizeValue(value.toInt()) : SizeValue(value.toDouble());
 }
 
 }  // namespace
@@ -139,7 +193,7 @@ Interpreter::Call bind_function(const Node& node, const Retargeting& target,
         inputs.arguments.push_back(resolve(argument, values, target));
     }
     if (function.run != nullptr) return function.run(inputs);
-    std::vector<Number> operands(inputs.arguments.size());
+    std::vector<SizeValue> operands(inputs.arguments.size());
     std::ranges::transform(inputs.arguments, operands.begin(), as_number);
     return {std::visit([](auto result) { return c10::IValue(result); },
                        calculate(python_name(node.target), operands))};

@@ -1,5 +1,5 @@
-// The targets in a graph that exist only in Python: arithmetic on sizes, control flow, and regions
-// with their own gradient or autocast mode.
+// The targets in a graph that are not the dispatcher's: arithmetic on sizes, control flow, regions
+// with their own gradient or autocast mode, and what compiling adds.
 #pragma once
 
 #include "graph/interpreter.hpp"

@@ -45,6 +45,13 @@ struct Argument {
     }
   }
 
+  void change_values(const std::function<void(ValueId&)>& change) {
+    if (auto* value = std::get_if<ValueId>(&held)) change(*value);
+    if (auto* list = std::get_if<List>(&held)) {
+      for (Argument& item : *list) item.change_values(change);
+    }
+  }
+
   std::variant<std::monostate, bool, int64_t, double, std::complex<double>, std::string, ValueId,
                Enumerator, List, Subgraph>
       held{};

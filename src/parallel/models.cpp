@@ -105,6 +105,14 @@ std::shared_ptr<ManagedModel> Models::prepare(const ModelTensors& tensors) {
       tensors, [&](const at::Tensor& tensor) { return is_new(tensor); }, /*may_cut=*/true,
       !is_teacher);
 
+  const auto is_float32 = [](const auto& entry) {
+    return entry.second.scalar_type() == at::kFloat;
+  };
+  if (settings_.compile && job_.state.device.is_cpu() && !tensors.parameters.empty() &&
+      std::ranges::none_of(tensors.parameters, is_float32))
+    not_compiled_(
+        "compile has kernels only for float32, so a model with other weights runs as it is");
+
   auto model = std::make_shared<ManagedModel>();
   model->serial = ++serials_;
   model->has_cuts = plan.has_cuts();

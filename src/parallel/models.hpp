@@ -1,5 +1,6 @@
 #pragma once
 
+#include "base/report.hpp"
 #include "parallel/data/buffers.hpp"
 #include "parallel/model_plan.hpp"
 #include "parallel/pipeline/stages.hpp"
@@ -104,6 +105,7 @@ class Models {
   const Job& job_;
   Settings settings_;
   ModelPlanner planner_;
+  OneTimeWarning not_compiled_;
   std::vector<std::shared_ptr<const Rewrite>> rewrites_;
   std::vector<std::weak_ptr<ManagedModel>> models_;
   int64_t serials_ = 0;

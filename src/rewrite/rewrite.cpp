@@ -33,6 +33,10 @@ void Rewrites::set_default(std::shared_ptr<const Rewrites> rewrites) {
   default_rewrites = std::move(rewrites);
 }
 
+bool Rewrites::has(Rewrite::Phase phase) const {
+  return std::ranges::count(rewrites_, phase, &Rewrite::phase) > 0;
+}
+
 void Rewrites::handle(const HookedCall& call) {
   auto rewrites = scope_rewrites;
   if (!rewrites) {

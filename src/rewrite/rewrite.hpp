@@ -17,6 +17,7 @@ class Rewrite {
   enum class Phase : std::uint8_t {
     Exchange,      ///< Communicates with other ranks.
     NumberFormat,  ///< Changes the operands' dtypes.
+    Kernel,        ///< Computes the same result faster.
   };
 
   Rewrite() = default;
@@ -39,6 +40,8 @@ class Rewrites {
 
   /// Sets the list that applies outside any `RewriteScope`, and enables this thread's hooks for it.
   static void set_default(std::shared_ptr<const Rewrites> rewrites);
+
+  [[nodiscard]] bool has(Rewrite::Phase phase) const;
 
  private:
   static void handle(const HookedCall& call);

@@ -15,4 +15,15 @@ class ReuseFreedMemory {
   ~ReuseFreedMemory();
 };
 
+/// While one is alive, all threads' large CPU tensors come from a `BlockCache`, so that a step
+/// reuses the memory of the one before. A CPU allocator that the program has installed is left
+/// alone.
+class KeepFreedMemory {
+ public:
+  KeepFreedMemory();
+  KeepFreedMemory(const KeepFreedMemory&) = delete;
+  KeepFreedMemory& operator=(const KeepFreedMemory&) = delete;
+  ~KeepFreedMemory();
+};
+
 }  // namespace accel::detail

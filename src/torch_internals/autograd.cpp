@@ -147,8 +147,8 @@ bool has_leaf(const at::Tensor& loss, c10::function_ref<bool(const at::Tensor&)>
 bool has_rows_only_from(const at::Tensor& loss, std::string_view name) {
   const auto find_other_rows = [&](const Edge& edge) {
     if (is_named(edge, name)) return Walk::Prune;
-    const bool makes_rows =
-        is_product(*edge.function) || is_backward_of(*edge.function, {"Embedding", "EmbeddingBag"});
+    const bool makes_rows = is_product(*edge.function) || is_named(edge, "ProductKernelNode") ||
+                            is_backward_of(*edge.function, {"Embedding", "EmbeddingBag"});
     return makes_rows && !leads_to(edge, name) ? Walk::Stop : Walk::Descend;
   };
   return has_node(loss, name) && !walk_graph(root_of(loss), find_other_rows);

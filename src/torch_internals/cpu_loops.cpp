@@ -27,6 +27,12 @@ void for_each_range(Range elements, c10::function_ref<void(Range)> work) {
       /*grain_size=*/1);
 }
 
+void for_each_row(int64_t rows, int64_t row_elements, c10::function_ref<void(int64_t)> work) {
+  for_each_range({.end = rows * row_elements}, [&](Range part) {
+    for (int64_t row = part.begin / row_elements; row < part.end / row_elements; ++row) work(row);
+  });
+}
+
 void copy_bytes(void* target, const void* source, int64_t bytes) {
   if (bytes == 0) return;
   for_each_range({.begin = 0, .end = bytes}, [&](Range part) {

@@ -14,6 +14,9 @@ namespace accel::detail {
 /// Calls `work` on disjoint ranges that make up `elements`, in parallel if there are many.
 void for_each_range(Range elements, c10::function_ref<void(Range)> work);
 
+/// Calls `work` with the index of each row, in parallel if the rows have many elements in all.
+void for_each_row(int64_t rows, int64_t row_elements, c10::function_ref<void(int64_t)> work);
+
 void copy_bytes(void* target, const void* source, int64_t bytes);
 
 /// Copies `elements`, counted in memory order, between dense tensors of one shape, dtype and memory

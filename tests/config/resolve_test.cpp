@@ -85,6 +85,20 @@ TEST_F(Resolving, ReadsLegacyKeys) {
   EXPECT_TRUE(shows(show("fp16: true\nmixed_precision: bf16"), {{"mixed_precision", "bf16"}}));
 }
 
+TEST_F(Resolving, CompilesWhereAccelerateOrPaddleWould) {
+  for (const char* text :
+       {"dynamo_config: {dynamo_backend: INDUCTOR, dynamo_mode: default}",
+        "dynamo_config: {backend: cudagraphs, mode: reduce-overhead}",
+        "dynamo_config: {dynamo_backend: inductor, dynamo_mode: max-autotune}",
+        "dynamo_backend: INDUCTOR",
+        "strategy: {fused_passes: {enable: true, fused_passes_list: [fuse_adamw]}}",
+        "strategy: {fused_linear_promotion: {enable: true}, fused_passes: {enable: false}}"})
+    EXPECT_TRUE(shows(show(text), {{"compile", "true"}})) << text;
+  EXPECT_TRUE(shows(show("dynamo_config: {dynamo_backend: EAGER}"), {{"compile", "false"}}));
+  EXPECT_TRUE(
+      shows(accel({"config", "show", "--dynamo_backend", "inductor"}), {{"compile", "true"}}));
+}
+
 TEST_F(Resolving, TranslatesBothVersionsOfFsdp) {
   const Shown strategies{{"", "FULL_SHARD"},
                          {"sharding_strategy: 2", "SHARD_GRAD_OP"},

@@ -1,4 +1,8 @@
-// Exported models against the Python originals: outputs, gradients and buffers, in both modes.
+// Exported models against the Python originals: outputs, gradients and buffers, in both modes,
+// plain and compiled.
+#include "formats/pt2/program.hpp"
+#include "graph/fusion.hpp"
+#include "kernels/kernel_rewrite.hpp"
 #include "support/command.hpp"
 
 namespace accel::tests {
@@ -14,7 +18,18 @@ class Architectures : public PythonTest {
     for (const std::string& name : names) {
       SCOPED_TRACE(name);
       EXPECT_NO_THROW(compare(name));
+      SCOPED_TRACE("compiled");
+      const detail::RewriteScope compiled(std::make_shared<detail::Rewrites>(
+          std::vector{detail::make_kernel_rewrite(detail::KernelUse::Float32)}));
+      EXPECT_NO_THROW(compare(name));
     }
+  }
+
+  [[nodiscard]] int64_t count_fused(const std::string& name, const std::string& function) const {
+    const auto program = detail::read_exported_program(
+        std::make_shared<detail::InputFile>(temp_dir() / (name + ".pt2")));
+    return std::ranges::count(detail::compiled(program.graph).nodes, "accel::" + function,
+                              &detail::Node::target);
   }
 
   void compare(const std::string& name) {
@@ -60,12 +75,17 @@ class Architectures : public PythonTest {
 
 TEST_F(Architectures, OfSeveralKindsMatchPyTorch) {
   expect_like_pytorch({"llama", "mixtral", "resnet", "unet", "recurrent", "routed", "unusual"});
+  EXPECT_EQ(count_fused("llama", "rms_norm"), 5);
+  EXPECT_EQ(count_fused("llama", "rotary"), 4);
+  EXPECT_EQ(count_fused("llama", "gate"), 2);
+  EXPECT_EQ(count_fused("resnet", "channels_last"), 8);
 }
 
 TEST_F(Architectures, OfManyKindsMatchPyTorch) {
   ACCEL_REQUIRE_SLOW();
   expect_like_pytorch({"gpt2", "gemma2", "gpt_neox", "bert", "deberta", "t5", "bart", "whisper",
                        "wav2vec2", "vit", "convnext", "swin", "mobilenet"});
+  EXPECT_EQ(count_fused("gpt2", "tanh_gelu"), 2);
 }
 
 TEST_F(Architectures, OfDiffusersMatchPyTorch) {

@@ -16,21 +16,21 @@
 namespace accel::detail {
 namespace {
 
-using Kind = Node::Kind;
+using Kind = DocumentNode::Kind;
 
 constexpr size_t most_depth = 32;
 // The memory for the tree and for the copies that its anchors hold. Any real file needs far less.
 constexpr size_t most_bytes = size_t{16} << 20;
 
-size_t bytes_of(const Node& node) {
+size_t bytes_of(const DocumentNode& node) {
   size_t bytes = sizeof node + node.key.size() + node.text.size();
-  for (const Node& child : node.children) bytes += bytes_of(child);
+  for (const DocumentNode& child : node.children) bytes += bytes_of(child);
   return bytes;
 }
 
-size_t depth_of(const Node& node) {
+size_t depth_of(const DocumentNode& node) {
   size_t depth = 0;
-  for (const Node& child : node.children) depth = std::max(depth, depth_of(child));
+  for (const DocumentNode& child : node.children) depth = std::max(depth, depth_of(child));
   return node.kind == Kind::List || node.kind == Kind::Map ? depth + 1 : 0;
 }
 
@@ -38,7 +38,7 @@ size_t depth_of(const Node& node) {
 class TreeBuilder final : public YAML::EventHandler {
  public:
   explicit TreeBuilder(std::string file) : file_(std::move(file)) {}
-  Node take_root() { return std::exchange(root_, {}); }
+  DocumentNode take_root() { return std::exchange(root_, {}); }
 
   void OnDocumentStart(const YAML::Mark& /*mark*/) override {}
   void OnDocumentEnd() override {}
@@ -70,10 +70,10 @@ class TreeBuilder final : public YAML::EventHandler {
 
  private:
   struct Open {
-    Node node;
+    DocumentNode node;
     YAML::anchor_t anchor = YAML::NullAnchor;
-    std::optional<Node> key{};
-    std::vector<Node> merged{};
+    std::optional<DocumentNode> key{};
+    std::vector<DocumentNode> merged{};
   };
 
   [[noreturn]] void refuse(std::string_view problem) const {
@@ -90,13 +90,13 @@ class TreeBuilder final : public YAML::EventHandler {
     refuse(fmt::format("values are nested more than {} deep", most_depth));
   }
 
-  Node make(Kind kind, const YAML::Mark& mark, const std::string& text = {}) {
+  DocumentNode make(Kind kind, const YAML::Mark& mark, const std::string& text = {}) {
     line_ = mark.line + 1;
-    spend(sizeof(Node) + text.size());
+    spend(sizeof(DocumentNode) + text.size());
     return {.kind = kind, .line = line_, .text = text};
   }
 
-  void open(Node node, YAML::anchor_t anchor) {
+  void open(DocumentNode node, YAML::anchor_t anchor) {
     require_depth(1);
     open_.push_back({.node = std::move(node), .anchor = anchor});
   }
@@ -105,17 +105,17 @@ class TreeBuilder final : public YAML::EventHandler {
     Open done = std::move(open_.back());
     open_.pop_back();
     std::set<std::string> keys;
-    for (const Node& child : done.node.children) keys.insert(child.key);
-    for (Node& map : done.merged) {
+    for (const DocumentNode& child : done.node.children) keys.insert(child.key);
+    for (DocumentNode& map : done.merged) {
       if (map.kind != Kind::Map) refuse("the merge key << needs a map");
-      for (Node& child : map.children) {
+      for (DocumentNode& child : map.children) {
         if (keys.insert(child.key).second) done.node.children.push_back(std::move(child));
       }
     }
     add(std::move(done.node), done.anchor);
   }
 
-  void add(Node node, YAML::anchor_t anchor) {
+  void add(DocumentNode node, YAML::anchor_t anchor) {
     if (anchor != YAML::NullAnchor) {
       spend(bytes_of(node));
       anchors_[anchor] = node;
@@ -129,7 +129,7 @@ class TreeBuilder final : public YAML::EventHandler {
     }
   }
 
-  void add_to_map(Open& map, Node node) {
+  void add_to_map(Open& map, DocumentNode node) {
     const auto key = std::exchange(map.key, std::nullopt);
     if (!key) {
       if (node.kind != Kind::Scalar) refuse("a key must be a word");
@@ -149,8 +149,8 @@ class TreeBuilder final : public YAML::EventHandler {
   int line_ = 0;
   size_t spent_ = 0;
   std::vector<Open> open_;
-  std::map<YAML::anchor_t, Node> anchors_;
-  Node root_;
+  std::map<YAML::anchor_t, DocumentNode> anchors_;
+  DocumentNode root_;
 };
 
 // JSON writes a character above U+FFFF as two escapes, which YAML has as one.
@@ -177,15 +177,15 @@ std::string join_surrogates(std::string_view text) {
 }
 
 // JSON is read as YAML, of which it is otherwise a subset.
-Node parse(const std::string& text, const std::string& file) {
+DocumentNode parse(const std::string& text, const std::string& file) {
   std::istringstream stream(trim(text).starts_with('{') ? join_surrogates(text) : text);
   YAML::Parser parser(stream);
   TreeBuilder builder(file);
-  Node root;
+  DocumentNode root;
   // On some stray characters yaml-cpp reports empty documents without end.
   constexpr int most_documents = 8;
   for (int count = 1; parser.HandleNextDocument(builder); ++count) {
-    Node next = builder.take_root();
+    DocumentNode next = builder.take_root();
     if (count == most_documents) fail("{}:{}: this is not valid YAML or JSON", file, next.line);
     if (next.kind == Kind::Null) continue;
     if (root.kind != Kind::Null)
@@ -220,13 +220,13 @@ std::string explain(const YAML::Exception& error, const std::string& text) {
 
 }  // namespace
 
-Node read_document(const std::filesystem::path& path) {
+DocumentNode read_document(const std::filesystem::path& path) {
   const std::string file = printable(path.string());
   std::string text = read_small_file(path);
   // Only UTF-16 and UTF-32 have a zero byte this early, and yaml-cpp decodes those itself.
   if (text.find('\0') >= 4) text = normalize_text(text, file);
   try {
-    Node root = parse(text, file);
+    DocumentNode root = parse(text, file);
     if (root.kind == Kind::Null) fail("{} is empty", file);
     if (root.kind != Kind::Map) fail("{}:{}: expected lines like `key: value`", file, root.line);
     return root;

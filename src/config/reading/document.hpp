@@ -8,7 +8,7 @@
 
 namespace accel::detail {
 
-struct Node {
+struct DocumentNode {
   enum class Kind : std::uint8_t { Null, Scalar, List, Map };
 
   Kind kind = Kind::Null;
@@ -16,11 +16,11 @@ struct Node {
   std::string key{};
   int line = 0;
   std::string text{};
-  std::vector<Node> children{};
+  std::vector<DocumentNode> children{};
 };
 
 /// The map at the top of the file, with aliases and merge keys expanded. Throws if there is none,
 /// or if it is too large or too deep.
-Node read_document(const std::filesystem::path& path);
+DocumentNode read_document(const std::filesystem::path& path);
 
 }  // namespace accel::detail

@@ -13,7 +13,7 @@
 namespace accel::detail {
 namespace {
 
-using Kind = Node::Kind;
+using Kind = DocumentNode::Kind;
 
 // What each name in the map at `path` stands for: a key, or with null a nested section.
 std::map<std::string, const Key*> names_in(std::string_view path) {
@@ -30,11 +30,11 @@ std::map<std::string, const Key*> names_in(std::string_view path) {
   return names;
 }
 
-std::string one_line(const Node& node) {
+std::string one_line(const DocumentNode& node) {
   if (node.children.empty()) return node.text;
   std::vector<std::string> parts;
   parts.reserve(node.children.size());
-  for (const Node& child : node.children) {
+  for (const DocumentNode& child : node.children) {
     parts.push_back(node.kind == Kind::Map ? child.key + ": " + one_line(child) : one_line(child));
   }
   const auto joined = fmt::to_string(fmt::join(parts, ", "));
@@ -42,10 +42,10 @@ std::string one_line(const Node& node) {
 }
 
 // DeepSpeed's features are off until their block enables them, or sets a parallel size above 1.
-bool is_enabled(const Node& block) {
-  const auto own = std::ranges::find(block.children, "enabled", &Node::key);
+bool is_enabled(const DocumentNode& block) {
+  const auto own = std::ranges::find(block.children, "enabled", &DocumentNode::key);
   if (own != block.children.end()) return parse_boolean(own->text).value_or(false);
-  return std::ranges::any_of(block.children, [](const Node& child) {
+  return std::ranges::any_of(block.children, [](const DocumentNode& child) {
     const bool is_degree = child.key == "autotp_size" || child.key == "autoep_size";
     return is_degree ? parse_integer(child.text).value_or(0) > 1 : is_enabled(child);
   });
@@ -75,10 +75,11 @@ std::string advise_on(const std::string& word, std::span<const std::string> know
   return home.empty() ? "It belongs at the top level." : fmt::format("It belongs under {}.", home);
 }
 
-bool fits(const Node& node, Type type) {
+bool fits(const DocumentNode& node, Type type) {
   if (node.children.empty() || type == Type::Any || type == Type::Feature) return true;
   return type == Type::List && node.kind == Kind::List &&
-         std::ranges::all_of(node.children, [](const Node& item) { return item.children.empty(); });
+         std::ranges::all_of(node.children,
+                             [](const DocumentNode& item) { return item.children.empty(); });
 }
 
 struct Reader {
@@ -87,11 +88,12 @@ struct Reader {
   Level level;
 
   // `written` is the path as the file has it, which leaves out the file's root.
-  void read_map(const Node& map, const std::string& path, const std::string& written) const {
+  void read_map(const DocumentNode& map, const std::string& path,
+                const std::string& written) const {
     const auto names = names_in(path);
     const auto known = map_keys(names);
     size_t unknown = 0;
-    for (const Node& entry : map.children) {
+    for (const DocumentNode& entry : map.children) {
       const std::string label = join_path(written, entry.key);
       const std::string place =
           fmt::format("{}:{}: {}", printable(file.string()), entry.line, printable(label));
@@ -115,7 +117,7 @@ struct Reader {
     }
   }
 
-  void read_entry(const Node& entry, const Key& key, const Origin& origin) const {
+  void read_entry(const DocumentNode& entry, const Key& key, const Origin& origin) const {
     std::string text = one_line(entry);
     if (!fits(entry, key.row->type)) {
       return config->add_error(fmt::format("{} is '{}', but must be {}", origin.place,
@@ -138,7 +140,7 @@ struct Reader {
 
 void read_file_into(Config& config, const std::filesystem::path& path, std::string_view root,
                     Level level) {
-  const Node document = read_document(path);
+  const DocumentNode document = read_document(path);
   // A strategy file may repeat its section's name at the top.
   const bool names_root = document.children.size() == 1 && document.children[0].key == root;
   Reader{.config = &config, .file = path, .level = level}.read_map(

@@ -113,9 +113,9 @@ class ExpressionParser {
       return inner;
     }
     const std::string_view word = take_word();
-    if (const auto whole = parse_integer(word)) return {.head = Number(*whole)};
-    if (const auto real = parse_number(word)) return {.head = Number(*real)};
-    if (word == "True" || word == "False") return {.head = Number(word == "True")};
+    if (const auto whole = parse_integer(word)) return {.head = SizeValue(*whole)};
+    if (const auto real = parse_number(word)) return {.head = SizeValue(*real)};
+    if (word == "True" || word == "False") return {.head = SizeValue(word == "True")};
     if (word == "L") return parse_input_size();
     expect("(");
     if (word == "Symbol") return {.head = Expression::Variable{.name = take_key(')')}};
@@ -168,15 +168,15 @@ std::optional<Expression> Expression::parse(std::string_view text) try {
   return std::nullopt;
 }
 
-Number Expression::evaluate(const Lookup& value_of) const {
-  if (const auto* constant = std::get_if<Number>(&head)) return *constant;
+SizeValue Expression::evaluate(const Lookup& value_of) const {
+  if (const auto* constant = std::get_if<SizeValue>(&head)) return *constant;
   if (const auto* variable = std::get_if<Variable>(&head)) return value_of(*variable);
   const auto& function = std::get<std::string>(head);
   if (function == "and" || function == "or") {
-    const Number first = operands[0].evaluate(value_of);
+    const SizeValue first = operands[0].evaluate(value_of);
     return (as_real(first) != 0) == (function == "or") ? first : operands[1].evaluate(value_of);
   }
-  std::vector<Number> numbers;
+  std::vector<SizeValue> numbers;
   numbers.reserve(operands.size());
   for (const Expression& operand : operands) numbers.push_back(operand.evaluate(value_of));
   return calculate(function, numbers);

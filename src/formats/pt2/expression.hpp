@@ -25,11 +25,11 @@ struct Expression {
   static std::optional<Expression> parse(std::string_view text);
 
   /// Throws `Error` as `calculate` does.
-  [[nodiscard]] Number evaluate(const Lookup& value_of) const;
+  [[nodiscard]] SizeValue evaluate(const Lookup& value_of) const;
   void for_each_variable(const std::function<void(const Variable&)>& visit) const;
 
   /// A constant, a variable, or the name of a function of `operands`.
-  std::variant<Number, Variable, std::string> head;
+  std::variant<SizeValue, Variable, std::string> head;
   std::vector<Expression> operands{};
 };
 

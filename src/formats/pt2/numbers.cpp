@@ -11,7 +11,7 @@
 namespace accel::detail {
 namespace {
 
-using Operands = std::span<const Number>;
+using Operands = std::span<const SizeValue>;
 
 [[noreturn]] void fail_on_overflow() { fail("a size overflows, or is divided by zero"); }
 
@@ -20,7 +20,7 @@ int64_t truncated(double real) {
   return static_cast<int64_t>(real);
 }
 
-int64_t as_whole(const Number& number) {
+int64_t as_whole(const SizeValue& number) {
   const auto* whole = std::get_if<int64_t>(&number);
   return whole != nullptr ? *whole : truncated(as_real(number));
 }
@@ -57,13 +57,13 @@ int64_t power(int64_t base, int64_t exponent) {
 
 struct Function {
   size_t operands = 0;
-  std::function<Number(Operands)> apply;
+  std::function<SizeValue(Operands)> apply;
 };
 
 // Integers stay integers, as in Python.
 template <typename Whole, typename Real>
 Function binary(Whole whole, Real real) {
-  return {2, [=](Operands x) -> Number {
+  return {2, [=](Operands x) -> SizeValue {
             if (are_whole(x)) return whole(as_whole(x[0]), as_whole(x[1]));
             return real(as_real(x[0]), as_real(x[1]));
           }};
@@ -76,7 +76,7 @@ Function binary(Both both) {
 
 template <typename Bits>
 Function bitwise(Bits bits) {
-  return {2, [=](Operands x) -> Number {
+  return {2, [=](Operands x) -> SizeValue {
             const int64_t result = bits(as_whole(x[0]), as_whole(x[1]));
             if (x[0].index() == 0 && x[1].index() == 0) return result != 0;
             return result;
@@ -84,7 +84,7 @@ Function bitwise(Bits bits) {
 }
 
 Function rounding(double (*round)(double)) {
-  return {1, [=](Operands x) -> Number {
+  return {1, [=](Operands x) -> SizeValue {
             return are_whole(x) ? as_whole(x[0]) : truncated(round(as_real(x[0])));
           }};
 }
@@ -118,15 +118,15 @@ std::map<std::string_view, Function> list_functions() {
       {"ceil", rounding(std::ceil)},
       {"round", rounding(std::nearbyint)},
       {"pos", {1, [](Operands x) { return x[0]; }}},
-      {"not", {1, [](Operands x) -> Number { return as_real(x[0]) == 0; }}},
-      {"float", {1, [](Operands x) -> Number { return as_real(x[0]); }}},
-      {"sqrt", {1, [](Operands x) -> Number { return std::sqrt(as_real(x[0])); }}},
+      {"not", {1, [](Operands x) -> SizeValue { return as_real(x[0]) == 0; }}},
+      {"float", {1, [](Operands x) -> SizeValue { return as_real(x[0]); }}},
+      {"sqrt", {1, [](Operands x) -> SizeValue { return std::sqrt(as_real(x[0])); }}},
       {"ite", {3, [](Operands x) { return x[as_real(x[0]) != 0 ? 1 : 2]; }}},
   };
-  all["neg"] = {1,
-                [](Operands x) { return calculate("mul", std::array{x[0], Number(int64_t{-1})}); }};
+  all["neg"] = {
+      1, [](Operands x) { return calculate("mul", std::array{x[0], SizeValue(int64_t{-1})}); }};
   all["abs"] = {1, [](Operands x) { return as_real(x[0]) < 0 ? calculate("neg", x) : x[0]; }};
-  all["pow"] = {2, [](Operands x) -> Number {
+  all["pow"] = {2, [](Operands x) -> SizeValue {
                   if (are_whole(x) && as_whole(x[1]) >= 0)
                     return power(as_whole(x[0]), as_whole(x[1]));
                   return std::pow(as_real(x[0]), as_real(x[1]));
@@ -146,13 +146,13 @@ const Function* find_function(std::string_view name) {
 
 }  // namespace
 
-double as_real(const Number& number) {
+double as_real(const SizeValue& number) {
   return std::visit([](auto held) { return static_cast<double>(held); }, number);
 }
 
 bool is_arithmetic(std::string_view function) { return find_function(function) != nullptr; }
 
-Number calculate(std::string_view function, std::span<const Number> operands) {
+SizeValue calculate(std::string_view function, std::span<const SizeValue> operands) {
   const Function* found = find_function(function);
   if (found == nullptr || found->operands != operands.size())
     fail("there is no function {} of {} numbers", function, operands.size());

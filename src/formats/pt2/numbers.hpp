@@ -8,14 +8,14 @@
 
 namespace accel::detail {
 
-using Number = std::variant<bool, int64_t, double>;
+using SizeValue = std::variant<bool, int64_t, double>;
 
-double as_real(const Number& number);
+double as_real(const SizeValue& number);
 
 /// Whether `calculate` knows the function. Its name has no module: "floordiv" or "sym_max".
 bool is_arithmetic(std::string_view function);
 
 /// Throws `Error` for wrong operands, a division by zero, or an integer that overflows.
-Number calculate(std::string_view function, std::span<const Number> operands);
+SizeValue calculate(std::string_view function, std::span<const SizeValue> operands);
 
 }  // namespace accel::detail

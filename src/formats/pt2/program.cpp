@@ -13,7 +13,7 @@ constexpr int64_t schema_major = 8;
 using InputKind = ProgramInput::Kind;
 
 Expression read_size(const Json& size) {
-  if (size.contains("as_int")) return {.head = Number(count_in(size, "as_int"))};
+  if (size.contains("as_int")) return {.head = SizeValue(count_in(size, "as_int"))};
   const std::string text = text_in(size.at("as_expr"), "expr_str");
   auto formula = Expression::parse(text);
   if (!formula)

@@ -1,5 +1,7 @@
 #include "parallel/data/bucket.hpp"
 
+#include <ATen/ops/empty.h>
+
 #include "base/report.hpp"
 #include "torch_internals/cpu_loops.hpp"
 #include "torch_internals/tensors.hpp"
@@ -14,6 +16,20 @@ bool BucketSlot::has_local_gradient() const {
          (weight_.has_new_gradient() || (!own.is_same(view_) && !own.is_same(sparse_mean_)));
 }
 
+at::Tensor BucketSlot::lend() {
+  if (!is_idle() || gradient().defined() || has_lent()) return {};
+  make_writable();
+  at::Tensor place = alias();
+  lent_ = place.storage().getWeakStorageImpl();
+  return place;
+}
+
+void BucketSlot::end_loan() {
+  if (auto storage = lent_ ? lent_->lock() : nullptr)
+    move_to_own_memory(at::empty({0}, view_.options()).set_(c10::Storage(std::move(storage))));
+  lent_.reset();
+}
+
 void BucketSlot::take_gradient() {
   if (!is_sparse()) copy_gradient();
 }
@@ -24,6 +40,7 @@ void BucketSlot::dissolve_bucket() {
   const auto bucket = bucket_;
   if (!bucket) return;
   for (BucketSlot* member : bucket->members) {
+    member->end_loan();
     member->bucket_.reset();
     member->memory_ = member->view_ = at::Tensor();
   }
@@ -37,6 +54,7 @@ void BucketSlot::make_writable() {
         "prepare().",
         weight_.name(), describe(view_), describe(local));
   }
+  end_loan();
   // In plain LibTorch a gradient that the program has kept survives zero_grad() and the next
   // backward. So it moves out, rather than be overwritten.
   if (is_referenced_elsewhere(view_)) {
@@ -48,6 +66,11 @@ void BucketSlot::make_writable() {
 void BucketSlot::copy_gradient() {
   at::Tensor& own = gradient();
   if (!own.defined() || own.is_same(view_)) return;
+  if (has_lent() && storage_identity(own) == lent_->_unsafe_get_target() &&
+      own.strides() == view_.strides()) {
+    own = view_;
+    return;
+  }
   make_writable();
   if (is_dense(own) && same_memory_order(own, view_) && own.dtype() == view_.dtype()) {
     copy_elements(view_, own, {.begin = 0, .end = view_.numel()});

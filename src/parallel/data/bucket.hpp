@@ -40,6 +40,9 @@ class BucketSlot final : public Weight::Attachment {
   /// Whether the gradient is something other than the result of the last reduction.
   [[nodiscard]] bool has_local_gradient() const;
 
+  /// For backward to compute the gradient in: an `alias()`, which moves out if it is still alive
+  /// when the slot is next written. Undefined if the memory is taken.
+  at::Tensor lend();
   /// Moves the gradient into the slot, if there is one and it is not sparse.
   void take_gradient();
   /// Makes the result of a sparse reduction the gradient.
@@ -54,6 +57,8 @@ class BucketSlot final : public Weight::Attachment {
   /// Takes all members out of this slot's bucket. The next reduction gives them new ones.
   void dissolve_bucket();
   void make_writable();
+  [[nodiscard]] bool has_lent() const { return lent_ && !lent_->expired(); }
+  void end_loan();
   void copy_gradient();
   /// Makes the slot hold this rank's contribution: the gradient, even a sparse one, or zeros.
   void fill();
@@ -65,6 +70,7 @@ class BucketSlot final : public Weight::Attachment {
   at::Tensor memory_;
   at::Tensor view_;
   at::Tensor sparse_mean_;
+  std::optional<c10::weak_intrusive_ptr<c10::StorageImpl>> lent_;
   /// Some rank's backward reached the weight in the last reduction, so an overlapped one waits for
   /// it.
   bool is_expected_ = false;

@@ -4,10 +4,30 @@
 
 #include "base/report.hpp"
 #include "comm/operations.hpp"
+#include "kernels/kernel.hpp"
 #include "parallel/data/plain_backward.hpp"
 #include "torch_internals/tensors.hpp"
 
 namespace accel::detail {
+namespace {
+
+class PlacesInBuckets final : public GradientPlaces {
+ public:
+  PlacesInBuckets(WeightStore& store, GradientReducer& reducer)
+      : store_(store), reducer_(reducer) {}
+
+  at::Tensor lend(const at::Tensor& leaf) override {
+    Weight* weight = store_.find(leaf);
+    return weight != nullptr && weight->sharded() == nullptr ? reducer_.lend_place(*weight)
+                                                             : at::Tensor();
+  }
+
+ private:
+  WeightStore& store_;
+  GradientReducer& reducer_;
+};
+
+}  // namespace
 
 DataParallel::DataParallel(WeightStore& store, GradientReducer::Settings settings,
                            GradientReducer::Settings for_shards)
@@ -75,6 +95,7 @@ void DataParallel::run_backward(const std::function<void()>& backward, bool redu
   has_met_ = false;
   is_in_own_backward_ = true;
   const auto leave = c10::make_scope_exit([&] { is_in_own_backward_ = false; });
+  PlacesInBuckets places(store_, reducer_);
   sharding_ != nullptr ? sharding_->run_backward(backward, reduces) : backward();
 }
 

@@ -106,6 +106,11 @@ void GradientReducer::on_gradient(Weight& weight) {
   start_ready();
 }
 
+at::Tensor GradientReducer::lend_place(Weight& weight) {
+  const std::scoped_lock lock(mutex_);
+  return is_idle_ ? at::Tensor() : BucketSlot::of(weight).lend();
+}
+
 at::Tensor GradientReducer::before_write(Weight& weight) {
   BucketSlot& slot = BucketSlot::of(weight);
   ++slot.writers_;

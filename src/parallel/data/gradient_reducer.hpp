@@ -45,6 +45,8 @@ class GradientReducer {
   void begin(const WeightList& weights, double loss_scale);
   /// Called from autograd's threads, whether or not a reduction has begun.
   void on_gradient(Weight& weight);
+  /// The place to which `on_gradient` would copy the weight's gradient, if that is free.
+  at::Tensor lend_place(Weight& weight);
   /// For a gradient that a reduce-scatter writes. Its bucket waits from the first call to the
   /// second. The first returns the gradient's place in the bucket, if that is free.
   at::Tensor before_write(Weight& weight);

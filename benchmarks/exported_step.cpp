@@ -1,0 +1,32 @@
+// Times an AdamW step of a model that peers/exported_step.py has exported into the current folder.
+#include <accel/accelerator.hpp>
+
+#include <fmt/format.h>
+
+#include <fstream>
+
+#include "timing.hpp"
+
+int main() {
+  accel::Accelerator accelerator;
+  std::ifstream file("batch.pt", std::ios::binary);
+  const auto batch = torch::pickle_load({std::istreambuf_iterator<char>(file), {}}).toTuple();
+  const at::Tensor inputs = batch->elements()[0].toTensor();
+  const at::Tensor targets = batch->elements()[1].toTensor();
+
+  const accel::ExportedModel net("model.pt2");
+  torch::optim::AdamW adamw(net->parameters(), 1e-4);
+  const auto prepared = accelerator.prepare(net, adamw);
+  std::optional<double> first;
+  const double usual = median_milliseconds(5, [&] {
+    const auto start = std::chrono::steady_clock::now();
+    const auto& [model, optimizer] = prepared;
+    accelerator.backward(
+        torch::nn::functional::cross_entropy(model(inputs).flatten(0, -2), targets));
+    optimizer.step();
+    optimizer.zero_grad();
+    if (!first)
+      first = std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+  });
+  accelerator.print(fmt::format("ms={} first_seconds={}", usual, first.value_or(0)));
+}

@@ -1,0 +1,216 @@
+#include "graph/fusion.hpp"
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+#include <map>
+#include <numbers>
+
+#include "graph/operators.hpp"
+#include "graph/pattern.hpp"
+
+namespace accel::detail {
+namespace {
+
+constexpr auto no_end = static_cast<double>(std::numeric_limits<int64_t>::max());
+
+struct Formula {
+  std::vector<Term> operands;
+  std::vector<Term> constants{};
+};
+
+// Each of these gets the two operands of the formula's last operator, and is tried in both orders.
+using Matcher = std::optional<Formula> (*)(const Term& first, const Term& second);
+
+// weight * (x * rsqrt(mean(x ** 2, -1, keepdim=True) + eps))
+std::optional<Formula> match_rms_norm(const Term& weight, const Term& second) {
+  const Term scaled = second.made_by("aten::mul.Tensor");
+  const Term sum = scaled["other"].made_by("aten::rsqrt")["self"].made_by("aten::add.Tensor");
+  const Term mean = sum["self"].made_by("aten::mean.dim");
+  const Term square = mean["self"].made_by("aten::pow.Tensor_Scalar");
+  if (square["exponent"].number() != 2 || !square["self"].is_same_value(scaled["self"]) ||
+      mean["dim"].item(0, 1).number() != -1 || mean["keepdim"].number() != 1 ||
+      !mean.lacks("dtype"))
+    return std::nullopt;
+  return Formula{.operands = {scaled["self"], weight}, .constants = {sum["other"]}};
+}
+
+// silu(gate) * up
+std::optional<Formula> match_gate(const Term& first, const Term& up) {
+  return Formula{.operands = {first.made_by("aten::silu")["self"], up}};
+}
+
+// x * cos + cat([-x[..., half:], x[..., :half]], -1) * sin
+std::optional<Formula> match_rotary(const Term& first, const Term& second) {
+  const Term straight = first.made_by("aten::mul.Tensor");
+  const Term turned = second.made_by("aten::mul.Tensor");
+  const Term joined = turned["self"].made_by("aten::cat");
+  const Term high =
+      joined["tensors"].item(0, 2).made_by("aten::neg")["self"].made_by("aten::slice.Tensor");
+  const Term low = joined["tensors"].item(1, 2).made_by("aten::slice.Tensor");
+  const auto is_last = [](const Term& call) {
+    return call["dim"].number() == 3 || call["dim"].number() == -1;
+  };
+  const auto slices_x = [&](const Term& slice) {
+    return slice["self"].is_same_value(straight["self"]) && is_last(slice) && slice.lacks("step");
+  };
+  if (!is_last(joined) || !slices_x(high) || !slices_x(low) || low["start"].number() != 0 ||
+      low["end"].number() != high["start"].number() || high["end"].number() != no_end)
+    return std::nullopt;
+  return Formula{.operands = {straight["self"], straight["other"], turned["other"]},
+                 .constants = {low["end"]}};
+}
+
+// (x * 0.5) * (tanh((x + x ** 3 * 0.044715) * sqrt(2 / pi)) + 1)
+std::optional<Formula> match_tanh_gelu(const Term& first, const Term& second) {
+  const Term half = first.made_by("aten::mul.Tensor");
+  const Term raised = second.made_by("aten::add.Tensor");
+  const Term angle = raised["self"].made_by("aten::tanh")["self"].made_by("aten::mul.Tensor");
+  const Term sum = angle["self"].made_by("aten::add.Tensor");
+  const Term term = sum["other"].made_by("aten::mul.Tensor");
+  const Term cube = term["self"].made_by("aten::pow.Tensor_Scalar");
+  const Term x = half["self"];
+  if (half["other"].number() != 0.5 || raised["other"].number() != 1 ||
+      term["other"].number() != 0.044715 ||
+      std::abs(angle["other"].number().value_or(0) - std::sqrt(2 / std::numbers::pi)) > 1e-8 ||
+      cube["exponent"].number() != 3 || !cube["self"].is_same_value(x) ||
+      !sum["self"].is_same_value(x))
+    return std::nullopt;
+  return Formula{.operands = {x}};
+}
+
+struct FusionRule {
+  const char* function;
+  const char* last_operator;
+  Matcher match;
+};
+
+constexpr std::array<FusionRule, 4> fusion_rules{
+    {{"accel::rms_norm", "aten::mul.Tensor", match_rms_norm},
+     {"accel::gate", "aten::mul.Tensor", match_gate},
+     {"accel::tanh_gelu", "aten::mul.Tensor", match_tanh_gelu},
+     {"accel::rotary", "aten::add.Tensor", match_rotary}}};
+
+bool may_write(const Node& node) {
+  const auto handle = find_operator(node.target);
+  return handle ? handle->schema().is_mutable() : node.target.find("::") != std::string::npos;
+}
+
+// The nodes run together in the place of the last, so nothing else may use their results, and
+// nothing between them may write.
+bool can_be_fused(const PatternMatch& match) {
+  const size_t last = *match.nodes.rbegin();
+  bool is_closed = true;
+  for (size_t index = *match.nodes.begin(); index < last; ++index) {
+    const Node& node = match.graph.nodes[index];
+    if (!match.nodes.contains(index)) {
+      if (may_write(node)) return false;
+      continue;
+    }
+    for (const Argument& result : node.outputs) {
+      result.for_each_value([&](ValueId value) {
+        for (const size_t user : match.flow.users[value.index])
+          is_closed = is_closed && match.nodes.contains(user);
+      });
+    }
+  }
+  return is_closed;
+}
+
+// Nothing if the nodes use a value that is none of the operands.
+std::optional<Graph> extract(const PatternMatch& match, const std::vector<ValueId>& operands) {
+  Graph inner;
+  std::map<size_t, ValueId> renamed;
+  const auto add_value = [&](ValueId outer) {
+    inner.values.push_back(match.graph.values[outer.index]);
+    return renamed[outer.index] = {inner.values.size() - 1};
+  };
+  bool is_whole = true;
+  const auto rename = [&](ValueId& value) {
+    is_whole = is_whole && renamed.contains(value.index);
+    value = renamed[value.index];
+  };
+  for (const ValueId operand : operands) inner.inputs.push_back(add_value(operand));
+  for (const size_t index : match.nodes) {
+    Node& node = inner.nodes.emplace_back(match.graph.nodes[index]);
+    for (auto& [name, argument] : node.inputs) argument.change_values(rename);
+    for (Argument& result : node.outputs)
+      result.change_values([&](ValueId& value) { value = add_value(value); });
+  }
+  inner.outputs = inner.nodes.back().outputs;
+  return is_whole ? std::optional(std::move(inner)) : std::nullopt;
+}
+
+std::optional<Node> try_rule(PatternMatch& match, const Node& last, const FusionRule& rule,
+                             bool swaps) {
+  if (last.target != rule.last_operator || last.outputs.size() != 1) return std::nullopt;
+  const Term call = Term(match, last.outputs.data()).made_by(rule.last_operator);
+  const auto formula = rule.match(call[swaps ? "other" : "self"], call[swaps ? "self" : "other"]);
+  if (!formula || !std::ranges::all_of(formula->constants,
+                                       [](const Term& term) { return term.number().has_value(); }))
+    return std::nullopt;
+  std::vector<ValueId> operands;
+  for (const Term& term : formula->operands) {
+    const auto value = term.value();
+    if (!value || match.nodes.contains(match.flow.makers[value->index].value_or(SIZE_MAX)))
+      return std::nullopt;
+    operands.push_back(*value);
+  }
+  auto inner = can_be_fused(match) ? extract(match, operands) : std::nullopt;
+  if (!inner) return std::nullopt;
+  Node fused{.target = rule.function, .outputs = last.outputs, .module = last.module};
+  fused.inputs.emplace_back("", Argument{std::make_shared<const Graph>(std::move(*inner))});
+  for (const ValueId operand : operands) fused.inputs.emplace_back("", Argument{operand});
+  for (const Term& constant : formula->constants)
+    fused.inputs.emplace_back("", *constant.argument());
+  return fused;
+}
+
+}  // namespace
+
+Graph fuse_operators(const Graph& graph) {
+  const DataFlow flow(graph);
+  Graph result = graph;
+  std::vector<bool> is_taken(graph.nodes.size());
+  std::vector<bool> is_dropped(graph.nodes.size());
+  for (size_t index = 0; index < graph.nodes.size(); ++index) {
+    for (size_t attempt = 0; attempt < 2 * fusion_rules.size(); ++attempt) {
+      PatternMatch match{.graph = graph, .flow = flow};
+      auto fused =
+          try_rule(match, graph.nodes[index], fusion_rules.at(attempt / 2), attempt % 2 == 1);
+      if (!fused || std::ranges::any_of(match.nodes, [&](size_t node) { return is_taken[node]; }))
+        continue;
+      for (const size_t node : match.nodes) {
+        is_taken[node] = true;
+        is_dropped[node] = node != index;
+      }
+      result.nodes[index] = std::move(*fused);
+    }
+  }
+  std::vector<Node> nodes;
+  for (size_t index = 0; index < result.nodes.size(); ++index) {
+    if (!is_dropped[index]) nodes.push_back(std::move(result.nodes[index]));
+  }
+  result.nodes = std::move(nodes);
+  return result;
+}
+
+Graph drop_whole_slices(const Graph& graph) {
+  Graph result = graph;
+  for (Node& node : result.nodes) {
+    const auto is = [&](const char* name, int64_t usual) {
+      const Argument* given = node.input(name);
+      return given == nullptr || given->is_none() ||
+             (given->as<int64_t>() != nullptr && *given->as<int64_t>() == usual);
+    };
+    const Argument* self = node.input("self");
+    if (node.target == "aten::slice.Tensor" && self != nullptr && is("start", 0) && is("step", 1) &&
+        is("end", std::numeric_limits<int64_t>::max())) {
+      node.inputs = {{"self", Argument(*self)}};
+      node.target = "aten::alias";
+    }
+  }
+  return result;
+}
+
+}  // namespace accel::detail

@@ -1,0 +1,49 @@
+// What the loops of this folder share. They are plain C++ without LibTorch, written so that a
+// compiler vectorises them.
+#pragma once
+
+#include <algorithm>
+#include <bit>
+#include <cstdint>
+
+namespace accel::detail {
+
+#ifdef __x86_64__
+template <typename Loop>
+[[gnu::target("avx2,fma"), gnu::flatten]] void run_with_avx2(const Loop& loop) {
+  loop();
+}
+#endif
+
+/// Runs `loop`, compiled for AVX2 if this CPU has it. What it calls must be `always_inline`.
+template <typename Loop>
+void vectorised(const Loop& loop) {
+#ifdef __x86_64__
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) return run_with_avx2(loop);
+#endif
+  loop();
+}
+
+/// `std::exp` for `x <= 0`, within 2 units of the last place, and 0 below -87. It keeps a NaN. The
+/// standard function is a call, which would stop a loop from being vectorised.
+[[gnu::always_inline]] inline float exp_of_negative(float x) {
+  constexpr float least = -87;
+  // Adding this leaves a number's nearest integer in the lowest bits.
+  constexpr float rounder = 0x1.8p23F;
+  const float shifted = (x * 0x1.715476p0F) + rounder;
+  const float twos = shifted - rounder;
+  // x - twos * ln(2), in two steps of which the first is exact.
+  const float rest = (x - (twos * 0x1.62e4p-1F)) - (twos * 0x1.7f7d1cp-20F);
+  float series = 1.0F / 5040;
+  series = (series * rest) + (1.0F / 720);
+  series = (series * rest) + (1.0F / 120);
+  series = (series * rest) + (1.0F / 24);
+  series = (series * rest) + (1.0F / 6);
+  series = (series * rest) + 0.5F;
+  series = (series * rest) + 1;
+  series = (series * rest) + 1;
+  const auto power = std::bit_cast<float>((std::bit_cast<uint32_t>(shifted) + 127) << 23);
+  return x < least ? 0 : series * power;
+}
+
+}  // namespace accel::detail

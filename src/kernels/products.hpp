@@ -1,0 +1,33 @@
+// Matrix products and embeddings. A function that returns an optional returns nothing for operands
+// that its kernel does not take, which include all that LibTorch would refuse.
+#pragma once
+
+#include <optional>
+
+#include "kernels/kernel.hpp"
+
+namespace accel::detail {
+
+enum class ProductLibrary : std::uint8_t { Blas, OneDnn };
+
+/// Depends only on the CPU's kind and the sizes, so that a rerun gives the same bits.
+ProductLibrary choose_library(int64_t rows, int64_t inner, int64_t columns);
+
+enum class Write : std::uint8_t { Replace, Add };
+
+/// Writes `left @ right` to a contiguous matrix.
+void multiply(const at::Tensor& result, const at::Tensor& left, const at::Tensor& right,
+              Write write = Write::Replace);
+
+/// `linear`. `bias` may be undefined.
+std::optional<at::Tensor> fast_linear(const at::Tensor& x, const at::Tensor& weight,
+                                      const at::Tensor& bias);
+/// `mm`, or `addmm` with a vector.
+std::optional<at::Tensor> fast_product(const at::Tensor& x, const at::Tensor& matrix,
+                                       const at::Tensor& bias);
+
+/// `embedding` with a dense gradient.
+std::optional<at::Tensor> fast_embedding(const at::Tensor& table, const at::Tensor& indices,
+                                         int64_t padding_index);
+
+}  // namespace accel::detail

@@ -1,0 +1,1 @@
+add_suite(graph/fusion LABELS compile)
