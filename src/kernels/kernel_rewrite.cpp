@@ -75,6 +75,12 @@ Answer rewrite_rms_norm(Arguments given) {
                    given[3].toOptional<double>().value_or(std::numeric_limits<float>::epsilon()));
 }
 
+Answer rewrite_gelu(Arguments given) {
+  const std::string& form = given[1].toStringRef();
+  if (form != "none" && form != "tanh") return std::nullopt;
+  return fast_gelu(given[0].toTensor(), form == "none" ? Gelu::Exact : Gelu::Tanh);
+}
+
 Answer rewrite_cross_entropy(Arguments given) {
   if (tensor_or_undefined(given[2]).defined() || given[5].toDouble() != 0) return std::nullopt;
   return fast_cross_entropy(given[0].toTensor(), given[1].toTensor(), given[3].toInt(),
@@ -116,6 +122,7 @@ const std::map<std::string_view, KernelRule>& kernel_rules() {
   using enum KernelUse;
   static const std::map<std::string_view, KernelRule> rules{
       {"cross_entropy_loss", {rewrite_cross_entropy, Loss}},
+      {"gelu", {rewrite_gelu, MixedPrecision}},
       {"layer_norm", {rewrite_layer_norm, MixedPrecision}},
       {"rms_norm", {rewrite_rms_norm, MixedPrecision}},
       {"scaled_dot_product_attention", {simplify_attention, MixedPrecision}},

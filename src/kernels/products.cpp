@@ -2,12 +2,21 @@
 
 #include <ATen/Functions.h>
 
+#include "torch_internals/cpu_loops.hpp"
 #include "torch_internals/onednn.hpp"
 
 namespace accel::detail {
 namespace {
 
 at::Tensor as_matrix(const at::Tensor& tensor) { return tensor.reshape({-1, tensor.size(-1)}); }
+
+void fill_rows(const at::Tensor& matrix, const at::Tensor& vector) {
+  const std::span row(vector.const_data_ptr<float>(), vector.numel());
+  for_each_row(matrix.numel() / vector.numel(), vector.numel(),
+               [row, first = matrix.mutable_data_ptr<float>()](int64_t index) {
+                 std::ranges::copy(row, first + (index * std::ssize(row)));
+               });
+}
 
 // The inputs are x, the weight and maybe a bias. The weight's gradient is laid out as it is given.
 class ProductKernel final : public Kernel {
@@ -19,7 +28,7 @@ class ProductKernel final : public Kernel {
     at::DimVector shape(inputs[0].sizes());
     shape.back() = matrix.size(1);
     const at::Tensor result = at::empty(shape, at::kFloat);
-    if (inputs.size() > 2) result.copy_(inputs[2]);
+    if (inputs.size() > 2) fill_rows(result, inputs[2].contiguous());
     multiply(as_matrix(result), as_matrix(inputs[0]), matrix,
              inputs.size() > 2 ? Write::Add : Write::Replace);
     return {result};

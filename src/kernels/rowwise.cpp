@@ -3,7 +3,6 @@
 #include <ATen/ExpandUtils.h>
 #include <ATen/Functions.h>
 
-#include "kernels/loops/rows.hpp"
 #include "torch_internals/cpu_loops.hpp"
 
 namespace accel::detail {
@@ -126,6 +125,33 @@ class NormKernel final : public Kernel {
   float eps_;
 };
 
+class GeluKernel final : public Kernel {
+ public:
+  explicit GeluKernel(Gelu form) : form_(form) {}
+
+  [[nodiscard]] Tensors forward(const Tensors& inputs) const override {
+    const at::Tensor result = at::empty(inputs[0].sizes(), at::kFloat);
+    for_each_range({.end = result.numel()}, [&](Range part) {
+      gelu_forward(form_, floats_of(inputs[0]) + part.begin, floats_in(result) + part.begin,
+                   part.size());
+    });
+    return {result};
+  }
+
+  [[nodiscard]] Tensors backward(const KernelBackward& pass) const override {
+    const at::Tensor gradient = pass.gradient.contiguous();
+    const at::Tensor result = at::empty(gradient.sizes(), at::kFloat);
+    for_each_range({.end = result.numel()}, [&](Range part) {
+      gelu_backward(form_, floats_of(pass.inputs[0]) + part.begin, floats_of(gradient) + part.begin,
+                    floats_in(result) + part.begin, part.size());
+    });
+    return {result};
+  }
+
+ private:
+  Gelu form_;
+};
+
 class GateKernel final : public Kernel {
  public:
   [[nodiscard]] Tensors forward(const Tensors& inputs) const override {
@@ -222,6 +248,13 @@ std::optional<at::Tensor> fast_norm(Norm norm, const Tensors& inputs, double eps
         return at::layer_norm(given[0], given[1].sizes(), given[1],
                               given.size() > 2 ? given[2] : at::Tensor(), eps);
       });
+}
+
+std::optional<at::Tensor> fast_gelu(const at::Tensor& x, Gelu form) {
+  if (!suits_kernels(x) || !x.is_contiguous()) return std::nullopt;
+  return run_kernel(std::make_shared<GeluKernel>(form), {x}, [form](const Tensors& given) {
+    return at::gelu(given[0], form == Gelu::Exact ? "none" : "tanh");
+  });
 }
 
 std::optional<at::Tensor> fast_gate(const at::Tensor& gate, const at::Tensor& up) {

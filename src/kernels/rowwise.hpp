@@ -5,6 +5,7 @@
 #include <optional>
 
 #include "kernels/kernel.hpp"
+#include "kernels/loops/rows.hpp"
 
 namespace accel::detail {
 
@@ -16,6 +17,8 @@ enum class Norm : std::uint8_t { Layer, Rms };
 
 /// Over the last dim. The inputs are x, a weight and, for a layer norm, maybe a bias.
 std::optional<at::Tensor> fast_norm(Norm norm, const Tensors& inputs, double eps);
+
+std::optional<at::Tensor> fast_gelu(const at::Tensor& x, Gelu form);
 
 /// `silu(gate) * up`.
 std::optional<at::Tensor> fast_gate(const at::Tensor& gate, const at::Tensor& up);

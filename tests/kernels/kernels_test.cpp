@@ -150,6 +150,15 @@ TEST_F(Kernels, NormaliseRows) {
   }
 }
 
+TEST_F(Kernels, ComputeBothFormsOfGelu) {
+  for (const char* form : {"none", "tanh"}) {
+    const auto gelu = [&](const Tensors& x) { return at::gelu(x[0], form); };
+    const at::Tensor x = at::linspace(-20, 9, 1001);
+    expect_kernel(gelu, {x});
+    EXPECT_TRUE(close(compiled(gelu, {x}), gelu({x.to(at::kDouble)}), 1e-6));
+  }
+}
+
 TEST_F(Kernels, GateAndRotate) {
   expect_kernel(
       [](const Tensors& x) { return detail::fast_gate(x[0], x[1]).value_or(at::Tensor()); },

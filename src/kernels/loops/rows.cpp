@@ -1,7 +1,7 @@
 #include "kernels/loops/rows.hpp"
 
 #include <cmath>
-#include <limits>
+#include <numbers>
 
 #include "kernels/loops/simd.hpp"
 
@@ -34,7 +34,58 @@ template <typename Step>
   return (x < 0 ? small : 1) / (1 + small);
 }
 
+// GELU is `x * share(x)`.
+struct GeluShare {
+  float value;
+  float slope;
+};
+
+// The normal distribution, within 1e-7, by formula 26.2.17 of Abramowitz and Stegun.
+[[gnu::always_inline]] inline GeluShare exact_share(float x) {
+  constexpr float peak = std::numbers::inv_sqrtpi_v<float> / std::numbers::sqrt2_v<float>;
+  const float density = peak * exp_of_negative(-0.5F * x * x);
+  const float t = 1 / (1 + (0.2316419F * std::abs(x)));
+  const float tail =
+      density * t *
+      (0.319381530F +
+       (t * (-0.356563782F + (t * (1.781477937F + (t * (-1.821255978F + (t * 1.330274429F))))))));
+  return {.value = x < 0 ? tail : 1 - tail, .slope = density};
+}
+
+[[gnu::always_inline]] inline GeluShare tanh_share(float x) {
+  constexpr float gain = 2 * std::numbers::sqrt2_v<float> * std::numbers::inv_sqrtpi_v<float>;
+  constexpr float cubic = 0.044715F;
+  const float share = sigmoid_of(gain * x * (1 + (cubic * x * x)));
+  return {.value = share, .slope = share * (1 - share) * gain * (1 + (3 * cubic * x * x))};
+}
+
+template <auto Share>
+void run_gelu(const float* x, float* result, int64_t count) {
+  vectorised([=] {
+    for_each_lane(count, [=](int64_t index) { result[index] = x[index] * Share(x[index]).value; });
+  });
+}
+
+template <auto Share>
+void run_gelu_backward(const float* x, const float* gradient, float* result, int64_t count) {
+  vectorised([=] {
+    for_each_lane(count, [=](int64_t index) {
+      const GeluShare share = Share(x[index]);
+      result[index] = gradient[index] * (share.value + (x[index] * share.slope));
+    });
+  });
+}
+
 }  // namespace
+
+void gelu_forward(Gelu form, const float* x, float* result, int64_t count) {
+  (form == Gelu::Exact ? run_gelu<exact_share> : run_gelu<tanh_share>)(x, result, count);
+}
+
+void gelu_backward(Gelu form, const float* x, const float* gradient, float* result, int64_t count) {
+  (form == Gelu::Exact ? run_gelu_backward<exact_share>
+                       : run_gelu_backward<tanh_share>)(x, gradient, result, count);
+}
 
 SoftmaxTerms softmax_terms(const float* logits, int64_t count) {
   SoftmaxTerms terms;

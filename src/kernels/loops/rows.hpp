@@ -39,6 +39,10 @@ void gate_forward(const float* gate, const float* up, float* result, int64_t cou
 void gate_backward(const float* gate, const float* up, const float* gradient, float* gate_gradient,
                    float* up_gradient, int64_t count);
 
+enum class Gelu : std::uint8_t { Exact, Tanh };
+void gelu_forward(Gelu form, const float* x, float* result, int64_t count);
+void gelu_backward(Gelu form, const float* x, const float* gradient, float* result, int64_t count);
+
 /// Writes `x * cos + cat(-x[half:], x[:half]) * sin`, for rows of `2 * half` values.
 void rotate_forward(const float* x, const float* cos, const float* sin, float* result,
                     int64_t half);
