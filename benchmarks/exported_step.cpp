@@ -7,7 +7,7 @@
 
 #include "timing.hpp"
 
-int main() {
+int main() try {
   accel::Accelerator accelerator;
   std::ifstream file("batch.pt", std::ios::binary);
   const auto batch = torch::pickle_load({std::istreambuf_iterator<char>(file), {}}).toTuple();
@@ -29,4 +29,7 @@ int main() {
       first = std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
   });
   accelerator.print(fmt::format("ms={} first_seconds={}", usual, first.value_or(0)));
+} catch (const std::exception& error) {
+  std::fputs(error.what(), stderr);
+  return 1;
 }

@@ -1,6 +1,6 @@
 // Fine-tunes a language model that was written in Python. docs/exported-models.md walks through it.
 //
-//     python prepare.py book.txt data
+//     python export.py book.txt data
 //     accel launch --num_processes 2 --project_dir run finetune_hub --data data
 #include <accel/accelerator.hpp>
 
@@ -23,7 +23,7 @@ struct Text {
 
 Text read_text(const std::filesystem::path& path, int64_t context) {
   std::ifstream file(path);
-  if (!file) throw std::runtime_error("cannot read " + path.string() + ". Run prepare.py first.");
+  if (!file) throw std::runtime_error("cannot read " + path.string() + ". Run export.py first.");
   const auto json = nlohmann::json::parse(file);
   const auto tokens = json.at("tokens").get<std::vector<int64_t>>();
   if (std::ssize(tokens) <= context) {

@@ -84,16 +84,14 @@ void set_up_rewrites(Runtime& runtime) {
   };
   if (state.mesh.data_size() > 1) allow_partial_batch_norm(group);
 
-  const bool compiles = runtime.settings.compile && state.device.is_cpu();
-  if (runtime.settings.compile && !compiles && state.process_index == 0)
-    warn("compile has kernels only for CPUs, so models run as they are");
   const auto list = [&](bool is_inside_model) {
     std::vector<std::shared_ptr<const Rewrite>> rewrites;
     if (syncs) rewrites.push_back(make_batch_norm_rewrite(group, is_inside_model));
     if (dtype) rewrites.push_back(make_operand_promotion());
     const KernelUse inside = dtype ? KernelUse::MixedPrecision : KernelUse::Float32;
-    if (compiles)
-      rewrites.push_back(make_kernel_rewrite(is_inside_model ? inside : KernelUse::Loss));
+    const KernelUse use = is_inside_model ? inside : KernelUse::Loss;
+    if (runtime.settings.compile)
+      rewrites.push_back(make_kernel_rewrite(state.device.is_cpu() ? use : KernelUse::None));
     return rewrites;
   };
   runtime.parallel->models.set_rewrites(list(/*is_inside_model=*/true));

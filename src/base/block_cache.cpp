@@ -14,10 +14,9 @@ void* BlockCache::take(size_t bytes) {
   if (size < bytes) return nullptr;
   void* block = nullptr;
   // The one that was freed last is the most likely to be in the CPU's cache.
-  if (auto found = kept_.lower_bound({size + 1, 0});
-      found != kept_.begin() && (--found)->first.first == size) {
-    block = found->second;
-    kept_.erase(found);
+  const auto larger = kept_.lower_bound({size + 1, 0});
+  if (larger != kept_.begin() && std::prev(larger)->first.first == size) {
+    block = kept_.extract(std::prev(larger)).mapped();
     kept_bytes_ -= size;
   } else {
     const size_t peak = std::max(peak_bytes_, used_bytes_ + size);

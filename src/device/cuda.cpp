@@ -1,5 +1,6 @@
 // The only file that needs CUDA's and NCCL's headers.
 #include <ATen/cuda/CUDAContext.h>
+#include <ATen/cuda/CUDAGraph.h>
 #include <c10/cuda/CUDAFunctions.h>
 #include <dlfcn.h>
 #include <torch/csrc/cuda/nccl.h>
@@ -43,6 +44,12 @@ void load_nvrtc() {
   }
 }
 
+struct CudaRecording final : GpuRecording {
+  void replay() override { graph.replay(); }
+
+  at::cuda::CUDAGraph graph;
+};
+
 class CudaGpus final : public Gpus {
  public:
   CudaGpus() { load_nvrtc(); }
@@ -66,6 +73,28 @@ class CudaGpus final : public Gpus {
     options->global_ranks_in_group.assign(request.job_ranks.begin(), request.job_ranks.end());
     return c10::make_intrusive<c10d::ProcessGroupNCCL>(
         request.store, request.rank, static_cast<int>(request.job_ranks.size()), options);
+  }
+
+  [[nodiscard]] std::unique_ptr<GpuRecording> record(
+      GpuRecording* earlier, c10::function_ref<void()> work) const override {
+    auto recording = std::make_unique<CudaRecording>();
+    const auto pool = earlier != nullptr ? static_cast<CudaRecording*>(earlier)->graph.pool()
+                                         : at::cuda::graph_pool_handle();
+    // The loader's threads and NCCL's watchdog go on calling CUDA meanwhile.
+    recording->graph.capture_begin(pool, cudaStreamCaptureModeThreadLocal);
+    std::exception_ptr error;
+    try {
+      work();
+    } catch (...) {
+      error = std::current_exception();
+    }
+    try {
+      recording->graph.capture_end();
+    } catch (const c10::Error&) {
+      if (!error) throw;
+    }
+    if (error) std::rethrow_exception(error);
+    return recording;
   }
 
   bool pin(void* pages, size_t bytes) const override {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <ATen/core/Tensor.h>
+#include <c10/util/FunctionRef.h>
 
 #include <chrono>
 #include <string>
@@ -24,6 +25,14 @@ struct BackendRequest {
   std::chrono::milliseconds timeout;
 };
 
+/// A CUDA graph.
+class GpuRecording {
+ public:
+  virtual ~GpuRecording() = default;
+  /// Launches the recorded kernels on the current stream.
+  virtual void replay() = 0;
+};
+
 class Gpus {
  public:
   virtual ~Gpus() = default;
@@ -37,6 +46,12 @@ class Gpus {
   /// Collective. Makes the group's backend, such as `ProcessGroupNCCL`.
   [[nodiscard]] virtual c10::intrusive_ptr<c10d::Backend> connect(
       const BackendRequest& request) const = 0;
+
+  /// Records the kernels that `work` launches on the current stream, which must not be the default
+  /// one, and runs none. Throws if `work` waits for the GPU. The recording owns what `work`
+  /// allocates, in one pool with `earlier` unless that is null.
+  [[nodiscard]] virtual std::unique_ptr<GpuRecording> record(
+      GpuRecording* earlier, c10::function_ref<void()> work) const = 0;
 
   /// Locks whole pages of host memory, so that copies need no staging. Returns whether it could.
   virtual bool pin(void* pages, size_t bytes) const = 0;

@@ -70,27 +70,39 @@ Retargeting ProgramRunner::find_target(std::span<const at::Tensor> inputs) const
   return target;
 }
 
+GpuCapture& ProgramRunner::captured() {
+  if (capture_) return *capture_;
+  std::vector<bool> is_state;
+  is_state.reserve(inputs_.size());
+  for (const auto& [kind, tensor] : inputs_) is_state.push_back(tensor.defined());
+  return capture_.emplace(*graph_, interpreter_, std::move(is_state));
+}
+
+void ProgramRunner::retarget(const Retargeting& target) {
+  compiled_.reset();
+  capture_.reset();
+  const c10::InferenceMode outlives_inference(false);
+  for (auto& [kind, tensor] : inputs_) {
+    const bool moves =
+        kind == Role::Constant && (target.recorded_device == "cpu" || tensor.dim() > 0);
+    if (moves) tensor = tensor.to(target.device);
+  }
+  interpreter_ = std::make_shared<const Interpreter>(graph_, target, trusted_namespaces_);
+}
+
 std::vector<at::Tensor> ProgramRunner::run(std::span<const at::Tensor> inputs) {
   check_.require_fit(inputs);
   const Retargeting target = find_target(inputs);
   std::unique_lock lock(mutex_);
-  if (interpreter_->target() != target) {
-    compiled_.reset();
-    const c10::InferenceMode outlives_inference(false);
-    for (auto& [kind, tensor] : inputs_) {
-      const bool moves =
-          kind == Role::Constant && (target.recorded_device == "cpu" || tensor.dim() > 0);
-      if (moves) tensor = tensor.to(target.device);
-    }
-    interpreter_ = std::make_shared<const Interpreter>(graph_, target, trusted_namespaces_);
-  }
+  if (interpreter_->target() != target) retarget(target);
   const auto rewrites = RewriteScope::active();
   const bool compiles = rewrites && rewrites->has(Rewrite::Phase::Kernel);
-  if (compiles && !compiled_) {
+  const bool fuses = compiles && target.device.is_cpu();
+  if (fuses && !compiled_) {
     compiled_ = std::make_shared<const Interpreter>(
         std::make_shared<const Graph>(compiled(*graph_)), target, trusted_namespaces_);
   }
-  const auto interpreter = compiles ? compiled_ : interpreter_;
+  const auto interpreter = fuses ? compiled_ : interpreter_;
   Values values;
   values.reserve(inputs_.size());
   auto given = inputs.begin();
@@ -101,10 +113,15 @@ std::vector<at::Tensor> ProgramRunner::run(std::span<const at::Tensor> inputs) {
       values.emplace_back(kind == Role::UserTensor ? *given++ : tensor);
     }
   }
-  lock.unlock();
+  if (compiles && !fuses) {
+    values = captured().run(std::move(values));
+  } else {
+    lock.unlock();
+    values = interpreter->run(std::move(values));
+  }
 
   std::vector<at::Tensor> outputs;
-  for (const c10::IValue& value : interpreter->run(std::move(values))) {
+  for (const c10::IValue& value : values) {
     at::Tensor& output = outputs.emplace_back(value.isTensor() ? value.toTensor() : at::Tensor());
     if (value.isScalar()) output = at::full({}, value.toScalar());
     if (target.narrows() && output.defined() && output.scalar_type() == target.recorded_dtype)

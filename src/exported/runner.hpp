@@ -4,7 +4,7 @@
 
 #include "exported/input_check.hpp"
 #include "exported/stored_weights.hpp"
-#include "graph/interpreter.hpp"
+#include "graph/capture.hpp"
 
 namespace accel::detail {
 
@@ -23,6 +23,8 @@ class ProgramRunner {
 
  private:
   [[nodiscard]] Retargeting find_target(std::span<const at::Tensor> inputs) const;
+  void retarget(const Retargeting& target);
+  GpuCapture& captured();
 
   std::shared_ptr<const Graph> graph_;
   std::vector<std::string> trusted_namespaces_;
@@ -36,8 +38,9 @@ class ProgramRunner {
 
   std::mutex mutex_;
   std::shared_ptr<const Interpreter> interpreter_;
-  /// Made at the first call under the option `compile`.
+  /// Made at the first call under the option `compile`, on a CPU or on a GPU.
   std::shared_ptr<const Interpreter> compiled_;
+  std::optional<GpuCapture> capture_;
 };
 
 }  // namespace accel::detail

@@ -8,21 +8,20 @@
 namespace accel::detail {
 namespace {
 
-using Node = PickleNode;
-using Kind = Node::Kind;
+using Kind = PickleNode::Kind;
 
 // Returns the node's name if it is a global of that Python module, and else "".
-std::string_view name_in(std::string_view module, const Node& node) {
+std::string_view name_in(std::string_view module, const PickleNode& node) {
   return node.kind == Kind::Global && node.callee->text == module ? node.text : "";
 }
 
-const Node& item(const Node& tuple, size_t index) {
+const PickleNode& item(const PickleNode& tuple, size_t index) {
   if (index >= tuple.items.size()) throw Malformed("its pickle has too few arguments for a call");
   return *tuple.items[index];
 }
 
 // Returns null for an unknown storage class.
-const ElementType* type_of_storage(const Node& storage_class) {
+const ElementType* type_of_storage(const PickleNode& storage_class) {
   constexpr std::string_view suffix = "Storage";
   const bool is_untyped = name_in("torch.storage", storage_class) == "UntypedStorage";
   std::string_view name = is_untyped ? "ByteStorage" : name_in("torch", storage_class);
@@ -41,7 +40,7 @@ class TreeBuilder {
         most_values_(std::min(options.most_values, 65536 + (8 * pickle_bytes))),
         most_text_(file_limits::name_bytes + pickle_bytes) {}
 
-  Datum build(const Node& node, int depth) {
+  Datum build(const PickleNode& node, int depth) {
     require_depth(depth);
     switch (node.kind) {
       case Kind::None:
@@ -89,20 +88,20 @@ class TreeBuilder {
                     most_text_);
   }
 
-  Datum other(const Node& node) {
+  Datum other(const PickleNode& node) {
     if (node.kind != Kind::Global) return Datum::other(node.kind == Kind::Other ? "int" : "");
     return Datum::other(copy_text(node.callee->text) + '.' + copy_text(node.text));
   }
 
-  std::vector<Datum> build_all(const Node& node, int depth) {
+  std::vector<Datum> build_all(const PickleNode& node, int depth) {
     spend(node.items.size());
     std::vector<Datum> items;
     items.reserve(node.items.size());
-    for (const Node* inner : node.items) items.push_back(build(*inner, depth + 1));
+    for (const PickleNode* inner : node.items) items.push_back(build(*inner, depth + 1));
     return items;
   }
 
-  Datum add_pairs(Datum dict, const Node& node, int depth) {
+  Datum add_pairs(Datum dict, const PickleNode& node, int depth) {
     if (node.items.size() % 2 != 0) throw Malformed("its pickle has a key without a value");
     spend(node.items.size());
     for (size_t index = 0; index < node.items.size(); index += 2)
@@ -110,10 +109,10 @@ class TreeBuilder {
     return dict;
   }
 
-  Datum build_call(const Node& call, int depth) {
+  Datum build_call(const PickleNode& call, int depth) {
     spend(1);
-    const Node& callee = *call.callee;
-    const Node& arguments = *call.arguments;
+    const PickleNode& callee = *call.callee;
+    const PickleNode& arguments = *call.arguments;
     const auto helper = name_in("torch._utils", callee);
     // These only add a class, a device or a TorchScript type to their first argument.
     if (helper.starts_with("_rebuild_parameter") ||
@@ -139,14 +138,14 @@ class TreeBuilder {
     if (container != "OrderedDict" && container != "defaultdict") return other(callee);
     if (container == "OrderedDict" && !arguments.items.empty()) {  // Python 2 passed pairs.
       spend(item(arguments, 0).items.size());
-      for (const Node* pair : item(arguments, 0).items)
+      for (const PickleNode* pair : item(arguments, 0).items)
         dict = add_pairs(std::move(dict), *pair, depth);
     }
     return add_pairs(std::move(dict), call, depth);
   }
 
   // Adds the state dict of a TorchScript module. Returns false if the node is none.
-  bool add_module(Datum& dict, const Node& object, const std::string& prefix, int depth) {
+  bool add_module(Datum& dict, const PickleNode& object, const std::string& prefix, int depth) {
     if (options_.classes == nullptr || object.kind != Kind::Call ||
         object.callee->kind != Kind::Global) {
       return false;
@@ -173,10 +172,10 @@ class TreeBuilder {
     return true;
   }
 
-  Datum build_tensor(const Node& arguments, bool names_type, int depth) {
+  Datum build_tensor(const PickleNode& arguments, bool names_type, int depth) {
     if (item(arguments, 0).kind != Kind::Persistent)
       throw Malformed("its pickle has a tensor without storage");
-    const Node& id = *item(arguments, 0).arguments;
+    const PickleNode& id = *item(arguments, 0).arguments;
     StorageReference storage{type_of_storage(item(id, 1)), build(item(id, 2), depth).text()};
     const auto* type =
         names_type ? find_element_type(&ElementType::name, name_in("torch", item(arguments, 6)))
@@ -201,7 +200,7 @@ class TreeBuilder {
 
   // Python passes (layout, (indices..., values, shape, ...)), and LibTorch (the layout's number,
   // shape, requires_grad, indices..., values, ...).
-  Datum build_sparse(const Node& arguments, int depth) {
+  Datum build_sparse(const PickleNode& arguments, int depth) {
     constexpr auto names =
         std::to_array<std::string_view>({"torch.sparse_coo", "torch.sparse_csr", "torch.sparse_csc",
                                          "torch.sparse_bsr", "torch.sparse_bsc"});
@@ -213,7 +212,7 @@ class TreeBuilder {
       throw Malformed("its pickle has a sparse tensor of an unknown layout");
     SparseParts sparse{.layout = static_cast<SparseParts::Layout>(number)};
     const size_t count = sparse.layout == SparseParts::Layout::Coo ? 2 : 3;
-    const Node& data = is_python ? item(arguments, 1) : arguments;
+    const PickleNode& data = is_python ? item(arguments, 1) : arguments;
     for (size_t index = 0; index < count; ++index) {
       const Datum part = build(item(data, (is_python ? 0 : 3) + index), depth);
       if (sparse.parts.emplace_back(part.stored())->sparse)
@@ -234,9 +233,9 @@ class TreeBuilder {
 
 Datum unpickle(ByteReader& bytes, const PickleOptions& options) {
   const int64_t before = std::ssize(bytes.rest());
-  std::deque<Node> nodes;
-  const Node& root = run_pickle(bytes, nodes, options.most_values);
-  for (const Node& node : nodes) {
+  std::deque<PickleNode> nodes;
+  const PickleNode& root = run_pickle(bytes, nodes, options.most_values);
+  for (const PickleNode& node : nodes) {
     if (!options.on_storage || node.kind != Kind::Persistent) continue;
     const auto& id = node.arguments->items;
     if (id.size() > 2 && id[0]->text == "storage")

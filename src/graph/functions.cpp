@@ -138,13 +138,13 @@ Values to_contiguous(const FunctionInputs& inputs) {
               : value};
 }
 
-struct GraphFunction {
+struct KnownFunction {
   size_t graphs = 0;
   Values (*run)(const FunctionInputs&) = nullptr;
 };
 
-const std::map<std::string_view, GraphFunction>& graph_functions() {
-  static const std::map<std::string_view, GraphFunction> all{
+const std::map<std::string_view, KnownFunction>& graph_functions() {
+  static const std::map<std::string_view, KnownFunction> all{
       {"accel::rms_norm", {1, run_fused<2, fused_rms_norm>}},
       {"accel::gate", {1, run_fused<2, fused_gate>}},
       {"accel::tanh_gelu", {1, run_fused<1, fused_tanh_gelu>}},
@@ -178,7 +178,7 @@ bool is_function(std::string_view target) {
 Interpreter::Call bind_function(const Node& node, const Retargeting& target,
                                 std::span<const std::string> trusted_namespaces) {
   const auto found = graph_functions().find(node.target);
-  const GraphFunction function = found != graph_functions().end() ? found->second : GraphFunction();
+  const KnownFunction function = found != graph_functions().end() ? found->second : KnownFunction();
   std::vector<Interpreter> graphs;
   for (const auto& [name, argument] : node.inputs) {
     if (const auto* inner = argument.as<Argument::Subgraph>())

@@ -30,7 +30,8 @@ class OperatorCall {
     const c10::FunctionSchema& schema = handle_.schema();
     for (const auto& [name, argument] : node.inputs) {
       if (!schema.argumentIndexWithName(name))
-        fail("this LibTorch's has no argument {}. Export with the same version", printable(name));
+        fail("this LibTorch's operator has no argument {}. Export with the same version",
+             printable(name));
     }
     for (const c10::Argument& declared : schema.arguments()) {
       const Argument* given = node.input(declared.name());
@@ -38,9 +39,9 @@ class OperatorCall {
         fail("its argument {} is missing", declared.name());
       const bool varies = given != nullptr && holds_values(*given);
       if (varies) variables_.emplace_back(constants_.size(), given);
-      constants_.push_back(given == nullptr ? declared.default_value().value_or(c10::IValue())
-                           : varies         ? c10::IValue()
-                                            : converted(*given, declared, {}));
+      const bool is_constant = given != nullptr && !varies;
+      constants_.push_back(is_constant ? converted(*given, declared, {})
+                                       : declared.default_value().value_or(c10::IValue()));
     }
     const std::string& name = schema.name();
     fills_self_ =

@@ -34,7 +34,7 @@ c10::IValue resolve_enumerator(const Enumerator& constant, const Retargeting& ta
 c10::IValue convert_list(const c10::IValue& value, const c10::TypePtr& element, int32_t length) {
   // The dispatcher takes a list of plain integers for one of symbolic integers.
   const bool holds_integers = element->kind() == c10::TypeKind::SymIntType;
-  c10::impl::GenericList list(holds_integers ? c10::IntType::get() : element);
+  const c10::impl::GenericList list(holds_integers ? c10::IntType::get() : element);
   const auto items = value.isList() ? value.toListRef().vec() : std::vector(length, value);
   list.reserve(items.size());
   for (const c10::IValue& item : items) list.push_back(convert(item, element, 0));
@@ -82,7 +82,7 @@ c10::IValue resolve(const Argument& argument, std::span<const c10::IValue> value
         } else if constexpr (std::same_as<Held, Enumerator>) {
           return resolve_enumerator(held, target);
         } else if constexpr (std::same_as<Held, Argument::List>) {
-          c10::impl::GenericList list(c10::AnyType::get());
+          const c10::impl::GenericList list(c10::AnyType::get());
           for (const Argument& item : held) list.push_back(resolve(item, values, target));
           return list;
         } else if constexpr (std::same_as<Held, std::complex<double>>) {

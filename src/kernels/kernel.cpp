@@ -58,9 +58,10 @@ Tensors differentiate_plain_form(const PlainForm& plain, const KernelBackward& p
   return gradients;
 }
 
-// `Node` gives the autograd node its name.
-template <typename Node>
-struct KernelFunction : torch::autograd::Function<Node> {
+// `Name` gives the autograd node its name.
+template <typename Name>
+struct KernelFunction
+    : torch::autograd::Function<Name> {  // NOLINT(*-crtp-*): it is never constructed.
   static at::Tensor forward(AutogradContext* context, at::TensorList given,
                             const c10::intrusive_ptr<KernelCall>& call) {
     Tensors saved = given.vec();

@@ -16,33 +16,33 @@ namespace {
 
 // Each function gets the arguments in the order of its operator's schema.
 using Arguments = std::span<c10::IValue>;
-using Answer = std::optional<at::Tensor>;
+using KernelResult = std::optional<at::Tensor>;
 
 at::Tensor tensor_or_undefined(const c10::IValue& value) {
   return value.isTensor() ? value.toTensor() : at::Tensor();
 }
 
-Answer rewrite_linear(Arguments given) {
+KernelResult rewrite_linear(Arguments given) {
   return fast_linear(given[0].toTensor(), given[1].toTensor(), tensor_or_undefined(given[2]));
 }
 
-Answer rewrite_mm(Arguments given) {
+KernelResult rewrite_mm(Arguments given) {
   return fast_product(given[0].toTensor(), given[1].toTensor(), {});
 }
 
-Answer rewrite_addmm(Arguments given) {
+KernelResult rewrite_addmm(Arguments given) {
   if (!given[3].toScalar().equal(1) || !given[4].toScalar().equal(1)) return std::nullopt;
   return fast_product(given[1].toTensor(), given[2].toTensor(), given[0].toTensor());
 }
 
-Answer rewrite_embedding(Arguments given) {
+KernelResult rewrite_embedding(Arguments given) {
   const bool scales_or_is_sparse = given[3].toBool() || given[4].toBool();
   return scales_or_is_sparse
              ? std::nullopt
              : fast_embedding(given[0].toTensor(), given[1].toTensor(), given[2].toInt());
 }
 
-Answer rewrite_convolution(Arguments given) {
+KernelResult rewrite_convolution(Arguments given) {
   const auto stride = given[3].toDimVector();
   const auto padding = given[4].toDimVector();
   const auto is_pair = [](const at::DimVector& sizes) {
@@ -62,26 +62,26 @@ bool normalises_last_dim(Arguments given) {
   return weight.defined() && weight.sizes() == at::IntArrayRef(given[1].toDimVector());
 }
 
-Answer rewrite_layer_norm(Arguments given) {
+KernelResult rewrite_layer_norm(Arguments given) {
   if (!normalises_last_dim(given)) return std::nullopt;
   Tensors inputs{given[0].toTensor(), given[2].toTensor()};
   if (tensor_or_undefined(given[3]).defined()) inputs.push_back(given[3].toTensor());
   return fast_norm(Norm::Layer, inputs, given[4].toDouble());
 }
 
-Answer rewrite_rms_norm(Arguments given) {
+KernelResult rewrite_rms_norm(Arguments given) {
   if (!normalises_last_dim(given)) return std::nullopt;
   return fast_norm(Norm::Rms, {given[0].toTensor(), given[2].toTensor()},
                    given[3].toOptional<double>().value_or(std::numeric_limits<float>::epsilon()));
 }
 
-Answer rewrite_gelu(Arguments given) {
+KernelResult rewrite_gelu(Arguments given) {
   const std::string& form = given[1].toStringRef();
   if (form != "none" && form != "tanh") return std::nullopt;
   return fast_gelu(given[0].toTensor(), form == "none" ? Gelu::Exact : Gelu::Tanh);
 }
 
-Answer rewrite_cross_entropy(Arguments given) {
+KernelResult rewrite_cross_entropy(Arguments given) {
   if (tensor_or_undefined(given[2]).defined() || given[5].toDouble() != 0) return std::nullopt;
   return fast_cross_entropy(given[0].toTensor(), given[1].toTensor(), given[3].toInt(),
                             given[4].toInt());
@@ -89,7 +89,7 @@ Answer rewrite_cross_entropy(Arguments given) {
 
 // An exported model passes a dense mask, which LibTorch would turn into floats and add to the
 // scores.
-Answer simplify_attention(Arguments given) {
+KernelResult simplify_attention(Arguments given) {
   const at::Tensor& query = given[0].toTensor();
   const at::Tensor& key = given[1].toTensor();
   at::Tensor mask = tensor_or_undefined(given[3]);
@@ -113,7 +113,7 @@ Answer simplify_attention(Arguments given) {
 }
 
 struct KernelRule {
-  Answer (*answer)(Arguments) = nullptr;
+  KernelResult (*answer)(Arguments) = nullptr;
   /// The narrowest use that has it.
   KernelUse use{};
 };
@@ -154,7 +154,7 @@ class KernelRewrite final : public Rewrite {
     const std::string_view name = call.handle().schema().name();
     const KernelRule& rule = kernel_rules().at(name.substr(name.rfind(':') + 1));
     if (rule.use == KernelUse::Float32 && AutocastState::current(at::kCPU).enabled) return next();
-    Answer answer = rule.answer(call.arguments());
+    KernelResult answer = rule.answer(call.arguments());
     answer ? call.answer(std::move(*answer)) : next();
   }
 

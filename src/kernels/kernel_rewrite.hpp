@@ -5,7 +5,8 @@
 namespace accel::detail {
 
 enum class KernelUse : std::uint8_t {
-  Loss,            ///< Outside a prepared model: only `cross_entropy`.
+  None,  ///< On a GPU, where the rewrite only tells exported models to capture themselves.
+  Loss,  ///< Outside a prepared model: only `cross_entropy`.
   MixedPrecision,  ///< All but products, convolutions and embeddings, which autocast must see.
   Float32,
 };

@@ -1,5 +1,7 @@
 #include "parallel/models.hpp"
 
+#include <accel/exported_model.hpp>
+
 #include <fmt/ranges.h>
 
 #include <algorithm>
@@ -60,6 +62,26 @@ NamedTensors new_among(NamedTensors tensors, const NamedTensors& known) {
   return tensors;
 }
 
+// Null if the option `compile` acts on the model.
+const char* why_not_compiled(const ModelTensors& model, c10::Device device) {
+  if (device.is_cpu()) {
+    const auto is_float32 = [](const auto& entry) {
+      return entry.second.scalar_type() == at::kFloat;
+    };
+    return model.parameters.empty() || std::ranges::any_of(model.parameters, is_float32)
+               ? nullptr
+               : "has kernels only for float32";
+  }
+  const auto is_exported = [](const auto& module) {
+    return module->template as<ExportedModelImpl>() != nullptr;
+  };
+  const bool has_graph =
+      model.module != nullptr &&
+      (is_exported(model.module) ||
+       std::ranges::any_of(model.module->modules(/*include_self=*/false), is_exported));
+  return has_graph ? nullptr : "captures only an ExportedModel on a GPU";
+}
+
 }  // namespace
 
 std::vector<at::Tensor> values_of(const NamedTensors& tensors) {
@@ -105,13 +127,9 @@ std::shared_ptr<ManagedModel> Models::prepare(const ModelTensors& tensors) {
       tensors, [&](const at::Tensor& tensor) { return is_new(tensor); }, /*may_cut=*/true,
       !is_teacher);
 
-  const auto is_float32 = [](const auto& entry) {
-    return entry.second.scalar_type() == at::kFloat;
-  };
-  if (settings_.compile && job_.state.device.is_cpu() && !tensors.parameters.empty() &&
-      std::ranges::none_of(tensors.parameters, is_float32))
-    not_compiled_(
-        "compile has kernels only for float32, so a model with other weights runs as it is");
+  if (const char* reason =
+          settings_.compile ? why_not_compiled(tensors, job_.state.device) : nullptr)
+    not_compiled_(fmt::format("a model runs as it is, since compile {}", reason));
 
   auto model = std::make_shared<ManagedModel>();
   model->serial = ++serials_;

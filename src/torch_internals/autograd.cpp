@@ -125,6 +125,8 @@ SavedTensorScope::~SavedTensorScope() {
   c10::AutogradState::get_tls_state().set_multithreading_enabled(was_multithreaded_);
 }
 
+bool SavedTensorScope::is_active() { return newest != nullptr; }
+
 SavedTensorScope::Unpack SavedTensorScope::save(const at::Tensor& tensor) {
   // With its history, a saved output would keep alive the node that holds it.
   at::Tensor data = tensor.tensor_data();

@@ -23,6 +23,8 @@ class SavedTensorScope {
   SavedTensorScope& operator=(const SavedTensorScope&) = delete;
   ~SavedTensorScope();
 
+  /// Whether this thread has one.
+  static bool is_active();
   /// Saves a tensor as an operation would: through the newest scope, or else as it is.
   static Unpack save(const at::Tensor& tensor);
 

@@ -50,6 +50,8 @@ void set_intercepted(const at::Tensor& tensor, bool intercepted) {
   keys = intercepted ? keys.add(interception_key) : keys.remove(interception_key);
 }
 
+bool is_intercepted(const at::Tensor& tensor) { return tensor.key_set().has(interception_key); }
+
 std::span<c10::IValue> Operation::arguments() const {
   return std::span(stack_).last(handle_.schema().arguments().size());
 }

@@ -52,6 +52,7 @@ class Operation {
 /// Adds the dispatch key to a tensor, or removes it. Later views inherit the key, clones do not,
 /// and `set_data` drops it.
 void set_intercepted(const at::Tensor& tensor, bool intercepted);
+bool is_intercepted(const at::Tensor& tensor);
 
 /// Calls `visit` on a tensor, or on each tensor of a list, if it is defined.
 void for_each_tensor(const c10::IValue& value, c10::function_ref<void(const at::Tensor&)> visit);

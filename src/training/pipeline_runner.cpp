@@ -53,10 +53,10 @@ using TensorOutline = std::tuple<int, std::vector<int64_t>, bool, bool>;
 using ValueOutline = std::tuple<bool, std::vector<std::optional<TensorOutline>>>;
 
 // One call's state between actions.
-class Interpreter {
+class ScheduleInterpreter {
  public:
-  Interpreter(TrainingStep& step, const ForwardMode& mode, const PipelineCall& call,
-              std::vector<PipelineStage>* stages, Communicator& ranks)
+  ScheduleInterpreter(TrainingStep& step, const ForwardMode& mode, const PipelineCall& call,
+                      std::vector<PipelineStage>* stages, Communicator& ranks)
       : step_(step),
         mode_(mode),
         call_(call),
@@ -260,7 +260,7 @@ at::Tensor PipelineRunner::run(TrainingStep& step, const ForwardMode& mode, Mana
   const bool has_stages = !model.stages.empty();
   const auto alone = make_single_communicator();
   Communicator& ranks = has_stages ? *step.job().groups.pipeline : *alone;
-  Interpreter interpreter(step, mode, call, has_stages ? &model.stages : nullptr, ranks);
+  ScheduleInterpreter interpreter(step, mode, call, has_stages ? &model.stages : nullptr, ranks);
   const PipelineShape shape{
       .order = has_stages ? settings.schedule : PipelineSchedule::OneFOneB,
       .ranks = ranks.size(),

@@ -33,8 +33,9 @@ TEST_F(HubExample, GivesAcceleratesLossesAndAModelThatTransformersOpens) {
   const std::string model = published != nullptr ? published : "tiny";
   const std::string rate = published != nullptr ? "5e-5" : "1e-2";
   if (published == nullptr) run_here({"python", helper, "tiny"});
-  run_here({"python", PROJECT_FOLDER "/examples/hub/prepare.py", PROJECT_FOLDER "/LICENSE", "data",
-            "--model", model});
+  const std::string project = PROJECT_FOLDER;
+  run_here({"python", project + "/examples/hub/export.py", project + "/LICENSE", "data", "--model",
+            model});
   const auto ours =
       run_here({command_path(), "launch", "--cpu", "--num_processes=2", "--project_dir=run",
                 "--sharding_strategy=FULL_SHARD", HUB_EXAMPLE, "--steps", "10", "--context", "32",

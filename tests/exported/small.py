@@ -1,4 +1,4 @@
-"""Usage: small.py [odd]. Exports one small model, and with `odd` also files that must be refused."""
+"""Usage: small.py [odd]. Exports small models, and with `odd` also files that must be refused."""
 
 import json
 import sys
@@ -37,6 +37,18 @@ class Net(nn.Module):
             [0.25], dtype=x.dtype
         )
         return self.head(self.norm(self.blocks(x[:, self.order] * self.gain + shift)))
+
+
+class Forked(nn.Module):
+    def __init__(self, chooses):
+        super().__init__()
+        self.chooses = chooses
+        self.left, self.right = nn.Linear(6, 3), nn.Linear(6, 3)
+
+    def forward(self, x):
+        if self.chooses:
+            return torch.cond(x.sum() > 0, lambda x: self.left(x), lambda x: self.right(x), (x,))
+        return self.left(x).tanh(), self.right(x.sin()).exp(), x.argmax(1)
 
 
 def export(name, model, *inputs, dynamic=None, decompose=False):
@@ -85,7 +97,6 @@ def repeat_twice(first, second):
 
 def write_odd_files():
     x = torch.randn(4, 6)
-    export("dropping", Net(0.5), x)
     export("evaluating", Net(0.5).eval(), x)
     export("decomposed", net, x, decompose=True)
     export("half", Net().bfloat16(), x.bfloat16())
@@ -120,5 +131,8 @@ if __name__ == "__main__":
     torch.manual_seed(0)
     net = Net()
     export("net", net, torch.randn(4, 6))
+    export("dropping", Net(0.5), torch.randn(4, 6))
+    export("forked", Forked(chooses=False), torch.randn(4, 6))
+    export("choosing", Forked(chooses=True), torch.randn(4, 6))
     if sys.argv[1:]:
         write_odd_files()

@@ -1,4 +1,5 @@
 add_suite(exported/architectures LABELS exported)
+add_suite(exported/capture ON_GPUS LABELS exported compile)
 add_suite(exported/expression LABELS exported)
 add_suite(exported/files LABELS exported)
 add_suite(exported/hub LAUNCHES USES hub_example LABELS exported)

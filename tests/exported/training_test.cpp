@@ -55,7 +55,7 @@ TEST_F(ExportedTraining, MatchesOneProcessUnderEveryStrategy) {
 TEST_F(ExportedTraining, StaysNearFloat32InEveryPrecision) {
   const Named exact = train_briefly({});
   const at::Tensor start = ExportedModel(file)->named_parameters()["head.weight"];
-  const double moved = (exact.at("head.weight") - start).abs().max().item<double>();
+  const auto moved = (exact.at("head.weight") - start).abs().max().item<double>();
   for (const auto precision : {PrecisionType::BF16, PrecisionType::FP16}) {
     for (const auto level : {AmpLevel::O1, AmpLevel::O2}) {
       for (const auto strategy : {NO_SHARD, FULL_SHARD}) {

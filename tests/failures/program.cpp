@@ -83,6 +83,10 @@ class RandomKill {
   std::jthread killer_;
 };
 
+void tell(const Accelerator& accelerator, std::string_view name, uint64_t value) {
+  if (accelerator.is_main_process()) say(fmt::format("{}={}", name, value));
+}
+
 void train(int64_t updates, std::string_view fault) {
   Accelerator accelerator;
   if (fault == "place")
@@ -91,18 +95,18 @@ void train(int64_t updates, std::string_view fault) {
   accel::tests::Trainer trainer;
   accelerator.resume();
   std::ofstream("processes", std::ios::app) << fmt::format("{} {}\n", getpid(), getppid());
-  if (accelerator.is_main_process()) say(fmt::format("start={}", trainer.updates));
+  tell(accelerator, "start", trainer.updates);
   std::optional<RandomKill> kills;
   if (fault == "random_kills") kills.emplace(accelerator, trainer.updates);
   const bool may_stop = fault == "sigterm" || fault == "stoppable";
   try {
     trainer.train(updates, [&] {
       if (kills) kills->after(trainer.updates);
-      if (accelerator.is_main_process()) say(fmt::format("update={}", trainer.updates));
+      tell(accelerator, "update", trainer.updates);
       const bool stops = may_stop && accelerator.should_stop();
       if (stops || ((kills || fault.starts_with("saves")) && trainer.updates % 3 == 0)) {
         accelerator.save_state();
-        if (accelerator.is_main_process()) say(fmt::format("saved={}", trainer.updates));
+        tell(accelerator, "saved", trainer.updates);
       }
       if (stops) throw Returned();
       if (fault == "saves_and_pauses" && trainer.updates == 7 && accelerator.is_main_process())
@@ -116,7 +120,7 @@ void train(int64_t updates, std::string_view fault) {
   for (const auto& [name, tensor] : trainer.state()) {
     digest = (digest * 31) + accel::detail::digest(tensor);
   }
-  if (accelerator.is_main_process()) say(fmt::format("digest={}", digest));
+  tell(accelerator, "digest", digest);
 }
 
 }  // namespace

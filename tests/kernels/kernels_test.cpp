@@ -39,7 +39,7 @@ class Kernels : public ::testing::Test {
     return found;
   }
 
-  at::Tensor compiled(const Function& function, const Tensors& inputs) const {
+  [[nodiscard]] at::Tensor compiled(const Function& function, const Tensors& inputs) const {
     const detail::RewriteScope scope(rewrites_);
     return function(inputs);
   }
@@ -134,7 +134,7 @@ TEST_F(Kernels, TreatOddLogitsAndTargetsAsLibTorchDoes) {
                                 .view({-1, 3});
   const Tensors given{logits, at::zeros({6}, at::kLong)};
   EXPECT_TRUE(at::allclose(compiled(loss, given), loss(given), 1e-6, 0, /*equal_nan=*/true));
-  EXPECT_THROW(compiled(loss, {logits, given[1] + 3}), c10::IndexError);
+  EXPECT_THROW(static_cast<void>(compiled(loss, {logits, given[1] + 3})), c10::IndexError);
 }
 
 TEST_F(Kernels, NormaliseRows) {

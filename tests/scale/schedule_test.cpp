@@ -33,7 +33,7 @@ torch::nn::Sequential make_square_stack() {
 // Every fifth step, all ranks or some skip, repeat or reorder layers.
 Numbers path_of(uint32_t seed, int64_t step, int rank) {
   if (step % 5 != 4) return count_to(stack_depth - static_cast<int>((seed + (step / 10)) % 2));
-  std::mt19937 random(static_cast<uint32_t>((seed * 1000) + step));
+  std::mt19937 random(static_cast<uint32_t>((seed * int64_t{1000}) + step));
   const auto kind = random() % 3;
   if (kind == 1 && rank > 0) return path_of(seed, step - 1, rank);
   if (kind == 2) random.discard(static_cast<uint64_t>(rank) * 16);

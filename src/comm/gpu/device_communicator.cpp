@@ -155,6 +155,7 @@ class BackendCommunicator final : public StagingCommunicator {
   }
 
   void stream(Pattern pattern, int64_t bytes, Fill fill, Take take) override {
+    // NOLINTNEXTLINE(*-parent-virtual-call): the general form, which goes through the relay.
     relay_.defined() ? Communicator::stream(pattern, bytes, fill, take)
                      : host().stream(pattern, bytes, fill, take);
   }

@@ -262,7 +262,7 @@ class MpiCommunicator final : public HostTransport {
       exchange(part_of, [&](int source) { return rows[source]; });
       if (own.numel() > 0) combine_rows(rows, op);
       own.copy_(rows[0]);
-      exchange([&](int) { return own; }, part_of);
+      exchange([&](int) { return part_of(rank()); }, part_of);
     }
   }
 

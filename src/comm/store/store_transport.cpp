@@ -108,7 +108,7 @@ class StoreTransport final : public HostTransport {
       const auto piece = bytes_of(part).subspan(begin, count);
       const Value all = combine(Value(piece.begin(), piece.end()), append);
       require_size(all, count * size());
-      for (size_t other = 0; other < static_cast<size_t>(size()); ++other) {
+      for (size_t other = 0; std::cmp_less(other, size()); ++other) {
         std::ranges::copy(std::span(all).subspan(other * count, count),
                           bytes_of(whole).subspan((other * part.nbytes()) + begin).begin());
       }

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <bit>
 #include <cstdint>
+#include <numbers>
 
 namespace accel::detail {
 
@@ -30,10 +31,12 @@ void vectorised(const Loop& loop) {
   constexpr float least = -87;
   // Adding this leaves a number's nearest integer in the lowest bits.
   constexpr float rounder = 0x1.8p23F;
-  const float shifted = (x * 0x1.715476p0F) + rounder;
+  const float shifted = (x * std::numbers::log2e_v<float>)+rounder;
   const float twos = shifted - rounder;
   // x - twos * ln(2), in two steps of which the first is exact.
-  const float rest = (x - (twos * 0x1.62e4p-1F)) - (twos * 0x1.7f7d1cp-20F);
+  constexpr float coarse = 355.0F / 512;
+  constexpr auto fine = static_cast<float>(std::numbers::ln2 - coarse);
+  const float rest = (x - (twos * coarse)) - (twos * fine);
   float series = 1.0F / 5040;
   series = (series * rest) + (1.0F / 720);
   series = (series * rest) + (1.0F / 120);

@@ -42,7 +42,7 @@ DataParallel::DataParallel(WeightStore& store, GradientReducer::Settings setting
 }
 
 at::Tensor DataParallel::before_reduction(Weight& weight) {
-  return replica_reducer_ ? replica_reducer_->before_write(weight) : at::Tensor();
+  return replica_reducer_ ? GradientReducer::before_write(weight) : at::Tensor();
 }
 
 void DataParallel::after_reduction(Weight& weight) {
@@ -95,7 +95,7 @@ void DataParallel::run_backward(const std::function<void()>& backward, bool redu
   has_met_ = false;
   is_in_own_backward_ = true;
   const auto leave = c10::make_scope_exit([&] { is_in_own_backward_ = false; });
-  PlacesInBuckets places(store_, reducer_);
+  PlacesInBuckets places(store_, reducer_);  // NOLINT(*-const-correctness): kernels change it.
   sharding_ != nullptr ? sharding_->run_backward(backward, reduces) : backward();
 }
 

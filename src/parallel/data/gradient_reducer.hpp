@@ -49,7 +49,7 @@ class GradientReducer {
   at::Tensor lend_place(Weight& weight);
   /// For a gradient that a reduce-scatter writes. Its bucket waits from the first call to the
   /// second. The first returns the gradient's place in the bucket, if that is free.
-  at::Tensor before_write(Weight& weight);
+  static at::Tensor before_write(Weight& weight);
   void after_write(Weight& weight);
   /// For a gradient that has turned out not to exist, though its bucket may have started.
   static void forget_gradient(Weight& weight) { BucketSlot::of(weight).is_sent_ = false; }

@@ -139,7 +139,7 @@ Vote ShardExchange::join_round(Vote own, const Request& request, const Schedule&
   return all;
 }
 
-void ShardExchange::serve(const std::vector<Request>& requests) {
+void ShardExchange::serve(const std::vector<Request>& requests) const {
   // What a rank is waiting for goes first.
   std::set<int64_t> gathered{none};
   for (const auto wish : {&Request::needed, &Request::prefetched}) {

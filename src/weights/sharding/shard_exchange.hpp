@@ -79,7 +79,7 @@ class ShardExchange {
   [[nodiscard]] Schedule predict() const;
   /// `predicted` becomes the schedule if all ranks cast the same vote for it.
   Vote join_round(Vote own, const Request& request, const Schedule& predicted);
-  void serve(const std::vector<Request>& requests);
+  void serve(const std::vector<Request>& requests) const;
 
   std::shared_ptr<Communicator> ranks_;
   TransferQueue& queue_;

@@ -6,10 +6,12 @@
 #include <torch/library.h>
 
 #include "support/gpu/host_memory.hpp"
+#include "support/gpu/recording.hpp"
 #include "support/gpu/simulated_gpu.hpp"
 #include "torch_internals/generators.hpp"
 #include "torch_internals/interception.hpp"
 #include "torch_internals/streams.hpp"
+#include "torch_internals/tensors.hpp"
 
 namespace accel::tests {
 namespace {
@@ -57,6 +59,17 @@ const at::Tensor& give_size(const at::Tensor& tensor, at::IntArrayRef sizes,
 }
 
 at::Tensor copy_from(const at::Tensor& source, const at::Tensor& target, bool non_blocking) {
+  if (SimulatedRecording* recording = SimulatedRecording::in_progress()) {
+    TORCH_CHECK(!source.is_cpu() && !target.is_cpu(),
+                "a copy to or from the host cannot be captured");
+    recording->add({target}, [&]() -> std::function<void()> {
+      copy_from(source, target, false);
+      return [from = detail::untracked(source), to = detail::untracked(target)] {
+        copy_from(from, to, false);
+      };
+    });
+    return target;
+  }
   const at::Tensor to = reach(target, /*writes=*/true, "a copy");
   const at::Tensor from = reach(source, /*writes=*/false, "a copy");
   if (source.is_cpu() == target.is_cpu()) {
@@ -145,6 +158,49 @@ class HostCall {
   std::vector<std::pair<at::Tensor, at::Tensor>> pairs_;
 };
 
+// Tensors in lists too. They keep their place in memory, whatever becomes of the originals.
+c10::IValue pinned_down(const c10::IValue& value) {
+  if (value.isTensor() && value.toTensor().defined())
+    return value.toTensor().is_cpu() ? value : detail::untracked(value.toTensor());
+  if (!value.isList()) return value;
+  auto list = value.toList().copy();
+  for (size_t index = 0; index < list.size(); ++index)
+    list.set(index, pinned_down(list.get(index)));
+  return list;
+}
+
+void record_call(SimulatedRecording& recording, const c10::OperatorHandle& handle, Stack& stack) {
+  const detail::Operation operation(handle, {}, stack);
+  const auto tensors_of = [](std::span<const c10::IValue> values) {
+    std::vector<at::Tensor> tensors;
+    for (const c10::IValue& value : values)
+      detail::for_each_tensor(
+          value, [&](const at::Tensor& tensor) { tensors.push_back(detail::untracked(tensor)); });
+    return tensors;
+  };
+  Stack arguments;
+  Stack written;
+  for (const c10::IValue& argument : operation.arguments()) {
+    if (operation.writes(arguments.size())) written.push_back(argument);
+    arguments.push_back(argument);
+  }
+  recording.add(tensors_of(written), [&]() -> std::function<void()> {
+    HostCall(handle, stack).run(stack);
+    TORCH_CHECK(std::ranges::none_of(operation.results(), &c10::IValue::isScalar),
+                "a wait for the GPU cannot be captured");
+    std::ranges::transform(arguments, arguments.begin(), pinned_down);
+    return [=, places = tensors_of(operation.results())] {
+      Stack again = arguments;
+      HostCall(handle, again).run(again);
+      const auto results = tensors_of(again);
+      for (size_t index = 0; index < places.size(); ++index) {
+        if (!results[index].is_alias_of(places[index]))
+          copy_from(results[index], places[index], false);
+      }
+    };
+  });
+}
+
 void run_on_host(const c10::OperatorHandle& handle, Stack* stack) {
   const auto& arguments = handle.schema().arguments();
   const c10::AliasInfo* alias = arguments.empty() ? nullptr : arguments[0].alias_info();
@@ -153,6 +209,8 @@ void run_on_host(const c10::OperatorHandle& handle, Stack* stack) {
       name == "aten::is_set_to") {
     return handle.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), stack);  // No data.
   }
+  if (SimulatedRecording* recording = SimulatedRecording::in_progress())
+    return record_call(*recording, handle, *stack);
   HostCall(handle, *stack).run(*stack);
 }
 

@@ -22,6 +22,10 @@ class GpusOfSeparateHosts final : public detail::Gpus {
       const detail::BackendRequest& request) const override {
     return real_->connect(request);
   }
+  [[nodiscard]] std::unique_ptr<detail::GpuRecording> record(
+      detail::GpuRecording* earlier, c10::function_ref<void()> work) const override {
+    return real_->record(earlier, work);
+  }
   bool pin(void* pages, size_t bytes) const override { return real_->pin(pages, bytes); }
   void unpin(void* pages) const noexcept override { real_->unpin(pages); }
 

@@ -10,6 +10,7 @@
 
 #include "support/gpu/host_memory.hpp"
 #include "support/gpu/late_backend.hpp"
+#include "support/gpu/recording.hpp"
 #include "support/gpu/timeline.hpp"
 
 namespace accel::tests {
@@ -129,6 +130,10 @@ class SimulatedGpus final : public detail::Gpus {
   [[nodiscard]] c10::intrusive_ptr<c10d::Backend> connect(
       const detail::BackendRequest& request) const override {
     return make_late_backend(request);
+  }
+  [[nodiscard]] std::unique_ptr<detail::GpuRecording> record(
+      detail::GpuRecording* /*earlier*/, c10::function_ref<void()> work) const override {
+    return std::make_unique<SimulatedRecording>(work);
   }
   bool pin(void* pages, size_t bytes) const override {
     note_pinned(pages, bytes);
