@@ -163,6 +163,15 @@ class Bench:
             firsts = ", ".join(f"{figures['first_seconds']:.1f}" for figures in runs[0].values())
             print_row(model, *(median_of(rounds, name) for name in contenders), *ratios, firsts)
 
+    def products(self) -> None:
+        print_header("Rows x inner x columns", "BLAS GFLOP/s", "oneDNN GFLOP/s")
+        for shape in ("64 784 512", "394 192 768", "256 576 1536"):
+            command = [sys.executable, str(PEERS / "products.py"), *shape.split()]
+            rounds = [measure(command) for _ in range(self.rounds)]
+            print_row(
+                shape.replace(" ", " x "), median_of(rounds, "blas"), median_of(rounds, "onednn")
+            )
+
     def compiled_mlp(self) -> None:
         print_header("Step with compile", "accel ms", "Accelerate ms", "Speed-up")
         ours = self.launch("benchmarks/step", "mlp", "accel", flags=("--compile=true",))
@@ -445,6 +454,7 @@ BENCHMARKS: dict[str, Callable[[Bench], None]] = {
     "step": Bench.step,
     "sharded_step": Bench.sharded_step,
     "exported_step": Bench.exported_step,
+    "products": Bench.products,
     "compiled_mlp": Bench.compiled_mlp,
     "gpu_step": Bench.gpu_step,
     "billion_step": Bench.billion_step,

@@ -108,6 +108,7 @@ Accelerator::~Accelerator() {
   // The other ranks may be waiting for this one's part of a save.
   runtime().checkpointer.reset();
   if (use_distributed()) runtime().job.world->watch().leave();
+  detail::Rewrites::set_default(nullptr);
   current = nullptr;
   current_runtime = nullptr;
 }

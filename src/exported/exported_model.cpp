@@ -107,9 +107,8 @@ std::vector<at::Tensor> ExportedModelImpl::forward_all(const std::vector<at::Ten
     fail(
         "{} was exported in evaluation mode, so it would train without its dropout or batch "
         "statistics ({}). Call model.train() before torch.export.export: from_pretrained() returns "
-        "a "
-        "model in evaluation mode. If this is meant, set the option allow_eval_mode.",
-        detail::shown(state_->file), *state_->lost_training);
+        "a model in evaluation mode. If this is meant, set the option allow_eval_mode.",
+        detail::shown(state_->file), state_->lost_training.value_or(""));
   }
   return (is_training() ? state_->training : state_->evaluation)->run(inputs);
 }

@@ -60,8 +60,9 @@ Tensors differentiate_plain_form(const PlainForm& plain, const KernelBackward& p
 
 // `Name` gives the autograd node its name.
 template <typename Name>
-struct KernelFunction
-    : torch::autograd::Function<Name> {  // NOLINT(*-crtp-*): it is never constructed.
+struct KernelFunction : torch::autograd::Function<Name> {
+  KernelFunction() = delete;
+
   static at::Tensor forward(AutogradContext* context, at::TensorList given,
                             const c10::intrusive_ptr<KernelCall>& call) {
     Tensors saved = given.vec();

@@ -28,7 +28,7 @@ Rewrites::Rewrites(std::vector<std::shared_ptr<const Rewrite>> rewrites)
 }
 
 void Rewrites::set_default(std::shared_ptr<const Rewrites> rewrites) {
-  set_hooks_enabled(!rewrites->rewrites_.empty());
+  set_hooks_enabled(rewrites && !rewrites->rewrites_.empty());
   const std::scoped_lock lock(default_rewrites_mutex);
   default_rewrites = std::move(rewrites);
 }

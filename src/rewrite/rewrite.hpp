@@ -38,7 +38,8 @@ class Rewrites {
  public:
   explicit Rewrites(std::vector<std::shared_ptr<const Rewrite>> rewrites);
 
-  /// Sets the list that applies outside any `RewriteScope`, and enables this thread's hooks for it.
+  /// Sets the list, or null, that applies outside any `RewriteScope`, and enables this thread's
+  /// hooks for it.
   static void set_default(std::shared_ptr<const Rewrites> rewrites);
 
   [[nodiscard]] bool has(Rewrite::Phase phase) const;

@@ -66,7 +66,7 @@ void BucketSlot::make_writable() {
 void BucketSlot::copy_gradient() {
   at::Tensor& own = gradient();
   if (!own.defined() || own.is_same(view_)) return;
-  if (has_lent() && storage_identity(own) == lent_->_unsafe_get_target() &&
+  if (lent_ && storage_identity(own) == lent_->_unsafe_get_target() &&
       own.strides() == view_.strides()) {
     own = view_;
     return;
