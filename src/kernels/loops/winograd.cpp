@@ -128,7 +128,7 @@ void spread_with(int64_t padding, const ImageShape& image, const float* pixels, 
   for_each_tile(image, padding, [=](const TilePlace& place) {
     vectorised([=] {
       const auto load = [=](int64_t row, int64_t column, Lanes& x) {
-        x = {};
+        x.values = Lanes::Vector{};
         if (const int64_t pixel = place.pixel(row, column); pixel >= 0) x.load(pixels + pixel);
       };
       transform<M>(load, to_points(values + place.offset, pitch));
