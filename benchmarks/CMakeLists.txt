@@ -6,6 +6,9 @@ target_include_directories(divided_step_benchmark PRIVATE "${PROJECT_SOURCE_DIR}
 
 accel_add_program(exported_step_benchmark exported_step exported_step.cpp)
 
+accel_add_program(products_benchmark products products.cpp)
+target_include_directories(products_benchmark PRIVATE "${PROJECT_SOURCE_DIR}/src")
+
 accel_add_program(sparse_step_benchmark sparse_step sparse_step.cpp)
 
 accel_add_program(checkpoint_benchmark checkpoint checkpoint.cpp)

@@ -164,13 +164,12 @@ class Bench:
             print_row(model, *(median_of(rounds, name) for name in contenders), *ratios, firsts)
 
     def products(self) -> None:
-        print_header("Rows x inner x columns", "BLAS GFLOP/s", "oneDNN GFLOP/s")
+        print_header("Rows x inner x columns", "BLAS GFLOP/s", "oneDNN GFLOP/s", "accel GFLOP/s")
         for shape in ("64 784 512", "394 192 768", "256 576 1536"):
-            command = [sys.executable, str(PEERS / "products.py"), *shape.split()]
+            command = [str(self.build / "benchmarks/products"), *shape.split()]
             rounds = [measure(command) for _ in range(self.rounds)]
-            print_row(
-                shape.replace(" ", " x "), median_of(rounds, "blas"), median_of(rounds, "onednn")
-            )
+            rates = [median_of(rounds, library) for library in ("blas", "onednn", "own")]
+            print_row(shape.replace(" ", " x "), *rates)
 
     def compiled_mlp(self) -> None:
         print_header("Step with compile", "accel ms", "Accelerate ms", "Speed-up")

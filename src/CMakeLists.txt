@@ -33,6 +33,8 @@ accel_group_by_folder(accel_loops)
 set_target_properties(accel_loops PROPERTIES POSITION_INDEPENDENT_CODE ON)
 target_include_directories(accel_loops PRIVATE .)
 target_compile_options(accel_loops PRIVATE -fopenmp-simd -ffp-contract=fast -fno-trapping-math -fno-math-errno)
+# g++ 12 merges the subscripts of arrays with different lengths, and then warns of their bounds.
+target_compile_options(accel_loops PRIVATE $<$<CXX_COMPILER_ID:GNU>:-fno-ipa-icf>)
 
 find_sources(sources api checkpoint checkpoint/state comm comm/gpu comm/shm comm/store comm/watch data
   exported graph kernels optim parallel parallel/data parallel/pipeline parallel/tensor rewrite state torch_internals

@@ -4,7 +4,9 @@
 
 #include "base/report.hpp"
 #include "formats/pt2/numbers.hpp"
+#include "kernels/batch_norm.hpp"
 #include "kernels/rowwise.hpp"
+#include "rewrite/rewrite.hpp"
 #include "torch_internals/autocast.hpp"
 
 namespace accel::detail {
@@ -91,7 +93,10 @@ Values multiply_groups(const FunctionInputs& inputs) {
   return {at::cat(groups)};
 }
 
-// A formula that `fuse_operators` has found. Its first `Count` arguments are the subgraph's inputs.
+using Constants = at::ArrayRef<c10::IValue>;
+
+// A formula that `fuse_operators` has found. Its first `Count` arguments are the subgraph's inputs,
+// and the others are constants.
 template <size_t Count, auto Fused>
 Values run_fused(const FunctionInputs& inputs) {
   Values operands = at::ArrayRef(inputs.arguments).slice(0, Count).vec();
@@ -101,27 +106,40 @@ Values run_fused(const FunctionInputs& inputs) {
       tensors.push_back(operand.toTensor());
   }
   if (tensors.size() == Count && inputs.graphs[0].target().dtype == at::kFloat) {
-    if (std::optional<at::Tensor> result = Fused(tensors, inputs.arguments.back()))
+    if (std::optional<at::Tensor> result = Fused(tensors, Constants(inputs.arguments).slice(Count)))
       return {*result};
   }
   return inputs.graphs[0].run(std::move(operands));
 }
 
-auto fused_rms_norm(const Tensors& given, const c10::IValue& eps) {
-  return fast_norm(Norm::Rms, given, eps.toScalar().toDouble());
+auto fused_rms_norm(const Tensors& given, Constants eps) {
+  return fast_norm(Norm::Rms, given, eps.at(0).toScalar().toDouble());
 }
 
-auto fused_gate(const Tensors& given, const c10::IValue& /*last*/) {
-  return fast_gate(given[0], given[1]);
-}
+auto fused_gate(const Tensors& given, Constants /*none*/) { return fast_gate(given[0], given[1]); }
 
-auto fused_tanh_gelu(const Tensors& given, const c10::IValue& /*last*/) {
+auto fused_tanh_gelu(const Tensors& given, Constants /*none*/) {
   return at::gelu(given[0], "tanh");
 }
 
-auto fused_rotary(const Tensors& given, const c10::IValue& half) {
-  const bool cuts_in_middle = given[0].dim() == 4 && given[0].size(3) / 2 == half.toInt();
+auto fused_rotary(const Tensors& given, Constants half) {
+  const bool cuts_in_middle = given[0].dim() == 4 && given[0].size(3) / 2 == half.at(0).toInt();
   return cuts_in_middle ? fast_rotary(given[0], given[1], given[2]) : std::nullopt;
+}
+
+std::optional<at::Tensor> fused_batch_norm(const Tensors& given, Constants numbers) {
+  // The rewrite that takes statistics over all ranks must see the operator.
+  const auto rewrites = RewriteScope::active();
+  if (rewrites && rewrites->has(Rewrite::Phase::Exchange)) return std::nullopt;
+  return fast_batch_norm({.x = given[0],
+                          .weight = given[1],
+                          .bias = given[2],
+                          .running_mean = given[3],
+                          .running_var = given[4],
+                          .momentum = numbers.at(0).toScalar().toDouble(),
+                          .eps = numbers.at(1).toScalar().toDouble(),
+                          .residual = given.size() > 5 ? given[5] : at::Tensor(),
+                          .rectifies = true});
 }
 
 Values to_channels_last(const FunctionInputs& inputs) {
@@ -149,6 +167,8 @@ const std::map<std::string_view, KnownFunction>& graph_functions() {
       {"accel::gate", {1, run_fused<2, fused_gate>}},
       {"accel::tanh_gelu", {1, run_fused<1, fused_tanh_gelu>}},
       {"accel::rotary", {1, run_fused<3, fused_rotary>}},
+      {"accel::batch_norm_relu", {1, run_fused<5, fused_batch_norm>}},
+      {"accel::batch_norm_add_relu", {1, run_fused<6, fused_batch_norm>}},
       {"accel::channels_last", {0, to_channels_last}},
       {"accel::contiguous", {0, to_contiguous}},
       {"higher_order::wrap_with_set_grad_enabled", {1, with_grad_mode}},

@@ -79,34 +79,59 @@ std::optional<Formula> match_tanh_gelu(const Term& first, const Term& second) {
   return Formula{.operands = {x}};
 }
 
+// relu(batch_norm(x))
+std::optional<Formula> match_batch_norm(const Term& first, const Term& /*second*/) {
+  const Term norm = first.made_by("aten::batch_norm");
+  if (norm["training"].number() != 1) return std::nullopt;
+  return Formula{.operands = {norm["input"], norm["weight"], norm["bias"], norm["running_mean"],
+                              norm["running_var"]},
+                 .constants = {norm["momentum"], norm["eps"]}};
+}
+
+// relu(batch_norm(x) + residual), or with the residual first
+template <bool Swaps>
+std::optional<Formula> match_residual(const Term& first, const Term& second) {
+  const Term sum = first.made_by("aten::add.Tensor");
+  auto formula = match_batch_norm(sum[Swaps ? "other" : "self"], second);
+  if (formula) formula->operands.push_back(sum[Swaps ? "self" : "other"]);
+  return formula;
+}
+
 struct FusionRule {
   const char* function;
   const char* last_operator;
   Matcher match;
 };
 
-constexpr std::array<FusionRule, 4> fusion_rules{
+constexpr std::array<FusionRule, 7> fusion_rules{
     {{"accel::rms_norm", "aten::mul.Tensor", match_rms_norm},
      {"accel::gate", "aten::mul.Tensor", match_gate},
      {"accel::tanh_gelu", "aten::mul.Tensor", match_tanh_gelu},
-     {"accel::rotary", "aten::add.Tensor", match_rotary}}};
+     {"accel::rotary", "aten::add.Tensor", match_rotary},
+     {"accel::batch_norm_relu", "aten::relu", match_batch_norm},
+     {"accel::batch_norm_add_relu", "aten::relu", match_residual<false>},
+     {"accel::batch_norm_add_relu", "aten::relu", match_residual<true>}}};
 
 bool may_write(const Node& node) {
+  // BatchNorm's schema does not tell that it updates its statistics.
+  if (node.input("running_mean") != nullptr) return true;
   const auto handle = find_operator(node.target);
   return handle ? handle->schema().is_mutable() : node.target.find("::") != std::string::npos;
 }
 
 // The nodes run together in the place of the last, so nothing else may use their results, and
-// nothing between them may write.
+// no write may change places with another node.
 bool can_be_fused(const PatternMatch& match) {
   const size_t last = *match.nodes.rbegin();
   bool is_closed = true;
+  bool has_written = false;
   for (size_t index = *match.nodes.begin(); index < last; ++index) {
     const Node& node = match.graph.nodes[index];
     if (!match.nodes.contains(index)) {
-      if (may_write(node)) return false;
+      if (has_written || may_write(node)) return false;
       continue;
     }
+    has_written = has_written || may_write(node);
     for (const Argument& result : node.outputs) {
       result.for_each_value([&](ValueId value) {
         for (const size_t user : match.flow.users[value.index])
@@ -143,7 +168,7 @@ std::optional<Graph> extract(const PatternMatch& match, const std::vector<ValueI
 
 std::optional<Node> try_rule(PatternMatch& match, const Node& last, const FusionRule& rule,
                              bool swaps) {
-  if (last.target != rule.last_operator || last.outputs.size() != 1) return std::nullopt;
+  if (!last.target.starts_with(rule.last_operator) || last.outputs.size() != 1) return std::nullopt;
   const Term call = Term(match, last.outputs.data()).made_by(rule.last_operator);
   const auto formula = rule.match(call[swaps ? "other" : "self"], call[swaps ? "self" : "other"]);
   if (!formula || !std::ranges::all_of(formula->constants,

@@ -6,8 +6,9 @@
 namespace accel::detail {
 
 /// Replaces each RMS norm, gated SiLU, rotary embedding and tanh form of GELU that is written out
-/// in single operators with one "accel::" function. Its first argument is a subgraph of those
-/// operators, which runs for operands that the kernel does not take.
+/// in single operators, and each BatchNorm with its residual and ReLU, with one "accel::" function.
+/// Its first argument is a subgraph of those operators, which runs for operands that the kernel
+/// does not take.
 Graph fuse_operators(const Graph& graph);
 
 /// Gives each 2-D convolution its images with channels last, a layout that the operators after it

@@ -10,6 +10,22 @@ bool casts_to_float32(const Node& node) {
          name->name == "float32";
 }
 
+// The operator that a node calls, or its twin that does not write, if nothing can see the write.
+std::string_view pure_target(const PatternMatch& match, const Node& node) {
+  if (node.target != "aten::add_.Tensor" && node.target != "aten::relu_") return node.target;
+  const Argument* self = node.input("self");
+  const auto* written = self != nullptr ? self->as<ValueId>() : nullptr;
+  if (written == nullptr || match.flow.users[written->index].size() != 1) return node.target;
+  const auto maker = match.flow.makers[written->index];
+  if (!maker) return node.target;
+  const Node& source = match.graph.nodes[*maker];
+  const bool is_relu = node.target == "aten::relu_";
+  const bool is_new = source.target == "aten::batch_norm" ||
+                      (is_relu && pure_target(match, source) == "aten::add.Tensor");
+  if (!is_new) return node.target;
+  return is_relu ? "aten::relu" : "aten::add.Tensor";
+}
+
 }  // namespace
 
 DataFlow::DataFlow(const Graph& graph) : makers(graph.values.size()), users(graph.values.size()) {
@@ -30,7 +46,8 @@ Term Term::made_by(std::string_view target) const {
     if (!maker) break;
     term.call_ = &match_->graph.nodes[*maker];
     match_->nodes.insert(*maker);
-    if (term.call_->target == target && (term.lacks("alpha") || term["alpha"].number() == 1))
+    if (pure_target(*match_, *term.call_) == target &&
+        (term.lacks("alpha") || term["alpha"].number() == 1))
       return term;
     if (!casts_to_float32(*term.call_)) break;
   }

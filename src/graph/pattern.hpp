@@ -30,6 +30,7 @@ class Term {
   Term(PatternMatch& match, const Argument* argument) : match_(&match), argument_(argument) {}
 
   /// The call of `target` that makes this value, behind any casts to float32. An `alpha` must be 1.
+  /// A sum or a ReLU may be in place, on a BatchNorm's result that nothing else uses.
   [[nodiscard]] Term made_by(std::string_view target) const;
   /// An argument of a call that `made_by` has found, or an item of a list.
   [[nodiscard]] Term operator[](const char* name) const;

@@ -37,7 +37,7 @@ at::Tensor leaf_with_same_elements(const at::Tensor& input) {
 }
 
 // The gradients do not depend on an input that was not saved, so zeros can stand in for it.
-Tensors differentiate_plain_form(const PlainForm& plain, const KernelBackward& pass) {
+Tensors differentiate_plain_form(const KernelCall& call, const KernelBackward& pass) {
   Tensors inputs;
   Tensors wanted;
   for (size_t index = 0; index < pass.inputs.size(); ++index) {
@@ -49,7 +49,8 @@ Tensors differentiate_plain_form(const PlainForm& plain, const KernelBackward& p
                          : at::zeros(pass.shapes[index], at::kFloat).set_requires_grad(is_wanted));
     if (is_wanted) wanted.push_back(inputs.back());
   }
-  const Tensors found = torch::autograd::grad({plain(inputs)}, wanted, {pass.gradient},
+  const Tensors found = torch::autograd::grad({call.plain(inputs)}, wanted,
+                                              {call.kernel->gradient_of_plain_form(pass)},
                                               /*retain_graph=*/true, /*create_graph=*/true);
   Tensors gradients;
   auto next = found.begin();
@@ -91,7 +92,7 @@ struct KernelFunction : torch::autograd::Function<Name> {
       pass.needs_gradient[index] = context->needs_input_grad(index);
     const auto plain_operators = without_rewrites();
     Tensors results = at::GradMode::is_enabled()
-                          ? differentiate_plain_form(call.plain, pass)
+                          ? differentiate_plain_form(call, pass)
                           : call_opaquely(read, [&] { return call.kernel->backward(pass); });
     results.resize(count + 1);
     return results;

@@ -12,6 +12,9 @@ namespace accel::detail {
 
 using Tensors = std::vector<at::Tensor>;
 
+inline const float* floats_of(const at::Tensor& tensor) { return tensor.const_data_ptr<float>(); }
+inline float* floats_in(const at::Tensor& tensor) { return tensor.mutable_data_ptr<float>(); }
+
 /// What one call of `Kernel::backward` works with.
 struct KernelBackward {
   /// Undefined where `Kernel::reads_in_backward` is false.
@@ -50,6 +53,10 @@ class Kernel {
   [[nodiscard]] virtual bool reads_in_backward(size_t /*input*/,
                                                const std::vector<bool>& /*needs_gradient*/) const {
     return true;
+  }
+  /// For a kernel whose `PlainForm` leaves out a last step: the gradient before that step.
+  [[nodiscard]] virtual at::Tensor gradient_of_plain_form(const KernelBackward& pass) const {
+    return pass.gradient;
   }
   /// Whether it is a matrix product, a convolution or an embedding, which `has_rows_only_from`
   /// asks.

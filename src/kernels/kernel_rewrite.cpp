@@ -5,6 +5,7 @@
 #include <map>
 #include <mutex>
 
+#include "kernels/batch_norm.hpp"
 #include "kernels/convolution.hpp"
 #include "kernels/products.hpp"
 #include "kernels/rowwise.hpp"
@@ -75,6 +76,17 @@ KernelResult rewrite_rms_norm(Arguments given) {
                    given[3].toOptional<double>().value_or(std::numeric_limits<float>::epsilon()));
 }
 
+KernelResult rewrite_batch_norm(Arguments given) {
+  if (!given[5].toBool()) return std::nullopt;
+  return fast_batch_norm({.x = given[0].toTensor(),
+                          .weight = tensor_or_undefined(given[1]),
+                          .bias = tensor_or_undefined(given[2]),
+                          .running_mean = tensor_or_undefined(given[3]),
+                          .running_var = tensor_or_undefined(given[4]),
+                          .momentum = given[6].toDouble(),
+                          .eps = given[7].toDouble()});
+}
+
 KernelResult rewrite_gelu(Arguments given) {
   const std::string& form = given[1].toStringRef();
   if (form != "none" && form != "tanh") return std::nullopt;
@@ -122,6 +134,7 @@ const std::map<std::string_view, KernelRule>& kernel_rules() {
   using enum KernelUse;
   static const std::map<std::string_view, KernelRule> rules{
       {"cross_entropy_loss", {rewrite_cross_entropy, Loss}},
+      {"batch_norm", {rewrite_batch_norm, MixedPrecision}},
       {"gelu", {rewrite_gelu, MixedPrecision}},
       {"layer_norm", {rewrite_layer_norm, MixedPrecision}},
       {"rms_norm", {rewrite_rms_norm, MixedPrecision}},

@@ -1,7 +1,9 @@
 #include "kernels/products.hpp"
 
 #include <ATen/Functions.h>
+#include <ATen/Parallel.h>
 
+#include "kernels/loops/matrices.hpp"
 #include "torch_internals/cpu_loops.hpp"
 #include "torch_internals/onednn.hpp"
 
@@ -10,12 +12,39 @@ namespace {
 
 at::Tensor as_matrix(const at::Tensor& tensor) { return tensor.reshape({-1, tensor.size(-1)}); }
 
-void fill_rows(const at::Tensor& matrix, const at::Tensor& vector) {
-  const std::span row(vector.const_data_ptr<float>(), vector.numel());
-  for_each_row(matrix.numel() / vector.numel(), vector.numel(),
-               [row, first = matrix.mutable_data_ptr<float>()](int64_t index) {
-                 std::ranges::copy(row, first + (index * std::ssize(row)));
-               });
+void multiply_by_own_loops(const at::Tensor& result, const at::Tensor& left,
+                           const at::Tensor& right, const at::Tensor& bias) {
+  const auto with_unit_stride = [](const at::Tensor& matrix) {
+    return matrix.stride(0) == 1 || matrix.stride(1) == 1
+               ? matrix
+               : matrix.clone(at::MemoryFormat::Contiguous);
+  };
+  const auto view_of = [](const at::Tensor& matrix) -> MatrixView {
+    return {.first = floats_of(matrix),
+            .row_stride = matrix.stride(0),
+            .column_stride = matrix.stride(1)};
+  };
+  const std::array held{with_unit_stride(left), with_unit_stride(right),
+                        bias.defined() ? bias.contiguous() : bias};
+  const MatrixProduct whole{.rows = left.size(0),
+                            .inner = left.size(1),
+                            .columns = right.size(1),
+                            .left = view_of(held[0]),
+                            .right = view_of(held[1]),
+                            .bias = bias.defined() ? floats_of(held[2]) : nullptr,
+                            .result = floats_in(result),
+                            .result_stride = right.size(1)};
+  // Each thread takes a range of the longer side. About 64 multiply-adds cost as much as one
+  // element of a plain loop.
+  const int64_t length = std::max(whole.rows, whole.columns);
+  const int64_t cost = divide_up(std::min(whole.rows, whole.columns) * whole.inner, 64);
+  for_each_range({.end = length * cost}, [&](Range work) {
+    const Range own{.begin = work.begin / cost, .end = work.end / cost};
+    if (own.size() == 0) return;
+    (length == whole.rows ? whole.part(own, {.end = whole.columns})
+                          : whole.part({.end = whole.rows}, own))
+        .compute();
+  });
 }
 
 // The inputs are x, the weight and maybe a bias. The weight's gradient is laid out as it is given.
@@ -28,9 +57,8 @@ class ProductKernel final : public Kernel {
     at::DimVector shape(inputs[0].sizes());
     shape.back() = matrix.size(1);
     const at::Tensor result = at::empty(shape, at::kFloat);
-    if (inputs.size() > 2) fill_rows(result, inputs[2].contiguous());
     multiply(as_matrix(result), as_matrix(inputs[0]), matrix,
-             inputs.size() > 2 ? Write::Add : Write::Replace);
+             inputs.size() > 2 ? inputs[2] : at::Tensor());
     return {result};
   }
 
@@ -112,28 +140,35 @@ class EmbeddingKernel final : public Kernel {
 
 }  // namespace
 
-// MKL, which is LibTorch's BLAS on x86, uses AVX-512 only on Intel's CPUs. Elsewhere the two are
-// level, and a call of oneDNN costs more.
+// MKL, which is LibTorch's BLAS on x86, has its best code only for Intel's CPUs. On AMD's it lacks
+// AVX-512, and with AVX2 it spends a tenth of its time on copies and on clearing the result.
 ProductLibrary choose_library(int64_t rows, int64_t inner, int64_t columns) {
 #ifdef __x86_64__
   static const bool blas_is_slow =
-      __builtin_cpu_is("amd") && __builtin_cpu_supports("avx512f") && at::hasMKL();
+      __builtin_cpu_is("amd") && __builtin_cpu_supports("avx2") && at::hasMKL();
+  const bool has_avx512 = __builtin_cpu_supports("avx512f") != 0;
 #else
   constexpr bool blas_is_slow = false;
+  constexpr bool has_avx512 = false;
 #endif
-  constexpr int64_t least_products = int64_t{1} << 21;
-  const bool is_large =
-      rows * inner * columns >= least_products && std::min({rows, inner, columns}) >= 16;
-  return blas_is_slow && is_large && can_use_onednn() ? ProductLibrary::OneDnn
-                                                      : ProductLibrary::Blas;
+  if (!blas_is_slow || std::min({rows, inner, columns}) < 16) return ProductLibrary::Blas;
+  constexpr int64_t least_for_onednn = int64_t{1} << 21;
+  if (has_avx512 && rows * inner * columns >= least_for_onednn && can_use_onednn())
+    return ProductLibrary::OneDnn;
+  // Each thread of accel's own loops reads one whole operand, so it needs a fair part of the other.
+  constexpr int64_t least_per_thread = 64;
+  return std::max(rows, columns) >= least_per_thread * at::get_num_threads() ? ProductLibrary::Own
+                                                                             : ProductLibrary::Blas;
 }
 
-void multiply(const at::Tensor& result, const at::Tensor& left, const at::Tensor& right,
-              Write write) {
-  if (choose_library(left.size(0), left.size(1), right.size(1)) == ProductLibrary::Blas) {
-    result.addmm_(left, right, write == Write::Add ? 1 : 0);
-  } else if (write == Write::Add) {
-    result.add_(multiply_by_onednn(left, right));
+void multiply(ProductLibrary library, const at::Tensor& result, const at::Tensor& left,
+              const at::Tensor& right, const at::Tensor& bias) {
+  if (library == ProductLibrary::Own) return multiply_by_own_loops(result, left, right, bias);
+  if (library == ProductLibrary::Blas) {
+    if (bias.defined()) result.copy_(bias);
+    result.addmm_(left, right, bias.defined() ? 1 : 0);
+  } else if (at::Tensor place = result; bias.defined()) {
+    at::add_out(place, multiply_by_onednn(left, right), bias);
   } else {
     result.copy_(multiply_by_onednn(left, right));
   }

@@ -8,16 +8,18 @@
 
 namespace accel::detail {
 
-enum class ProductLibrary : std::uint8_t { Blas, OneDnn };
+enum class ProductLibrary : std::uint8_t { Blas, OneDnn, Own };
 
-/// Depends only on the CPU's kind and the sizes, so that a rerun gives the same bits.
+/// Depends only on the CPU's kind, the threads and the sizes, so that a rerun gives the same bits.
 ProductLibrary choose_library(int64_t rows, int64_t inner, int64_t columns);
 
-enum class Write : std::uint8_t { Replace, Add };
-
-/// Writes `left @ right` to a contiguous matrix.
-void multiply(const at::Tensor& result, const at::Tensor& left, const at::Tensor& right,
-              Write write = Write::Replace);
+/// Writes `left @ right + bias` to a contiguous matrix. `bias` is a vector, or undefined.
+void multiply(ProductLibrary library, const at::Tensor& result, const at::Tensor& left,
+              const at::Tensor& right, const at::Tensor& bias = {});
+inline void multiply(const at::Tensor& result, const at::Tensor& left, const at::Tensor& right,
+                     const at::Tensor& bias = {}) {
+  multiply(choose_library(left.size(0), left.size(1), right.size(1)), result, left, right, bias);
+}
 
 /// `linear`. `bias` may be undefined.
 std::optional<at::Tensor> fast_linear(const at::Tensor& x, const at::Tensor& weight,

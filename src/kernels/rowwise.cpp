@@ -8,9 +8,6 @@
 namespace accel::detail {
 namespace {
 
-const float* floats_of(const at::Tensor& tensor) { return tensor.const_data_ptr<float>(); }
-float* floats_in(const at::Tensor& tensor) { return tensor.mutable_data_ptr<float>(); }
-
 // Gives each row's log-probability of its target as a column, and 0 for a row that is ignored.
 class TargetKernel final : public Kernel {
  public:

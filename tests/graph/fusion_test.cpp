@@ -95,6 +95,35 @@ TEST_F(Passes, FuseNothingWhosePartsAreUsedElsewhereOrWrittenBetween) {
       "gate ");
 }
 
+TEST_F(Passes, FuseABatchNormWithItsResidualUnlessAWriteCouldBeSeen) {
+  const Argument x = input(at::randn({6, 4}));
+  const Argument weight = input(at::randn({4}));
+  const Argument statistics = call("ones", {{"size", list_of(4)}});
+  const auto norm = [&](bool trains = true) {
+    return call("batch_norm",
+                {{"input", x},
+                 {"weight", weight},
+                 {"bias", weight},
+                 {"running_mean", trains ? statistics : call("clone", {{"self", statistics}})},
+                 {"running_var", call("ones", {{"size", list_of(4)}})},
+                 {"training", {trains}},
+                 {"momentum", {0.1}},
+                 {"eps", {0.01}},
+                 {"cudnn_enabled", {false}}});
+  };
+  const auto relu = [&](const Argument& self) { return call("relu_", {{"self", self}}); };
+  const auto add = [&](const Argument& self, const Argument& other) {
+    return call("add_.Tensor", {{"self", self}, {"other", other}});
+  };
+  const Argument shortcut = norm();
+  std::vector outputs{relu(add(shortcut, norm())), relu(norm()), relu(plus(x, norm()))};
+  const Argument seen = times(x, {2.0});
+  outputs.insert(outputs.end(), {relu(add(seen, norm())), seen, relu(norm(false)), statistics});
+  const Argument early = norm();
+  outputs.insert(outputs.end(), {call("clone", {{"self", statistics}}), relu(early)});
+  EXPECT_EQ(compile(outputs), "batch_norm_add_relu batch_norm_relu batch_norm_add_relu ");
+}
+
 TEST_F(Passes, PutChannelsLastUnlessAWriteThroughAViewWouldShowIt) {
   const Argument images = call("conv2d", {{"input", input(at::randn({2, 3, 5, 5}))},
                                           {"weight", input(at::randn({4, 3, 2, 2}))}});

@@ -131,6 +131,19 @@ TEST_F(Compiling, ComputesGradientsInTheirBucketsAndLeavesKeptOnesAlone) {
   EXPECT_TRUE(close(kept, copy, 0));
 }
 
+TEST_F(Compiling, UpdatesBatchStatisticsOnceInARecomputedRegion) {
+  restart(sharded(FULL_SHARD, {.sync_batch_norm = false, .compile = true}));
+  const torch::nn::BatchNorm1d net(6);
+  torch::nn::BatchNorm1d oracle(6);
+  const auto model = accelerator->prepare(net);
+  const at::Tensor x = float_batch_at({0, 0, 0}).data;
+  const at::Tensor result = checkpoint([&](const at::Tensor& given) { return model(given); }, x);
+  EXPECT_TRUE(detail::has_node(result, "FusedKernelNode"));
+  accelerator->backward(result.sin().sum());
+  EXPECT_TRUE(close(result, oracle(x), 1e-5));
+  EXPECT_TRUE(close(net->running_var, oracle->running_var, 1e-6));
+}
+
 TEST_F(Compiling, SaysOnceThatItLeavesOtherDtypesAsTheyAre) {
   restart({.compile = true});
   const std::string errors = errors_of([&] { EXPECT_TRUE(trains_like_one_process({})); });

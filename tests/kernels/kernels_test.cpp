@@ -1,8 +1,11 @@
 // Each operator that `compile` replaces, against LibTorch's in float64: results, and gradients of
 // the first and second order.
+#include <c10/util/ScopeExit.h>
+
 #include <random>
 
 #include "base/block_cache.hpp"
+#include "kernels/batch_norm.hpp"
 #include "kernels/kernel_rewrite.hpp"
 #include "kernels/products.hpp"
 #include "kernels/rowwise.hpp"
@@ -85,14 +88,32 @@ TEST_F(Kernels, MultiplyMatricesOfAnyLayout) {
   }
 }
 
-TEST_F(Kernels, MultiplyByOneDnnAsByBlas) {
-  if (!detail::can_use_onednn()) GTEST_SKIP() << "this LibTorch lacks oneDNN";
-  const at::Tensor square = at::randn({40, 40});
-  for (const at::Tensor& left :
-       {square, square.t(), square.slice(0, 0, 40, 2), square[0].expand({7, 40})}) {
-    for (const at::Tensor& right : {square, square.t(), square.slice(1, 3, 20)}) {
-      EXPECT_TRUE(close(detail::multiply_by_onednn(left, right), left.mm(right), 1e-4));
-    }
+TEST_F(Kernels, MultiplyByEachLibraryOnAnyNumberOfThreads) {
+  using enum detail::ProductLibrary;
+  const auto matrix = [&](int64_t rows, int64_t columns) {
+    const std::array layouts{
+        at::randn({rows, columns + 3}).narrow(1, 1, columns), at::randn({columns, rows}).t(),
+        at::randn({rows, columns, 2}).select(2, 1), at::randn({columns}).expand({rows, columns})};
+    return layouts.at(draw(0, 3));
+  };
+  const auto restore =
+      c10::make_scope_exit([earlier = at::get_num_threads()] { at::set_num_threads(earlier); });
+  for (int round = 0; round < 60; ++round) {
+    const auto size = [&] { return draw(1, draw(0, 1) == 0 ? 20 : 600); };
+    const at::Tensor left = matrix(size(), size());
+    const at::Tensor right = matrix(left.size(1), size());
+    const at::Tensor bias = round % 2 == 0 ? matrix(1, right.size(1))[0] : at::Tensor();
+    const auto product = [&](detail::ProductLibrary library, int threads) {
+      at::set_num_threads(threads);
+      at::Tensor result = at::full({left.size(0), right.size(1)}, NAN);
+      detail::multiply(library, result, left, right, bias);
+      return result;
+    };
+    at::Tensor expected = left.to(at::kDouble).mm(right.to(at::kDouble));
+    if (bias.defined()) expected += bias;
+    for (const auto library : {Blas, detail::can_use_onednn() ? OneDnn : Blas, Own})
+      EXPECT_TRUE(close(product(library, 1), expected, 5e-4)) << left.sizes() << right.sizes();
+    EXPECT_TRUE(close(product(Own, 3), product(Own, 1), 0));
   }
 }
 
@@ -147,6 +168,40 @@ TEST_F(Kernels, NormaliseRows) {
                   {given[0].transpose(0, 1), given[1]});
     expect_kernel([&](const Tensors& x) { return at::rms_norm(x[0], {width}, x[1], 0.5); },
                   {given[0], given[1]});
+  }
+}
+
+TEST_F(Kernels, NormaliseBatchesWithTheirResidualsAndStatistics) {
+  const auto norm = [](const Tensors& x) {
+    return at::batch_norm(x[0], x[1], x[2], x.size() > 4 ? x[3] : at::Tensor(),
+                          x.size() > 4 ? x[4] : at::Tensor(), /*training=*/true, 0.3, 0.01,
+                          /*cudnn_enabled=*/false);
+  };
+  const auto fused = [](const Tensors& x) {
+    return detail::fast_batch_norm({.x = x[0],
+                                    .weight = x[1],
+                                    .bias = x[2],
+                                    .running_mean = {},
+                                    .running_var = {},
+                                    .eps = 0.01,
+                                    .residual = x.size() > 3 ? x[3] : at::Tensor(),
+                                    .rectifies = true})
+        .value_or(at::Tensor());
+  };
+  for (const at::Tensor& x : {at::randn({5, 3}), at::randn({3, 9, 11, 19}).movedim(-1, 1) + 5}) {
+    const at::Tensor weight = at::randn({x.size(1)});
+    const at::Tensor bias = at::randn({x.size(1)});
+    expect_kernel(norm, {x, weight, bias});
+    expect_kernel(fused, {x, weight, bias},
+                  [&](const Tensors& given) { return norm(given).relu(); });
+    expect_kernel(fused, {x, weight, bias, at::randn_like(x)},
+                  [&](const Tensors& given) { return (norm(given) + given[3]).relu(); });
+    const Tensors actual{x + 1000, weight, bias, bias.clone(), weight.abs()};
+    const Tensors expected{actual[0].to(at::kDouble), weight.to(at::kDouble), bias.to(at::kDouble),
+                           bias.to(at::kDouble), weight.abs().to(at::kDouble)};
+    EXPECT_TRUE(close(compiled(norm, actual), norm(expected), 1e-3));
+    EXPECT_TRUE(close(actual[3], expected[3], 1e-4));
+    EXPECT_TRUE(close(actual[4], expected[4], 1e-4));
   }
 }
 

@@ -23,12 +23,6 @@ template <typename Term>
   return static_cast<float>(total);
 }
 
-template <typename Step>
-[[gnu::always_inline]] inline void for_each_lane(int64_t count, const Step& step) {
-#pragma omp simd
-  for (int64_t index = 0; index < count; ++index) step(index);
-}
-
 [[gnu::always_inline]] inline float sigmoid_of(float x) {
   const float small = exp_of_negative(-std::abs(x));
   return (x < 0 ? small : 1) / (1 + small);

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <bit>
 #include <cstdint>
+#include <cstring>
 #include <numbers>
 
 namespace accel::detail {
@@ -23,6 +24,23 @@ void vectorised(const Loop& loop) {
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) return run_with_avx2(loop);
 #endif
   loop();
+}
+
+/// Floats that are computed together. A struct, so that it is passed alike with any ISA.
+template <int64_t Count>
+struct Lanes {
+  using Vector [[gnu::vector_size(Count * sizeof(float))]] = float;
+  Vector values;
+
+  [[gnu::always_inline]] void load(const float* from) { std::memcpy(&values, from, sizeof values); }
+  [[gnu::always_inline]] void store(float* to) const { std::memcpy(to, &values, sizeof values); }
+};
+
+/// Calls `step` with each index. The calls must not depend on each other.
+template <typename Step>
+[[gnu::always_inline]] inline void for_each_lane(int64_t count, const Step& step) {
+#pragma omp simd
+  for (int64_t index = 0; index < count; ++index) step(index);
 }
 
 /// `std::exp` for `x <= 0`, within 2 units of the last place, and 0 below -87. It keeps a NaN. The

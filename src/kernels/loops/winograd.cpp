@@ -1,5 +1,4 @@
 #include <cstddef>
-#include <cstring>
 
 #include "kernels/loops/images.hpp"
 #include "kernels/loops/simd.hpp"
@@ -36,15 +35,8 @@ constexpr auto transposed = [] {
   return result;
 }();
 
-// One value for each of some channels or filters. A struct, so that it is passed alike with any
-// ISA.
-struct Lanes {
-  using Vector [[gnu::vector_size(lanes * sizeof(float))]] = float;
-  Vector values;
-
-  [[gnu::always_inline]] void load(const float* from) { std::memcpy(&values, from, sizeof values); }
-  [[gnu::always_inline]] void store(float* to) const { std::memcpy(to, &values, sizeof values); }
-};
+// One value for each of some channels or filters.
+using Lanes = detail::Lanes<lanes>;
 
 // Returns M x^T. The loops are unrolled so that the zeros of M cost nothing.
 template <auto& M, size_t Rows, size_t Columns>
