@@ -30,9 +30,12 @@ struct ExportedModelOptions {
 /// Tensors by the names of the arguments of the Python model's `forward`.
 using NamedInputs = std::map<std::string, at::Tensor>;
 
+class ExportedModelImpl;
+
 namespace detail {
 
 struct ExportedState;
+ExportedState& state_of(const ExportedModelImpl& model);
 
 /// A module of the Python model. It holds its tensors, and has its class as `name()`.
 class ExportedModule : public torch::nn::Module {
@@ -81,7 +84,13 @@ class ExportedModelImpl : public detail::ExportedModule {
   void to(torch::Dtype dtype, bool non_blocking = false) override;
   void to(torch::Device device, bool non_blocking = false) override;
 
+  /// These throw while `tp_size` leaves this rank only slices of the weights.
+  void save(torch::serialize::OutputArchive& archive) const override;
+  void load(torch::serialize::InputArchive& archive) override;
+
  private:
+  friend detail::ExportedState& detail::state_of(const ExportedModelImpl& model);
+
   explicit ExportedModelImpl(std::shared_ptr<detail::ExportedState> state);
   static at::Tensor first_of(const std::vector<at::Tensor>& outputs);
   void convert(std::optional<torch::Device> device, std::optional<torch::Dtype> dtype);

@@ -126,7 +126,8 @@ struct Options {
   /// Default `AmpLevel::O1`.
   std::optional<AmpLevel> amp_level{};
   GradScalerOptions scaler{};
-  /// Whether regions marked with `accel::checkpoint` are recomputed. Default true.
+  /// Whether regions marked with `accel::checkpoint` are recomputed. Default true. If it is set
+  /// to true, an `ExportedModel`'s repeated blocks are recomputed too.
   std::optional<bool> activation_checkpointing{};
   /// The `accel::checkpoint` regions that keep their activations and are not recomputed. Only
   /// outermost regions are numbered, from 0 in each call of a prepared model.
@@ -209,6 +210,15 @@ struct Options {
   /// Whether prepared models run with accel's fused kernels, which round differently. Default
   /// false.
   std::optional<bool> compile{};
+  /// Overrides how `tp_size` cuts an `ExportedModel`, by entries such as "layers.*.mlp.up=colwise".
+  std::optional<std::vector<std::string>> tp_plan{};
+  /// The module with which each pipeline stage after the first begins. By default accel balances
+  /// them.
+  std::optional<std::vector<std::string>> pp_split_points{};
+  /// The modules of an `ExportedModel` that are recomputed, such as "layers.*.mlp".
+  std::optional<std::vector<std::string>> recompute_modules{};
+  /// Whether `prepare` prints how it splits each model. Default false.
+  std::optional<bool> print_plan{};
 };
 
 }  // namespace accel

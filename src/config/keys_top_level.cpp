@@ -45,7 +45,10 @@ Section training() {
       effect(Number, "scaler_min_scale=0", "The scale shrinks no further"),
       effect(Boolean, "scaler_dynamic=true", "If false, the scale never changes"),
       effect(Boolean, "activation_checkpointing",
-             "Recomputes regions marked with `accel::checkpoint`; by default true"),
+             "Recomputes regions marked with `accel::checkpoint`, which is the default. If true, "
+             "also an exported model's repeated blocks"),
+      effect(List, "recompute_modules",
+             "The modules of an exported model to recompute, such as `layers.*.mlp`"),
       effect(List, "no_recompute_segments", "Outermost regions, from 0, that are not recomputed"),
       effect(Boolean, "sync_batch_norm=true",
              "BatchNorm uses the statistics of the global batch. If false, each rank's own"),
@@ -102,6 +105,13 @@ Section training() {
           .refusing("Eager1F1B ZBH1 ZBVPP", "that pipeline schedule"),
       effect(Count, "num_micro_batches",
              "The micro-batches into which `pipeline_step` splits a batch; by default `pp_size`"),
+      effect(
+          List, "pp_split_points",
+          "The module with which each stage after the first begins; by default they are balanced"),
+      effect(List, "tp_plan",
+             "Overrides the cuts of an exported model, by entries such as "
+             "`layers.*.mlp.up_proj=colwise`"),
+      effect(Boolean, "print_plan=false", "`prepare` prints how it splits each model"),
   };
   for (Row& row : rows) row.reaches_ranks = true;
   return {.title = "Training", .rows = rows};

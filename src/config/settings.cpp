@@ -55,6 +55,27 @@ std::vector<std::string> trackers_of(const Config& config) {
   return names;
 }
 
+// An entry that is wrong has the style `Automatic`. The words are transformers'.
+std::vector<std::pair<std::string, CutStyle>> styles_of(const Config& config) {
+  using enum CutStyle;
+  static const std::map<std::string, CutStyle> words{{"colwise", Columns},
+                                                     {"colwise_gather_output", Columns},
+                                                     {"rowwise", Rows},
+                                                     {"rowwise_split_input", Rows},
+                                                     {"embedding_rowwise", Rows},
+                                                     {"replicate", Whole},
+                                                     {"replicated_with_grad_allreduce", Whole}};
+  std::vector<std::pair<std::string, CutStyle>> styles;
+  for (const auto& entry : split(config.text("tp_plan"), ',')) {
+    const auto sides = split(entry, '=');
+    const bool is_right =
+        sides.size() == 2 && !sides[0].empty() && words.contains(lower_case(sides[1]));
+    styles.emplace_back(is_right ? sides[0] : entry,
+                        is_right ? words.at(lower_case(sides[1])) : Automatic);
+  }
+  return styles;
+}
+
 // The reverse of `text_of`.
 template <typename Field>
 void read_field(const Config& config, std::string_view id, Field& field) {
@@ -70,6 +91,8 @@ void read_field(const Config& config, std::string_view id, Field& field) {
     field = config.text(id);
   } else if constexpr (std::is_same_v<Field, std::vector<std::string>>) {
     field = split(config.text(id), ',');
+  } else if constexpr (std::is_same_v<Field, decltype(styles_of(config))>) {
+    field = styles_of(config);
   } else if constexpr (std::is_same_v<Field, std::vector<int64_t>>) {
     field = numbers_of(config, id);
   } else if constexpr (std::is_same_v<Field, std::vector<LoggerType>>) {
@@ -139,10 +162,31 @@ void for_each_field(const Options& options, Settings& settings, const auto& visi
   visit("vpp_size", options.vpp_size, settings.model_parallel.stages_per_rank);
   visit("pipeline_schedule", options.pipeline_schedule, settings.model_parallel.schedule);
   visit("num_micro_batches", options.num_micro_batches, settings.model_parallel.micro_batches);
+  visit("tp_plan", options.tp_plan, settings.model_parallel.tensor_plan);
+  visit("pp_split_points", options.pp_split_points, settings.model_parallel.split_points);
+  visit("recompute_modules", options.recompute_modules, settings.recompute_modules);
+  visit("print_plan", options.print_plan, settings.print_plan);
+}
+
+void check_model_plan(Config& config) {
+  for (const auto& [entry, style] : styles_of(config)) {
+    if (style != CutStyle::Automatic) continue;
+    config.add_error(
+        fmt::format("{} has the entry '{}', but needs NAME=colwise, NAME=rowwise or NAME=replicate",
+                    config.find("tp_plan")->origin.place, printable(entry)));
+  }
+  const auto points = std::ssize(split(config.text("pp_split_points"), ','));
+  const int64_t stages = config.integer("pp_size") * config.integer("vpp_size");
+  if (points > 0 && config.integer("pp_size") > 1 && points != stages - 1) {
+    config.add_error(fmt::format("{} has {} names, but {} stages need {}",
+                                 config.find("pp_split_points")->origin.place, points, stages,
+                                 stages - 1));
+  }
 }
 
 // Only the ranks check keys against each other, since the program's `Options` may set one of them.
 void check_combinations(Config& config) {
+  check_model_plan(config);
   if (config.text("amp_level") == "o2" && config.text("mixed_precision") == "no") {
     config.add_error(fmt::format("{} is o2, which needs mixed_precision fp16 or bf16",
                                  config.find("amp_level")->origin.place));

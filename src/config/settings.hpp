@@ -61,6 +61,9 @@ struct CheckpointSettings {
   bool async_save = false;
 };
 
+/// How tensor parallelism cuts a linear layer or an embedding.
+enum class CutStyle : std::uint8_t { Automatic, Columns, Rows, Whole };
+
 struct ModelParallelSettings {
   int64_t tensor_size = 1;
   bool sequence_parallel = false;
@@ -70,6 +73,9 @@ struct ModelParallelSettings {
   int64_t stages_per_rank = 1;
   PipelineSchedule schedule{};
   int64_t micro_batches = 1;
+  /// By patterns of module names. A later entry overrides an earlier one.
+  std::vector<std::pair<std::string, CutStyle>> tensor_plan{};
+  std::vector<std::string> split_points{};
 
   /// Whether tensor or pipeline parallelism is on.
   [[nodiscard]] bool divides() const { return tensor_size > 1 || pipeline_size > 1; }
@@ -109,6 +115,8 @@ struct Settings {
   ScalerSettings scaler{};
   std::optional<bool> activation_checkpointing{};
   std::vector<int64_t> no_recompute_segments{};
+  std::vector<std::string> recompute_modules{};
+  bool print_plan = false;
   bool sync_batch_norm = false;
   bool compile = false;
   DDPCommunicationHookType comm_hook{};

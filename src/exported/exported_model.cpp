@@ -1,10 +1,11 @@
 #include <accel/exported_model.hpp>
+#include <accel/tensor_parallel.hpp>
 
 #include <fmt/ranges.h>
 
 #include "base/text.hpp"
 #include "exported/module_tree.hpp"
-#include "exported/runner.hpp"
+#include "exported/state.hpp"
 #include "graph/modes.hpp"
 #include "torch_internals/storage_guard.hpp"
 #include "torch_internals/tensors.hpp"
@@ -12,18 +13,6 @@
 
 namespace accel {
 namespace detail {
-
-struct ExportedState {
-  Path file;
-  ExportedModelOptions options;
-  /// Dropped once the runners are made.
-  ExportedProgram program;
-
-  std::unique_ptr<ProgramRunner> training{};
-  std::unique_ptr<ProgramRunner> evaluation{};
-  std::optional<std::string> lost_training{};
-  std::optional<std::string> doubt_in_evaluation{};
-};
 
 namespace {
 
@@ -62,6 +51,34 @@ void make_runners(ExportedState& state, const TensorsByName& tensors,
 }
 
 }  // namespace
+
+ExportedState& state_of(const ExportedModelImpl& model) { return *model.state_; }
+
+std::vector<at::Tensor> run_exported(const ExportedModelImpl& model,
+                                     std::span<const at::Tensor> inputs,
+                                     std::vector<std::string> split_points, size_t stage) {
+  const ExportedState& state = state_of(model);
+  if (!model.is_training() && state.doubt_in_evaluation) {
+    fail(
+        "eval() cannot tell what {} does in evaluation mode, since it {}. Export the model once "
+        "more "
+        "after model.eval(), and pass that file as the option eval_program.",
+        shown(state.file), *state.doubt_in_evaluation);
+  }
+  if (model.is_training() && state.lost_training && at::GradMode::is_enabled() &&
+      std::ranges::any_of(model.parameters(), &at::Tensor::requires_grad)) {
+    fail(
+        "{} was exported in evaluation mode, so it would train without its dropout or batch "
+        "statistics ({}). Call model.train() before torch.export.export: from_pretrained() returns "
+        "a model in evaluation mode. If this is meant, set the option allow_eval_mode.",
+        shown(state.file), state.lost_training.value_or(""));
+  }
+  return (model.is_training() ? state.training : state.evaluation)
+      ->run(inputs, {.is_sliced = state.group != nullptr,
+                     .split_points = std::move(split_points),
+                     .stage = stage});
+}
+
 }  // namespace detail
 
 using detail::fail;
@@ -79,7 +96,9 @@ ExportedModelImpl::ExportedModelImpl(std::shared_ptr<detail::ExportedState> stat
     tensors = build_module_tree(*this, state_->program, constants);
     detail::make_runners(*state_, tensors, constants);
   });
+  detail::ModuleClasses classes = std::move(state_->program.classes);
   state_->program = {};
+  state_->program.classes = std::move(classes);
   const detail::Path& second = state_->options.eval_program;
   if (second.empty()) return;
   const detail::ExportedProgram program = detail::open_program(second);
@@ -95,22 +114,17 @@ const std::vector<std::string>& ExportedModelImpl::input_names() const {
 }
 
 std::vector<at::Tensor> ExportedModelImpl::forward_all(const std::vector<at::Tensor>& inputs) {
-  if (!is_training() && state_->doubt_in_evaluation) {
-    fail(
-        "eval() cannot tell what {} does in evaluation mode, since it {}. Export the model once "
-        "more "
-        "after model.eval(), and pass that file as the option eval_program.",
-        detail::shown(state_->file), *state_->doubt_in_evaluation);
-  }
-  if (is_training() && state_->lost_training && at::GradMode::is_enabled() &&
-      std::ranges::any_of(parameters(), &at::Tensor::requires_grad)) {
-    fail(
-        "{} was exported in evaluation mode, so it would train without its dropout or batch "
-        "statistics ({}). Call model.train() before torch.export.export: from_pretrained() returns "
-        "a model in evaluation mode. If this is meant, set the option allow_eval_mode.",
-        detail::shown(state_->file), state_->lost_training.value_or(""));
-  }
-  return (is_training() ? state_->training : state_->evaluation)->run(inputs);
+  return run_exported(*this, inputs);
+}
+
+void ExportedModelImpl::save(torch::serialize::OutputArchive& archive) const {
+  if (state_->group) detail::refuse_archive_of_slices();
+  Module::save(archive);
+}
+
+void ExportedModelImpl::load(torch::serialize::InputArchive& archive) {
+  if (state_->group) detail::refuse_archive_of_slices();
+  Module::load(archive);
 }
 
 std::vector<at::Tensor> ExportedModelImpl::forward_all(const NamedInputs& inputs) {

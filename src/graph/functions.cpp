@@ -1,5 +1,7 @@
 #include "graph/functions.hpp"
 
+#include <accel/recompute.hpp>
+
 #include <ATen/Functions.h>
 
 #include "base/report.hpp"
@@ -14,8 +16,10 @@ namespace {
 
 // A function's subgraphs, and its other arguments in their order.
 struct FunctionInputs {
-  std::span<const Interpreter> graphs;
-  Values arguments;
+  std::shared_ptr<const std::vector<Interpreter>> held;
+  std::span<const Interpreter> graphs = *held;
+  const Closure* closure = nullptr;
+  Values arguments{};
 
   /// The arguments from `first` on, with lists opened up.
   [[nodiscard]] Values flattened(size_t first) const {
@@ -142,6 +146,29 @@ std::optional<at::Tensor> fused_batch_norm(const Tensors& given, Constants numbe
                           .rectifies = true});
 }
 
+// See `recompute_modules`. The state is captured, as a C++ module's weights would be.
+Values recompute(const FunctionInputs& inputs) {
+  Values operands = inputs.flattened(1);
+  std::vector<size_t> places;
+  Tensors tensors;
+  for (size_t index = 0; std::cmp_less(index, inputs.arguments.at(0).toInt()); ++index) {
+    if (!operands.at(index).isTensor() || !operands[index].toTensor().defined()) continue;
+    places.push_back(index);
+    tensors.push_back(std::exchange(operands[index], {}).toTensor());
+  }
+  const auto region = [graphs = inputs.held, operands, places](const Tensors& given) {
+    Values all = operands;
+    for (size_t index = 0; index < places.size(); ++index) all[places[index]] = given[index];
+    return graphs->front().run(std::move(all));
+  };
+  return checkpoint(region, std::move(tensors));
+}
+
+Values call_closure(const FunctionInputs& inputs) {
+  TORCH_CHECK(inputs.closure != nullptr, "only accel itself can call this function");
+  return {inputs.closure->call(inputs.arguments)};
+}
+
 Values to_channels_last(const FunctionInputs& inputs) {
   const at::Tensor& images = inputs.arguments.at(0).toTensor();
   return {suits_kernels(images) && images.dim() == 4
@@ -169,6 +196,8 @@ const std::map<std::string_view, KnownFunction>& graph_functions() {
       {"accel::rotary", {1, run_fused<3, fused_rotary>}},
       {"accel::batch_norm_relu", {1, run_fused<5, fused_batch_norm>}},
       {"accel::batch_norm_add_relu", {1, run_fused<6, fused_batch_norm>}},
+      {"accel::recompute", {1, recompute}},
+      {"accel::exchange", {0, call_closure}},
       {"accel::channels_last", {0, to_channels_last}},
       {"accel::contiguous", {0, to_contiguous}},
       {"higher_order::wrap_with_set_grad_enabled", {1, with_grad_mode}},
@@ -206,11 +235,15 @@ Interpreter::Call bind_function(const Node& node, const Retargeting& target,
   }
   if (graphs.size() != function.graphs) fail("it needs {} subgraphs", function.graphs);
   return [&node, target, function,
-          graphs = std::move(graphs)](std::span<const c10::IValue> values) -> Values {
-    FunctionInputs inputs{.graphs = graphs, .arguments = {}};
+          held = std::make_shared<const std::vector<Interpreter>>(std::move(graphs))](
+             std::span<const c10::IValue> values) -> Values {
+    FunctionInputs inputs{.held = held};
     for (const auto& [name, argument] : node.inputs) {
-      if (argument.as<Argument::Subgraph>() == nullptr)
+      if (const auto* closure = argument.as<std::shared_ptr<const Closure>>()) {
+        inputs.closure = closure->get();
+      } else if (argument.as<Argument::Subgraph>() == nullptr) {
         inputs.arguments.push_back(resolve(argument, values, target));
+      }
     }
     if (function.run != nullptr) return function.run(inputs);
     std::vector<SizeValue> operands(inputs.arguments.size());

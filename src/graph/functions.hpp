@@ -6,6 +6,11 @@
 
 namespace accel::detail {
 
+/// Code that a pass has put into a graph, as the first argument of a node. It gets the others.
+struct Closure {
+  std::function<at::Tensor(const Values&)> call;
+};
+
 bool is_function(std::string_view target);
 
 /// `node` must outlive the result. Throws `Error` if its arguments do not fit.

@@ -3,10 +3,10 @@
 #include <algorithm>
 #include <cmath>
 #include <limits>
-#include <map>
 #include <numbers>
 
 #include "graph/operators.hpp"
+#include "graph/parts.hpp"
 #include "graph/pattern.hpp"
 
 namespace accel::detail {
@@ -142,30 +142,6 @@ bool can_be_fused(const PatternMatch& match) {
   return is_closed;
 }
 
-// Nothing if the nodes use a value that is none of the operands.
-std::optional<Graph> extract(const PatternMatch& match, const std::vector<ValueId>& operands) {
-  Graph inner;
-  std::map<size_t, ValueId> renamed;
-  const auto add_value = [&](ValueId outer) {
-    inner.values.push_back(match.graph.values[outer.index]);
-    return renamed[outer.index] = {inner.values.size() - 1};
-  };
-  bool is_whole = true;
-  const auto rename = [&](ValueId& value) {
-    is_whole = is_whole && renamed.contains(value.index);
-    value = renamed[value.index];
-  };
-  for (const ValueId operand : operands) inner.inputs.push_back(add_value(operand));
-  for (const size_t index : match.nodes) {
-    Node& node = inner.nodes.emplace_back(match.graph.nodes[index]);
-    for (auto& [name, argument] : node.inputs) argument.change_values(rename);
-    for (Argument& result : node.outputs)
-      result.change_values([&](ValueId& value) { value = add_value(value); });
-  }
-  inner.outputs = inner.nodes.back().outputs;
-  return is_whole ? std::optional(std::move(inner)) : std::nullopt;
-}
-
 std::optional<Node> try_rule(PatternMatch& match, const Node& last, const FusionRule& rule,
                              bool swaps) {
   if (!last.target.starts_with(rule.last_operator) || last.outputs.size() != 1) return std::nullopt;
@@ -181,7 +157,9 @@ std::optional<Node> try_rule(PatternMatch& match, const Node& last, const Fusion
       return std::nullopt;
     operands.push_back(*value);
   }
-  auto inner = can_be_fused(match) ? extract(match, operands) : std::nullopt;
+  const std::vector nodes(match.nodes.begin(), match.nodes.end());
+  auto inner =
+      can_be_fused(match) ? subgraph_of(match.graph, nodes, operands, last.outputs) : std::nullopt;
   if (!inner) return std::nullopt;
   Node fused{.target = rule.function, .outputs = last.outputs, .module = last.module};
   fused.inputs.emplace_back("", Argument{std::make_shared<const Graph>(std::move(*inner))});

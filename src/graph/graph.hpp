@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <string>
 #include <variant>
 #include <vector>
@@ -13,6 +14,7 @@
 namespace accel::detail {
 
 struct Graph;
+struct Closure;
 
 /// A tensor or a number that is known only at run time: an index in its graph's `values`.
 struct ValueId {
@@ -53,7 +55,7 @@ struct Argument {
   }
 
   std::variant<std::monostate, bool, int64_t, double, std::complex<double>, std::string, ValueId,
-               Enumerator, List, Subgraph>
+               Enumerator, List, Subgraph, std::shared_ptr<const Closure>>
       held{};
 };
 
@@ -76,11 +78,25 @@ struct Node {
   }
 };
 
+struct GraphValue {
+  std::string name{};
+  /// Set for a tensor that the export describes. A dynamic size is negative, and the same number
+  /// wherever it is the same formula.
+  std::optional<std::vector<int64_t>> sizes{};
+  /// Whether it is a parameter, a buffer or a constant.
+  bool is_state = false;
+};
+
 /// Each value is an input, or the result of one node that comes before all its uses. A subgraph has
 /// values of its own, and gets what it needs as inputs.
 struct Graph {
-  /// Their names.
-  std::vector<std::string> values;
+  /// Nothing unless the argument is a tensor whose sizes are known.
+  [[nodiscard]] std::optional<std::vector<int64_t>> sizes_of(const Argument& argument) const {
+    const auto* value = argument.as<ValueId>();
+    return value != nullptr ? values[value->index].sizes : std::nullopt;
+  }
+
+  std::vector<GraphValue> values;
   std::vector<ValueId> inputs;
   std::vector<Node> nodes;
   std::vector<Argument> outputs;

@@ -1,8 +1,7 @@
 #include <algorithm>
-#include <numeric>
 
+#include "graph/aliases.hpp"
 #include "graph/fusion.hpp"
-#include "graph/operators.hpp"
 
 namespace accel::detail {
 namespace {
@@ -27,33 +26,16 @@ bool reads_strides(const Node& node) {
 // Whether `reshape` or `contiguous` returns a view or a copy depends on the layout, and a write
 // would show which.
 bool writes_viewed_memory(const Graph& graph) {
-  std::vector<size_t> owners(graph.values.size());
-  std::iota(owners.begin(), owners.end(), 0);
-  std::vector<bool> is_viewed(owners.size());
-  std::vector<bool> is_written(owners.size());
-  for (const Node& node : graph.nodes) {
-    const auto handle = find_operator(node.target);
-    if (!handle) continue;
-    for (const c10::Argument& declared : handle->schema().arguments()) {
-      const Argument* given = node.input(declared.name());
-      if (given == nullptr || declared.alias_info() == nullptr) continue;
-      const bool writes = declared.alias_info()->isWrite();
-      given->for_each_value([&](ValueId value) {
-        const size_t owner = owners[value.index];
-        (writes ? is_written : is_viewed)[owner] = true;
-        for (const Argument& result : node.outputs)
-          result.for_each_value([&](ValueId alias) { owners[alias.index] = owner; });
-      });
-    }
-  }
-  return std::ranges::any_of(owners,
-                             [&](size_t owner) { return is_viewed[owner] && is_written[owner]; });
+  const Aliases aliases(graph);
+  return std::ranges::any_of(aliases.owners, [&](size_t owner) {
+    return aliases.is_viewed[owner] && aliases.last_writes[owner];
+  });
 }
 
 void pass_through(Graph& graph, const char* function, const std::string& module,
                   Argument& argument) {
   const Argument result{ValueId{graph.values.size()}};
-  graph.values.emplace_back(function);
+  graph.values.emplace_back();
   graph.nodes.push_back(
       {.target = function, .inputs = {{"", argument}}, .outputs = {result}, .module = module});
   argument = result;

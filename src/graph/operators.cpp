@@ -88,7 +88,8 @@ c10::IValue resolve(const Argument& argument, std::span<const c10::IValue> value
         } else if constexpr (std::same_as<Held, std::complex<double>>) {
           return c10::complex<double>(held);
         } else if constexpr (std::same_as<Held, std::monostate> ||
-                             std::same_as<Held, Argument::Subgraph>) {
+                             std::same_as<Held, Argument::Subgraph> ||
+                             std::same_as<Held, std::shared_ptr<const Closure>>) {
           return {};
         } else {
           return held;

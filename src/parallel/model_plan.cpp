@@ -18,11 +18,8 @@ std::unordered_map<void*, std::set<int>> find_users(const std::vector<PipelineSt
                                                     int ranks) {
   std::unordered_map<void*, std::set<int>> users;
   for (int stage = 0; stage < std::ssize(stages); ++stage) {
-    for (const auto& layer : stages[stage]) {
-      for (const auto& list : {layer.ptr()->parameters(), layer.ptr()->buffers()}) {
-        for (const at::Tensor& tensor : list) users[identity(tensor)].insert(stage % ranks);
-      }
-    }
+    for (const at::Tensor& tensor : stages[stage].tensors)
+      users[identity(tensor)].insert(stage % ranks);
   }
   return users;
 }
@@ -42,7 +39,8 @@ bool ModelPlan::has_cuts() const {
 
 ModelPlanner::ModelPlanner(const WeightStore& store, const Settings& settings)
     : store_(store),
-      model_parallel_(settings.model_parallel),
+      settings_(settings),
+      patterns_(settings),
       uses_low_precision_(low_precision(settings).has_value()) {
   if (settings.sharding.strategy == ShardingStrategy::NO_SHARD) return;
   using enum UnitPlanner::Gathering;
@@ -62,11 +60,10 @@ ModelPlan ModelPlanner::plan(const ModelTensors& model,
                              bool may_pipeline) {
   const Mesh& mesh = store_.job().state.mesh;
   const int pipeline_size = mesh.size(Axis::Pipeline);
-  const TensorPlan cuts = may_cut ? plan_tensor_cuts(model.module, model_parallel_) : TensorPlan();
   ModelPlan plan;
-  plan.sequence_dim = cuts.sequence_dim;
-  if (may_pipeline) plan.stage_begins = plan_stages(model.module, model_parallel_);
-  auto users = find_users(cut_into_stages(model.module, plan.stage_begins), pipeline_size);
+  const auto cuts =
+      may_cut ? plan_splits(model, is_new, may_pipeline, plan) : std::unordered_map<void*, Cut>();
+  auto users = find_users(cut_into_stages(model.module, plan.split_points), pipeline_size);
 
   const auto aliased = find_aliased(model);
   const auto low_precision =
@@ -76,7 +73,7 @@ ModelPlan ModelPlanner::plan(const ModelTensors& model,
     if (!seen.insert(identity(weight)).second) continue;
     if (low_precision.contains(identity(weight))) plan.low_precision.insert(name);
     Layout layout(weight, mesh);
-    if (const auto cut = cuts.cuts.find(identity(weight)); cut != cuts.cuts.end())
+    if (const auto cut = cuts.find(identity(weight)); cut != cuts.end())
       add_cut(layout, cut->second);
     if (const auto& stages = users[identity(weight)]; std::ssize(stages) < pipeline_size)
       layout.stages.assign(stages.begin(), stages.end());
@@ -90,13 +87,37 @@ ModelPlan ModelPlanner::plan(const ModelTensors& model,
     if (is_new(weight)) plan.layouts.emplace_back(name, std::move(layout));
   }
   // A model that is not pipelined may be called in the loss, which only the last stage computes.
-  const int unlisted = plan.stage_begins.empty() ? pipeline_size - 1 : 0;
+  const int unlisted = plan.split_points.empty() ? pipeline_size - 1 : 0;
   for (const auto& [name, buffer] : model.buffers()) {
     const auto& stages = users[identity(buffer)];
     plan.buffer_stages[name] = stages.empty() ? unlisted : *stages.begin();
   }
   plan_units(model, plan);
   return plan;
+}
+
+std::unordered_map<void*, Cut> ModelPlanner::plan_splits(
+    const ModelTensors& model, const std::function<bool(const at::Tensor&)>& is_new,
+    bool may_pipeline, ModelPlan& plan) {
+  TensorPlan layers = plan_tensor_cuts(model.module, settings_.model_parallel);
+  plan.sequence_dim = layers.sequence_dim;
+  if (may_pipeline)
+    plan.split_points = plan_stages(model.module, settings_.model_parallel, patterns_);
+  auto kept_whole = find_aliased(model);
+  for (const at::Tensor& table : model.sparse_tables) kept_whole.insert(identity(table));
+  const auto may_cut = [&](const at::Tensor& weight) {
+    return is_new(weight) && !kept_whole.contains(identity(weight));
+  };
+  plan.exported = plan_exported(model, settings_, may_cut, may_pipeline, patterns_);
+  for (const ExportedPlan& exported : plan.exported) {
+    layers.cuts.insert(exported.cuts.begin(), exported.cuts.end());
+    if (!exported.split_points.empty()) plan.split_points = exported.split_points;
+    if (!exported.cuts.empty() && settings_.model_parallel.sequence_parallel)
+      whole_sequence_(
+          "sequence_parallel does not act inside an ExportedModel, so each rank keeps all "
+          "positions there");
+  }
+  return std::move(layers.cuts);
 }
 
 void ModelPlanner::plan_units(const ModelTensors& model, ModelPlan& plan) {

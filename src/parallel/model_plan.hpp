@@ -5,6 +5,8 @@
 #include <map>
 #include <set>
 
+#include "base/report.hpp"
+#include "parallel/exported_plan.hpp"
 #include "parallel/unit_planner.hpp"
 #include "weights/weight_store.hpp"
 
@@ -14,8 +16,9 @@ namespace accel::detail {
 struct ModelPlan {
   /// The weights that are not registered yet, in the model's order, without their sharding.
   std::vector<std::pair<std::string, Layout>> layouts;
-  /// The index of each pipeline stage's first module. Empty if the model is not pipelined.
-  std::vector<int64_t> stage_begins;
+  /// The module with which each pipeline stage after the first begins. Empty without a pipeline.
+  std::vector<std::string> split_points;
+  std::vector<ExportedPlan> exported;
   /// For each buffer, the pipeline rank that updates it.
   std::map<std::string, int> buffer_stages;
   /// Set under sequence parallelism.
@@ -41,11 +44,19 @@ class ModelPlanner {
   ModelPlan plan(const ModelTensors& model, const std::function<bool(const at::Tensor&)>& is_new,
                  bool may_cut, bool may_pipeline);
 
+  [[nodiscard]] const ModulePatterns& patterns() const { return patterns_; }
+
  private:
+  /// Returns the cuts, by the weight's identity.
+  std::unordered_map<void*, Cut> plan_splits(const ModelTensors& model,
+                                             const std::function<bool(const at::Tensor&)>& is_new,
+                                             bool may_pipeline, ModelPlan& plan);
   void plan_units(const ModelTensors& model, ModelPlan& plan);
 
   const WeightStore& store_;
-  ModelParallelSettings model_parallel_;
+  Settings settings_;
+  ModulePatterns patterns_;
+  OneTimeWarning whole_sequence_;
   bool uses_low_precision_;
   /// Set under every sharding strategy, so that one process finds the same mistakes as many.
   std::optional<UnitPlanner> units_;

@@ -1,17 +1,17 @@
 #include "parallel/models.hpp"
 
-#include <accel/exported_model.hpp>
-
 #include <fmt/ranges.h>
 
 #include <algorithm>
 #include <unordered_set>
 
+#include "base/console.hpp"
 #include "base/machine.hpp"
 #include "base/report.hpp"
 #include "comm/comparison.hpp"
 #include "parallel/data/bucket.hpp"
 #include "parallel/data/sparse_buffers.hpp"
+#include "parallel/plan_report.hpp"
 #include "parallel/tensor/exchanges.hpp"
 #include "parallel/tensor/tensor_plan.hpp"
 #include "torch_internals/tensors.hpp"
@@ -63,7 +63,7 @@ NamedTensors new_among(NamedTensors tensors, const NamedTensors& known) {
 }
 
 // Null if the option `compile` acts on the model.
-const char* why_not_compiled(const ModelTensors& model, c10::Device device) {
+const char* why_not_compiled(const ModelTensors& model, const ModelPlan& plan, c10::Device device) {
   if (device.is_cpu()) {
     const auto is_float32 = [](const auto& entry) {
       return entry.second.scalar_type() == at::kFloat;
@@ -72,14 +72,10 @@ const char* why_not_compiled(const ModelTensors& model, c10::Device device) {
                ? nullptr
                : "has kernels only for float32";
   }
-  const auto is_exported = [](const auto& module) {
-    return module->template as<ExportedModelImpl>() != nullptr;
-  };
-  const bool has_graph =
-      model.module != nullptr &&
-      (is_exported(model.module) ||
-       std::ranges::any_of(model.module->modules(/*include_self=*/false), is_exported));
-  return has_graph ? nullptr : "captures only an ExportedModel on a GPU";
+  if (plan.exported.empty()) return "captures only an ExportedModel on a GPU";
+  return std::ranges::any_of(plan.exported, &ExportedPlan::changes_graph)
+             ? "captures no model that is split or recomputed"
+             : nullptr;
 }
 
 }  // namespace
@@ -128,13 +124,16 @@ std::shared_ptr<ManagedModel> Models::prepare(const ModelTensors& tensors) {
       !is_teacher);
 
   if (const char* reason =
-          settings_.compile ? why_not_compiled(tensors, job_.state.device) : nullptr)
+          settings_.compile ? why_not_compiled(tensors, plan, job_.state.device) : nullptr)
     not_compiled_(fmt::format("a model runs as it is, since compile {}", reason));
+
+  if (settings_.print_plan && job_.state.process_index == 0)
+    write_line(stdout, describe_plan(plan, job_.state.mesh));
 
   auto model = std::make_shared<ManagedModel>();
   model->serial = ++serials_;
   model->has_cuts = plan.has_cuts();
-  model->stages = cut_into_stages(tensors.module, plan.stage_begins);
+  model->stages = cut_into_stages(tensors.module, plan.split_points);
   apply(*model, tensors, plan, tensors.buffers());
   has_cut_a_model_ = has_cut_a_model_ || model->has_cuts;
   has_pipelined_a_model_ = has_pipelined_a_model_ || !model->stages.empty();
@@ -191,10 +190,11 @@ void Models::keep_slices(const ModelTensors& tensors, const ModelPlan& plan, con
   }
   synchronize(whole, buffers, &tensors);
   if (is_model_parallel) return_free_memory();
-  if (plan.has_cuts()) {
-    const auto group = make_tensor_group(job_, plan.sequence_dim);
+  const auto group = plan.has_cuts() ? make_tensor_group(job_, plan.sequence_dim) : nullptr;
+  if (group) {
     for (auto* place : find_layer_groups(*tensors.module)) *place = group;
   }
+  for (const ExportedPlan& exported : plan.exported) exported.apply(group);
   if (job_.groups.tensor->size() > 1) share_generators(job_);
 }
 
@@ -326,16 +326,18 @@ void Models::extend(ManagedModel& model, ModelTensors tensors, Arrival arrival) 
 
 void Models::require_some_split() const {
   const ModelParallelSettings& sizes = settings_.model_parallel;
+  if (serials_ > 0) planner_.patterns().require_all_matched();
   if (serials_ > 0 && sizes.tensor_size > 1 && !has_cut_a_model_) {
     fail(
         "tp_size is {}, but no prepared model has a layer to split. Build one from "
-        "accel::ColumnParallelLinear, RowParallelLinear and VocabParallelEmbedding.",
+        "accel::ColumnParallelLinear, RowParallelLinear and VocabParallelEmbedding. For an "
+        "ExportedModel, --print_plan true tells why each layer stays whole.",
         sizes.tensor_size);
   }
   if (serials_ > 0 && sizes.pipeline_size > 1 && !has_pipelined_a_model_) {
     fail(
         "pp_size is {}, but no prepared model has stages. Make one an accel::Pipeline, or a "
-        "torch::nn::Sequential of {} modules or more.",
+        "torch::nn::Sequential or ExportedModel of {} modules or more.",
         sizes.pipeline_size, sizes.pipeline_size * sizes.stages_per_rank);
   }
 }

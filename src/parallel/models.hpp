@@ -66,7 +66,7 @@ class Models {
                                  int64_t before = INT64_MAX) const;
 
   /// Throws if `tp_size` or `pp_size` is above 1, and models are prepared but none is split that
-  /// way.
+  /// way, or if an option names a module that none has.
   void require_some_split() const;
 
   /// The dense or the sparse buffers that `average_buffers` works on.

@@ -135,8 +135,8 @@ class ScheduleInterpreter {
       slot.output = call_.forward(batch.data);
     } else {
       const ForwardScope scope(mode_);
-      slot.output = run_stage((*stages_)[action.stage],
-                              action.stage == 0 ? batch.data : writable(slot.input));
+      slot.output =
+          (*stages_)[action.stage].run(action.stage == 0 ? batch.data : writable(slot.input));
       auto* output = std::get_if<at::Tensor>(&slot.output);
       if (is_last(action) && output == nullptr)
         fail("a pipeline's last module must return a Tensor");

@@ -233,7 +233,8 @@ void TrainingStep::warn_if_no_region_is_marked() {
   if (settings_.activation_checkpointing == true && !has_marked_region_) {
     about_regions_(
         "activation_checkpointing is on, but the model marks no region to recompute. In its "
-        "forward(), replace `x = block(x)` by `x = accel::checkpoint(block, x)`.");
+        "forward(), replace `x = block(x)` by `x = accel::checkpoint(block, x)`. For an "
+        "ExportedModel without repeated blocks, set recompute_modules.");
   }
 }
 

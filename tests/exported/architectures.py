@@ -1,6 +1,7 @@
-"""Usage: architectures.py NAME... Exports models of zoo.py, and records what PyTorch computes.
+"""Usage: architectures.py [--no-dropout] NAME...
 
-NAME.pt holds, for each of a few sizes of input: one training step under a seed, then an evaluation.
+Exports models of zoo.py, and records what PyTorch computes. NAME.pt holds, for each of a few
+sizes of input: one training step under a seed, then an evaluation.
 """
 
 import sys
@@ -39,10 +40,18 @@ def without_layer_drop(size, **options):
     return 1.0 if size == [] else RAND(size, **options)
 
 
+def remove_dropout(module):
+    for key, rate in vars(module).items():
+        if isinstance(rate, float) and (key == "p" or "drop" in key):
+            setattr(module, key, 0.0)
+
+
 RAND = torch.rand
-for name in sys.argv[1:]:
+for name in (word for word in sys.argv[1:] if word != "--no-dropout"):
     torch.manual_seed(0)
     model, make_inputs = zoo.MODELS[name]()
+    if "--no-dropout" in sys.argv:
+        model.apply(remove_dropout)
     with mock.patch("torch.rand", without_layer_drop):
         export(model.train(), make_inputs(3, 7), f"{name}.pt2")
         if name in NEED_SECOND_PROGRAM:

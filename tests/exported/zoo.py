@@ -59,6 +59,31 @@ def llama():
     return hf.LlamaForCausalLM(config), text
 
 
+GROUPED = SIZE | {"num_attention_heads": 4, "num_key_value_heads": 2}
+
+
+@model
+def grouped_llama():
+    return hf.LlamaForCausalLM(hf.LlamaConfig(**GROUPED, **WORDS)), text
+
+
+@model
+def qwen3():
+    words = WORDS | {"vocab_size": 38, "pad_token_id": 20, "tie_word_embeddings": True}
+    return hf.Qwen3ForCausalLM(hf.Qwen3Config(**GROUPED, **words, head_dim=6)), text
+
+
+@model
+def phi3():
+    return hf.Phi3ForCausalLM(hf.Phi3Config(**GROUPED, **WORDS | {"vocab_size": 38})), text
+
+
+@model
+def albert():
+    config = hf.AlbertConfig(**SIZE, vocab_size=38, embedding_size=8)
+    return hf.AlbertForMaskedLM(config), text
+
+
 @model
 def gpt2():
     return hf.GPT2LMHeadModel(hf.GPT2Config(n_embd=16, n_layer=2, n_head=2, **WORDS)), text

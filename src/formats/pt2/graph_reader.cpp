@@ -66,14 +66,30 @@ class GraphReader {
     for (const Json& node : member(graph, "nodes", Json::value_t::array)) read_node(node);
     for (const Json& output : member(graph, "outputs", Json::value_t::array))
       graph_.outputs.push_back(read_argument(output, Role::Use));
+    for (const auto& [name, meta] : member(graph, "tensor_values", Json::value_t::object).items()) {
+      if (ids_.contains(name)) graph_.values[ids_.at(name).index].sizes = read_sizes(meta);
+    }
     return std::move(graph_);
   }
 
  private:
   enum class Role : std::uint8_t { Use, Result };
 
+  std::vector<int64_t> read_sizes(const Json& meta) {
+    std::vector<int64_t> sizes;
+    for (const Json& size : member(meta, "sizes", Json::value_t::array)) {
+      sizes.push_back(size.contains("as_int")
+                          ? count_in(size, "as_int")
+                          : formulas_
+                                .try_emplace(text_in(size.at("as_expr"), "expr_str"),
+                                             -1 - std::ssize(formulas_))
+                                .first->second);
+    }
+    return sizes;
+  }
+
   ValueId add_value(const std::string& name) {
-    graph_.values.push_back(name);
+    graph_.values.push_back({.name = name});
     return ids_[name] = {graph_.values.size() - 1};
   }
 
@@ -142,6 +158,7 @@ class GraphReader {
   ModuleClasses& classes_;
   Graph graph_;
   std::unordered_map<std::string, ValueId> ids_;
+  std::unordered_map<std::string, int64_t> formulas_;
 };
 
 }  // namespace

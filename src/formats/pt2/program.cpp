@@ -89,7 +89,7 @@ void read_outputs(ExportedProgram& program, const Json& signature) {
     const auto target = inputs.find(text_in(value, key.c_str()));
     if (target == inputs.end()) throw Malformed("it updates a tensor that is none of its inputs");
     const Argument detached{ValueId{graph.values.size()}};
-    graph.values.emplace_back(target->first);
+    graph.values.emplace_back();
     graph.nodes.push_back(
         {.target = "aten::detach", .inputs = {{"self", results[index]}}, .outputs = {detached}});
     graph.nodes.push_back({.target = "aten::copy_",

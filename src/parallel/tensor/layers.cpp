@@ -108,16 +108,25 @@ at::Tensor RowParallelLinearImpl::forward(const at::Tensor& input) {
   return bias.defined() ? sum + bias.to(sum.scalar_type()) : sum;
 }
 
+at::Tensor detail::embed_by_slice(const Group& group, std::string_view layer,
+                                  const at::Tensor& rows, const at::Tensor& tokens,
+                                  int64_t padding_index) {
+  const int64_t share = rows.size(0);
+  require_same_input(*group, layer, tokens);
+  require_below(tokens, share * group->size,
+                fmt::format("a token is outside the {}", layer).c_str());
+  const auto [local, is_foreign] = own_indices(tokens, share, group->rank);
+  const int64_t padding = padding_index - (share * group->rank);
+  const auto own = at::embedding(rows, local, padding >= 0 && padding < share ? padding : -1)
+                       .masked_fill(is_foreign.unsqueeze(-1), 0);
+  return exchange(group, layer, own, {Sum}, {});
+}
+
 at::Tensor VocabParallelEmbeddingImpl::forward(const at::Tensor& tokens) {
   const int64_t share = weight.size(0);
   if (!group() || share == options.num_embeddings()) return EmbeddingImpl::forward(tokens);
-  require_same_input(*group(), "VocabParallelEmbedding", tokens);
-  require_below(tokens, options.num_embeddings(), "a token is outside the VocabParallelEmbedding");
-  const auto [local, is_foreign] = own_indices(tokens, share, group()->rank);
-  const int64_t padding = options.padding_idx().value_or(-1) - (share * group()->rank);
-  const auto own = at::embedding(weight, local, padding >= 0 && padding < share ? padding : -1)
-                       .masked_fill(is_foreign.unsqueeze(-1), 0);
-  return exchange(group(), "VocabParallelEmbedding", own, {Sum}, {});
+  return embed_by_slice(group(), "VocabParallelEmbedding", weight, tokens,
+                        options.padding_idx().value_or(-1));
 }
 
 at::Tensor VocabParallelEmbeddingImpl::logits(const at::Tensor& input) {

@@ -1,6 +1,7 @@
 #include "parallel/tensor/tensor_plan.hpp"
 
 #include "base/report.hpp"
+#include "exported/state.hpp"
 #include "torch_internals/tensors.hpp"
 
 namespace accel::detail {
@@ -15,6 +16,7 @@ std::shared_ptr<const TensorGroup>* find_group(torch::nn::Module& module) {
 }
 
 std::shared_ptr<const TensorGroup>* find_layer_group(torch::nn::Module& module) {
+  if (const auto* exported = module.as<ExportedModelImpl>()) return &state_of(*exported).group;
   return find_group<ColumnParallelLinear, RowParallelLinear, VocabParallelEmbedding, SplitSequence,
                     GatherSequence>(module);
 }

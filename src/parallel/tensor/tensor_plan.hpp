@@ -20,7 +20,8 @@ struct TensorPlan {
 /// Changes nothing. Throws if a parallel layer cannot be split. `model` is null for TorchScript.
 TensorPlan plan_tensor_cuts(const torch::nn::Module* model, const ModelParallelSettings& settings);
 
-/// Where each of the model's parallel layers keeps its group. A layer without one runs unsplit.
+/// Where each of the model's parallel layers and exported models keeps its group. One without one
+/// runs unsplit.
 std::vector<std::shared_ptr<const TensorGroup>*> find_layer_groups(const torch::nn::Module& model);
 
 }  // namespace accel::detail

@@ -1,0 +1,24 @@
+#pragma once
+
+#include <optional>
+
+#include "graph/graph.hpp"
+
+namespace accel::detail {
+
+/// Which of a graph's values may share memory, and which of that memory is written.
+struct Aliases {
+  explicit Aliases(const Graph& graph);
+
+  [[nodiscard]] bool is_written(ValueId value) const {
+    return last_writes[owners[value.index]].has_value();
+  }
+
+  /// For each value, the index of the first value in its memory.
+  std::vector<size_t> owners;
+  /// For each owner: whether an operator makes a view of it, and the last node that writes to it.
+  std::vector<bool> is_viewed;
+  std::vector<std::optional<size_t>> last_writes;
+};
+
+}  // namespace accel::detail

@@ -1,0 +1,27 @@
+// How an operator can run on the slices of its operands, so that each rank gets a slice of its
+// result.
+#pragma once
+
+#include <map>
+#include <span>
+
+#include "graph/graph.hpp"
+#include "weights/layout.hpp"
+
+namespace accel::detail {
+
+struct SplitCall {
+  /// With the sizes of a slice.
+  Node node;
+  /// The values that it takes as slices, by their index. It takes the others whole.
+  std::map<size_t, Cut> sliced{};
+};
+
+/// `results` has a cut for each value that the node makes. Returns nothing if no rule applies.
+std::optional<SplitCall> split_call(const Graph& graph, const Node& node,
+                                    std::span<const Cut> results, int64_t ranks);
+
+/// Whether the node only reads a size that no cut changes.
+bool reads_dynamic_size(const Graph& graph, const Node& node);
+
+}  // namespace accel::detail
