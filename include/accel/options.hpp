@@ -63,9 +63,10 @@ enum class StateDictType : std::uint8_t {
 
 /// The order of a pipeline's forward and backward passes.
 enum class PipelineSchedule : std::uint8_t {
-  FThenB,    ///< All forwards, then all backwards.
-  OneFOneB,  ///< "1F1B": alternating. A rank holds at most `pp_size` micro-batches' activations.
-  VPP,       ///< Interleaved 1F1B: `vpp_size` stages per rank, and that many times less idling.
+  FThenB,     ///< All forwards, then all backwards.
+  OneFOneB,   ///< "1F1B": alternating. A rank holds at most `pp_size` micro-batches' activations.
+  VPP,        ///< Interleaved 1F1B: `vpp_size` stages per rank, and that many times less idling.
+  Eager1F1B,  ///< 1F1B with twice the forwards ahead, so that transfers have time to arrive.
 };
 
 enum class LoggerType : std::uint8_t { TENSORBOARD, JSONL, MLFLOW };

@@ -43,7 +43,7 @@ std::vector<Section> paddle_sections() {
                {sets(Boolean, "enable", "activation_checkpointing"),
                 sets(List, "no_recompute_segments", "no_recompute_segments")},
                {"checkpoints sr refined_ops_patterns enable_tuning",
-                "the program marks what is recomputed"}),
+                "the program, or recompute_modules, chooses what is recomputed"}),
       category(
           "strategy.amp",
           {enable(),

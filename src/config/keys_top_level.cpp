@@ -102,7 +102,7 @@ Section training() {
       effect(Choice, "pipeline_schedule=1F1B",
              "The order of forward and backward passes; `VPP` if `vpp_size` is above 1")
           .among("FThenB=GPipe 1F1B VPP=interleaved Eager1F1B ZBH1 ZBVPP")
-          .refusing("Eager1F1B ZBH1 ZBVPP", "that pipeline schedule"),
+          .refusing("ZBH1 ZBVPP", "that pipeline schedule"),
       effect(Count, "num_micro_batches",
              "The micro-batches into which `pipeline_step` splits a batch; by default `pp_size`"),
       effect(

@@ -21,7 +21,7 @@ class Splitting : public RankTest {
       GTEST_SKIP() << "needs transformers";
     static const auto own = rank == 0 ? std::make_unique<detail::TemporaryFolder>() : nullptr;
     folder = accelerator->broadcast_object(own ? own->path().string() : "");
-    make({"grouped_llama", "qwen3", "gpt2", "resnet"});
+    make({"grouped_llama", "qwen3", "phi3", "gpt2", "resnet"});
   }
 
   void make(Names names) {
@@ -116,6 +116,9 @@ TEST_F(Splitting, CutsHeadsGatedLayersAndTheVocabulary) {
   EXPECT_EQ(sizes_of("model.layers.1.self_attn.k_proj.weight"), (Numbers{6, 16}));
   EXPECT_EQ(sizes_of("model.layers.1.self_attn.o_proj.weight"), (Numbers{16, 12}));
   EXPECT_EQ(sizes_of("model.layers.0.mlp.gate_proj.weight"), (Numbers{12, 16}));
+  expect_like_pytorch("phi3", {.tp_size = 2});
+  EXPECT_EQ(sizes_of("model.layers.0.self_attn.qkv_proj.weight"), (Numbers{16, 16}));
+  EXPECT_EQ(sizes_of("lm_head.weight"), (Numbers{19, 16}));
   expect_like_pytorch("gpt2", {.tp_size = 2, .compile = true});
   EXPECT_EQ(sizes_of("transformer.h.0.attn.c_attn.weight"), (Numbers{16, 24}));
   EXPECT_EQ(sizes_of("transformer.wte.weight"), (Numbers{37, 16}));
@@ -258,9 +261,10 @@ TEST_F(Splitting, MatchesPyTorchOnManyArchitectures) {
   make(with_layers);
   make({"unet", "recurrent"});
   for (const std::string& name : with_layers)
-    expect_like_pytorch(
-        name,
-        {.activation_checkpointing = true, .tp_size = 2, .pp_size = ranks / 2, .print_plan = true});
+    expect_like_pytorch(name,
+                        {.activation_checkpointing = true, .tp_size = 2, .pp_size = ranks / 2});
+  expect_like_pytorch("t5", {.tp_size = 2});
+  EXPECT_EQ(sizes_of("decoder.block.1.layer.0.SelfAttention.q.weight"), (Numbers{8, 16}));
   for (const Names& names : {with_layers, Names{"unet", "recurrent"}}) {
     for (const std::string& name : names)
       expect_like_pytorch(name, {.activation_checkpointing = true, .pp_size = 2, .compile = true});

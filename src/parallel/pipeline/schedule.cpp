@@ -51,6 +51,7 @@ std::vector<Action> order_work(const PipelineShape& shape, int rank) {
   };
   int ahead = count;
   if (shape.order == PipelineSchedule::OneFOneB) ahead = ranks - 1 - rank;
+  if (shape.order == PipelineSchedule::Eager1F1B) ahead = 2 * (ranks - 1 - rank);
   if (shape.order == PipelineSchedule::VPP) ahead = (2 * (ranks - 1 - rank)) + ((laps - 1) * ranks);
 
   std::vector<Action> work;

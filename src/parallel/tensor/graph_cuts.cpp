@@ -1,6 +1,7 @@
 #include "parallel/tensor/graph_cuts.hpp"
 
 #include <algorithm>
+#include <numeric>
 
 #include "base/report.hpp"
 #include "base/text.hpp"
@@ -72,6 +73,12 @@ std::optional<WeightedCall> find_weighted_call(const Graph& graph, size_t index,
                       .style = style != request.styles.end() ? style->second : CutStyle::Automatic};
 }
 
+std::set<int64_t> ends_of_parts(const Cut& cut) {
+  std::set<int64_t> ends;
+  std::partial_sum(cut.parts.begin(), cut.parts.end(), std::inserter(ends, ends.end()));
+  return ends;
+}
+
 class CutPlanner {
  public:
   CutPlanner(const Graph& graph, const CutRequest& request)
@@ -139,14 +146,18 @@ class CutPlanner {
     return true;
   }
 
-  // The largest embedding, and the last linear layer if it has as many outputs.
+  // The last linear layer with the embeddings that have a row for each of its outputs, or else the
+  // first embedding.
   void cut_vocabulary() {
-    int64_t words = 0;
-    for (const auto& [index, call] : calls_)
-      words = std::max(words, call.is_embedding ? call.outputs : 0);
+    std::vector<int64_t> tables;
     for (const auto& [index, call] : calls_) {
-      const bool is_outermost = call.is_embedding || index == calls_.rbegin()->first;
-      if (request_.cuts_vocabulary && is_outermost && call.outputs == words) cut_alone(call);
+      if (call.is_embedding) tables.push_back(call.outputs);
+    }
+    if (tables.empty() || !request_.cuts_vocabulary) return;
+    const auto& [last, head] = *calls_.rbegin();
+    const int64_t words = std::ranges::count(tables, head.outputs) > 0 ? head.outputs : tables[0];
+    for (const auto& [index, call] : calls_) {
+      if ((call.is_embedding || index == last) && call.outputs == words) cut_alone(call);
     }
   }
 
@@ -201,16 +212,25 @@ class CutPlanner {
     if (const auto maker = flow_.makers[value]) trial.waiting.insert(*maker);
   }
 
-  // The cut in which all of a value's users want it.
+  // The cut that suits all of a value's users.
   [[nodiscard]] std::optional<Cut> agreed_cut(const Trial& trial, size_t value) const {
     const auto wanted = trial.wanted.find(value);
     if (wanted == trial.wanted.end()) return std::nullopt;
-    const Cut& cut = wanted->second.begin()->second;
+    std::set<int64_t> ends;
+    for (const auto& [user, cut] : wanted->second) ends.merge(ends_of_parts(cut));
+    Cut joined{.dim = wanted->second.begin()->second.dim};
+    std::adjacent_difference(ends.begin(), ends.end(), std::back_inserter(joined.parts));
     const bool agree = std::ranges::all_of(flow_.users[value], [&](size_t user) {
-      if (wanted->second.contains(user)) return wanted->second.at(user) == cut;
-      return user < graph_.nodes.size() && reads_dynamic_size(graph_, graph_.nodes[user]);
+      if (!wanted->second.contains(user))
+        return user < graph_.nodes.size() && reads_dynamic_size(graph_, graph_.nodes[user]);
+      const Cut& own = wanted->second.at(user);
+      const Range window = trial.found.steps.at(user).call.window;
+      return own.dim == joined.dim &&
+             std::all_of(
+                 ends.upper_bound(window.begin), ends.lower_bound(window.end),
+                 [own_ends = ends_of_parts(own)](int64_t end) { return own_ends.contains(end); });
     });
-    return agree ? std::optional(cut) : std::nullopt;
+    return agree ? std::optional(joined) : std::nullopt;
   }
 
   void follow(Trial& trial, size_t index) const {
@@ -235,8 +255,11 @@ class CutPlanner {
       for (const auto& [value, cut] : split->sliced) want(trial, index, value, cut);
       trial.found.steps[index] = {.call = std::move(*split)};
     }
-    for (size_t place = 0; place < values.size(); ++place)
+    for (size_t place = 0; place < values.size(); ++place) {
       trial.found.slices[values[place]] = cuts[place];
+      for (const auto& [user, cut] : trial.wanted.at(values[place]))
+        trial.found.steps.at(user).call.sliced[values[place]] = cuts[place];
+    }
   }
 
   void finish_alone(const WeightedCall& call) {

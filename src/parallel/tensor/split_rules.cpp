@@ -105,9 +105,29 @@ class SplitRules {
   bool along_another_dim() {
     return dim_named("dim") != cut_.dim && are_alike() && slice_first(cut_.dim);
   }
+  /// A range of the cut dim, as of a fused query, key and value, becomes a part of the operand's
+  /// cut.
   bool slice_of_dim() {
-    return first_.size() == result_.size() && first_[cut_.dim] == result_[cut_.dim] &&
-           slice_first(cut_.dim);
+    if (first_.size() != result_.size()) return false;
+    if (first_[cut_.dim] == result_[cut_.dim]) return slice_first(cut_.dim);
+    const Argument* start = node_.input("start");
+    if (start == nullptr || start->as<int64_t>() == nullptr || node_.input("step") != nullptr)
+      return false;
+    const int64_t begin = *start->as<int64_t>();
+    call.window = {.begin = begin, .end = begin + result_[cut_.dim]};
+    Cut around = cut_;
+    around.parts.insert(around.parts.begin(), begin);
+    around.parts.push_back(first_[cut_.dim] - call.window.end);
+    std::erase(around.parts, 0);
+    call.node.inputs = {{"self", first()},
+                        {"dim", {cut_.dim}},
+                        {"start", {begin / ranks_}},
+                        {"end", {call.window.end / ranks_}}};
+    return slice(first(), around);
+  }
+  bool type_as() {
+    const Argument& other = node_.inputs.back().second;
+    return slice_first(cut_.dim) && (sizes_of(other) != first_ || slice(other, cut_));
   }
   bool reduce() {
     const Sizes dims = dims_named("dim");
@@ -220,12 +240,13 @@ using SplitRule = bool (SplitRules::*)();
 SplitRule find_split_rule(const Node& node) {
   static const std::vector<std::pair<SplitRule, std::set<std::string_view>>> rules{
       {&SplitRules::of_first_alone,
-       {"to.dtype", "to.dtype_layout", "to.device", "_to_copy", "type_as", "contiguous", "clone",
-        "alias", "detach", "dropout", "dropout_", "gelu", "silu", "silu_", "relu_", "leaky_relu",
+       {"to.dtype", "to.dtype_layout", "to.device", "_to_copy", "contiguous", "clone", "alias",
+        "detach", "dropout", "dropout_", "gelu", "silu", "silu_", "relu_", "leaky_relu",
         "softplus"}},
       {&SplitRules::element_wise,
        {"masked_fill.Scalar", "masked_fill.Tensor", "where.self", "where.ScalarOther",
         "where.ScalarSelf"}},
+      {&SplitRules::type_as, {"type_as"}},
       {&SplitRules::batched, {"matmul", "bmm"}},
       {&SplitRules::attention, {"scaled_dot_product_attention"}},
       {&SplitRules::expand, {"expand"}},

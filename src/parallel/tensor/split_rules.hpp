@@ -15,6 +15,8 @@ struct SplitCall {
   Node node;
   /// The values that it takes as slices, by their index. It takes the others whole.
   std::map<size_t, Cut> sliced{};
+  /// The range of the cut dim that it reads. Outside that, the cut may have further parts.
+  Range window{.end = INT64_MAX};
 };
 
 /// `results` has a cut for each value that the node makes. Returns nothing if no rule applies.

@@ -34,6 +34,8 @@ TEST_F(Pipelines, EachScheduleTrainsLikeOneProcess) {
   using enum PipelineSchedule;
   EXPECT_TRUE(trains_like_one_process(
       {.pp_size = ranks, .pipeline_schedule = FThenB, .num_micro_batches = 5}));
+  EXPECT_TRUE(trains_like_one_process(
+      {.pp_size = ranks, .pipeline_schedule = Eager1F1B, .num_micro_batches = 5}));
   EXPECT_TRUE(trains_like_one_process({.pp_size = ranks, .num_micro_batches = 99}));
   EXPECT_TRUE(trains_like_one_process(staged({.vpp_size = 2, .num_micro_batches = 5})));
 }

@@ -15,7 +15,8 @@ std::vector<PipelineShape> shapes_for(int ranks, int micro_batches) {
   using enum PipelineSchedule;
   std::vector<PipelineShape> shapes;
   for (const bool buffers : {false, true}) {
-    for (const auto& [order, laps] : {std::pair(FThenB, 1), {OneFOneB, 1}, {VPP, 2}, {VPP, 3}}) {
+    for (const auto& [order, laps] :
+         {std::pair(FThenB, 1), {OneFOneB, 1}, {Eager1F1B, 1}, {VPP, 2}, {VPP, 3}}) {
       if (ranks > 1 || laps == 1)
         shapes.push_back({order, ranks, laps, micro_batches, true, buffers});
     }
