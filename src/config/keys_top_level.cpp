@@ -110,7 +110,8 @@ Section training() {
           "The module with which each stage after the first begins; by default they are balanced"),
       effect(List, "tp_plan",
              "Overrides the cuts of an exported model, by entries such as "
-             "`layers.*.mlp.up_proj=colwise`"),
+             "`layers.*.mlp.up_proj=colwise`")
+          .unset_by("auto"),
       effect(Boolean, "print_plan=false", "`prepare` prints how it splits each model"),
   };
   for (Row& row : rows) row.reaches_ranks = true;

@@ -113,6 +113,7 @@ const std::vector<std::string>& ExportedModelImpl::input_names() const {
   return (is_training() ? state_->training : state_->evaluation)->input_names();
 }
 
+// NOLINTNEXTLINE(*-function-const): it updates the model's buffers.
 std::vector<at::Tensor> ExportedModelImpl::forward_all(const std::vector<at::Tensor>& inputs) {
   return run_exported(*this, inputs);
 }

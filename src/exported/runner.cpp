@@ -57,9 +57,9 @@ void unpack_from_stage(std::span<const at::Tensor> tensors, Values& values) {
   const auto is_number = tensors.back().accessor<const int64_t, 1>();
   for (int64_t index = 0; index < is_number.size(0); ++index) {
     const at::Tensor& tensor = tensors[index];
-    values.push_back(is_number[index] != 0 ? c10::IValue(tensor.item())
-                     : tensor.defined()    ? c10::IValue(tensor)
-                                           : c10::IValue());
+    c10::IValue& value = values.emplace_back();
+    if (tensor.defined())
+      value = is_number[index] != 0 ? c10::IValue(tensor.item()) : c10::IValue(tensor);
   }
 }
 
@@ -150,6 +150,7 @@ std::vector<std::vector<at::Tensor>> ProgramRunner::state_of_stages(
 void ProgramRunner::change(GraphChanges changes) {
   const std::scoped_lock lock(mutex_);
   changes_ = std::move(changes);
+  kept_memory_.reset();
   forms_.clear();
 }
 
@@ -161,6 +162,9 @@ std::shared_ptr<const Interpreter> ProgramRunner::interpreter_for(const GraphFor
     return interpreter_;
   auto& known = forms_[{form, fuses}];
   if (known) return known;
+  // Autograd's small nodes outlive a block's freed activations, and leave glibc's heap in pieces
+  // that the next block cannot use.
+  if (!changes_.recomputed.empty() && !kept_memory_) kept_memory_.emplace();
   Graph graph = is_sliced ? *changes_.sliced : *graph_;
   if (!form.split_points.empty())
     graph = split_into_stages(graph, form.split_points).at(form.stage);

@@ -6,6 +6,7 @@
 #include "exported/input_check.hpp"
 #include "exported/stored_weights.hpp"
 #include "graph/capture.hpp"
+#include "torch_internals/allocator.hpp"
 
 namespace accel::detail {
 
@@ -71,6 +72,7 @@ class ProgramRunner {
   /// The other forms, each with and without the passes of `compile`. Made at their first call.
   std::map<std::pair<GraphForm, bool>, std::shared_ptr<const Interpreter>> forms_;
   std::optional<GpuCapture> capture_;
+  std::optional<KeepFreedMemory> kept_memory_;
 };
 
 }  // namespace accel::detail

@@ -49,13 +49,13 @@ class Crossings {
   Aliases aliases_;
 };
 
-// Inputs and outputs are complete wherever this is called.
 Graph nodes_between(const Graph& graph, size_t begin, size_t end, std::span<const ValueId> inputs,
                     std::vector<Argument> outputs) {
   std::vector<size_t> nodes(end - begin);
   std::iota(nodes.begin(), nodes.end(), begin);
-  return subgraph_of(graph, nodes, inputs, std::move(outputs))
-      .value();  // NOLINT(*-optional-access)
+  auto part = subgraph_of(graph, nodes, inputs, std::move(outputs));
+  if (!part) fail("a part of the graph uses a value that it is not given");
+  return std::move(*part);
 }
 
 std::vector<Argument> as_arguments(std::span<const ValueId> values) {

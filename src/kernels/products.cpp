@@ -146,7 +146,7 @@ ProductLibrary choose_library(int64_t rows, int64_t inner, int64_t columns) {
 #ifdef __x86_64__
   static const bool blas_is_slow =
       __builtin_cpu_is("amd") && __builtin_cpu_supports("avx2") && at::hasMKL();
-  const bool has_avx512 = __builtin_cpu_supports("avx512f") != 0;
+  const bool has_avx512 = __builtin_cpu_supports("avx512f");
 #else
   constexpr bool blas_is_slow = false;
   constexpr bool has_avx512 = false;

@@ -63,36 +63,48 @@ int64_t part_size(int64_t total, int64_t most) {
   }
 }
 
-// Each panel has `depth` rows of `tile_columns`. The last is padded with zeros.
-[[gnu::always_inline]] inline void copy_panels(MatrixView from, int64_t depth, int64_t columns,
-                                               float* panels) {
-  const auto place = [=](int64_t row, int64_t column) {
-    return panels + (((column / tile_columns * depth) + row) * tile_columns) +
+// A block of the right matrix. Each panel has `depth` rows of `tile_columns`.
+struct Panels {
+  float* first = nullptr;
+  int64_t depth = 0;
+
+  [[nodiscard, gnu::always_inline]] float* at(int64_t row, int64_t column) const {
+    return first + (((column / tile_columns * depth) + row) * tile_columns) +
            (column % tile_columns);
-  };
-  const int64_t whole_columns = columns / tile_columns * tile_columns;
-  const int64_t whole_rows = depth / lanes * lanes;
-  if (from.column_stride == 1) {
-    for (int64_t top = 0; top < whole_rows; top += lanes) {
-      for (int64_t column = 0; column < whole_columns; column += tile_columns) {
+  }
+
+  // `rows` is a multiple of `lanes`, and `columns` one of `tile_columns`.
+  [[gnu::always_inline]] void copy_whole_tiles(MatrixView from, int64_t rows,
+                                               int64_t columns) const {
+    if (from.column_stride != 1) {
+      for (int64_t column = 0; column < columns; column += lanes) {
+        for (int64_t row = 0; row < rows; row += lanes)
+          transpose(from.at(row, column), from.column_stride, at(row, column));
+      }
+      return;
+    }
+    for (int64_t top = 0; top < rows; top += lanes) {
+      for (int64_t column = 0; column < columns; column += tile_columns) {
         for (int64_t row = top; row < top + lanes; ++row)
-          std::memcpy(place(row, column), from.at(row, column), tile_columns * sizeof(float));
+          std::memcpy(at(row, column), from.at(row, column), tile_columns * sizeof(float));
       }
     }
-  } else {
-    for (int64_t column = 0; column < whole_columns; column += lanes) {
-      for (int64_t row = 0; row < whole_rows; row += lanes)
-        transpose(from.at(row, column), from.column_stride, place(row, column));
+  }
+
+  // Pads the last panel with zeros.
+  [[gnu::always_inline]] void copy(MatrixView from, int64_t columns) const {
+    const int64_t whole_columns = columns / tile_columns * tile_columns;
+    const int64_t whole_rows = depth / lanes * lanes;
+    copy_whole_tiles(from, whole_rows, whole_columns);
+    for (int64_t left = 0; left < columns; left += tile_columns) {
+      for (int64_t row = left < whole_columns ? whole_rows : 0; row < depth; ++row) {
+        float* own = at(row, left);
+        for (int64_t lane = 0; lane < tile_columns; ++lane)
+          own[lane] = left + lane < columns ? *from.at(row, left + lane) : 0;
+      }
     }
   }
-  for (int64_t first = 0; first < columns; first += tile_columns) {
-    for (int64_t row = first < whole_columns ? whole_rows : 0; row < depth; ++row) {
-      float* own = place(row, first);
-      for (int64_t lane = 0; lane < tile_columns; ++lane)
-        own[lane] = first + lane < columns ? *from.at(row, first + lane) : 0;
-    }
-  }
-}
+};
 
 // Each strip has `depth` columns of `tile_rows`. `from` has a row stride of 1.
 void copy_strips(MatrixView from, int64_t rows, int64_t depth, float* strips) {
@@ -283,9 +295,8 @@ void MatrixProduct::compute() const {
   };
   for (int64_t index = 0; index < blocks; ++index) {
     const MatrixProduct block = block_at(index);
-    vectorised([&block, panels = scratch->panels.data()] {
-      copy_panels(block.right, block.inner, block.columns, panels);
-    });
+    const Panels panels{.first = scratch->panels.data(), .depth = block.inner};
+    vectorised([=] { panels.copy(block.right, block.columns); });
     const MatrixProduct next = index + 1 < blocks ? block_at(index + 1) : MatrixProduct();
     multiply_block(block, index % layers > 0, *scratch,
                    Prefetcher(next.right, next.inner, next.columns));

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <numeric>
+#include <ranges>
 
 #include "base/report.hpp"
 #include "base/text.hpp"
@@ -92,8 +93,8 @@ class CutPlanner {
 
   GraphCuts run() {
     cut_vocabulary();
-    for (auto call = calls_.rbegin(); call != calls_.rend(); ++call) {
-      if (!plan_.steps.contains(call->first) && !call->second.is_embedding) try_rows(call->second);
+    for (const auto& [index, call] : std::views::reverse(calls_)) {
+      if (!plan_.steps.contains(index) && !call.is_embedding) try_rows(call);
     }
     for (const auto& [index, call] : calls_) {
       if (!plan_.steps.contains(index)) finish_alone(call);
