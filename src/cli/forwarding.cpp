@@ -29,7 +29,8 @@ bool configures_a_library(std::string_view name) {
                              "SSL_CERT_FILE",
                              "SSL_CERT_DIR",
                              "REQUESTS_CA_BUNDLE",
-                             "CURL_CA_BUNDLE"};
+                             "CURL_CA_BUNDLE",
+                             "RUN_SLOW"};
   constexpr std::array prefixes{"LC_",   "OMP_",    "GOMP_",    "KMP_",  "MKL_",    "OPENBLAS_",
                                 "DNNL_", "ONEDNN_", "ATEN_",    "CUDA_", "CUBLAS_", "CUDNN_",
                                 "NCCL_", "TORCH_",  "PYTORCH_", "UCX_",  "FI_",     "MLFLOW_",
