@@ -137,10 +137,10 @@ void WindowGradient::collect() {
 void WindowGradient::keep() {
   // The loop steps in every micro-batch after all, so its clearing was meant.
   const bool drops_spared = std::exchange(has_spared_, false);
-  const bool has_room = weight_.sharded() == nullptr && BucketSlot::of(weight_).is_idle();
+  const bool has_room = BucketSlot::of(weight_).is_idle();
   for_each([&](at::Tensor& gradient, Sums& sums) {
     if (drops_spared) sums.seen.reset();
-    if (has_room && !sums.seen.defined()) {
+    if (has_room && &sums == sums_.data() && !sums.seen.defined()) {
       // The bucket's memory is idle until the window closes.
       std::swap(gradient, sums.unseen);
       BucketSlot::of(weight_).take_gradient();
