@@ -265,6 +265,19 @@ class Bench:
             ours = self.launch("benchmarks/divided_step", flags=flags)
             self.compare(axis, ours, peer("divided_step.py", axis))
 
+    def traced_step(self) -> None:
+        print_header("Step", "First ms", "Second ms", "Second/first")
+        tensor, pipeline = ("--tp_size=2",), ("--pp_size=2", "--num_micro_batches=2")
+        zero_bubble = (*pipeline, "--pipeline_schedule=ZBH1")
+        step = partial(self.launch, "benchmarks/divided_step")
+        for label, first, second in (
+            ("traced, layers", step("plain", flags=tensor), step("layers", flags=tensor)),
+            ("traced, stages", step("plain", flags=pipeline), step("layers", flags=pipeline)),
+            ("ZBH1, 1F1B", step("layers", flags=zero_bubble), step("layers", flags=pipeline)),
+            ("traced, not", step("tiny", flags=("--recompute_modules=final_norm",)), step("tiny")),
+        ):
+            self.compare(label, first, second)
+
     def sparse_step(self) -> None:
         print_header("Sparse step", "accel ms", "DDP ms", "Speed-up")
         for kind in ("sgd", "sparse_adam"):
@@ -460,6 +473,7 @@ BENCHMARKS: dict[str, Callable[[Bench], None]] = {
     "billion_rehearsal": partial(Bench.billion_step, rehearses=True),
     "step_between_hosts": Bench.step_between_hosts,
     "divided_step": Bench.divided_step,
+    "traced_step": Bench.traced_step,
     "sparse_step": Bench.sparse_step,
     "gpt2": Bench.gpt2,
     "loader": Bench.loader,

@@ -128,7 +128,7 @@ class Accelerator : public detail::Preparing {
                            detail::CallSite site = detail::CallSite::current()) {
     const detail::AtCallSite here(site);
     const auto forward = [&](const detail::StageValue& data) -> at::Tensor {
-      auto output = model(std::get<std::remove_cvref_t<decltype(batch.data)>>(data));
+      auto output = model.forward(std::get<std::remove_cvref_t<decltype(batch.data)>>(data));
       if constexpr (std::same_as<Model, torch::jit::Module>) {
         return output.toTensor();
       } else {

@@ -67,6 +67,14 @@ enum class PipelineSchedule : std::uint8_t {
   OneFOneB,   ///< "1F1B": alternating. A rank holds at most `pp_size` micro-batches' activations.
   VPP,        ///< Interleaved 1F1B: `vpp_size` stages per rank, and that many times less idling.
   Eager1F1B,  ///< 1F1B with twice the forwards ahead, so that transfers have time to arrive.
+  ZBH1,       ///< 1F1B that puts off the weights' gradients until a rank would otherwise idle.
+  ZBVPP,      ///< The same for `VPP`.
+};
+
+/// How context-parallel ranks get each other's keys and values.
+enum class ContextCommStrategy : std::uint8_t {
+  Allgather,  ///< All at once.
+  Alltoall,   ///< One rank's at a time, around a ring.
 };
 
 enum class LoggerType : std::uint8_t { TENSORBOARD, JSONL, MLFLOW };
@@ -193,7 +201,7 @@ struct Options {
   std::optional<std::filesystem::path> logging_dir{};
   /// The lowest level that a `Logger` shows. Default `LogLevel::Info`.
   std::optional<LogLevel> log_level{};
-  /// The number of tensor-parallel ranks, across which each parallel layer is split. Default 1.
+  /// The number of tensor-parallel ranks, across which layers are split. Default 1.
   std::optional<int64_t> tp_size{};
   /// Whether tensor-parallel ranks also split the sequence, after a `SplitSequence`. Default false.
   std::optional<bool> sequence_parallel{};
@@ -211,15 +219,22 @@ struct Options {
   /// Whether prepared models run with accel's fused kernels, which round differently. Default
   /// false.
   std::optional<bool> compile{};
-  /// Overrides how `tp_size` cuts an `ExportedModel`, by entries such as "layers.*.mlp.up=colwise".
+  /// Overrides how `tp_size` cuts a model, by entries such as "layers.*.mlp.up=colwise".
   std::optional<std::vector<std::string>> tp_plan{};
   /// The module with which each pipeline stage after the first begins. By default accel balances
   /// them.
   std::optional<std::vector<std::string>> pp_split_points{};
-  /// The modules of an `ExportedModel` that are recomputed, such as "layers.*.mlp".
+  /// The modules that are recomputed, such as "layers.*.mlp".
   std::optional<std::vector<std::string>> recompute_modules{};
-  /// Whether `prepare` prints how it splits each model. Default false.
+  /// Whether the job prints how it splits each model. Default false.
   std::optional<bool> print_plan{};
+  /// The number of ranks that divide each sequence, and exchange keys and values. Default 1.
+  std::optional<int64_t> cp_size{};
+  /// Default `Allgather`.
+  std::optional<ContextCommStrategy> cp_comm_strategy{};
+  /// The number of ranks that divide each sequence, and attention by its heads, as in Ulysses.
+  /// Default 1.
+  std::optional<int64_t> sp_size{};
 };
 
 }  // namespace accel

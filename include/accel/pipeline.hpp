@@ -52,7 +52,7 @@ using StageValue = std::variant<at::Tensor, std::vector<at::Tensor>>;
 struct PipelineCall {
   StageValue data;
   at::Tensor target;
-  /// Runs the whole model. Used if the pipeline has only one stage.
+  /// The whole model's own `forward`, without a `ForwardScope`.
   std::function<at::Tensor(const StageValue&)> forward;
   LossFunction loss;
   PipelineStepOptions options;

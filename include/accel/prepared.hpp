@@ -68,6 +68,7 @@ class PreparedModel {
     using Result = std::remove_cvref_t<decltype(forward(std::forward<Inputs>(inputs)...))>;
     if constexpr (std::same_as<Result, c10::IValue> || detail::holds_tensors<Result>()) {
       Result result = forward(std::forward<Inputs>(inputs)...);
+      scope.finish();
       if constexpr (std::same_as<Result, c10::IValue>) {
         scope.widen(result);
       } else {
@@ -75,7 +76,8 @@ class PreparedModel {
       }
       return result;
     } else {
-      return forward(std::forward<Inputs>(inputs)...);
+      return detail::call_in(
+          scope, [&]() -> decltype(auto) { return forward(std::forward<Inputs>(inputs)...); });
     }
   }
 

@@ -13,13 +13,14 @@ namespace accel {
 /// What kind of job this is, under Accelerate's names. `FSDP` stands for every kind of sharding.
 enum class DistributedType : std::uint8_t { NO, MULTI_CPU, FSDP, MULTI_GPU };
 
-/// The axes of the `Mesh`, from the outermost to the innermost.
-enum class Axis : std::uint8_t { Pipeline, Replicate, Shard, Tensor };
+/// The axes of the `Mesh`. From the outermost to the innermost they are `Pipeline`, `Replicate`,
+/// `Shard`, `Context` and `Tensor`. The size of `Context` is `cp_size` or `sp_size`.
+enum class Axis : std::uint8_t { Pipeline, Replicate, Shard, Tensor, Context };
 
 class Mesh;
 namespace detail {
 /// `sizes` is in the order of `Axis`. Throws unless they multiply to `ranks`.
-Mesh make_mesh(std::array<int, 4> sizes, int rank, int ranks);
+Mesh make_mesh(std::array<int, 5> sizes, int rank, int ranks);
 }  // namespace detail
 
 /// The ranks as a grid, like PyTorch's `DeviceMesh`, and this rank's coordinates in it. Neighbours
@@ -35,10 +36,10 @@ class Mesh {
   [[nodiscard]] int data_rank() const;
 
  private:
-  friend Mesh detail::make_mesh(std::array<int, 4> sizes, int rank, int ranks);
-  Mesh(std::array<int, 4> sizes, int rank, int ranks);
+  friend Mesh detail::make_mesh(std::array<int, 5> sizes, int rank, int ranks);
+  Mesh(std::array<int, 5> sizes, int rank, int ranks);
 
-  std::array<int, 4> sizes_;
+  std::array<int, 5> sizes_;
   int rank_;
 };
 
@@ -49,7 +50,7 @@ struct AcceleratorState {
   int num_processes = 1;
   int process_index = 0;
   int local_process_index = 0;  ///< The index among the ranks of this host.
-  Mesh mesh = detail::make_mesh({1, 1, 1, 1}, 0, 1);
+  Mesh mesh = detail::make_mesh({1, 1, 1, 1, 1}, 0, 1);
   std::string backend;  ///< The transport in use, as text for display.
   PrecisionType mixed_precision = PrecisionType::NO;
 };

@@ -38,6 +38,9 @@ std::unique_ptr<detail::Runtime> start(const Options& options, std::optional<int
   runtime->parallel = std::make_unique<detail::Parallelism>(runtime->job, runtime->settings);
   runtime->step = std::make_shared<detail::TrainingStep>(*runtime->parallel, runtime->settings);
   set_up_rewrites(*runtime);
+  runtime->parallel->models.after_layout = [&live = *runtime] {
+    live.optimizers.for_each([](auto& optimizer) { optimizer.adopt_state(/*is_partial=*/false); });
+  };
   runtime->checkpointer = std::make_unique<detail::Checkpointer>(runtime->settings.checkpoints,
                                                                  runtime->job.state.device);
   runtime->step->before_training = [&live = *runtime] {
@@ -171,6 +174,9 @@ at::Tensor Accelerator::run_pipeline(detail::ManagedModel& model,
   if (runtime().step->is_joining())
     fail("pipeline_step() cannot be used inside join_uneven_inputs()");
   detail::follow_changes_before_training();
+  // The loss function may call another model, and only the last stage runs that.
+  if (state().mesh.size(Axis::Pipeline) > 1 || trains)
+    runtime().parallel->models.stop_waiting(&model);
   return runtime().pipeline.run(
       *runtime().step, runtime().forward_mode(model), model, call,
       trains ? runtime().passes->train_on_batch() : detail::BatchInHand());

@@ -7,6 +7,7 @@
 
 #include "kernels/kernel_rewrite.hpp"
 #include "optim/half_speed.hpp"
+#include "parallel/tensor/slice_guard.hpp"
 #include "rewrite/promotion.hpp"
 #include "torch_internals/autocast.hpp"
 #include "torch_internals/autograd.hpp"
@@ -86,6 +87,8 @@ void set_up_rewrites(Runtime& runtime) {
 
   const auto list = [&](bool is_inside_model) {
     std::vector<std::shared_ptr<const Rewrite>> rewrites;
+    if (state.mesh.size(Axis::Tensor) > 1)
+      rewrites.push_back(make_slice_check(runtime.parallel->weights));
     if (syncs) rewrites.push_back(make_batch_norm_rewrite(group, is_inside_model));
     if (dtype) rewrites.push_back(make_operand_promotion());
     const KernelUse inside = dtype ? KernelUse::MixedPrecision : KernelUse::Float32;

@@ -7,12 +7,15 @@
 #include "parallel/tensor/layers.hpp"
 #include "rewrite/recomputation.hpp"
 #include "torch_internals/tensors.hpp"
+#include "trace/recorder.hpp"
 #include "weights/deferred_init.hpp"
 
 namespace accel {
 
 void detail::run_marked_region(const std::vector<at::Tensor>& inputs,
                                const std::function<void()>& run, Replay replay) {
+  if (Recorder* recorder = Recorder::active(); recorder != nullptr && recorder->record_region(run))
+    return;
   RecomputePolicy policy;
   if (const Runtime* runtime = live_runtime()) {
     runtime->step->note_marked_region();

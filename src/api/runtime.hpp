@@ -86,7 +86,8 @@ struct Runtime {
   [[nodiscard]] ForwardMode forward_mode(const ManagedModel& model) const {
     return {.device = job.state.device.type(),
             .autocast = dtype_of(job.state.mixed_precision),
-            .rewrites = model.rewrites};
+            .rewrites = model.rewrites,
+            .traced = model.traced};
   }
 
   /// Takes the models and optimizers as they now are. Collective if one has changed.

@@ -75,8 +75,8 @@ void Checkpointer::connect_background(const Job& job) {
   }
   background_world_ = job.world->split_for_host(0);
   background_groups_.shard = split_along(*background_world_, job.state.mesh, {Axis::Shard});
-  background_groups_.model =
-      split_along(*background_world_, job.state.mesh, {Axis::Pipeline, Axis::Tensor});
+  background_groups_.model = split_along(*background_world_, job.state.mesh,
+                                         {Axis::Pipeline, Axis::Context, Axis::Tensor});
   const bool gathers_by_store = background_groups_.shard->crosses_hosts_by_store() ||
                                 background_groups_.model->crosses_hosts_by_store();
   if (gathers_by_store && settings_.state_dict_type == StateDictType::FULL_STATE_DICT) {

@@ -280,7 +280,7 @@ int64_t estimate_own_bytes(const TrainingState& state, bool is_sharded) {
     }
   }
   const Mesh& mesh = state.job->state.mesh;
-  if (is_sharded) return bytes / mesh.size(Axis::Replicate);
+  if (is_sharded) return bytes / mesh.size(Axis::Replicate) / mesh.size(Axis::Context);
   return mesh.coordinate(Axis::Replicate) == 0 ? bytes : 0;
 }
 

@@ -102,7 +102,7 @@ std::shared_ptr<const HeldTensor> Snapshot::hold(const at::Tensor& tensor) {
     dense = at::empty(dense.sizes(), dense.options()).copy_(dense);
   }
   return keep(std::make_shared<HeldTensor>(flat_memory(dense, {.end = dense.numel()}),
-                                           Layout(dense, make_mesh({1, 1, 1, 1}, 0, 1))));
+                                           Layout(dense, make_mesh({1, 1, 1, 1, 1}, 0, 1))));
 }
 
 std::shared_ptr<const HeldTensor> Snapshot::hold(const at::Tensor& local, const Layout& layout,

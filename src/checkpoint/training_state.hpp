@@ -43,6 +43,8 @@ struct TrainingState {
     std::string shards =
         fmt::format("sharded over {} of {} ranks", mesh.size(Axis::Shard), job->world->size());
     if (job->groups.model->size() == 1) return shards;
+    if (mesh.size(Axis::Context) > 1)
+      shards += fmt::format(", on {} ranks for each sequence", mesh.size(Axis::Context));
     return fmt::format("{}, with pp_size {} and tp_size {}", shards, mesh.size(Axis::Pipeline),
                        mesh.size(Axis::Tensor));
   }

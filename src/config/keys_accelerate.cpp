@@ -61,11 +61,13 @@ Section parallelism() {
                   sets(Count, "dp_replicate_size=1", "dp_replicate_size"),
                   sets(Count, "dp_shard_size=1", "dp_shard_size"),
                   sets(Count, "tp_size=1", "tp_size"),
-                  refusal(Count, "cp_size=1 sp_size=1",
-                          "context parallelism, or Ulysses' sequence parallelism"),
+                  sets(Count, "cp_size=1", "cp_size"),
+                  sets(Choice, "cp_comm_strategy=allgather", "cp_comm_strategy")
+                      .among("allgather alltoall"),
+                  sets(Count, "sp_size=1", "sp_size"),
               },
-          .ignores = {"cp_comm_strategy=allgather cp_backend sp_backend sp_attn_* sp_seq_*",
-                      "it only tunes context and sequence parallelism"}};
+          .ignores = {"cp_backend sp_backend sp_attn_* sp_seq_*",
+                      "accel has one implementation, which takes sequences of any length"}};
 }
 
 Section megatron() {
@@ -91,7 +93,7 @@ Section megatron() {
                    "true:SHARD_OPTIMIZER false:"),
               sets(Boolean, "optimizer_cpu_offload=false", "offload_optimizer"),
               refusal(Boolean, "use_custom_fsdp=false", "Megatron's own FSDP"),
-              refusal(Count, "context_parallel_size=1", "context parallelism"),
+              sets(Count, "context_parallel_size=1", "cp_size"),
               refusal(Count, "expert_model_parallel_size=1 expert_tensor_parallel_size=1",
                       "expert parallelism"),
               refusal(Boolean, "use_precision_aware_optimizer=false",

@@ -93,7 +93,7 @@ std::vector<Section> deepspeed_sections() {
                        "summing of gradients in place of averaging")
                    .among("mean sum"),
                refusal(Boolean, "managed_gradient_accumulation=true", "that feature of DeepSpeed"),
-               refusal(Count, "sequence_parallel_size=1", "Ulysses' sequence parallelism"),
+               sets(Count, "sequence_parallel_size=1", "sp_size"),
                refusal(Feature,
                        "amp=false msamp=false autotuning=false compression_training=false "
                        "curriculum_learning=false data_efficiency=false eigenvalue=false "

@@ -46,9 +46,8 @@ Section training() {
       effect(Boolean, "scaler_dynamic=true", "If false, the scale never changes"),
       effect(Boolean, "activation_checkpointing",
              "Recomputes regions marked with `accel::checkpoint`, which is the default. If true, "
-             "also an exported model's repeated blocks"),
-      effect(List, "recompute_modules",
-             "The modules of an exported model to recompute, such as `layers.*.mlp`"),
+             "also a model's repeated blocks"),
+      effect(List, "recompute_modules", "The modules to recompute, such as `layers.*.mlp`"),
       effect(List, "no_recompute_segments", "Outermost regions, from 0, that are not recomputed"),
       effect(Boolean, "sync_batch_norm=true",
              "BatchNorm uses the statistics of the global batch. If false, each rank's own"),
@@ -101,18 +100,23 @@ Section training() {
       effect(Count, "vpp_size=1", "The stages on each pipeline rank"),
       effect(Choice, "pipeline_schedule=1F1B",
              "The order of forward and backward passes; `VPP` if `vpp_size` is above 1")
-          .among("FThenB=GPipe 1F1B VPP=interleaved Eager1F1B ZBH1 ZBVPP")
-          .refusing("ZBH1 ZBVPP", "that pipeline schedule"),
+          .among("FThenB=GPipe 1F1B VPP=interleaved Eager1F1B ZBH1 ZBVPP"),
       effect(Count, "num_micro_batches",
              "The micro-batches into which `pipeline_step` splits a batch; by default `pp_size`"),
       effect(
           List, "pp_split_points",
           "The module with which each stage after the first begins; by default they are balanced"),
       effect(List, "tp_plan",
-             "Overrides the cuts of an exported model, by entries such as "
+             "Overrides the cuts of `tp_size`, by entries such as "
              "`layers.*.mlp.up_proj=colwise`")
           .unset_by("auto"),
-      effect(Boolean, "print_plan=false", "`prepare` prints how it splits each model"),
+      effect(Count, "cp_size=1",
+             "The ranks that divide each sequence, and exchange keys and values"),
+      effect(Choice, "cp_comm_strategy=allgather",
+             "With `alltoall`, keys and values go around a ring")
+          .among("allgather alltoall"),
+      effect(Count, "sp_size=1", "The ranks that divide each sequence, and attention by its heads"),
+      effect(Boolean, "print_plan=false", "The job prints how it splits each model"),
   };
   for (Row& row : rows) row.reaches_ranks = true;
   return {.title = "Training", .rows = rows};

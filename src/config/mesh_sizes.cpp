@@ -47,19 +47,29 @@ int choose_shard_size(const ShardingSettings& settings, const std::vector<int64_
 
 }  // namespace
 
-std::array<int, 4> choose_mesh(const ShardingSettings& sharding, const ModelParallelSettings& model,
+std::array<int, 5> choose_mesh(const ShardingSettings& sharding, const ModelParallelSettings& model,
                                const std::vector<int64_t>& hosts) {
   const int64_t ranks = std::ssize(hosts);
-  if (ranks % model.pipeline_size != 0 || ranks / model.pipeline_size % model.tensor_size != 0) {
-    fail("pp_size {} x tp_size {} does not divide the job's {} rank(s). Launch a multiple of that.",
-         model.pipeline_size, model.tensor_size, ranks);
+  int64_t data_ranks = ranks;
+  for (const int64_t size : {model.pipeline_size, model.tensor_size, model.sequence_ranks()}) {
+    if (data_ranks % size != 0) {
+      fail(
+          "pp_size {} x tp_size {}{} does not divide the job's {} rank(s). Launch a multiple of "
+          "that.",
+          model.pipeline_size, model.tensor_size,
+          model.sequence_ranks() > 1
+              ? fmt::format(" x {} {}", model.sequence_key(), model.sequence_ranks())
+              : "",
+          ranks);
+    }
+    data_ranks /= size;
   }
-  std::vector<int64_t> of_data_ranks;
-  for (int64_t rank = 0; rank < ranks / model.pipeline_size; rank += model.tensor_size)
-    of_data_ranks.push_back(hosts[rank]);
+  std::vector<int64_t> of_data_ranks(data_ranks);
+  for (int64_t rank = 0; rank < data_ranks; ++rank)
+    of_data_ranks[rank] = hosts[rank * model.tensor_size * model.sequence_ranks()];
   const int shards = choose_shard_size(sharding, of_data_ranks);
   return {static_cast<int>(model.pipeline_size), static_cast<int>(of_data_ranks.size()) / shards,
-          shards, static_cast<int>(model.tensor_size)};
+          shards, static_cast<int>(model.tensor_size), static_cast<int>(model.sequence_ranks())};
 }
 
 }  // namespace accel::detail

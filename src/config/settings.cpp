@@ -166,6 +166,9 @@ void for_each_field(const Options& options, Settings& settings, const auto& visi
   visit("pp_split_points", options.pp_split_points, settings.model_parallel.split_points);
   visit("recompute_modules", options.recompute_modules, settings.recompute_modules);
   visit("print_plan", options.print_plan, settings.print_plan);
+  visit("cp_size", options.cp_size, settings.model_parallel.context_size);
+  visit("cp_comm_strategy", options.cp_comm_strategy, settings.model_parallel.context_strategy);
+  visit("sp_size", options.sp_size, settings.model_parallel.ulysses_size);
 }
 
 void check_model_plan(Config& config) {
@@ -181,6 +184,11 @@ void check_model_plan(Config& config) {
     config.add_error(fmt::format("{} has {} names, but {} stages need {}",
                                  config.find("pp_split_points")->origin.place, points, stages,
                                  stages - 1));
+  }
+  if (config.integer("cp_size") > 1 && config.integer("sp_size") > 1) {
+    config.add_error(fmt::format("{} and {} both divide the sequence. Set one of them to 1",
+                                 config.find("cp_size")->origin.place,
+                                 config.find("sp_size")->origin.place));
   }
 }
 
@@ -203,9 +211,10 @@ void check_combinations(Config& config) {
   const bool interleaves = config.integer("vpp_size") > 1;
   if (interleaves && config.find(schedule) == nullptr)
     config.set(schedule, "VPP", config.find("vpp_size")->origin);
-  if (interleaves != (config.text(schedule.id) == "VPP")) {
+  if (interleaves != config.text(schedule.id).ends_with("VPP")) {
     config.add_error(fmt::format(
-        "{} is {} and vpp_size is {}, but VPP needs a vpp_size above 1, and the other schedules 1",
+        "{} is {} and vpp_size is {}, but VPP and ZBVPP need a vpp_size above 1, and the other "
+        "schedules 1",
         config.find(schedule)->origin.place, config.text(schedule.id), config.text("vpp_size")));
   }
   for (const char* id : {"offload_params", "offload_optimizer"}) {

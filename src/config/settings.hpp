@@ -76,9 +76,16 @@ struct ModelParallelSettings {
   /// By patterns of module names. A later entry overrides an earlier one.
   std::vector<std::pair<std::string, CutStyle>> tensor_plan{};
   std::vector<std::string> split_points{};
+  /// `cp_size` and `sp_size`. At most one is above 1.
+  int64_t context_size = 1;
+  int64_t ulysses_size = 1;
+  ContextCommStrategy context_strategy{};
 
-  /// Whether tensor or pipeline parallelism is on.
-  [[nodiscard]] bool divides() const { return tensor_size > 1 || pipeline_size > 1; }
+  /// The ranks that divide each sequence, and the key that says so.
+  [[nodiscard]] int64_t sequence_ranks() const { return context_size * ulysses_size; }
+  [[nodiscard]] const char* sequence_key() const {
+    return ulysses_size > 1 ? "sp_size" : "cp_size";
+  }
 };
 
 struct TrackingSettings {
@@ -96,7 +103,7 @@ int zero_stage(ShardingStrategy strategy);
 
 /// The sizes of the mesh's axes, in the order of `Axis`. `hosts` has a number for each rank's host.
 /// Throws if the settings do not fit that many ranks.
-std::array<int, 4> choose_mesh(const ShardingSettings& sharding, const ModelParallelSettings& model,
+std::array<int, 5> choose_mesh(const ShardingSettings& sharding, const ModelParallelSettings& model,
                                const std::vector<int64_t>& hosts);
 
 /// `Options` with the launcher's choices and the schema's defaults filled in.

@@ -22,7 +22,10 @@ const c10::AliasInfo* declared_alias(const Node& node, const std::string& name) 
 }  // namespace
 
 Aliases::Aliases(const Graph& graph)
-    : owners(graph.values.size()), is_viewed(owners.size()), last_writes(owners.size()) {
+    : owners(graph.values.size()),
+      is_viewed(owners.size()),
+      last_writes(owners.size()),
+      outside_holders(owners.size()) {
   std::iota(owners.begin(), owners.end(), 0);
   for (size_t index = 0; index < graph.nodes.size(); ++index) {
     const Node& node = graph.nodes[index];
@@ -47,6 +50,9 @@ Aliases::Aliases(const Graph& graph)
       });
     }
   }
+  for (const ValueId input : graph.inputs) ++outside_holders[input.index];
+  for (const Argument& output : graph.outputs)
+    output.for_each_value([&](ValueId value) { ++outside_holders[owners[value.index]]; });
 }
 
 }  // namespace accel::detail

@@ -198,6 +198,8 @@ const std::map<std::string_view, KnownFunction>& graph_functions() {
       {"accel::batch_norm_add_relu", {1, run_fused<6, fused_batch_norm>}},
       {"accel::recompute", {1, recompute}},
       {"accel::exchange", {0, call_closure}},
+      {"accel::move_positions", {0, call_closure}},
+      {"accel::attention", {0, call_closure}},
       {"accel::channels_last", {0, to_channels_last}},
       {"accel::contiguous", {0, to_contiguous}},
       {"higher_order::wrap_with_set_grad_enabled", {1, with_grad_mode}},

@@ -6,7 +6,7 @@
 
 namespace accel::detail {
 
-/// Code that a pass has put into a graph, as the first argument of a node. It gets the others.
+/// Code that a pass has put into a graph, as one argument of a node. It gets the others.
 struct Closure {
   std::function<at::Tensor(const Values&)> call;
 };

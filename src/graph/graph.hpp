@@ -68,6 +68,9 @@ struct Node {
   std::vector<Argument> outputs{};
   /// The path of the innermost module that made the call, such as "layers.0.mlp".
   std::string module{};
+  /// Unless 0, the call draws its random numbers from a stream of this number. Ranks that each have
+  /// a slice of a tensor thus get different masks, and their generators stay equal.
+  uint64_t stream = 0;
 
   /// Null if the node leaves it out.
   [[nodiscard]] const Argument* input(std::string_view name) const {

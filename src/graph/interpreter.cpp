@@ -1,12 +1,16 @@
 #include "graph/interpreter.hpp"
 
+#include <ATen/ops/randint.h>
+#include <c10/util/ScopeExit.h>
 #include <fmt/ranges.h>
 
 #include <set>
 
+#include "base/integers.hpp"
 #include "base/report.hpp"
 #include "base/text.hpp"
 #include "graph/functions.hpp"
+#include "torch_internals/generators.hpp"
 #include "torch_internals/interception.hpp"
 
 namespace accel::detail {
@@ -97,6 +101,17 @@ class OperatorCall {
   bool fills_self_ = false;
 };
 
+// One number from the usual generator seeds the call's own stream.
+Interpreter::Call in_own_stream(Interpreter::Call call, uint64_t stream, c10::Device device) {
+  return [call = std::move(call), stream, device](std::span<const c10::IValue> values) {
+    const auto seed = at::randint(INT64_MAX, {}, at::kLong).item<int64_t>();
+    const auto restore = c10::make_scope_exit(
+        [usual = GeneratorState(default_generator(device))] { usual.restore(); });
+    seed_generator(device, mix_seed(seed, stream));
+    return call(values);
+  };
+}
+
 void list_unusable(const Graph& graph, std::span<const std::string> trusted,
                    std::set<std::string>& missing, std::set<std::string>& refused) {
   for (const Node& node : graph.nodes) {
@@ -158,6 +173,8 @@ Interpreter::Interpreter(std::shared_ptr<const Graph> graph, Retargeting target,
       const auto handle = is_function(node.target) ? std::nullopt : find_operator(node.target);
       steps_.push_back({.call = handle ? Call(OperatorCall(node, *handle, target_))
                                        : bind_function(node, target_, trusted_namespaces)});
+      if (Call& call = steps_.back().call; node.stream != 0)
+        call = in_own_stream(std::move(call), node.stream, target_.device);
     } catch (const Error& error) {
       fail("its call of {} is wrong: {}", place_of(node), without_label(error.what()));
     }
@@ -182,7 +199,7 @@ Values Interpreter::run(Values inputs) const {
       for (size_t result = 0; result < std::min(results.size(), node.outputs.size()); ++result)
         store(node.outputs[result], results[result], values);
     } catch (c10::Error& error) {
-      error.add_context(fmt::format("in the exported model's call of {}", place_of(node)));
+      error.add_context(fmt::format("in the model's call of {}", place_of(node)));
       throw;
     }
     for (const size_t value : steps_[index].freed) values[value] = {};

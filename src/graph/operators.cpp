@@ -66,6 +66,19 @@ bool is_allowed(const c10::OperatorHandle& handle, std::span<const std::string> 
          std::ranges::none_of(handle.schema().arguments(), takes_path);
 }
 
+bool draws_numbers(const Node& node) {
+  const auto is_off = [&](const char* name) {
+    const Argument* given = node.input(name);
+    return given != nullptr && ((given->as<bool>() != nullptr && !*given->as<bool>()) ||
+                                (given->as<double>() != nullptr && *given->as<double>() == 0));
+  };
+  if (node.target == "aten::scaled_dot_product_attention" || node.target == "accel::attention")
+    return node.input("dropout_p") != nullptr && !is_off("dropout_p");
+  const auto handle = find_operator(node.target);
+  return handle && handle->hasTag(at::Tag::nondeterministic_seeded) && !is_off("train") &&
+         !is_off("p");
+}
+
 at::ScalarType dtype_named(std::string_view name) {
   static const auto dtypes = c10::getStringToDtypeMap();
   const auto found = dtypes.find(std::string(name));

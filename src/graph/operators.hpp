@@ -17,6 +17,9 @@ std::optional<c10::OperatorHandle> find_operator(std::string_view target);
 /// reach outside their tensors, and for those of the `trusted` namespaces.
 bool is_allowed(const c10::OperatorHandle& handle, std::span<const std::string> trusted);
 
+/// Whether it calls a random operator, unless that is a dropout which is switched off.
+bool draws_numbers(const Node& node);
+
 /// Takes a name such as "float32".
 at::ScalarType dtype_named(std::string_view name);
 

@@ -13,17 +13,6 @@
 namespace accel::detail {
 namespace {
 
-// The pipeline ranks that use each parameter and buffer, by its identity.
-std::unordered_map<void*, std::set<int>> find_users(const std::vector<PipelineStage>& stages,
-                                                    int ranks) {
-  std::unordered_map<void*, std::set<int>> users;
-  for (int stage = 0; stage < std::ssize(stages); ++stage) {
-    for (const at::Tensor& tensor : stages[stage].tensors)
-      users[identity(tensor)].insert(stage % ranks);
-  }
-  return users;
-}
-
 void add_cut(Layout& layout, const Cut& cut) {
   layout.cut = cut;
   layout.strides = cut.dim == 1 ? std::vector<int64_t>{1, layout.sizes[0]}
@@ -55,15 +44,22 @@ std::optional<at::ScalarType> ModelPlanner::low_precision(const Settings& settin
   return arranges ? dtype_of(settings.mixed_precision) : std::nullopt;
 }
 
-ModelPlan ModelPlanner::plan(const ModelTensors& model,
-                             const std::function<bool(const at::Tensor&)>& is_new, bool may_cut,
-                             bool may_pipeline) {
+std::unordered_set<void*> find_uncuttable(const ModelTensors& model) {
+  auto whole = find_aliased(model);
+  for (const at::Tensor& table : model.sparse_tables) whole.insert(identity(table));
+  return whole;
+}
+
+ModelPlan ModelPlanner::plan(const ModelTensors& model, const Chooser& is_new, Splits splits) {
   const Mesh& mesh = store_.job().state.mesh;
   const int pipeline_size = mesh.size(Axis::Pipeline);
   ModelPlan plan;
-  const auto cuts =
-      may_cut ? plan_splits(model, is_new, may_pipeline, plan) : std::unordered_map<void*, Cut>();
-  auto users = find_users(cut_into_stages(model.module, plan.split_points), pipeline_size);
+  static_cast<Splits&>(plan) = std::move(splits);
+  const auto& cuts = plan.cuts;
+  std::unordered_map<void*, std::set<int>> users;
+  for (const auto& [tensor, stages] : plan.stages) {
+    for (const int stage : stages) users[tensor].insert(stage % pipeline_size);
+  }
 
   const auto aliased = find_aliased(model);
   const auto low_precision =
@@ -92,39 +88,51 @@ ModelPlan ModelPlanner::plan(const ModelTensors& model,
     const auto& stages = users[identity(buffer)];
     plan.buffer_stages[name] = stages.empty() ? unlisted : *stages.begin();
   }
+  if (settings_.model_parallel.sequence_parallel &&
+      std::ranges::any_of(plan.graphs, [](const GraphPlan& graph) { return !graph.cuts.empty(); }))
+    whole_sequence_(
+        "sequence_parallel acts only on accel's parallel layers, so each rank keeps all positions. "
+        "To divide them in any model, use cp_size or sp_size");
   plan_units(model, plan);
   return plan;
 }
 
-std::unordered_map<void*, Cut> ModelPlanner::plan_splits(
-    const ModelTensors& model, const std::function<bool(const at::Tensor&)>& is_new,
-    bool may_pipeline, ModelPlan& plan) {
+Splits ModelPlanner::plan_splits(const ModelTensors& model, const Chooser& is_new,
+                                 bool may_pipeline) {
   TensorPlan layers = plan_tensor_cuts(model.module, settings_.model_parallel);
-  plan.sequence_dim = layers.sequence_dim;
+  Splits splits;
+  splits.cuts = std::move(layers.cuts);
+  splits.sequence_dim = layers.sequence_dim;
   if (may_pipeline)
-    plan.split_points = plan_stages(model.module, settings_.model_parallel, patterns_);
-  auto kept_whole = find_aliased(model);
-  for (const at::Tensor& table : model.sparse_tables) kept_whole.insert(identity(table));
+    splits.split_points = plan_stages(model.module, settings_.model_parallel, patterns_);
+  const auto kept_whole = find_uncuttable(model);
   const auto may_cut = [&](const at::Tensor& weight) {
     return is_new(weight) && !kept_whole.contains(identity(weight));
   };
-  plan.exported = plan_exported(model, settings_, may_cut, may_pipeline, patterns_);
-  for (const ExportedPlan& exported : plan.exported) {
-    layers.cuts.insert(exported.cuts.begin(), exported.cuts.end());
-    if (!exported.split_points.empty()) plan.split_points = exported.split_points;
-    if (!exported.cuts.empty() && settings_.model_parallel.sequence_parallel)
-      whole_sequence_(
-          "sequence_parallel does not act inside an ExportedModel, so each rank keeps all "
-          "positions there");
+  splits.graphs = plan_exported(model, settings_, may_cut, may_pipeline, patterns_);
+  for (const GraphPlan& exported : splits.graphs) {
+    splits.cuts.insert(exported.cuts.begin(), exported.cuts.end());
+    if (!exported.split_points.empty()) splits.split_points = exported.split_points;
   }
-  return std::move(layers.cuts);
+  int number = 0;
+  for (const PipelineStage& stage : cut_into_stages(model.module, splits.split_points)) {
+    for (const at::Tensor& tensor : stage.tensors) splits.stages[identity(tensor)].insert(number);
+    ++number;
+  }
+  return splits;
+}
+
+GraphPlanner ModelPlanner::graph_planner(const ModelTensors& model) {
+  ModuleClasses classes;
+  // TorchScript numbers the classes of a model's blocks.
+  for (const auto& [path, type] : model.modules) classes[path] = type.substr(type.rfind('.') + 1);
+  return {std::move(classes), "", settings_, patterns_};
 }
 
 void ModelPlanner::plan_units(const ModelTensors& model, ModelPlan& plan) {
   if (!units_) return;
   // A shard's gradient is dense, and would not tell which rows of a sparse table were used.
-  auto unsharded = find_aliased(model);
-  for (const at::Tensor& table : model.sparse_tables) unsharded.insert(identity(table));
+  const auto unsharded = find_uncuttable(model);
   std::map<std::string_view, at::Tensor> tensors(model.parameters.begin(), model.parameters.end());
   std::unordered_map<void*, std::vector<std::string>> names;
   for (const auto& [name, weight] : model.parameters) names[identity(weight)].push_back(name);

@@ -4,25 +4,33 @@
 
 #include <map>
 #include <set>
+#include <unordered_set>
 
 #include "base/report.hpp"
-#include "parallel/exported_plan.hpp"
+#include "parallel/graph_plan.hpp"
 #include "parallel/unit_planner.hpp"
 #include "weights/weight_store.hpp"
 
 namespace accel::detail {
 
-/// What `prepare` will do to one model, as plain data. Weights go by the first of their names.
-struct ModelPlan {
-  /// The weights that are not registered yet, in the model's order, without their sharding.
-  std::vector<std::pair<std::string, Layout>> layouts;
-  /// The module with which each pipeline stage after the first begins. Empty without a pipeline.
-  std::vector<std::string> split_points;
-  std::vector<ExportedPlan> exported;
-  /// For each buffer, the pipeline rank that updates it.
-  std::map<std::string, int> buffer_stages;
+/// How tensor parallelism and a pipeline divide one model. Tensors go by their identity.
+struct Splits {
+  std::unordered_map<void*, Cut> cuts;
   /// Set under sequence parallelism.
   std::optional<int64_t> sequence_dim;
+  /// The module with which each pipeline stage after the first begins. Empty without a pipeline.
+  std::vector<std::string> split_points;
+  /// The stages that use each parameter and buffer.
+  std::unordered_map<void*, std::set<int>> stages;
+  std::vector<GraphPlan> graphs;
+};
+
+/// What `prepare` will do to one model, as plain data. Weights go by the first of their names.
+struct ModelPlan : Splits {
+  /// The weights that are not registered yet, in the model's order, without their sharding.
+  std::vector<std::pair<std::string, Layout>> layouts;
+  /// For each buffer, the pipeline rank that updates it.
+  std::map<std::string, int> buffer_stages;
   /// The units to shard on this pipeline stage. Their indices point into `layouts`.
   std::vector<PlannedUnit> units;
   /// The weights that a forward uses in low precision, registered or not.
@@ -30,6 +38,9 @@ struct ModelPlan {
 
   [[nodiscard]] bool has_cuts() const;
 };
+
+/// The identities of the weights that must stay whole.
+std::unordered_set<void*> find_uncuttable(const ModelTensors& model);
 
 class ModelPlanner {
  public:
@@ -39,18 +50,21 @@ class ModelPlanner {
   /// autocast's own copies do.
   static std::optional<at::ScalarType> low_precision(const Settings& settings);
 
-  /// Changes no tensor and does not communicate. Throws if the settings do not fit the model.
-  /// Weights for which `is_new` is false keep their layout.
-  ModelPlan plan(const ModelTensors& model, const std::function<bool(const at::Tensor&)>& is_new,
-                 bool may_cut, bool may_pipeline);
+  using Chooser = std::function<bool(const at::Tensor&)>;
+
+  /// These change no tensor and do not communicate. They throw if the settings do not fit the
+  /// model. Weights for which `is_new` is false keep their layout.
+  ///
+  /// The splits that need no trace: those of parallel layers, exported graphs and a `Sequential`.
+  Splits plan_splits(const ModelTensors& model, const Chooser& is_new, bool may_pipeline);
+  ModelPlan plan(const ModelTensors& model, const Chooser& is_new, Splits splits);
+
+  /// For the modules of a model that is traced.
+  GraphPlanner graph_planner(const ModelTensors& model);
 
   [[nodiscard]] const ModulePatterns& patterns() const { return patterns_; }
 
  private:
-  /// Returns the cuts, by the weight's identity.
-  std::unordered_map<void*, Cut> plan_splits(const ModelTensors& model,
-                                             const std::function<bool(const at::Tensor&)>& is_new,
-                                             bool may_pipeline, ModelPlan& plan);
   void plan_units(const ModelTensors& model, ModelPlan& plan);
 
   const WeightStore& store_;

@@ -13,7 +13,9 @@
 #include "parallel/data/sparse_buffers.hpp"
 #include "parallel/plan_report.hpp"
 #include "parallel/tensor/exchanges.hpp"
+#include "parallel/tensor/slice_guard.hpp"
 #include "parallel/tensor/tensor_plan.hpp"
+#include "torch_internals/autograd.hpp"
 #include "torch_internals/tensors.hpp"
 #include "weights/device_move.hpp"
 #include "weights/precision.hpp"
@@ -72,8 +74,9 @@ const char* why_not_compiled(const ModelTensors& model, const ModelPlan& plan, c
                ? nullptr
                : "has kernels only for float32";
   }
-  if (plan.exported.empty()) return "captures only an ExportedModel on a GPU";
-  return std::ranges::any_of(plan.exported, &ExportedPlan::changes_graph)
+  if (plan.graphs.empty() || plan.graphs.back().state == nullptr)
+    return "captures only an ExportedModel on a GPU";
+  return std::ranges::any_of(plan.graphs, &GraphPlan::changes_graph)
              ? "captures no model that is split or recomputed"
              : nullptr;
 }
@@ -89,10 +92,15 @@ std::vector<at::Tensor> values_of(const NamedTensors& tensors) {
 Models::Models(WeightStore& store, const Settings& settings)
     : store_(store), job_(store.job()), settings_(settings), planner_(store, settings) {}
 
+// NOLINTNEXTLINE(*-exception-escape): it only makes tensors without memory.
 Models::~Models() {
   for (const auto& known : models_) {
-    if (const auto model = known.lock()) model->rewrites.reset();
+    if (const auto model = known.lock()) {
+      model->rewrites.reset();
+      model->traced.reset();
+    }
   }
+  withdraw_guarded_slices(store_);
 }
 
 std::vector<std::shared_ptr<ManagedModel>> Models::all() const {
@@ -119,26 +127,101 @@ std::shared_ptr<ManagedModel> Models::prepare(const ModelTensors& tensors) {
   const bool is_teacher =
       has_pipelined_a_model_ &&
       std::ranges::none_of(values_of(tensors.parameters), &at::Tensor::requires_grad);
-  const ModelPlan plan = planner_.plan(
-      tensors, [&](const at::Tensor& tensor) { return is_new(tensor); }, /*may_cut=*/true,
-      !is_teacher);
-
-  if (const char* reason =
-          settings_.compile ? why_not_compiled(tensors, plan, job_.state.device) : nullptr)
-    not_compiled_(fmt::format("a model runs as it is, since compile {}", reason));
-
-  if (settings_.print_plan && job_.state.process_index == 0)
-    write_line(stdout, describe_plan(plan, job_.state.mesh));
+  const auto is_own = [&](const at::Tensor& tensor) { return is_new(tensor); };
+  Splits splits = planner_.plan_splits(tensors, is_own, !is_teacher);
+  has_untraced_cuts_ = has_untraced_cuts_ || !splits.cuts.empty();
 
   auto model = std::make_shared<ManagedModel>();
   model->serial = ++serials_;
-  model->has_cuts = plan.has_cuts();
-  model->stages = cut_into_stages(tensors.module, plan.split_points);
-  apply(*model, tensors, plan, tensors.buffers());
-  has_cut_a_model_ = has_cut_a_model_ || model->has_cuts;
-  has_pipelined_a_model_ = has_pipelined_a_model_ || !model->stages.empty();
+  model->tensors = tensors;
+  const bool is_exported =
+      tensors.module != nullptr && tensors.module->as<ExportedModelImpl>() != nullptr;
+  const bool waits = !is_exported && !is_teacher && needs_traced_splits(splits);
+  const bool recomputes =
+      settings_.activation_checkpointing.value_or(!settings_.recompute_modules.empty());
+  if (waits || job_.groups.context->size() > 1 || (recomputes && !is_exported)) {
+    model->traced = std::make_shared<TracedModel>(model->tensors, store_, settings_,
+                                                  planner_.graph_planner(tensors));
+  }
+  for (const auto& other : all()) {
+    if (other->traced) other->traced->keep_whole(tensors.parameters);
+  }
+  if (waits) {
+    await_first_call(*model, std::move(splits));
+  } else {
+    if (model->traced && splits.graphs.empty() && splits.cuts.empty())
+      splits.graphs.push_back({.recomputed = model->traced->recomputed()});
+    model->stages = cut_into_stages(tensors.module, splits.split_points);
+    lay_out(*model, tensors, planner_.plan(tensors, is_own, std::move(splits)), tensors.buffers());
+  }
   models_.push_back(model);
+  if (!needs_traced_splits({})) stop_waiting(nullptr);
   return model;
+}
+
+bool Models::needs_traced_splits(const Splits& own) const {
+  return (job_.groups.tensor->size() > 1 && !has_untraced_cuts_) ||
+         (job_.groups.pipeline->size() > 1 && !has_pipelined_a_model_ && own.split_points.empty());
+}
+
+// Until then each rank has the whole model, which can be loaded, saved and edited as usual.
+void Models::await_first_call(ManagedModel& model, Splits splits) {
+  const ModelTensors tensors = model.tensors;
+  std::unordered_set<void*> weights;
+  std::unordered_set<void*> may_cut;
+  const auto kept_whole = find_uncuttable(tensors);
+  for (const auto& [name, weight] : tensors.parameters) {
+    if (!is_new(weight)) continue;
+    weights.insert(identity(weight));
+    if (job_.groups.tensor->size() > 1 && !has_untraced_cuts_ &&
+        !kept_whole.contains(identity(weight)))
+      may_cut.insert(identity(weight));
+  }
+  ModelPlan plan =
+      planner_.plan(tensors, [&](const at::Tensor& weight) { return is_new(weight); }, {});
+  plan.units.clear();
+  plan.low_precision.clear();
+  apply(model, tensors, plan, tensors.buffers());
+
+  const auto place = [this, &model](const std::unordered_set<void*>& chosen, Splits found) {
+    const WithoutInterceptors unseen;
+    const c10::InferenceMode outlives_inference(false);
+    const auto plain = suspend_autocast(job_.state.device.type());
+    const auto is_chosen = [&](const at::Tensor& weight) {
+      return chosen.contains(identity(weight));
+    };
+    const ModelTensors present = model.tensors;
+    lay_out(model, present, planner_.plan(present, is_chosen, std::move(found)), {});
+    after_layout();
+  };
+  model.traced->await_layout(std::move(weights), std::move(may_cut), std::move(splits), place);
+}
+
+void Models::lay_out(ManagedModel& model, const ModelTensors& tensors, const ModelPlan& plan,
+                     NamedTensors buffers) {
+  if (const char* reason =
+          settings_.compile ? why_not_compiled(tensors, plan, job_.state.device) : nullptr)
+    not_compiled_(fmt::format("a model runs as it is, since compile {}", reason));
+  if (settings_.print_plan && job_.state.process_index == 0)
+    write_line(stdout, describe_plan(plan, job_.state.mesh));
+  apply(model, tensors, plan, std::move(buffers));
+  model.is_split = model.is_split || plan.has_cuts() || !plan.split_points.empty();
+  has_cut_a_model_ = has_cut_a_model_ || plan.has_cuts();
+  has_pipelined_a_model_ = has_pipelined_a_model_ || !plan.split_points.empty();
+}
+
+void Models::stop_waiting(const ManagedModel* except, const at::Tensor& loss) const {
+  for (const auto& model : all()) {
+    TracedModel* traced = model->traced.get();
+    if (model.get() == except || traced == nullptr || !traced->awaits_layout()) continue;
+    const auto is_own = [&](const at::Tensor& leaf) { return traced->awaits(leaf); };
+    loss.defined() && has_leaf(loss, is_own) ? traced->leave_rest() : traced->place_rest();
+  }
+}
+
+bool Models::has_given_up_a_trace() const {
+  return std::ranges::any_of(
+      all(), [](const auto& model) { return model->traced && model->traced->has_given_up(); });
 }
 
 // The order in which a model is changed: stages and tensor cuts, shards, precision, rewrites.
@@ -191,11 +274,11 @@ void Models::keep_slices(const ModelTensors& tensors, const ModelPlan& plan, con
   synchronize(whole, buffers, &tensors);
   if (is_model_parallel) return_free_memory();
   const auto group = plan.has_cuts() ? make_tensor_group(job_, plan.sequence_dim) : nullptr;
-  if (group) {
+  if (group && tensors.module != nullptr) {
     for (auto* place : find_layer_groups(*tensors.module)) *place = group;
   }
-  for (const ExportedPlan& exported : plan.exported) exported.apply(group);
-  if (job_.groups.tensor->size() > 1) share_generators(job_);
+  for (const GraphPlan& exported : plan.graphs) exported.apply(group);
+  share_generators(job_);
 }
 
 void Models::keep_shards(const ModelTensors& tensors, const ModelPlan& plan, const Added& weights) {
@@ -223,8 +306,7 @@ Models::Added Models::add(const Intake& intake, std::string_view plan_signature)
         known != nullptr && BucketSlot::of(*known).view().defined()) {
       fail(
           "prepare(model) cannot shard or split a model that has been trained through its "
-          "optimizer "
-          "alone. Prepare the model before the first backward().");
+          "optimizer alone. Prepare the model before the first backward().");
     }
   }
   if (settings_.broadcast_buffers || job_.groups.model->size() > 1) {
@@ -238,8 +320,7 @@ Models::Added Models::add(const Intake& intake, std::string_view plan_signature)
         !unequal.empty()) {
       fail(
           "{} was added after prepare() and has been used with different values on different "
-          "ranks. "
-          "Call prepare() again after the change, which gives all ranks rank 0's values.",
+          "ranks. Call prepare() again after the change, which gives all ranks rank 0's values.",
           intake.weights[unequal.front()].first);
     }
   }
@@ -297,7 +378,7 @@ void Models::follow_changes(Arrival arrival) {
 void Models::extend(ManagedModel& model, ModelTensors tensors, Arrival arrival) {
   NamedTensors weights = new_among(tensors.parameters, model.tensors.parameters);
   NamedTensors buffers = new_among(tensors.buffers(), model.tensors.buffers());
-  const bool is_split = model.has_cuts || !model.stages.empty();
+  const bool is_split = model.is_split;
   if (is_split && !weights.empty()) {
     fail(
         "the weight {} was added to a model after prepare() had divided it by tp_size or pp_size. "
@@ -309,9 +390,7 @@ void Models::extend(ManagedModel& model, ModelTensors tensors, Arrival arrival) 
     if (arrival == Arrival::BeforeForward) {
       if (ModelPlanner::low_precision(settings_)) give_float32_masters(tensors);
       const auto is_gained = [&](const at::Tensor& tensor) { return is_new(tensor); };
-      return apply(model, tensors,
-                   planner_.plan(tensors, is_gained, /*may_cut=*/false, /*may_pipeline=*/false),
-                   std::move(buffers));
+      return apply(model, tensors, planner_.plan(tensors, is_gained, {}), std::move(buffers));
     }
     std::erase_if(weights, [&](const auto& entry) { return store_.find(entry.second) != nullptr; });
     added = add({.call = "the use of a changed model",
@@ -325,21 +404,36 @@ void Models::extend(ManagedModel& model, ModelTensors tensors, Arrival arrival) 
 }
 
 void Models::require_some_split() const {
+  if (serials_ == 0) return;
   const ModelParallelSettings& sizes = settings_.model_parallel;
-  if (serials_ > 0) planner_.patterns().require_all_matched();
-  if (serials_ > 0 && sizes.tensor_size > 1 && !has_cut_a_model_) {
+  planner_.patterns().require_all_matched();
+  if (sizes.tensor_size > 1 && !has_cut_a_model_) {
     fail(
-        "tp_size is {}, but no prepared model has a layer to split. Build one from "
-        "accel::ColumnParallelLinear, RowParallelLinear and VocabParallelEmbedding. For an "
-        "ExportedModel, --print_plan true tells why each layer stays whole.",
+        "tp_size is {}, but no prepared model has a layer to split. Call the model that prepare() "
+        "returned, as model(x). --print_plan true tells why each layer stays whole.",
         sizes.tensor_size);
   }
-  if (serials_ > 0 && sizes.pipeline_size > 1 && !has_pipelined_a_model_) {
+  if (sizes.pipeline_size > 1 && !has_pipelined_a_model_) {
     fail(
-        "pp_size is {}, but no prepared model has stages. Make one an accel::Pipeline, or a "
-        "torch::nn::Sequential or ExportedModel of {} modules or more.",
+        "pp_size is {}, but no prepared model has stages. Train by pipeline_step(), with a model "
+        "of {} modules or more.",
         sizes.pipeline_size, sizes.pipeline_size * sizes.stages_per_rank);
   }
+}
+
+void Models::require_divided_sequence() {
+  const ModelParallelSettings& sizes = settings_.model_parallel;
+  if (serials_ == 0 || sizes.sequence_ranks() == 1 || has_divided_a_sequence_) return;
+  const bool is_divided = std::ranges::any_of(
+      all(), [](const auto& model) { return model->traced->has_divided_sequence(); });
+  // A stage may have no attention, and one data-parallel rank's batch may be short.
+  job_.world->require_same("backward(), after the first call of a model");
+  has_divided_a_sequence_ = job_.world->all_reduce_number(is_divided ? 1 : 0, ReduceOp::Max) > 0;
+  if (has_divided_a_sequence_) return;
+  fail(
+      "{} is {}, but no prepared model has run an attention over {} positions or more. Call the "
+      "model that prepare() returned, as model(x).",
+      sizes.sequence_key(), sizes.sequence_ranks(), 2 * sizes.sequence_ranks());
 }
 
 std::vector<at::Tensor> Models::averaged_buffers(bool are_strided) const {

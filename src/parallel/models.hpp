@@ -4,6 +4,7 @@
 #include "parallel/data/buffers.hpp"
 #include "parallel/model_plan.hpp"
 #include "parallel/pipeline/stages.hpp"
+#include "parallel/traced_model.hpp"
 #include "rewrite/rewrite.hpp"
 
 namespace accel::detail {
@@ -30,11 +31,14 @@ struct ManagedModel {
   int64_t serial = 0;
   ModelTensors tensors;
   HeldWeights held;
-  /// All ranks' pipeline stages. Empty if it is not pipelined.
+  /// All ranks' pipeline stages. Empty if it is not pipelined, or gets them from a trace.
   std::vector<PipelineStage> stages;
   /// See `ModelPlan`.
   std::map<std::string, int> buffer_stages;
-  bool has_cuts = false;
+  /// Whether tensor parallelism or a pipeline has divided it.
+  bool is_split = false;
+  /// Null if no option needs its graph, and once the Accelerator is gone.
+  std::shared_ptr<TracedModel> traced;
   /// What its calls pass through. Null once the Accelerator is gone.
   std::shared_ptr<const Rewrites> rewrites;
 };
@@ -46,6 +50,9 @@ class Models {
   Models(const Models&) = delete;
   Models& operator=(const Models&) = delete;
   ~Models();
+
+  /// Called once a model's first call has laid out some of its weights.
+  std::function<void()> after_layout = [] {};
 
   /// Sets what the calls of models that are prepared from now on pass through.
   void set_rewrites(std::vector<std::shared_ptr<const Rewrite>> list) {
@@ -65,9 +72,16 @@ class Models {
   [[nodiscard]] HeldWeights hold(std::span<const at::Tensor> tensors,
                                  int64_t before = INT64_MAX) const;
 
+  /// Collective. The models that still wait for their first call, other than `except`, stay whole,
+  /// and are sharded. One that `loss` has used stays as it is.
+  void stop_waiting(const ManagedModel* except, const at::Tensor& loss = {}) const;
   /// Throws if `tp_size` or `pp_size` is above 1, and models are prepared but none is split that
   /// way, or if an option names a module that none has.
   void require_some_split() const;
+  /// The same for `cp_size` and `sp_size`, after a forward. Collective until it has passed.
+  void require_divided_sequence();
+  /// Whether a model has warned that it runs without recomputation.
+  [[nodiscard]] bool has_given_up_a_trace() const;
 
   /// The dense or the sparse buffers that `average_buffers` works on.
   [[nodiscard]] std::vector<at::Tensor> averaged_buffers(bool are_strided) const;
@@ -88,6 +102,11 @@ class Models {
 
   using Added = std::vector<std::shared_ptr<Weight>>;
 
+  /// Whether a size above 1 has yet to find a model that it can split without a trace.
+  [[nodiscard]] bool needs_traced_splits(const Splits& own) const;
+  void await_first_call(ManagedModel& model, Splits splits);
+  void lay_out(ManagedModel& model, const ModelTensors& tensors, const ModelPlan& plan,
+               NamedTensors buffers);
   void apply(ManagedModel& model, const ModelTensors& tensors, const ModelPlan& plan,
              NamedTensors buffers);
   void keep_slices(const ModelTensors& tensors, const ModelPlan& plan, const Added& weights,
@@ -110,7 +129,9 @@ class Models {
   std::vector<std::weak_ptr<ManagedModel>> models_;
   int64_t serials_ = 0;
   int64_t calls_ = 0;
+  bool has_untraced_cuts_ = false;
   bool has_cut_a_model_ = false;
+  bool has_divided_a_sequence_ = false;
   bool has_pipelined_a_model_ = false;
 };
 

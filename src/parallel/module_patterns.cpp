@@ -11,18 +11,15 @@ ModulePatterns::ModulePatterns(const Settings& settings) {
   const ModelParallelSettings& sizes = settings.model_parallel;
   for (const auto& [pattern, style] : sizes.tensor_plan) {
     if (sizes.tensor_size > 1)
-      unmatched_[pattern] = "tp_plan names {}, but no prepared ExportedModel has such a module";
+      unmatched_[pattern] = "tp_plan names {}, but no prepared model has such a module";
   }
   for (const std::string& pattern : sizes.split_points) {
     if (sizes.pipeline_size > 1)
-      unmatched_[pattern] =
-          "pp_split_points names {}, but that is no module of a prepared ExportedModel, and no "
-          "child of a Sequential";
+      unmatched_[pattern] = "pp_split_points names {}, but no prepared model has such a module";
   }
   for (const std::string& pattern : settings.recompute_modules) {
     if (settings.activation_checkpointing.value_or(true))
-      unmatched_[pattern] =
-          "recompute_modules names {}, but no prepared ExportedModel has such a module";
+      unmatched_[pattern] = "recompute_modules names {}, but no prepared model has such a module";
   }
 }
 

@@ -89,7 +89,7 @@ Parallelism::Parallelism(const Job& job, const Settings& settings,
 
 void require_no_model_parallelism(const Job& job, std::string_view call) {
   if (job.groups.model->size() > 1)
-    fail("{} does not work with a tp_size or pp_size above 1", call);
+    fail("{} does not work with a tp_size, pp_size, cp_size or sp_size above 1", call);
 }
 
 }  // namespace accel::detail

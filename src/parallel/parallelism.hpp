@@ -18,7 +18,7 @@ struct Parallelism {
   Parallelism(const Job& job, const Settings& settings, GradientReducer::Settings traffic);
 };
 
-/// Throws if `tp_size` or `pp_size` is above 1.
+/// Throws if `tp_size`, `pp_size`, `cp_size` or `sp_size` is above 1.
 void require_no_model_parallelism(const Job& job, std::string_view call);
 
 }  // namespace accel::detail

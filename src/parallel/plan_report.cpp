@@ -49,7 +49,7 @@ std::string describe_cut(const Layout& layout, const Cut& cut) {
 
 std::string describe_plan(const ModelPlan& plan, const Mesh& mesh) {
   std::map<std::string, std::string> reasons;
-  for (const ExportedPlan& exported : plan.exported) {
+  for (const GraphPlan& exported : plan.graphs) {
     if (!exported.graphs.empty())
       reasons.insert(exported.graphs[0].reasons.begin(), exported.graphs[0].reasons.end());
   }
@@ -65,7 +65,7 @@ std::string describe_plan(const ModelPlan& plan, const Mesh& mesh) {
                                                           : "it is in no layer that can be cut"));
     }
   }
-  for (const ExportedPlan& exported : plan.exported) {
+  for (const GraphPlan& exported : plan.graphs) {
     for (const std::string& module : exported.recomputed)
       lines.add(exported.prefix + module, "recomputed");
   }

@@ -69,7 +69,7 @@ void average_gradients(Communicator& ranks, const WeightList& weights) {
   ranks.require_same(
       fmt::format("backward(), with {} gradients of replicated or tied weights and {} elements{}",
                   dense.size(), elements, sparse_shapes),
-      "The tensor-parallel and pipeline ranks of a model must train the same weights.");
+      "The ranks that divide a model must train the same weights.");
   average_in_place(ranks, dense);
   for (Weight* weight : sparse)
     BucketSlot::of(*weight).set_sparse_mean(average_sparse(ranks, weight->local().grad()));
@@ -103,6 +103,8 @@ void average_repeated_gradients(WeightStore& store) {
     std::erase_if(uncut, [](const Weight* weight) { return weight->layout().cut.has_value(); });
     average_gradients(ranks, uncut);
   }
+  if (Communicator& ranks = *store.job().groups.context; ranks.size() > 1)
+    average_gradients(ranks, store.all());
   for_each_tie(store, average_gradients);
 }
 

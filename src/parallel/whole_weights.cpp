@@ -250,7 +250,7 @@ void summon_model(Parallelism& parallel, const ModelTensors& model,
     }
   });
   whole.edit(work);
-  if (job.groups.tensor->size() > 1) share_generators(job);  // One rank alone may have drawn.
+  share_generators(job);  // One rank alone may have drawn.
 }
 
 torch::OrderedDict<std::string, at::Tensor> copy_state(Parallelism& parallel,

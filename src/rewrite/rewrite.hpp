@@ -15,6 +15,7 @@ class Rewrite {
   /// A call passes through the phases in this order. After them come the recording for
   /// recomputation, the gathering of sharded weights, autocast and autograd.
   enum class Phase : std::uint8_t {
+    Check,         ///< Refuses a call that would give a wrong result.
     Exchange,      ///< Communicates with other ranks.
     NumberFormat,  ///< Changes the operands' dtypes.
     Kernel,        ///< Computes the same result faster.

@@ -16,10 +16,12 @@ struct Groups {
   /// The ranks that pool BatchNorm's statistics.
   std::shared_ptr<Communicator> statistics{};
 
-  /// The ranks that run one copy of the model on one batch: by pipeline rank, then by tensor rank.
+  /// The ranks that run one copy of the model on one batch: by pipeline, context and tensor rank.
   std::shared_ptr<Communicator> model{};
   std::shared_ptr<Communicator> pipeline{};
   std::shared_ptr<Communicator> tensor{};
+  /// The ranks that divide each sequence. They hold the same weights.
+  std::shared_ptr<Communicator> context{};
 
   /// The ranks that hold a weight's other shards, and those that hold copies of this rank's. Both
   /// are null unless weights are sharded or offloaded.

@@ -92,8 +92,12 @@ Groups make_groups(const Job& job) {
   groups.batch = groups.gradient = groups.statistics = along({Replicate, Shard});
   groups.pipeline = along({Pipeline});
   groups.tensor = along({Tensor});
-  groups.model = mesh.size(Pipeline) == 1 ? groups.tensor : groups.pipeline;
-  if (mesh.size(Pipeline) > 1 && mesh.size(Tensor) > 1) groups.model = along({Pipeline, Tensor});
+  groups.context = along({Context});
+  const int copy_size = job.world->size() / mesh.data_size();
+  for (const auto& ranks : {groups.context, groups.pipeline, groups.tensor}) {
+    if (ranks->size() == copy_size) groups.model = ranks;
+  }
+  if (!groups.model) groups.model = along({Pipeline, Context, Tensor});
   return groups;
 }
 
@@ -103,7 +107,8 @@ std::shared_ptr<Communicator> split_along(Communicator& world, const Mesh& mesh,
                                           std::initializer_list<Axis> axes) {
   int color = 0;
   int members = 1;
-  for (const Axis axis : {Axis::Pipeline, Axis::Replicate, Axis::Shard, Axis::Tensor}) {
+  for (const Axis axis :
+       {Axis::Pipeline, Axis::Replicate, Axis::Shard, Axis::Context, Axis::Tensor}) {
     if (std::ranges::count(axes, axis) > 0) {
       members *= mesh.size(axis);
     } else {
@@ -115,8 +120,10 @@ std::shared_ptr<Communicator> split_along(Communicator& world, const Mesh& mesh,
 
 Mesh mesh_of(const Mesh& own, int rank) {
   using enum Axis;
-  return make_mesh({own.size(Pipeline), own.size(Replicate), own.size(Shard), own.size(Tensor)},
-                   rank, own.size(Pipeline) * own.data_size() * own.size(Tensor));
+  return make_mesh({own.size(Pipeline), own.size(Replicate), own.size(Shard), own.size(Tensor),
+                    own.size(Context)},
+                   rank,
+                   own.size(Pipeline) * own.data_size() * own.size(Context) * own.size(Tensor));
 }
 
 Job join_job(const Settings& settings, const Environment& environment,

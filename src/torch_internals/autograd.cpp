@@ -9,6 +9,7 @@
 
 #include "base/report.hpp"
 #include "torch_internals/interception.hpp"
+#include "torch_internals/placeholder.hpp"
 
 namespace accel::detail {
 namespace {
@@ -17,6 +18,7 @@ using torch::autograd::Edge;
 using torch::autograd::Engine;
 
 thread_local SavedTensorScope* newest = nullptr;
+thread_local const AroundBackward::Around* around_backward = nullptr;
 
 struct Hooks final : torch::autograd::SavedVariableHooks {
   void call_pack_hook(const at::Tensor& tensor) override {
@@ -38,8 +40,16 @@ struct EngineWithHooks final : Engine {
                                          const torch::autograd::variable_list& inputs,
                                          bool keep_graph, bool create_graph, bool accumulate_grad,
                                          const torch::autograd::edge_list& outputs) override {
-    return get_base_engine().execute(roots, inputs, keep_graph, create_graph, accumulate_grad,
-                                     outputs);
+    torch::autograd::variable_list results;
+    const auto run = [&] {
+      auto wanted = outputs;
+      if (around_backward != nullptr)
+        std::ranges::transform(wanted, wanted.begin(), Placeholder::behind);
+      results = get_base_engine().execute(roots, inputs, keep_graph, create_graph, accumulate_grad,
+                                          wanted);
+    };
+    around_backward != nullptr ? (*around_backward)(run) : run();
+    return results;
   }
 
   static Engine& instance() {
@@ -54,8 +64,9 @@ void install_engine() {
     torch::autograd::set_default_engine_stub(EngineWithHooks::instance);
   } else if (current != &EngineWithHooks::instance()) {
     fail(
-        "checkpoint() cannot recompute in a process where Python's torch, or another library, has "
-        "replaced autograd's engine. Set activation_checkpointing to false.");
+        "accel cannot recompute or trace a model in a process where Python's torch, or another "
+        "library, has replaced autograd's engine. Set activation_checkpointing to false, and "
+        "split only an ExportedModel.");
   }
 }
 
@@ -134,6 +145,16 @@ SavedTensorScope::Unpack SavedTensorScope::save(const at::Tensor& tensor) {
   const WithoutInterceptors unseen;
   return newest->pack_(data);
 }
+
+AroundBackward::AroundBackward(Around around)
+    : around_(std::move(around)), outer_(around_backward) {
+  install_engine();
+  around_backward = &around_;
+}
+
+AroundBackward::~AroundBackward() { around_backward = outer_; }
+
+bool is_in_backward() { return torch::autograd::get_current_graph_task_id() != -1; }
 
 bool has_node(const at::Tensor& loss, std::string_view name) {
   return leads_to(root_of(loss), name);

@@ -35,6 +35,25 @@ class SavedTensorScope {
   bool was_multithreaded_ = c10::AutogradState::get_tls_state().get_multithreading_enabled();
 };
 
+/// While alive, each backward that this thread starts runs inside `around`, which must first fill
+/// the placeholders. Throws as `SavedTensorScope` does.
+class AroundBackward {
+ public:
+  using Around = std::function<void(c10::function_ref<void()>)>;
+
+  explicit AroundBackward(Around around);
+  AroundBackward(const AroundBackward&) = delete;
+  AroundBackward& operator=(const AroundBackward&) = delete;
+  ~AroundBackward();
+
+ private:
+  Around around_;
+  const Around* outer_;
+};
+
+/// Whether this thread is running a node of autograd's graph.
+bool is_in_backward();
+
 /// Whether the name of some node in the graph of `loss` contains `name`.
 bool has_node(const at::Tensor& loss, std::string_view name);
 

@@ -138,6 +138,11 @@ void Operation::answer(c10::IValue result) {
   stack_.push_back(std::move(result));
 }
 
+void Operation::answer_all(std::span<c10::IValue> results) {
+  torch::jit::drop(stack_, arguments().size());
+  std::ranges::move(results, std::back_inserter(stack_));
+}
+
 void for_each_tensor(const c10::IValue& value, c10::function_ref<void(const at::Tensor&)> visit) {
   if (value.isTensor()) {
     if (value.toTensor().defined()) visit(value.toTensor());
@@ -154,6 +159,16 @@ Interceptor::Interceptor() {
 
 Interceptor::~Interceptor() {
   std::erase(chain, this);
+  update_key();
+}
+
+InterceptorPause::InterceptorPause(Interceptor& interceptor) : before_(chain) {
+  std::erase(chain, &interceptor);
+  update_key();
+}
+
+InterceptorPause::~InterceptorPause() {
+  chain = std::move(before_);
   update_key();
 }
 

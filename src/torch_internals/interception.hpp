@@ -38,6 +38,8 @@ class Operation {
   void proceed();
   /// Returns `result` without running the operator, which must have one result.
   void answer(c10::IValue result);
+  /// The same for any number of results.
+  void answer_all(std::span<c10::IValue> results);
   /// Runs the call without opening any `StorageGuard`. The operations that it calls open their own.
   void pass_on();
 
@@ -68,6 +70,18 @@ class Interceptor {
   virtual ~Interceptor();
 
   virtual void handle(Operation& operation) = 0;
+};
+
+/// Hides a scope's operations from one interceptor.
+class InterceptorPause {
+ public:
+  explicit InterceptorPause(Interceptor& interceptor);
+  InterceptorPause(const InterceptorPause&) = delete;
+  InterceptorPause& operator=(const InterceptorPause&) = delete;
+  ~InterceptorPause();
+
+ private:
+  std::vector<Interceptor*> before_;
 };
 
 /// Hides a scope's operations from the interceptors that began before it.

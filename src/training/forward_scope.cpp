@@ -1,5 +1,6 @@
 #include "training/forward_scope.hpp"
 
+#include "parallel/traced_call.hpp"
 #include "rewrite/recomputation.hpp"
 #include "state/random_streams.hpp"
 #include "torch_internals/autocast.hpp"
@@ -38,9 +39,14 @@ c10::IValue widened(const c10::IValue& value) {
 }  // namespace
 
 struct ForwardScope::Active {
+  /// Of the model whose forward() has called this one.
+  std::shared_ptr<void> pause = Recorder::active() != nullptr
+                                    ? Recorder::active()->interrupt("calls another prepared model")
+                                    : nullptr;
   RandomScope own_numbers{RandomScope::Kind::Call};
   std::optional<AutocastScope> autocast;
   std::optional<RewriteScope> rewrites;
+  std::optional<TracedCall> traced;
   bool was_member_statement = false;
 };
 
@@ -53,6 +59,13 @@ ForwardScope::ForwardScope(const ForwardMode& mode, Use use) : active_(std::make
         .device = mode.device, .enabled = true, .dtype = *mode.autocast, .caches = true});
   }
   active_->rewrites.emplace(mode.rewrites.lock());
+  if (auto traced = mode.traced.lock(); traced && use == Use::Call && traced->traces_call())
+    active_->traced.emplace(std::move(traced), TracedCall::Use::Whole);
+}
+
+void ForwardScope::finish() const {
+  if (active_->traced) active_->traced->finish();
+  active_->traced.reset();
 }
 
 ForwardScope::~ForwardScope() { is_member_statement = active_->was_member_statement; }

@@ -7,8 +7,10 @@
 
 #include <cmath>
 
+#include "parallel/traced_call.hpp"
 #include "state/random_streams.hpp"
 #include "torch_internals/loss_graph.hpp"
+#include "torch_internals/split_backward.hpp"
 #include "torch_internals/tensors.hpp"
 
 namespace accel::detail {
@@ -18,6 +20,8 @@ struct MicroBatch {
   StageValue data;
   at::Tensor target;
   double weight = 0;
+  /// Empty without a pipeline.
+  std::vector<PipelineStage> stages{};
 };
 
 std::vector<MicroBatch> split_batch(const PipelineCall& call, int64_t most) {
@@ -56,11 +60,10 @@ using ValueOutline = std::tuple<bool, std::vector<std::optional<TensorOutline>>>
 class ScheduleInterpreter {
  public:
   ScheduleInterpreter(TrainingStep& step, const ForwardMode& mode, const PipelineCall& call,
-                      std::vector<PipelineStage>* stages, Communicator& ranks)
+                      Communicator& ranks)
       : step_(step),
         mode_(mode),
         call_(call),
-        stages_(stages),
         ranks_(ranks),
         batches_(split_batch(call, step.settings().model_parallel.micro_batches)) {
     for (const MicroBatch& batch : batches_) total_weight_ += batch.weight;
@@ -69,10 +72,30 @@ class ScheduleInterpreter {
   [[nodiscard]] int micro_batches() const { return static_cast<int>(batches_.size()); }
   [[nodiscard]] double total_weight() const { return total_weight_; }
 
+  // Collective. Each rank traces every micro-batch, since each may take other branches.
+  void find_stages(const ManagedModel& model) {
+    is_traced_ = model.stages.empty();
+    for (MicroBatch& batch : batches_) {
+      batch.stages = model.stages;
+      if (!is_traced_) continue;
+      const ForwardScope scope(mode_, ForwardScope::Use::Stage);
+      TracedCall traced(model.traced, TracedCall::Use::Stages);
+      batch.stages = traced.stages_for(call_.forward(batch.data));
+    }
+  }
+
+  // A model's first call lays out its weights, which must come before any gradient is expected.
+  void run_first_forward() {
+    const Action first{.kind = Action::Kind::Forward};
+    forward(first, slots_[{0, 0}]);
+    done_ahead_ = first;
+  }
+
   // `factor` multiplies the batch's loss.
-  void run(std::span<const Action> actions, double factor) {
+  void run(std::span<const Action> actions, double factor, bool splits_backward) {
     using enum Action::Kind;
     for (const Action& action : actions) {
+      if (action == done_ahead_) continue;
       Slot& slot = slots_[{action.stage, action.micro_batch}];
       const int peer = peer_of(action, ranks_.size());
       switch (action.kind) {
@@ -80,7 +103,10 @@ class ScheduleInterpreter {
           forward(action, slot);
           break;
         case Backward:
-          backward(action, slot, factor);
+          backward(action, slot, factor, splits_backward);
+          break;
+        case WeightGradients:
+          if (slot.late) step_.run_part([&] { slot.late->run(); });
           break;
         case SendOutput:
           send_output(slot, peer);
@@ -120,10 +146,11 @@ class ScheduleInterpreter {
     /// On the last stage, the loss.
     StageValue output;
     std::vector<at::Tensor> output_gradients;
+    std::optional<LateWeightGradients> late;
   };
 
   [[nodiscard]] bool is_last(const Action& action) const {
-    return stages_ == nullptr || action.stage + 1 == std::ssize(*stages_);
+    return action.stage + 1 >= std::ssize(batches_[action.micro_batch].stages);
   }
   [[nodiscard]] double share_of(const Action& action) const {
     return total_weight_ > 0 ? batches_[action.micro_batch].weight / total_weight_ : 0;
@@ -131,12 +158,13 @@ class ScheduleInterpreter {
 
   void forward(const Action& action, Slot& slot) {
     const MicroBatch& batch = batches_[action.micro_batch];
-    if (stages_ == nullptr) {
-      slot.output = call_.forward(batch.data);
-    } else {
-      const ForwardScope scope(mode_);
-      slot.output =
-          (*stages_)[action.stage].run(action.stage == 0 ? batch.data : writable(slot.input));
+    {
+      const StageValue input = action.stage == 0 ? batch.data : writable(slot.input);
+      const ForwardScope scope(mode_,
+                               is_traced_ ? ForwardScope::Use::Stage : ForwardScope::Use::Call);
+      slot.output = batch.stages.empty() ? StageValue(call_.forward(input))
+                                         : batch.stages[action.stage].run(input);
+      scope.finish();
       auto* output = std::get_if<at::Tensor>(&slot.output);
       if (is_last(action) && output == nullptr)
         fail("a pipeline's last module must return a Tensor");
@@ -179,13 +207,14 @@ class ScheduleInterpreter {
     return value;
   }
 
-  void backward(const Action& action, Slot& slot, double factor) {
+  void backward(const Action& action, Slot& slot, double factor, bool splits) {
     const auto outputs = trained_in(std::exchange(slot.output, {}));
     const auto gradients = std::exchange(slot.output_gradients, {});
+    if (splits) slot.late.emplace(outputs, trained_in(slot.input));
     step_.run_part([&] {
       if (outputs.empty()) return;
-      if (is_last(action)) return step_.run_backward(outputs[0], factor * share_of(action), false);
-      torch::autograd::backward(outputs, gradients);
+      if (is_last(action)) return step_.run_backward(outputs[0], factor * share_of(action), splits);
+      torch::autograd::backward(outputs, gradients, /*retain_graph=*/splits);
     });
   }
 
@@ -243,11 +272,12 @@ class ScheduleInterpreter {
   TrainingStep& step_;
   const ForwardMode& mode_;
   const PipelineCall& call_;
-  std::vector<PipelineStage>* stages_;
+  bool is_traced_ = false;
   Communicator& ranks_;
   std::vector<MicroBatch> batches_;
   double total_weight_ = 0;
   std::map<std::pair<int, int>, Slot> slots_;
+  std::optional<Action> done_ahead_;
   at::Tensor loss_;
 };
 
@@ -257,10 +287,11 @@ at::Tensor PipelineRunner::run(TrainingStep& step, const ForwardMode& mode, Mana
                                const PipelineCall& call, const BatchInHand& batch) {
   if (!call.loss) fail("pipeline_step() needs a loss function");
   const ModelParallelSettings& settings = step.settings().model_parallel;
-  const bool has_stages = !model.stages.empty();
+  const bool has_stages =
+      !model.stages.empty() || (model.traced && model.traced->has_traced_stages());
   const auto alone = make_single_communicator();
   Communicator& ranks = has_stages ? *step.job().groups.pipeline : *alone;
-  ScheduleInterpreter interpreter(step, mode, call, has_stages ? &model.stages : nullptr, ranks);
+  ScheduleInterpreter interpreter(step, mode, call, ranks);
   const PipelineShape shape{
       .order = has_stages ? settings.schedule : PipelineSchedule::OneFOneB,
       .ranks = ranks.size(),
@@ -276,6 +307,9 @@ at::Tensor PipelineRunner::run(TrainingStep& step, const ForwardMode& mode, Mana
                     shape.trains ? "training" : "evaluating", describe(call.target),
                     compares ? digest(call.target) : 0),
         "Ranks that divide a model must get the same batch, as a prepared DataLoader gives it.");
+    interpreter.find_stages(model);
+  } else if (shape.trains && model.traced && model.traced->awaits_layout()) {
+    interpreter.run_first_forward();
   }
   if (shape_ != shape) actions_ = plan_schedule(shape)[ranks.rank()];
   shape_ = shape;
@@ -287,9 +321,10 @@ at::Tensor PipelineRunner::run(TrainingStep& step, const ForwardMode& mode, Mana
   if (shape.trains) {
     step.backward_in_parts(
         call.options.weight ? std::optional(interpreter.total_weight()) : std::nullopt, batch,
-        has_stages, [&](double factor) { interpreter.run(actions_, factor); });
+        has_stages,
+        [&](double factor) { interpreter.run(actions_, factor, shape.splits_backward()); });
   } else {
-    interpreter.run(actions_, 0);
+    interpreter.run(actions_, 0, /*splits_backward=*/false);
   }
   return interpreter.mean_loss();
 }

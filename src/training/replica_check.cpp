@@ -77,6 +77,8 @@ void require_identical_replicas(WeightStore& store, std::string_view call, bool 
   compare_copies(*groups.gradient, call, slices, is_exact, rows);
   if (groups.replicate) compare_copies(*groups.replicate, call, shards, is_exact, TableRows::All);
   compare_copies(*groups.tensor, call, uncut, is_exact, rows);
+  compare_copies(*groups.context, call, slices, is_exact, rows);
+  compare_copies(*groups.context, call, shards, is_exact, TableRows::All);
 }
 
 bool ReplicaCheck::has_edits(WeightStore& store) const {

@@ -140,6 +140,8 @@ void TrainingStep::backward(const at::Tensor& loss, std::optional<double> weight
   }
   before_training();
   models_.require_some_split();
+  models_.require_divided_sequence();
+  models_.stop_waiting(nullptr, loss);
   weights_.require_none_summoned("backward()");
   const auto hidden = weights_.hide_placeholders();
   warn_if_no_region_is_marked();
@@ -158,6 +160,7 @@ void TrainingStep::backward_in_parts(std::optional<double> weight, const BatchIn
   const auto hidden = weights_.hide_placeholders();
   const double factor = open_backward({}, weight, batch);
   guard([&] { has_stages ? add_stage_gradients(weights_, [&] { work(factor); }) : work(factor); });
+  guard([&] { models_.require_divided_sequence(); });
   warn_if_no_region_is_marked();
   if (window().closes() && no_sync_depth_ == 0) reduce([] {});
   accumulation_.after_backward();
@@ -230,11 +233,12 @@ LossWeight TrainingStep::weight_of(const at::Tensor& loss, std::optional<double>
 }
 
 void TrainingStep::warn_if_no_region_is_marked() {
-  if (settings_.activation_checkpointing == true && !has_marked_region_) {
+  if (settings_.activation_checkpointing == true && !has_marked_region_ &&
+      !models_.has_given_up_a_trace()) {
     about_regions_(
-        "activation_checkpointing is on, but the model marks no region to recompute. In its "
-        "forward(), replace `x = block(x)` by `x = accel::checkpoint(block, x)`. For an "
-        "ExportedModel without repeated blocks, set recompute_modules.");
+        "activation_checkpointing is on, but the model marks no region to recompute, and no call "
+        "of it as model(x) has run repeated blocks. Name the modules in recompute_modules, or "
+        "replace `x = block(x)` in its forward() by `x = accel::checkpoint(block, x)`.");
   }
 }
 

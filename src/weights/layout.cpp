@@ -31,7 +31,7 @@ bool Layout::is_repeated_at(const Mesh& other) const {
 bool Layout::is_first_copy() const {
   const auto is_first = [&](Axis axis) { return mesh.coordinate(axis) == 0; };
   return mesh.coordinate(Axis::Pipeline) == (stages.empty() ? 0 : stages.front()) &&
-         is_first(Axis::Replicate) && (cut || is_first(Axis::Tensor)) &&
+         is_first(Axis::Replicate) && is_first(Axis::Context) && (cut || is_first(Axis::Tensor)) &&
          (is_sharded || is_first(Axis::Shard));
 }
 
@@ -104,7 +104,8 @@ void gather_whole(const Groups& groups, const Layout& layout, const at::Tensor& 
   if (!layout.is_model_parallel()) return;
 
   const int tensor_size = layout.mesh.size(Axis::Tensor);
-  const int first = layout.stages.empty() ? 0 : layout.stages.front() * tensor_size;
+  const int stage_size = layout.mesh.size(Axis::Context) * tensor_size;
+  const int first = layout.stages.empty() ? 0 : layout.stages.front() * stage_size;
   for (int source = 0; source < (layout.cut ? tensor_size : 1); ++source) {
     const bool sends = first + source == groups.model->rank();
     const at::Tensor piece = sends ? slice.to(device) : at::empty({count}, options);

@@ -61,8 +61,9 @@ TEST(Settings, RefuseBadValuesAndWhatAccelLacks) {
       refuses([] { resolve_settings({}, {{"ACCEL_TIMEOUT", "soon"}}); }, {"ACCEL_TIMEOUT"}));
   EXPECT_TRUE(refuses([] { resolve_settings({.amp_level = AmpLevel::O2}, {}); },
                       {"o2, which needs mixed_precision"}));
-  EXPECT_TRUE(refuses([] { resolve_settings({}, {{"ACCEL_PIPELINE_SCHEDULE", "ZBH1"}}); },
-                      {"lacks that pipeline schedule"}));
+  EXPECT_TRUE(
+      refuses([] { resolve_settings({}, {{"ACCEL_CP_SIZE", "2"}, {"ACCEL_SP_SIZE", "2"}}); },
+              {"ACCEL_CP_SIZE and ACCEL_SP_SIZE"}));
 }
 
 TEST_F(Resolving, FindsAcceleratesDefaultFileUnlessToldNotTo) {
@@ -315,15 +316,17 @@ TEST_F(Resolving, NamesBothSidesOfAContradiction) {
 }
 
 TEST_F(Resolving, ShowsWhatItRefusesToLaunch) {
-  const Shown lacks{{"distributed_type: XLA", "distributed_type is XLA"},
-                    {"{distributed_type: MEGATRON_LM, megatron_lm_config: {hidden_dropout: 0.1}}",
-                     "Choose that in the program"},
-                    {"{distributed_type: MEGATRON_LM, megatron_lm_config: {no_save_optim: true}}",
-                     "without the optimizer"},
-                    {"mixed_precision: fp8", "mixed_precision is fp8"},
-                    {"compute_environment: AMAZON_SAGEMAKER\nec2_instance_type: x", "SageMaker"},
-                    {"strategy: {qat: {enable: true}}", "strategy.qat.enable is true"},
-                    {"parallelism_config: {cp_size: 2}", "lacks context"}};
+  const Shown lacks{
+      {"distributed_type: XLA", "distributed_type is XLA"},
+      {"{distributed_type: MEGATRON_LM, megatron_lm_config: {hidden_dropout: 0.1}}",
+       "Choose that in the program"},
+      {"{distributed_type: MEGATRON_LM, megatron_lm_config: {no_save_optim: true}}",
+       "without the optimizer"},
+      {"mixed_precision: fp8", "mixed_precision is fp8"},
+      {"compute_environment: AMAZON_SAGEMAKER\nec2_instance_type: x", "SageMaker"},
+      {"strategy: {qat: {enable: true}}", "strategy.qat.enable is true"},
+      {"{distributed_type: MEGATRON_LM, megatron_lm_config: {expert_model_parallel_size: 2}}",
+       "lacks expert"}};
   for (const auto& [file, words] : lacks) {
     EXPECT_TRUE(succeeded(show(file)));
     EXPECT_TRUE(rejected(accel({"launch", "--config_file", "config.yaml", "touch", "ran"}),

@@ -70,13 +70,13 @@ detail::Job job_of(int ranks, StepCost& cost) {
   const auto watch = std::make_shared<detail::Watch>(std::chrono::minutes(1));
   detail::Job job;
   job.state.num_processes = ranks;
-  job.state.mesh = detail::make_mesh({1, 1, ranks, 1}, 0, ranks);
+  job.state.mesh = detail::make_mesh({1, 1, ranks, 1, 1}, 0, ranks);
   job.state.device = job.shard_device = c10::Device(c10::kMeta);
   job.world = std::make_shared<Echo>(detail::Membership::of_job(0, ranks, watch), cost);
   detail::Groups& groups = job.groups;
   groups.batch = groups.gradient = groups.statistics = job.world;
   groups.shard = job.world->split(0);
-  groups.replicate = groups.pipeline = groups.tensor = groups.model =
+  groups.replicate = groups.pipeline = groups.context = groups.tensor = groups.model =
       detail::make_single_communicator();
   return job;
 }

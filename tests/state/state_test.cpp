@@ -72,21 +72,22 @@ TEST(Discovery, NamesAVariableThatMakesNoSense) {
 }
 
 TEST(Mesh, GivesEachOf1024RanksItsOwnPlace) {
-  std::set<std::array<int, 4>> places;
+  std::set<std::array<int, 5>> places;
   for (int rank = 0; rank < 1024; ++rank) {
-    const Mesh mesh = detail::make_mesh({4, 2, 16, 8}, rank, 1024);
+    const Mesh mesh = detail::make_mesh({4, 2, 8, 8, 2}, rank, 1024);
     places.insert({mesh.coordinate(Axis::Pipeline), mesh.coordinate(Axis::Replicate),
-                   mesh.coordinate(Axis::Shard), mesh.coordinate(Axis::Tensor)});
+                   mesh.coordinate(Axis::Shard), mesh.coordinate(Axis::Tensor),
+                   mesh.coordinate(Axis::Context)});
     ASSERT_EQ(mesh.coordinate(Axis::Tensor), rank % 8);
-    ASSERT_EQ(mesh.data_rank(), rank / 8 % 32);
-    ASSERT_EQ(mesh.data_size(), 32);
+    ASSERT_EQ(mesh.data_rank(), rank / 16 % 16);
+    ASSERT_EQ(mesh.data_size(), 16);
   }
   EXPECT_EQ(places.size(), 1024U);
 }
 
 TEST(Mesh, PrintsEveryFactorWhenItDoesNotFit) {
-  EXPECT_TRUE(refuses([] { detail::make_mesh({1, 2, 3, 1}, 0, 4); },
-                      {"pipeline 1 x replicate 2 x shard 3 x tensor 1", "4 ranks"}));
+  EXPECT_TRUE(refuses([] { detail::make_mesh({1, 2, 3, 1, 1}, 0, 4); },
+                      {"pipeline 1 x replicate 2 x shard 3 x context 1 x tensor 1", "4 ranks"}));
 }
 
 TEST(Devices, FollowTheLocalRankAndTheList) {

@@ -27,9 +27,9 @@ TEST(Layouts, CountEachElementOnceAndAgreeWithTheirSlices) {
   for (uint32_t seed = 0; seed < 200; ++seed) {
     SCOPED_TRACE(seed);
     std::mt19937 random(seed);
-    std::array<int, 4> sizes{};
+    std::array<int, 5> sizes{};
     for (int& size : sizes) size = 1 + static_cast<int>(random() % 3);
-    const int ranks = sizes[0] * sizes[1] * sizes[2] * sizes[3];
+    const int ranks = sizes[0] * sizes[1] * sizes[2] * sizes[3] * sizes[4];
     const auto [whole, common] = draw_layout(random, detail::make_mesh(sizes, 0, ranks));
 
     Numbers counted;

@@ -5,6 +5,7 @@
 
 #include <ATen/core/ivalue.h>
 
+#include <exception>
 #include <memory>
 
 namespace accel::detail {
@@ -21,12 +22,20 @@ void follow_changes_before_training();
 
 class ForwardScope {
  public:
-  enum class Use : std::uint8_t { Call, Member };
+  enum class Use : std::uint8_t {
+    Call,  ///< A model that is traced only records its operators, until `finish`.
+    Member,
+    Stage,  ///< The caller has the trace already.
+  };
 
   explicit ForwardScope(const ForwardMode& mode, Use use = Use::Call);
   ForwardScope(const ForwardScope&) = delete;
   ForwardScope& operator=(const ForwardScope&) = delete;
   ~ForwardScope();
+
+  /// Runs what has been recorded, and so gives the results their values. Collective if the model is
+  /// split.
+  void finish() const;
 
   /// Under autocast, turns the 16-bit floating tensors in a model's result into float32.
   void widen(const Leaves& result) const;
@@ -36,6 +45,19 @@ class ForwardScope {
   struct Active;
   std::unique_ptr<Active> active_;
 };
+
+/// Calls `forward` and then finishes the scope, whatever type `forward` returns.
+template <typename Forward>
+decltype(auto) call_in(const ForwardScope& scope, Forward forward) {
+  struct Ending {  // NOLINT(*-special-member-functions)
+    const ForwardScope& scope;
+    int exceptions = std::uncaught_exceptions();
+    ~Ending() noexcept(false) {
+      if (std::uncaught_exceptions() == exceptions) scope.finish();
+    }
+  } const ending{scope};
+  return forward();
+}
 
 /// A pointer to a module that keeps a `ForwardScope` open for as long as it lives.
 template <typename Module>

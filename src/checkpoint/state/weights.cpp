@@ -50,7 +50,8 @@ std::string list_names(std::string_view label, const std::vector<std::string>& n
 StateTensor::StateTensor(std::string name, const at::Tensor& own, const WeightStore* owner)
     : names{std::move(name)},
       tensor(own),
-      layout(owner != nullptr ? owner->layout_of(own) : Layout(own, make_mesh({1, 1, 1, 1}, 0, 1))),
+      layout(owner != nullptr ? owner->layout_of(own)
+                              : Layout(own, make_mesh({1, 1, 1, 1, 1}, 0, 1))),
       store(owner) {}
 
 void StateTensor::require_in(const StoredCheckpoint& checkpoint, const StoredTensor& stored) const {

@@ -17,7 +17,7 @@ using Act = Action::Kind;
 // The one on another stage whose result it needs.
 std::optional<Action> source_of(const Action& work, int stages) {
   const int stage = work.stage + (work.kind == Act::Forward ? -1 : 1);
-  if (stage < 0 || stage >= stages) return std::nullopt;
+  if (work.kind == Act::WeightGradients || stage < 0 || stage >= stages) return std::nullopt;
   return Action{work.kind, stage, work.micro_batch};
 }
 
@@ -37,7 +37,8 @@ Action receive_of(const Action& send) {
           send.micro_batch};
 }
 
-// Some forwards, then a forward and a backward in turn. The schedules differ in how many.
+// Some forwards, then a forward and a backward in turn. The schedules differ in how many. In
+// the zero-bubble ones, rank r computes the weights' gradients r backwards late (Qi et al., 2023).
 std::vector<Action> order_work(const PipelineShape& shape, int rank) {
   const int ranks = shape.ranks;
   const int laps = shape.stages_per_rank;
@@ -49,15 +50,18 @@ std::vector<Action> order_work(const PipelineShape& shape, int rank) {
     return Action{kind, ((kind == Act::Forward ? lap : laps - 1 - lap) * ranks) + rank,
                   (index / (ranks * laps) * ranks) + (index % ranks)};
   };
-  int ahead = count;
-  if (shape.order == PipelineSchedule::OneFOneB) ahead = ranks - 1 - rank;
+  int ahead = ranks - 1 - rank + ((laps - 1) * ranks);
+  if (shape.order == PipelineSchedule::FThenB) ahead = count;
   if (shape.order == PipelineSchedule::Eager1F1B) ahead = 2 * (ranks - 1 - rank);
   if (shape.order == PipelineSchedule::VPP) ahead = (2 * (ranks - 1 - rank)) + ((laps - 1) * ranks);
 
   std::vector<Action> work;
-  for (int index = 0; index < count + ahead; ++index) {
+  for (int index = 0; index < count + ahead + rank; ++index) {
     if (index < count) work.push_back(nth(Act::Forward, index));
-    if (index >= ahead && shape.trains) work.push_back(nth(Act::Backward, index - ahead));
+    if (shape.trains && index >= ahead && index < count + ahead)
+      work.push_back(nth(Act::Backward, index - ahead));
+    if (shape.splits_backward() && index >= ahead + rank)
+      work.push_back(nth(Act::WeightGradients, index - ahead - rank));
   }
   std::erase_if(work, [&](const Action& one) { return one.micro_batch >= shape.micro_batches; });
   return work;
@@ -121,6 +125,7 @@ Schedule with_buffers(const PipelineShape& shape) {
       queue.pop_front();
     }
     schedule[rank].push_back(work);
+    if (work.kind == Act::WeightGradients) continue;
     const Action send = send_after(work);
     if (const Action receive = receive_of(send); receive.stage >= 0 && receive.stage < stages) {
       schedule[rank].push_back(send);
@@ -162,7 +167,7 @@ class Simulation {
 
   bool advance(int rank) {
     const Action& action = *next(rank);
-    const bool works = action.kind == Act::Forward || action.kind == Act::Backward;
+    const bool works = action.kind <= Act::Backward || action.kind == Act::WeightGradients;
     const bool sends = action.kind == Act::SendOutput || action.kind == Act::SendGradient;
     if (works ? !work(rank, action) : !transfer(rank, action, sends)) return false;
     done_.insert(action);
@@ -174,9 +179,9 @@ class Simulation {
     const bool is_forward = action.kind == Act::Forward;
     const bool has_source = source_of(action, shape_.ranks * shape_.stages_per_rank).has_value();
     if (has_source && !done_.contains(receive_before(action))) return false;
-    if (!is_forward && !done_.contains({Act::Forward, action.stage, action.micro_batch}))
-      return false;
-    ranks_[rank].clock += is_forward ? 1 : backward_time_;
+    const Act earlier = action.kind == Act::Backward ? Act::Forward : Act::Backward;
+    if (!is_forward && !done_.contains({earlier, action.stage, action.micro_batch})) return false;
+    ranks_[rank].clock += is_forward ? 1 : backward_time_ / (shape_.splits_backward() ? 2 : 1);
     return true;
   }
 

@@ -15,6 +15,8 @@ struct Action {
     ReceiveInput,
     SendGradient,
     ReceiveGradient,
+    /// What a zero-bubble schedule's `Backward` has put off.
+    WeightGradients,
   };
   Kind kind{};
   /// The acting rank's stage. Stage s is on rank s % ranks.
@@ -37,6 +39,9 @@ struct PipelineShape {
   /// Whether a send returns before its receive has begun.
   bool buffers_sends = false;
 
+  [[nodiscard]] bool splits_backward() const {
+    return trains && (order == PipelineSchedule::ZBH1 || order == PipelineSchedule::ZBVPP);
+  }
   bool operator==(const PipelineShape&) const = default;
 };
 
@@ -45,8 +50,9 @@ Schedule plan_schedule(const PipelineShape& shape);
 /// The rank at the other end of a send or receive.
 int peer_of(const Action& transfer, int ranks);
 
-/// Returns a schedule's duration, if a stage's forward takes 1 and transfers 0. Empty if ranks
-/// would deadlock, receive the wrong message, or compute without their input.
+/// Returns a schedule's duration, if a stage's forward takes 1 and transfers 0. The weights'
+/// gradients take half of a backward. Empty if ranks would deadlock, receive the wrong message, or
+/// compute without their input.
 std::optional<double> simulate(const Schedule& schedule, const PipelineShape& shape,
                                double backward_time);
 

@@ -74,6 +74,13 @@ at::Tensor run_move(const Passage& passage, Move move, const at::Tensor& input,
     return scaled(own, move.factor * ranks->size());
   }
   const auto part = input.contiguous();
+  if (move.kind == Swap) {
+    auto received = at::empty_like(part);
+    communicate([&] {
+      ranks->all_to_all(received.view({ranks->size(), -1}), part.view({ranks->size(), -1}));
+    });
+    return received;
+  }
   auto sizes = part.sizes().vec();
   sizes[dim] *= ranks->size();
   const auto whole = at::empty(sizes, part.options());
@@ -111,9 +118,12 @@ std::shared_ptr<TensorGroup> make_tensor_group(const Job& job,
 
 void share_generators(const Job& job) {
   for (const c10::Device device : {c10::Device(at::kCPU), job.state.device}) {
-    const GeneratorState generator(default_generator(device));
-    job.groups.tensor->broadcast(generator.state(), 0);
-    generator.restore();
+    for (const auto& ranks : {job.groups.tensor, job.groups.context}) {
+      if (ranks->size() == 1) continue;
+      const GeneratorState generator(default_generator(device));
+      ranks->broadcast(generator.state(), 0);
+      generator.restore();
+    }
   }
 }
 

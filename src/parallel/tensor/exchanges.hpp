@@ -21,8 +21,8 @@ struct TensorGroup {
 std::shared_ptr<TensorGroup> make_tensor_group(const Job& job,
                                                std::optional<int64_t> sequence_dim = {});
 
-/// Collective. Gives the tensor-parallel ranks the first one's random state, since dropout outside
-/// the split layers must draw the same mask on all of them.
+/// Collective. Gives the tensor-parallel and context-parallel ranks the first one's random state,
+/// since dropout outside the split layers must draw the same mask on all of them.
 void share_generators(const Job& job);
 
 /// The forward or backward of an exchange.
@@ -33,6 +33,7 @@ struct Move {
     Gather,      ///< All-gather along `dim`.
     TakeShare,   ///< This rank's slice of `dim`, without communication.
     SumToShare,  ///< Reduce-scatter along `dim`.
+    Swap,        ///< All-to-all. Dim 0 has a row for each rank.
   };
   Kind kind = Kind::Keep;
   int64_t dim = 0;

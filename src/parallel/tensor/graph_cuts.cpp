@@ -88,7 +88,7 @@ class CutPlanner {
       if (auto call = find_weighted_call(graph, index, request))
         calls_.emplace(index, std::move(*call));
     }
-    if (request.fixed_cuts) plan_.cuts = *request.fixed_cuts;
+    plan_.cuts = request.decided_cuts;
   }
 
   GraphCuts run() {
@@ -123,7 +123,7 @@ class CutPlanner {
         !std::ranges::all_of(cut.parts, divides))
       return false;
     const auto known = plan_.cuts.find(name->second);
-    if (known != plan_.cuts.end() ? known->second != cut : request_.fixed_cuts.has_value())
+    if (known != plan_.cuts.end() ? known->second != cut : request_.decided.contains(name->second))
       return false;
     return found.cuts.try_emplace(name->second, cut).first->second == cut;
   }
@@ -251,7 +251,7 @@ class CutPlanner {
         return;
       trial.has_columns = true;
     } else {
-      auto split = split_call(graph_, node, cuts, request_.ranks);
+      auto split = split_call(graph_, node, cuts, {.of = request_.ranks});
       if (!split) return;
       for (const auto& [value, cut] : split->sliced) want(trial, index, value, cut);
       trial.found.steps[index] = {.call = std::move(*split)};
@@ -268,7 +268,7 @@ class CutPlanner {
     const bool is_asked = call.style == CutStyle::Columns || call.style == CutStyle::Rows;
     if (((is_asked || plan_.cuts.contains(name)) && cut_alone(call)) || plan_.cuts.contains(name))
       return;
-    if (is_asked && !request_.fixed_cuts) {
+    if (is_asked && !request_.decided.contains(name)) {
       fail("tp_plan cannot cut {}, which has {} inputs and {} outputs, that way among {} ranks",
            printable(graph_.nodes[call.node].module), call.inputs, call.outputs, request_.ranks);
     }

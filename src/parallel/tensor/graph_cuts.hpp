@@ -3,6 +3,8 @@
 // columns and this one by rows. Where no rule applies a value stays whole, so rules only add speed.
 #pragma once
 
+#include <set>
+
 #include "config/settings.hpp"
 #include "parallel/tensor/split_rules.hpp"
 
@@ -17,8 +19,9 @@ struct CutRequest {
   /// By module. The others are `Automatic`.
   std::map<std::string, CutStyle> styles{};
   bool cuts_vocabulary = true;
-  /// Those that another graph of the same model has chosen. If set, no others are made.
-  std::optional<std::map<std::string, Cut>> fixed_cuts{};
+  /// The weights whose layout another graph of the same model has decided, and their cuts.
+  std::set<std::string> decided{};
+  std::map<std::string, Cut> decided_cuts{};
 };
 
 struct GraphCuts {

@@ -11,7 +11,7 @@ namespace {
 
 using SharedGroup = std::shared_ptr<const TensorGroup>;
 
-constexpr std::string_view exported_layer = "ExportedModel";
+constexpr std::string_view graph_layer = "model";
 
 at::Tensor join_parts(const std::vector<at::Tensor>& parts, int64_t dim) {
   return parts.size() == 1 ? parts[0] : at::cat(parts, dim);
@@ -28,7 +28,7 @@ at::Tensor take_slice(const SharedGroup& group, const at::Tensor& whole, const C
   auto parts = parts_of(whole, cut, 1);
   for (at::Tensor& part : parts) {
     part = whole.requires_grad()
-               ? exchange(group, exported_layer, part, {Move::Kind::TakeShare, cut.dim},
+               ? exchange(group, graph_layer, part, {Move::Kind::TakeShare, cut.dim},
                           {Move::Kind::Gather, cut.dim})
                : part.chunk(group->size, cut.dim)[group->rank];
   }
@@ -38,7 +38,7 @@ at::Tensor take_slice(const SharedGroup& group, const at::Tensor& whole, const C
 at::Tensor gather_slices(const SharedGroup& group, const at::Tensor& slice, const Cut& cut) {
   auto parts = parts_of(slice, cut, group->size);
   for (at::Tensor& part : parts)
-    part = exchange(group, exported_layer, part, {Move::Kind::Gather, cut.dim},
+    part = exchange(group, graph_layer, part, {Move::Kind::Gather, cut.dim},
                     {Move::Kind::TakeShare, cut.dim});
   return join_parts(parts, cut.dim);
 }
@@ -104,7 +104,7 @@ class ExchangeWriter {
         {{whole(value)}}, new_value(), [group = group_, is_layer_input](const Values& given) {
           const at::Tensor& tensor = given[0].toTensor();
           return is_layer_input || tensor.requires_grad()
-                     ? exchange(group, exported_layer, tensor, {}, {Move::Kind::Sum})
+                     ? exchange(group, graph_layer, tensor, {}, {Move::Kind::Sum})
                      : tensor;
         });
     if (is_layer_input && !aliases_.is_written(value)) shared_[value.index] = made;
@@ -133,11 +133,7 @@ class ExchangeWriter {
             cut != step.call.sliced.end() ? sliced(value, cut->second) : shared(value, is_layer);
       });
     }
-    // A slice may have other strides than the whole had.
-    if (node.target == "aten::view" && !aliases_.is_written(*node.outputs[0].as<ValueId>())) {
-      node.target = "aten::reshape";
-      node.inputs.at(1).first = "shape";
-    }
+    adapt_to_slices(node, aliases_, group_->rank);
     if (step.ending == Nothing) return result.nodes.push_back(std::move(node));
 
     const ValueId made = *node.outputs[0].as<ValueId>();
@@ -150,7 +146,7 @@ class ExchangeWriter {
           const at::Tensor& own = given[0].toTensor();
           if (!sums)
             return gather_slices(group, own, {.dim = -1, .parts = {own.size(-1) * group->size}});
-          const at::Tensor sum = exchange(group, exported_layer, own, {Move::Kind::Sum}, {});
+          const at::Tensor sum = exchange(group, graph_layer, own, {Move::Kind::Sum}, {});
           return given[1].isTensor() ? sum + given[1].toTensor().to(sum.scalar_type()) : sum;
         });
   }

@@ -22,7 +22,7 @@ std::pair<int64_t, std::multiset<int64_t>> count_after(const Sizes& sizes, int64
 
 // The cut of `from` that gives each rank the elements that `cut` gives it after a reshape to `to`.
 std::optional<Cut> cut_before_reshape(const Sizes& from, const Sizes& to, Cut cut, int64_t ranks) {
-  constexpr int64_t most_repeats = 64;
+  constexpr int64_t most_repeats = 1 << 12;
   if (std::ranges::count(cut.parts, cut.parts[0]) == std::ssize(cut.parts)) cut.parts.resize(1);
   const auto [inner, dynamic] = count_after(to, cut.dim);
   const int64_t period = inner * c10::sum_integers(cut.parts);
@@ -47,14 +47,14 @@ std::optional<Cut> cut_before_reshape(const Sizes& from, const Sizes& to, Cut cu
 // Each rule returns whether it applies, and then has completed `call`.
 class SplitRules {
  public:
-  SplitRules(const Graph& graph, const Node& node, std::span<const Cut> results, int64_t ranks,
+  SplitRules(const Graph& graph, const Node& node, std::span<const Cut> results, Share share,
              Sizes result, Sizes first)
       : call{.node = node},
         graph_(graph),
         node_(node),
         results_(results),
         cut_(results[0]),
-        ranks_(ranks),
+        share_(share),
         result_(std::move(result)),
         first_(std::move(first)) {}
 
@@ -64,9 +64,26 @@ class SplitRules {
                                [&](const auto& input) { return broadcast(input.second); });
   }
   bool of_first_alone() { return slice_first(cut_.dim); }
-  bool batched() {
-    return cut_.dim < std::ssize(result_) - 2 && first_.size() >= 2 &&
-           sizes_of(node_.inputs.back().second).size() >= 2 && element_wise();
+  /// Along a batch dim, or by the rows of the first factor.
+  bool product() {
+    const Argument& other = node_.inputs.back().second;
+    if (first_.size() < 2 || sizes_of(other).size() < 2 || is_last_dim()) return false;
+    if (cut_.dim < std::ssize(result_) - 2) return element_wise();
+    return other.as<ValueId>()->index != first().as<ValueId>()->index &&
+           slice_first(std::ssize(first_) - 2);
+  }
+  /// A layer that treats each row of its input on its own, with whole weights.
+  bool by_rows() {
+    const Argument* input = node_.input(node_.target == "aten::linear" ? "input" : "indices");
+    const Argument* bias = node_.input("bias");
+    return !is_last_dim() && input != nullptr && (bias == nullptr || sizes_of(*bias).size() < 2) &&
+           node_.input("scale_grad_by_freq") == nullptr && node_.input("sparse") == nullptr &&
+           slice(*input, cut_);
+  }
+  bool product_and_bias() {
+    return cut_.dim == 0 && node_.inputs.size() >= 3 && broadcast(first()) &&
+           slice(node_.inputs[1].second, cut_) &&
+           !call.sliced.contains(node_.inputs[2].second.as<ValueId>()->index);
   }
 
   bool attention() {
@@ -86,7 +103,7 @@ class SplitRules {
       if (node_.input(name) != nullptr && !resize(name, cut_.dim)) return false;
     }
     if (node_.target == "aten::unflatten.int") resize("sizes", cut_.dim - dim_named("dim"));
-    const auto found = cut_before_reshape(first_, result_, cut_, ranks_);
+    const auto found = cut_before_reshape(first_, result_, cut_, share_.of);
     return found && slice(first(), *found);
   }
 
@@ -121,8 +138,8 @@ class SplitRules {
     std::erase(around.parts, 0);
     call.node.inputs = {{"self", first()},
                         {"dim", {cut_.dim}},
-                        {"start", {begin / ranks_}},
-                        {"end", {call.window.end / ranks_}}};
+                        {"start", {share_.in(begin)}},
+                        {"end", {share_.in(call.window.end)}}};
     return slice(first(), around);
   }
   bool type_as() {
@@ -152,7 +169,7 @@ class SplitRules {
     for (const Cut& result : results_) {
       if (result.dim != cut_.dim) return false;
       joined.parts.insert(joined.parts.end(), result.parts.begin(), result.parts.end());
-      sizes.push_back({c10::sum_integers(result.parts) / ranks_});
+      sizes.push_back({share_.in(c10::sum_integers(result.parts))});
     }
     call.node.target = "aten::split_with_sizes";
     call.node.inputs = {{"self", first()}, {"split_sizes", {sizes}}, {"dim", {cut_.dim}}};
@@ -177,6 +194,7 @@ class SplitRules {
   [[nodiscard]] Sizes sizes_of(const Argument& argument) const {
     return graph_.sizes_of(argument).value_or(Sizes());
   }
+  [[nodiscard]] bool is_last_dim() const { return cut_.dim + 1 == std::ssize(result_); }
   [[nodiscard]] bool are_alike() const {
     return std::ranges::count(results_, cut_) == std::ssize(results_);
   }
@@ -199,7 +217,7 @@ class SplitRules {
 
   bool slice(const Argument& operand, const Cut& cut) {
     const Sizes sizes = sizes_of(operand);
-    const auto divides = [&](int64_t part) { return part > 0 && part % ranks_ == 0; };
+    const auto divides = [&](int64_t part) { return part > 0 && part % share_.of == 0; };
     if (cut.dim < 0 || cut.dim >= std::ssize(sizes) ||
         sizes[cut.dim] != c10::sum_integers(cut.parts) || !std::ranges::all_of(cut.parts, divides))
       return false;
@@ -219,7 +237,7 @@ class SplitRules {
     for (auto& [own, argument] : call.node.inputs) {
       auto* list = own == name ? std::get_if<Argument::List>(&argument.held) : nullptr;
       if (list == nullptr || index < 0 || index >= std::ssize(*list)) continue;
-      (*list)[index] = {result_[cut_.dim] / ranks_};
+      (*list)[index] = {share_.in(result_[cut_.dim])};
       return true;
     }
     return false;
@@ -229,7 +247,7 @@ class SplitRules {
   const Node& node_;
   std::span<const Cut> results_;
   const Cut& cut_;
-  int64_t ranks_;
+  Share share_;
   /// The sizes of the first result, and of the first operand.
   Sizes result_;
   Sizes first_;
@@ -241,27 +259,33 @@ SplitRule find_split_rule(const Node& node) {
   static const std::vector<std::pair<SplitRule, std::set<std::string_view>>> rules{
       {&SplitRules::of_first_alone,
        {"to.dtype", "to.dtype_layout", "to.device", "_to_copy", "contiguous", "clone", "alias",
-        "detach", "dropout", "dropout_", "gelu", "silu", "silu_", "relu_", "leaky_relu",
-        "softplus"}},
+        "detach", "dropout", "dropout_", "gelu", "silu", "silu_", "relu_", "leaky_relu", "softplus",
+        "view_as_complex", "view_as_real"}},
       {&SplitRules::element_wise,
        {"masked_fill.Scalar", "masked_fill.Tensor", "where.self", "where.ScalarOther",
         "where.ScalarSelf"}},
       {&SplitRules::type_as, {"type_as"}},
-      {&SplitRules::batched, {"matmul", "bmm"}},
+      {&SplitRules::product, {"matmul", "bmm", "mm"}},
+      {&SplitRules::by_rows, {"linear", "embedding"}},
+      {&SplitRules::product_and_bias, {"addmm"}},
       {&SplitRules::attention, {"scaled_dot_product_attention"}},
       {&SplitRules::expand, {"expand"}},
       {&SplitRules::reshape,
-       {"view", "reshape", "_unsafe_view", "flatten.using_ints", "unflatten.int", "unsqueeze"}},
+       {"view", "reshape", "_unsafe_view", "flatten.using_ints", "unflatten.int", "unsqueeze",
+        "squeeze.dim"}},
       {&SplitRules::transpose, {"transpose.int"}},
       {&SplitRules::permute, {"permute"}},
       {&SplitRules::select, {"select.int", "unbind.int"}},
       {&SplitRules::slice_of_dim, {"slice.Tensor"}},
       {&SplitRules::along_another_dim, {"narrow", "softmax.int", "_softmax", "log_softmax.int"}},
-      {&SplitRules::reduce, {"mean.dim", "sum.dim_IntList", "amax"}},
+      {&SplitRules::reduce,
+       {"mean.dim", "sum.dim_IntList", "amax", "var.dim", "std.dim", "var.correction"}},
       {&SplitRules::normalise, {"layer_norm", "rms_norm"}},
       {&SplitRules::repeat_heads, {"repeat_interleave.self_int"}},
       {&SplitRules::split, {"split.Tensor", "split_with_sizes", "chunk"}},
       {&SplitRules::join, {"cat", "stack"}}};
+  if (node.target == "accel::attention") return &SplitRules::attention;
+  if (node.target == "accel::move_positions") return &SplitRules::along_another_dim;
   if (!node.target.starts_with("aten::")) return nullptr;
   for (const auto& [rule, names] : rules) {
     if (names.contains(std::string_view(node.target).substr(6))) return rule;
@@ -273,15 +297,23 @@ SplitRule find_split_rule(const Node& node) {
 }  // namespace
 
 std::optional<SplitCall> split_call(const Graph& graph, const Node& node,
-                                    std::span<const Cut> results, int64_t ranks) {
+                                    std::span<const Cut> results, Share share) {
   const SplitRule rule = find_split_rule(node);
   if (rule == nullptr || node.inputs.empty() || node.outputs.size() != 1) return std::nullopt;
   const auto* list = node.outputs[0].as<Argument::List>();
   const auto sizes = graph.sizes_of(list != nullptr ? list->at(0) : node.outputs[0]);
   if (!sizes) return std::nullopt;
-  SplitRules rules(graph, node, results, ranks, *sizes,
+  SplitRules rules(graph, node, results, share, *sizes,
                    graph.sizes_of(node.inputs[0].second).value_or(Sizes()));
   return (rules.*rule)() ? std::optional(std::move(rules.call)) : std::nullopt;
+}
+
+void adapt_to_slices(Node& node, const Aliases& aliases, int rank) {
+  if (draws_numbers(node)) node.stream = mix_seed(node.stream, rank) | 1U;
+  if (node.target == "aten::view" && !aliases.is_written(*node.outputs[0].as<ValueId>())) {
+    node.target = "aten::reshape";
+    node.inputs.at(1).first = "shape";
+  }
 }
 
 bool reads_dynamic_size(const Graph& graph, const Node& node) {

@@ -15,8 +15,14 @@ std::vector<PipelineShape> shapes_for(int ranks, int micro_batches) {
   using enum PipelineSchedule;
   std::vector<PipelineShape> shapes;
   for (const bool buffers : {false, true}) {
-    for (const auto& [order, laps] :
-         {std::pair(FThenB, 1), {OneFOneB, 1}, {Eager1F1B, 1}, {VPP, 2}, {VPP, 3}}) {
+    for (const auto& [order, laps] : {std::pair(FThenB, 1),
+                                      {OneFOneB, 1},
+                                      {Eager1F1B, 1},
+                                      {VPP, 2},
+                                      {VPP, 3},
+                                      {ZBH1, 1},
+                                      {ZBVPP, 2},
+                                      {ZBVPP, 3}}) {
       if (ranks > 1 || laps == 1)
         shapes.push_back({order, ranks, laps, micro_batches, true, buffers});
     }
@@ -33,12 +39,26 @@ std::string text_of(const PipelineShape& shape) {
 TEST(Schedules, UpTo64RanksTheyEndWithTheBubbleThatTheoryGives) {
   for (int ranks = 1; ranks <= 64; ++ranks) {
     for (const PipelineShape& shape : shapes_for(ranks, ranks <= 16 ? 2 * ranks : ranks)) {
+      if (shape.splits_backward()) continue;
       // Interleaved ranks that must meet for each transfer keep in step only at equal times.
       const double backward = shape.order == PipelineSchedule::VPP && !shape.buffers_sends ? 1 : 2;
       const double work = shape.micro_batches * shape.stages_per_rank * (1 + backward);
       const auto time = simulate(plan_schedule(shape), shape, backward);
       ASSERT_DOUBLE_EQ((time.value_or(0) - work) / work,
                        (ranks - 1.0) / (shape.micro_batches * shape.stages_per_rank))
+          << text_of(shape);
+    }
+  }
+}
+
+// Table 2 of "Zero Bubble Pipeline Parallelism" has (p - 1)(F + B - W), against 1F1B's
+// (p - 1)(F + B + W). Here a stage's F is 1, and B and W are equal.
+TEST(Schedules, TheZeroBubbleOnesIdleAsLongAsTheirPaperSays) {
+  for (int ranks = 1; ranks <= 32; ++ranks) {
+    for (const PipelineShape& shape : shapes_for(ranks, 2 * ranks)) {
+      if (!shape.splits_backward()) continue;
+      const double work = 3.0 * shape.micro_batches * shape.stages_per_rank;
+      ASSERT_DOUBLE_EQ(simulate(plan_schedule(shape), shape, 2).value_or(0) - work, ranks - 1)
           << text_of(shape);
     }
   }
@@ -58,6 +78,8 @@ TEST(Schedules, AnyNumberOfMicroBatchesRunsEachPieceOnceWithoutDeadlock) {
         ASSERT_EQ(std::ranges::count(actions, Action::Kind::Forward, &Action::kind), pieces);
         ASSERT_EQ(std::ranges::count(actions, Action::Kind::Backward, &Action::kind),
                   shape.trains ? pieces : 0);
+        ASSERT_EQ(std::ranges::count(actions, Action::Kind::WeightGradients, &Action::kind),
+                  shape.splits_backward() ? pieces : 0);
       }
     }
   }

@@ -98,7 +98,7 @@ TEST_F(SlicedCalls, GiveEachRankItsSliceOfTheWholeResult) {
     std::erase(cut.parts, 0);
     detail::Graph graph;
     graph.values = {{.sizes = x.sizes().vec()}, {.sizes = whole.sizes().vec()}};
-    const auto call = split_call(graph, node, {&cut, 1}, ranks);
+    const auto call = split_call(graph, node, {&cut, 1}, {.of = ranks});
     if (!call) continue;
     applied.insert(node.target);
     for (int64_t rank = 0; rank < ranks; ++rank) {
