@@ -4,6 +4,7 @@
 
 #include "base/console.hpp"
 #include "base/fingerprint.hpp"
+#include "base/machine.hpp"
 #include "graph/fusion.hpp"
 #include "graph/parts.hpp"
 #include "graph/pattern.hpp"
@@ -236,8 +237,11 @@ std::shared_ptr<TracedModel::Divided> TracedModel::divide(const Trace& trace, bo
 Values TracedModel::run_part(Divided& divided, int stage, Values inputs) {
   auto& interpreter = divided.interpreters[stage];
   if (!interpreter) {
-    // See `ProgramRunner`.
-    if (!divided.recomputed.empty() && !kept_memory_) kept_memory_.emplace();
+    // Recomputed and exchanged tensors would leave holes in the heap that nothing fits.
+    if ((!divided.recomputed.empty() || divided.divides_sequence) && !kept_memory_) {
+      kept_memory_.emplace();
+      return_free_memory();
+    }
     Graph graph = stage < 0 ? divided.graph : divided.stages.at(stage);
     if (compiles_on_cpu(settings_, store_)) graph = compiled(graph);
     const c10::Device device = store_.job().state.device;
