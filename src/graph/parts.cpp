@@ -132,14 +132,23 @@ std::optional<Graph> subgraph_of(const Graph& graph, std::span<const size_t> nod
 std::set<std::string> find_repeated_blocks(const std::map<std::string, std::string>& classes) {
   std::map<std::pair<std::string, std::string>, std::vector<std::string>> siblings;
   for (const auto& [path, type] : classes) {
-    const size_t name = path.rfind('.') + 1;
+    const size_t number = path.find_last_not_of("0123456789") + 1;
     const auto child = classes.lower_bound(path + '.');
-    if (parse_integer(path.substr(name)) && child != classes.end() && is_inside(child->first, path))
-      siblings[{path.substr(0, name), type}].push_back(path);
+    if (number < path.size() && child != classes.end() && is_inside(child->first, path))
+      siblings[{path.substr(0, number), type}].push_back(path);
   }
+  // "block1" counts unless it holds a list of blocks, as the "layer1" of a ResNet does.
   std::set<std::string> repeated;
-  for (const auto& [kind, paths] : siblings) {
-    if (paths.size() > 1) repeated.insert(paths.begin(), paths.end());
+  for (const bool is_list : {true, false}) {
+    for (const auto& [kind, paths] : siblings) {
+      const auto holds_blocks = [&](const std::string& path) {
+        const auto inner = repeated.lower_bound(path + '.');
+        return inner != repeated.end() && is_inside(*inner, path);
+      };
+      if (paths.size() > 1 && is_list == (kind.first.empty() || kind.first.ends_with('.')) &&
+          (is_list || std::ranges::none_of(paths, holds_blocks)))
+        repeated.insert(paths.begin(), paths.end());
+    }
   }
   std::set<std::string> outermost;
   for (const std::string& path : repeated) outermost.insert(find_enclosing(path, repeated));

@@ -53,7 +53,9 @@ GraphPlanner::GraphPlanner(ModuleClasses classes, std::string prefix, const Sett
 
 CutRequest GraphPlanner::cut_request() const {
   const ModelParallelSettings& sizes = settings_.model_parallel;
-  CutRequest request{.ranks = sizes.tensor_size, .cuts_vocabulary = sizes.vocab_parallel_embedding};
+  CutRequest request{.ranks = sizes.tensor_size,
+                     .cuts_vocabulary = sizes.vocab_parallel_embedding,
+                     .cuts_loss = sizes.vocab_parallel_loss};
   for (const auto& [pattern, style] : sizes.tensor_plan) {
     for (const std::string& module : modules_like(pattern)) request.styles[module] = style;
   }

@@ -80,8 +80,9 @@ class Models {
   void require_some_split() const;
   /// The same for `cp_size` and `sp_size`, after a forward. Collective until it has passed.
   void require_divided_sequence();
-  /// Whether a model has warned that it runs without recomputation.
-  [[nodiscard]] bool has_given_up_a_trace() const;
+  /// Whether a rank that recomputes nothing needs no warning: a model has given its own, or has its
+  /// blocks on other stages.
+  [[nodiscard]] bool may_recompute_nothing() const;
 
   /// The dense or the sparse buffers that `average_buffers` works on.
   [[nodiscard]] std::vector<at::Tensor> averaged_buffers(bool are_strided) const;
@@ -133,6 +134,7 @@ class Models {
   bool has_cut_a_model_ = false;
   bool has_divided_a_sequence_ = false;
   bool has_pipelined_a_model_ = false;
+  bool recomputes_in_stages_ = false;
 };
 
 /// The tensors without their names.

@@ -146,7 +146,8 @@ void claim_rank() {
     if (launcher.name == "torchrun") names.emplace_back("MASTER_PORT");
   }
   // A job of another size cannot have this one's mesh.
-  for (const char* id : {"tp_size", "pp_size", "dp_shard_size", "dp_replicate_size"}) {
+  for (const char* id :
+       {"tp_size", "pp_size", "cp_size", "sp_size", "dp_shard_size", "dp_replicate_size"}) {
     groups.push_back({key_named(id).variable()});
   }
   claim_variables(groups);

@@ -234,7 +234,7 @@ LossWeight TrainingStep::weight_of(const at::Tensor& loss, std::optional<double>
 
 void TrainingStep::warn_if_no_region_is_marked() {
   if (settings_.activation_checkpointing == true && !has_marked_region_ &&
-      !models_.has_given_up_a_trace()) {
+      !models_.may_recompute_nothing()) {
     about_regions_(
         "activation_checkpointing is on, but the model marks no region to recompute, and no call "
         "of it as model(x) has run repeated blocks. Name the modules in recompute_modules, or "

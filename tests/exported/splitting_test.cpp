@@ -1,4 +1,4 @@
-// Exported models under tensor parallelism, a pipeline and recomputation, against what PyTorch has
+// Exported models under each kind of model parallelism and recomputation, against what PyTorch has
 // computed in one process.
 #include <set>
 
@@ -196,6 +196,15 @@ TEST_F(Splitting, PassesMasksSizesAndTiedWeightsBetweenStages) {
   EXPECT_TRUE(refuses(read, {"stage"}));
 }
 
+TEST_F(Splitting, DividesTheSequence) {
+  for (const char* name : {"qwen3", "gpt2"}) {
+    expect_like_pytorch(name, {.cp_size = 2});
+    expect_like_pytorch(name, {.activation_checkpointing = true, .compile = true, .sp_size = 2});
+    expect_like_pytorch(name, {.tp_size = ranks / 2, .cp_size = 2});
+    expect_like_pytorch(name, {.pp_size = ranks / 2, .sp_size = 2});
+  }
+}
+
 TEST_F(Splitting, RecomputesRepeatedBlocksOnlyIfAsked) {
   const auto count_saved = [&](const Options& options) {
     open("grouped_llama", options);
@@ -263,6 +272,11 @@ TEST_F(Splitting, MatchesPyTorchOnManyArchitectures) {
   for (const std::string& name : with_layers)
     expect_like_pytorch(name,
                         {.activation_checkpointing = true, .tp_size = 2, .pp_size = ranks / 2});
+  for (const std::string& name : with_layers) {
+    if (name == "convnext") continue;
+    expect_like_pytorch(name, {.tp_size = ranks / 2, .cp_size = 2});
+    expect_like_pytorch(name, {.activation_checkpointing = true, .sp_size = 2});
+  }
   expect_like_pytorch("t5", {.tp_size = 2});
   EXPECT_EQ(sizes_of("decoder.block.1.layer.0.SelfAttention.q.weight"), (Numbers{8, 16}));
   for (const Names& names : {with_layers, Names{"unet", "recurrent"}}) {

@@ -30,9 +30,10 @@ int64_t count_queries(const Graph& graph, const DataFlow& flow, size_t index) {
     const Node& next = graph.nodes[user];
     if (next.target == "aten::matmul" || next.target == "aten::bmm") return rows;
     const auto made = results_of(next);
-    if (made.size() != 1 || graph.values[made[0].index].sizes != sizes ||
-        flow.users[made[0].index].empty())
-      break;
+    const auto own = made.size() == 1 ? graph.values[made[0].index].sizes : std::nullopt;
+    const bool has_same_matrices =
+        own && own->size() >= 2 && std::equal(own->end() - 2, own->end(), sizes->end() - 2);
+    if (!has_same_matrices || flow.users[made[0].index].empty()) break;
     user = flow.users[made[0].index].front();
   }
   return 0;

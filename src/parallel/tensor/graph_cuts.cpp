@@ -92,6 +92,7 @@ class CutPlanner {
   }
 
   GraphCuts run() {
+    for (size_t index = 0; index < graph_.nodes.size(); ++index) try_loss(index);
     cut_vocabulary();
     for (const auto& [index, call] : std::views::reverse(calls_)) {
       if (!plan_.steps.contains(index) && !call.is_embedding) try_rows(call);
@@ -197,15 +198,43 @@ class CutPlanner {
         .ending = Ending::Sum,
         .bias = call.bias};
     want(trial, call.node, call.input.index, features);
+    if (follow_all(trial) && (trial.has_columns || call.style == CutStyle::Rows))
+      take(std::move(trial.found));
+  }
+
+  void try_loss(size_t index) {
+    const Node& node = graph_.nodes[index];
+    if (node.target != "aten::cross_entropy_loss" || !request_.cuts_vocabulary ||
+        !request_.cuts_loss)
+      return;
+    const auto is_fixed = [](const auto& input) {
+      return input.first == "self" || input.first == "target" ||
+             input.second.template as<ValueId>() == nullptr;
+    };
+    const Argument& logits = node.inputs.at(0).second;
+    const auto sizes = graph_.sizes_of(logits).value_or(std::vector<int64_t>());
+    const auto targets = graph_.sizes_of(node.inputs.at(1).second);
+    if (sizes.size() != 2 || !targets || targets->size() != 1 ||
+        !std::ranges::all_of(node.inputs, is_fixed))
+      return;
+    Trial trial;
+    const Cut classes{1, {sizes[1]}};
+    const size_t value = logits.as<ValueId>()->index;
+    trial.found.steps[index] = {.call = {.node = node, .sliced = {{value, classes}}},
+                                .ending = Ending::Loss};
+    want(trial, index, value, classes);
+    if (follow_all(trial) && trial.has_columns) take(std::move(trial.found));
+  }
+
+  // Returns whether the trial keeps the graph's result.
+  bool follow_all(Trial& trial) const {
     // From the last node back, so that all who want a value have said how before it is made.
     while (!trial.waiting.empty())
       follow(trial, trial.waiting.extract(std::prev(trial.waiting.end())).value());
     // A slice of a whole value is a copy, so a write to either would not reach the other.
-    const bool loses_a_write = std::ranges::any_of(trial.wanted, [&](const auto& entry) {
+    return std::ranges::none_of(trial.wanted, [&](const auto& entry) {
       return !trial.found.slices.contains(entry.first) && aliases_.is_written({entry.first});
     });
-    if (!loses_a_write && (trial.has_columns || call.style == CutStyle::Rows))
-      take(std::move(trial.found));
   }
 
   void want(Trial& trial, size_t user, size_t value, const Cut& cut) const {

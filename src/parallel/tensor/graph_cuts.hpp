@@ -19,6 +19,8 @@ struct CutRequest {
   /// By module. The others are `Automatic`.
   std::map<std::string, CutStyle> styles{};
   bool cuts_vocabulary = true;
+  /// Whether a cross-entropy in the graph takes each rank's slice of the logits.
+  bool cuts_loss = true;
   /// The weights whose layout another graph of the same model has decided, and their cuts.
   std::set<std::string> decided{};
   std::map<std::string, Cut> decided_cuts{};
@@ -31,6 +33,7 @@ struct GraphCuts {
     Sum,     ///< Of a layer that is cut by rows, before its bias.
     Gather,  ///< Of the last dim.
     LookUp,  ///< The call is an embedding, of which each rank has some rows.
+    Loss,    ///< The call is a cross-entropy, of which each rank has some classes.
   };
   struct Step {
     SplitCall call;

@@ -123,6 +123,7 @@ class ExchangeWriter {
     using enum GraphCuts::Ending;
     Node node = step.call.node;
     if (step.ending == LookUp) return add_look_up(node);
+    if (step.ending == Loss) return add_loss(step.call);
     const bool is_layer = std::ranges::any_of(step.call.sliced, [&](const auto& entry) {
       return graph_.values[entry.first].is_state && plan_.slices.contains(entry.first);
     });
@@ -158,6 +159,28 @@ class ExchangeWriter {
              *node.outputs[0].as<ValueId>(), [group = group_](const Values& given) {
                return embed_by_slice(group, "embedding", given[0].toTensor(), given[1].toTensor(),
                                      given[2].toInt());
+             });
+  }
+
+  void add_loss(const SplitCall& call) {
+    const Node& node = call.node;
+    torch::nn::functional::CrossEntropyFuncOptions options;
+    const auto constant = [&](const char* name, auto usual) {
+      const Argument* given = node.input(name);
+      const auto* held = given != nullptr ? given->as<decltype(usual)>() : nullptr;
+      return held != nullptr ? *held : usual;
+    };
+    options.ignore_index(constant("ignore_index", options.ignore_index()))
+        .label_smoothing(constant("label_smoothing", 0.0));
+    const int64_t reduction = constant("reduction", int64_t{at::Reduction::Mean});
+    if (reduction == at::Reduction::None) options.reduction(torch::kNone);
+    if (reduction == at::Reduction::Sum) options.reduction(torch::kSum);
+    const auto& [logits, cut] = *call.sliced.begin();
+    add_call({{sliced({logits}, cut)}, node.inputs.at(1).second}, *node.outputs[0].as<ValueId>(),
+             [group = group_, options](const Values& given) {
+               const at::Tensor& own = given[0].toTensor();
+               return parallel_cross_entropy(group, /*gathers=*/false, own, given[1].toTensor(),
+                                             own.size(1) * group->size, options);
              });
   }
 

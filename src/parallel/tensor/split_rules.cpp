@@ -81,8 +81,9 @@ class SplitRules {
            slice(*input, cut_);
   }
   bool product_and_bias() {
-    return cut_.dim == 0 && node_.inputs.size() >= 3 && broadcast(first()) &&
-           slice(node_.inputs[1].second, cut_) &&
+    if (is_last_dim() || node_.inputs.size() < 3) return false;
+    if (cut_.dim < std::ssize(result_) - 2) return element_wise();
+    return broadcast(first()) && slice(node_.inputs[1].second, cut_) &&
            !call.sliced.contains(node_.inputs[2].second.as<ValueId>()->index);
   }
 
@@ -267,7 +268,7 @@ SplitRule find_split_rule(const Node& node) {
       {&SplitRules::type_as, {"type_as"}},
       {&SplitRules::product, {"matmul", "bmm", "mm"}},
       {&SplitRules::by_rows, {"linear", "embedding"}},
-      {&SplitRules::product_and_bias, {"addmm"}},
+      {&SplitRules::product_and_bias, {"addmm", "baddbmm"}},
       {&SplitRules::attention, {"scaled_dot_product_attention"}},
       {&SplitRules::expand, {"expand"}},
       {&SplitRules::reshape,

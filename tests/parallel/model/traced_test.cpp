@@ -45,6 +45,38 @@ TEST_F(Traced, CutsGroupedHeadsGatedLayersAndTheVocabulary) {
   EXPECT_EQ(sizes_of("blocks.0.query.weight"), (Numbers{6, 12}));
 }
 
+struct WithLoss : Decoder {
+  at::Tensor forward(const at::Tensor& tokens) override {
+    const auto targets = tokens.roll(1, 1).flatten();
+    return nn::functional::cross_entropy(
+        Decoder::forward(tokens).flatten(0, 1), targets,
+        nn::functional::CrossEntropyFuncOptions().ignore_index(3).label_smoothing(0.1));
+  }
+};
+
+TEST_F(Traced, GathersNoLogitsForALossInsideTheModel) {
+  const auto train = [&](const Options& options) {
+    restart(options);
+    torch::manual_seed(0);
+    net = std::make_shared<WithLoss>();
+    const auto model = accelerator->prepare(net);
+    bool has_whole_logits = false;
+    const detail::SavedTensorScope watching([&](const at::Tensor& tensor) {
+      has_whole_logits = has_whole_logits || tensor.sizes() == at::IntArrayRef{64, 14};
+      return [held = tensor.tensor_data()] { return held; };
+    });
+    accelerator->backward(model(on_device(sequences_at(0, 8).data)));
+    return has_whole_logits;
+  };
+  torch::manual_seed(0);
+  WithLoss plain;
+  plain.forward(sequences_at(0, 8).data).backward();
+  for (const bool cuts : {true, false}) {
+    EXPECT_EQ(train({.tp_size = 2, .vocab_parallel_loss = cuts}), !cuts);
+    EXPECT_TRUE(close(net->parameters()[0].grad(), plain.positions.grad(), 1e-5));
+  }
+}
+
 TEST_F(Traced, KeepsWholeWhatItCannotCutOrAPlanNames) {
   EXPECT_TRUE(trains_like_one_process({.tp_size = 2, .tp_plan = Names{"blocks.2.down=replicate"}},
                                       decoder({.heads = 3, .key_heads = 3})));
@@ -209,7 +241,7 @@ struct BuiltIn : TokenModel {
   nn::Embedding table = register_module("table", nn::Embedding(vocabulary, width));
   nn::Conv1d mixer =
       register_module("mixer", nn::Conv1d(nn::Conv1dOptions(width, width, 3).padding(1)));
-  nn::GRU recurrent = register_module("recurrent", nn::GRU(width, width));
+  nn::RNN recurrent = register_module("recurrent", nn::RNN(width, width));
   nn::TransformerEncoder encoder = register_module(
       "encoder",
       nn::TransformerEncoder(nn::TransformerEncoderOptions(
@@ -267,6 +299,14 @@ TEST_F(Traced, RecomputesRepeatedBlocksOnlyIfAsked) {
   const int with_one = count_saved({.recompute_modules = Names{"blocks.1"}});
   EXPECT_LT(with_one, plain);
   EXPECT_LT(count_saved({.activation_checkpointing = true}), with_one / 3);
+  const auto with_own_names = [] {
+    auto model = std::make_shared<Decoder>();
+    model->unregister_module("blocks");
+    for (size_t index = 0; index < model->blocks->size(); ++index)
+      model->register_module(fmt::format("block_{}", index), model->blocks->ptr(index));
+    return model;
+  };
+  EXPECT_LT(count_saved({.activation_checkpointing = true}, with_own_names), with_one / 3);
   const auto marked = decoder({}, [](Decoder& model, const at::Tensor& x) {
     return checkpoint(
         [&](const at::Tensor& y) { return model.blocks->at<DecoderBlock>(1).forward(y); }, x);
