@@ -1,4 +1,5 @@
 // Times an AdamW step of a model that peers/exported_step.py has exported into the current folder.
+// With the argument `lora` it trains an adapter.
 #include <accel/accelerator.hpp>
 
 #include <fmt/format.h>
@@ -7,7 +8,7 @@
 
 #include "timing.hpp"
 
-int main() try {
+int main(int argc, char** /*argv*/) try {
   accel::Accelerator accelerator;
   std::ifstream file("batch.pt", std::ios::binary);
   const auto batch = torch::pickle_load({std::istreambuf_iterator<char>(file), {}}).toTuple();
@@ -15,8 +16,11 @@ int main() try {
   const at::Tensor targets = batch->elements()[1].toTensor();
 
   const accel::ExportedModel net("model.pt2");
+  if (argc > 1) accel::add_lora(net, {.target_modules = {"q_proj", "v_proj"}});
   torch::optim::AdamW adamw(net->parameters(), 1e-4);
+  const double before = allocated_mebibytes();
   const auto prepared = accelerator.prepare(net, adamw);
+  accelerator.print(fmt::format("mib={}", allocated_mebibytes() - before));
   std::optional<double> first;
   const double usual = median_milliseconds(5, [&] {
     const auto start = std::chrono::steady_clock::now();

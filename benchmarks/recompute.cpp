@@ -2,17 +2,11 @@
 #include <accel/accelerator.hpp>
 
 #include <fmt/format.h>
-#include <malloc.h>
 
 #include "gpt_model.hpp"
 #include "timing.hpp"
 
 namespace {
-
-double allocated_mebibytes() {
-  const auto heap = mallinfo2();
-  return static_cast<double>(heap.uordblks + heap.hblkhd) / (1 << 20);
-}
 
 void measure(bool recomputes) {
   accel::Accelerator accelerator({.activation_checkpointing = recomputes});

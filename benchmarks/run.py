@@ -163,6 +163,25 @@ class Bench:
             firsts = ", ".join(f"{figures['first_seconds']:.1f}" for figures in runs[0].values())
             print_row(model, *(median_of(rounds, name) for name in contenders), *ratios, firsts)
 
+    def lora_step(self) -> None:
+        print_header("LoRA step", "accel ms", "PEFT ms", "Speed-up", "MiB of weights")
+        contenders = {
+            flags: self.launch("benchmarks/exported_step", "lora", flags=tuple(flags.split()))
+            for flags in ("--compile=false", "--compile=true", "--compile=true --quantize_frozen=nf4")
+        }
+        contenders["peer"] = peer("exported_step.py", "smollm_lora", "eager")
+        with tempfile.TemporaryDirectory(dir=self.build) as folder:
+            script = str(PEERS / "exported_step.py")
+            measure([sys.executable, script, "smollm_lora", "export"], folder=folder)
+            runs = [
+                {name: measure(command, folder=folder) for name, command in contenders.items()}
+                for _ in range(self.rounds)
+            ]
+        rounds = [{name: figures["ms"] for name, figures in run.items()} for run in runs]
+        for flags in list(contenders)[:-1]:
+            times = median_of(rounds, flags), median_of(rounds, "peer")
+            print_row(flags, *times, ratio_of(rounds, "peer", flags), f"{runs[0][flags]['mib']:.0f}")
+
     def products(self) -> None:
         print_header("Rows x inner x columns", "BLAS GFLOP/s", "oneDNN GFLOP/s", "accel GFLOP/s")
         for shape in ("64 784 512", "394 192 768", "256 576 1536"):
@@ -473,6 +492,7 @@ BENCHMARKS: dict[str, Callable[[Bench], None]] = {
     "billion_rehearsal": partial(Bench.billion_step, rehearses=True),
     "step_between_hosts": Bench.step_between_hosts,
     "divided_step": Bench.divided_step,
+    "lora_step": Bench.lora_step,
     "traced_step": Bench.traced_step,
     "sparse_step": Bench.sparse_step,
     "gpt2": Bench.gpt2,

@@ -1,9 +1,16 @@
 #pragma once
 
+#include <malloc.h>
+
 #include <algorithm>
 #include <chrono>
 #include <functional>
 #include <vector>
+
+inline double allocated_mebibytes() {
+  const auto heap = mallinfo2();
+  return static_cast<double>(heap.uordblks + heap.hblkhd) / (1 << 20);
+}
 
 /// The median time of `work`, after three untimed runs.
 inline double median_milliseconds(int repeats, const std::function<void()>& work) {

@@ -38,7 +38,7 @@ target_compile_options(accel_loops PRIVATE $<$<CXX_COMPILER_ID:GNU>:-fno-ipa-icf
 
 find_sources(sources api checkpoint checkpoint/state comm comm/gpu comm/shm comm/store comm/watch data
   exported graph kernels optim parallel parallel/data parallel/pipeline parallel/sequence parallel/tensor rewrite
-  state torch_internals trace tracking training weights weights/sharding)
+  state torch_internals trace tracking training tuning weights weights/sharding)
 list(REMOVE_ITEM sources state/discovery.cpp tracking/http.cpp tracking/no_http.cpp)
 add_library(accel SHARED ${sources} device/gpus.cpp)
 add_library(accel::accel ALIAS accel)

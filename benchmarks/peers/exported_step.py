@@ -1,8 +1,10 @@
 """Usage: exported_step.py MODEL export|eager|compile
 
 Exports a model of transformers for ../exported_step.cpp, or times its AdamW step under Accelerate.
+The model `smollm_lora` has all of SmolLM2-135M's layers, and trains an adapter of PEFT's.
 """
 
+import os
 import sys
 import time
 
@@ -15,12 +17,12 @@ from torch import Tensor, nn
 def make_workload(name: str) -> tuple[nn.Module, Tensor, Tensor]:
     """Return a model with random weights, and one rank's inputs and targets."""
     torch.manual_seed(0)
-    if name == "smollm":
+    if name.startswith("smollm"):
         llama = transformers.LlamaConfig(
             vocab_size=49152,
             hidden_size=576,
             intermediate_size=1536,
-            num_hidden_layers=8,
+            num_hidden_layers=8 if name == "smollm" else 30,
             num_attention_heads=9,
             num_key_value_heads=3,
             tie_word_embeddings=True,
@@ -50,6 +52,11 @@ def main(name: str, mode: str) -> None:
         )
         torch.save((inputs, targets), "batch.pt")
         return
+    if name.endswith("lora"):
+        sys.path.append(os.environ["ACCEL_REFERENCES"])
+        import peft
+
+        net = peft.get_peft_model(net, peft.LoraConfig(target_modules=["q_proj", "v_proj"]))
     accelerator = make_accelerator()
     model, optimizer = accelerator.prepare(
         net, torch.optim.AdamW(net.parameters(), 1e-4, fused=True)

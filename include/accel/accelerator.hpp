@@ -1,5 +1,6 @@
 #pragma once
 
+#include <accel/adapters.hpp>
 #include <accel/capabilities.hpp>
 #include <accel/checkpointing.hpp>
 #include <accel/comm_hook.hpp>
@@ -8,6 +9,7 @@
 #include <accel/exported_model.hpp>
 #include <accel/memory.hpp>
 #include <accel/monitoring.hpp>
+#include <accel/optimizers.hpp>
 #include <accel/options.hpp>
 #include <accel/pipeline.hpp>
 #include <accel/precision.hpp>
@@ -117,6 +119,12 @@ class Accelerator : public detail::Preparing {
                 detail::CallSite site = detail::CallSite::current()) {
     backward_from(output, gradient, site);
   }
+
+  /// Collective. Takes the place of `backward`, and of `step` and `zero_grad` for each prepared
+  /// `Lomo` and `AdaLomo`. Where it can, it updates each weight as soon as its gradient is ready,
+  /// and frees that. `learning_rate` replaces the optimizers' own.
+  void lomo_backward(const at::Tensor& loss, std::optional<double> learning_rate = {},
+                     detail::CallSite site = detail::CallSite::current());
 
   /// Collective. Runs forward, the loss and `backward` for one batch, with any `pp_size`, and
   /// returns the batch's mean loss on all stages. It splits the rows of `batch.data` (a tensor or a
@@ -237,6 +245,8 @@ class Accelerator : public detail::Preparing {
 
  private:
   void backward_from(const at::Tensor& output, const at::Tensor& gradient, detail::CallSite site);
+  void run_backward(const at::Tensor& loss, const BackwardOptions& options,
+                    const std::function<void(const at::Tensor&)>& update);
   void summon(const detail::ModelTensors& tensors, const std::function<void()>& work,
               SummonOptions options) const;
   at::Tensor run_pipeline(detail::ManagedModel& model, const detail::PipelineCall& call);

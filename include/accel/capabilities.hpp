@@ -15,6 +15,10 @@ bool is_mpi_available();
 /// Whether LibTorch can compute in bf16 or fp16 on the default device, however slowly.
 bool is_bf16_available();
 bool is_fp16_available();
+/// Whether `mixed_precision: fp8` works on the default device, however slowly.
+bool is_fp8_available();
+/// Whether the GPU here multiplies 8-bit floats itself, so that fp8 can gain speed.
+bool check_cuda_fp8_capability();
 
 /// accel's version, such as "0.1.0".
 std::string version();

@@ -34,6 +34,9 @@ struct SaveModelOptions {
   /// Maps a tensor's name in the model to its name in the files, such as a Python model's. Return
   /// `std::nullopt` to leave it out.
   std::function<std::optional<std::string>(const std::string&)> rename{};
+  /// Under `qat`, each rounded layer's `weight` is written as integers, with a `weight_scale` that
+  /// multiplies them.
+  bool quantized = false;
 };
 
 struct LoadModelOptions {

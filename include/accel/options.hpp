@@ -17,13 +17,24 @@ enum class Transport : std::uint8_t {
   Store,  ///< Like `Auto`, with LibTorch's TCPStore in place of MPI. Slow between hosts.
 };
 
-/// The type in which autocast computes.
-enum class PrecisionType : std::uint8_t { NO, FP16, BF16 };
+/// The type in which autocast computes. `FP8` is `BF16`, with linear layers in 8-bit floats.
+enum class PrecisionType : std::uint8_t { NO, FP16, BF16, FP8 };
+
+/// The 8-bit floats of `PrecisionType::FP8`. `HYBRID` is E4M3, with E5M2 for gradients.
+enum class Fp8Format : std::uint8_t { HYBRID, E4M3, E5M2 };
+
+/// How frozen linear layers are stored.
+enum class Quantization : std::uint8_t {
+  NO,
+  NF4,   ///< bitsandbytes' 4-bit NormalFloat, with a scale for each 64 weights.
+  INT8,  ///< With a scale for each output.
+};
 
 /// Which weights mixed precision holds in 16 bits.
 enum class AmpLevel : std::uint8_t {
   O1,  ///< Weights stay float32, and each operation casts what it needs.
   O2,  ///< Matrices and filters are in low precision, and optimizers update float32 master weights.
+  O3,  ///< Matrices and filters are in low precision, and so is their optimizer state.
 };
 
 /// How gradients are compressed for the all-reduce.
@@ -106,6 +117,19 @@ struct GradScalerOptions {
   std::optional<double> min_scale{};
   /// If false, the scale never changes. Default true.
   std::optional<bool> dynamic{};
+};
+
+/// Quantisation-aware training: linear layers round their weights and inputs to integers and back.
+struct QatOptions {
+  /// Default false.
+  std::optional<bool> enabled{};
+  /// From 2 to 16. Default 8.
+  std::optional<int64_t> weight_bits{};
+  std::optional<int64_t> activation_bits{};
+  /// Whether each output has a scale of its own, and not the whole weight one. Default true.
+  std::optional<bool> channel_wise{};
+  /// A layer whose path contains one of these is not rounded. Default "skip_quant".
+  std::optional<std::vector<std::string>> skip_modules{};
 };
 
 /// Settings of an `Accelerator`, which must be the same on all ranks. A field that is set overrides
@@ -235,6 +259,28 @@ struct Options {
   /// The number of ranks that divide each sequence, and attention by its heads, as in Ulysses.
   /// Default 1.
   std::optional<int64_t> sp_size{};
+  /// How `prepare` stores frozen linear layers, other than the output layer. Default `NO`.
+  std::optional<Quantization> quantize_frozen{};
+  /// Whether checkpoints hold frozen weights. By default they do, except for a model with an
+  /// adapter.
+  std::optional<bool> save_frozen_weights{};
+  QatOptions qat{};
+  /// Default `Fp8Format::HYBRID`.
+  std::optional<Fp8Format> fp8_format{};
+  /// Under mixed precision, the operators that always run in 16 bits, and those that run in
+  /// float32.
+  std::optional<std::vector<std::string>> amp_white_list{};
+  std::optional<std::vector<std::string>> amp_black_list{};
+  /// The weights or modules whose products run in float32.
+  std::optional<std::vector<std::string>> amp_black_weights{};
+  /// If true, mixed precision acts only inside `Accelerator::autocast`. Default false.
+  std::optional<bool> amp_guard{};
+  /// If false, arithmetic between 16-bit and float32 tensors runs in 16 bits. Default true.
+  std::optional<bool> amp_promote{};
+  /// Whether gradients are summed, and not averaged, over the data-parallel ranks and over the
+  /// micro-batches of an update. Default false.
+  std::optional<bool> sum_over_ranks{};
+  std::optional<bool> sum_over_micro_batches{};
 };
 
 }  // namespace accel

@@ -130,6 +130,11 @@ class PreparedOptimizer {
   void zero_grad(bool set_to_none = true,
                  detail::CallSite site = detail::CallSite::current()) const;
 
+  /// Collective for a schedule-free optimizer, whose `train` and `eval` they call. They do nothing
+  /// for any other.
+  void train(detail::CallSite site = detail::CallSite::current()) const;
+  void eval(detail::CallSite site = detail::CallSite::current()) const;
+
   [[nodiscard]] std::vector<torch::optim::OptimizerParamGroup>& param_groups() const;
 
  private:

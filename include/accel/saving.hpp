@@ -56,12 +56,20 @@ class Saving : public Monitoring {
   Scope register_load_state_pre_hook(StateHook hook);
 
   /// Collective. Writes a model's weights in the format that Hugging Face's libraries read. It
-  /// replaces an earlier export in that folder.
+  /// replaces an earlier export in that folder. An adapter is merged into what it writes.
   template <typename Model>
   void save_model(const Model& model, const std::filesystem::path& save_directory,
                   const SaveModelOptions& options = {}, CallSite site = CallSite::current()) {
     const AtCallSite here(site);
     save_weights(tensors_of_any(model), save_directory, options);
+  }
+  /// Collective. Writes a model's adapter in the format that PEFT and `load_adapter` read. It
+  /// replaces an earlier adapter in that folder.
+  template <typename Model>
+  void save_adapter(const Model& model, const std::filesystem::path& save_directory,
+                    CallSite site = CallSite::current()) {
+    const AtCallSite here(site);
+    save_adapter_of(tensors_of_any(model), save_directory);
   }
 
  protected:
@@ -73,6 +81,7 @@ class Saving : public Monitoring {
 
  private:
   void register_object(Stateful object);
+  void save_adapter_of(const ModelTensors& model, const std::filesystem::path& folder);
   void save_weights(const ModelTensors& model, const std::filesystem::path& folder,
                     const SaveModelOptions& options);
 };

@@ -5,7 +5,11 @@
 
 namespace accel {
 
+class Scope;
+
 namespace detail {
+struct ModelTensors;
+Scope disable_adapter_of(const ModelTensors& model);
 class Monitoring;
 class Saving;
 }  // namespace detail
@@ -24,6 +28,7 @@ class [[nodiscard]] Scope {
   friend class detail::Monitoring;
   friend class detail::Saving;
   friend Scope init_empty_weights();
+  friend Scope detail::disable_adapter_of(const detail::ModelTensors& model);
   explicit Scope(std::function<void()> leave) : leave_(std::move(leave)) {}
 
   std::function<void()> leave_;

@@ -13,6 +13,8 @@
 #define ACCEL_REQUIRE_MULTI_GPU()                                                         \
   ACCEL_DETAIL_REQUIRE(::accel::is_cuda_available() && ::torch::cuda::device_count() > 1, \
                        "several GPUs")
+#define ACCEL_REQUIRE_FP8() \
+  ACCEL_DETAIL_REQUIRE(::accel::check_cuda_fp8_capability(), "a GPU with fp8 products")
 /// Skips the test unless the job has at least `count` ranks.
 #define ACCEL_REQUIRE_RANKS(count) \
   ACCEL_DETAIL_REQUIRE(::accel::detail::launched_ranks() >= (count), "at least " #count " ranks")

@@ -146,11 +146,50 @@ bool Accelerator::end_of_dataloader() const { return runtime().passes->batch_in_
 void Accelerator::backward(const at::Tensor& loss, const BackwardOptions& options,
                            detail::CallSite site) {
   const detail::AtCallSite here(site);
+  run_backward(loss, options, nullptr);
+}
+
+void Accelerator::lomo_backward(const at::Tensor& loss, std::optional<double> learning_rate,
+                                detail::CallSite site) {
+  const detail::AtCallSite here(site);
+  auto optimizers = runtime().optimizers.all();
+  std::erase_if(optimizers, [](const auto& one) { return !detail::is_lomo(one->optimizer()); });
+  if (optimizers.empty())
+    detail::fail("lomo_backward() needs a prepared accel::Lomo or accel::AdaLomo");
+  using torch::optim::Optimizer;
+  std::unordered_map<void*, std::pair<Optimizer*, torch::optim::OptimizerOptions*>> owners;
+  for (const auto& managed : optimizers) {
+    for (auto& group : managed->optimizer().param_groups()) {
+      if (learning_rate) group.options().set_lr(*learning_rate);
+      for (const at::Tensor& weight : group.params())
+        owners.try_emplace(detail::identity(weight), &managed->optimizer(), &group.options());
+    }
+  }
+  detail::WeightStore& store = runtime().parallel->weights;
+  const auto is_owned = [&](const detail::Weight* weight) {
+    return !weight->tensor().requires_grad() || owners.contains(detail::identity(weight->tensor()));
+  };
+  const std::function<void(const at::Tensor&)> update = [&](const at::Tensor& weight) {
+    std::optional<detail::PartsOfWeights> parts;
+    if (store.find(weight)->layout().cut) parts.emplace(store);
+    const auto [optimizer, options] = owners.at(detail::identity(weight));
+    detail::update_by_lomo(*optimizer, *options, weight);
+  };
+  run_backward(loss, {}, std::ranges::all_of(store.all(), is_owned) ? update : nullptr);
+  for (const auto& managed : optimizers) {
+    managed->step();
+    managed->after_step();
+    managed->zero_grad(/*set_to_none=*/true);
+  }
+}
+
+void Accelerator::run_backward(const at::Tensor& loss, const BackwardOptions& options,
+                               const std::function<void(const at::Tensor&)>& update) {
   if (!runtime().step->is_joining()) runtime().passes->require_all_ranks("backward()");
   runtime().follow_changes(detail::Arrival::AfterForward);
   detail::require_mixed_precision(runtime(), loss);
   runtime().step->backward(loss, options.weight, options.retain_graph,
-                           runtime().passes->train_on_batch());
+                           runtime().passes->train_on_batch(), update);
 }
 
 void Accelerator::backward_from(const at::Tensor& output, const at::Tensor& gradient,

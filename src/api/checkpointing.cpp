@@ -102,8 +102,7 @@ void detail::Saving::save_weights(const detail::ModelTensors& model,
   const detail::Span span(detail::Phase::Checkpoints, "save_model");
   wait_for_save();
   runtime().step->check_before_save("save_model()");
-  detail::save_model_files(*runtime().parallel, model, folder, options,
-                           runtime().settings.checkpoints.save_on_each_node);
+  detail::save_model_files(*runtime().parallel, model, folder, options, runtime().settings);
 }
 
 IncompatibleKeys detail::load_weights(const ModelTensors& model,

@@ -51,6 +51,7 @@ bool agrees(std::string_view claim, double actual) {
   return claim == "auto" || (claimed && std::abs(*claimed - actual) <= 1e-6 * *claimed);
 }
 bool agrees(std::string_view claim, bool actual) { return parse_boolean(claim) == actual; }
+bool agrees(std::string_view claim, int64_t actual) { return parse_integer(claim) == actual; }
 bool agrees(std::string_view claim, const std::tuple<double, double>& actual) {
   const auto parts = split(claim, ',');
   return parts.size() == 2 && agrees(parts[0], std::get<0>(actual)) &&

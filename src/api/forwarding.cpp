@@ -8,10 +8,13 @@
 #include "kernels/kernel_rewrite.hpp"
 #include "optim/half_speed.hpp"
 #include "parallel/tensor/slice_guard.hpp"
+#include "rewrite/cast_lists.hpp"
 #include "rewrite/promotion.hpp"
 #include "torch_internals/autocast.hpp"
 #include "torch_internals/autograd.hpp"
 #include "torch_internals/tensors.hpp"
+#include "tuning/fp8.hpp"
+#include "tuning/number_formats.hpp"
 
 namespace accel::detail {
 namespace {
@@ -71,6 +74,9 @@ void set_up_rewrites(Runtime& runtime) {
   const AcceleratorState& state = runtime.job.state;
   const auto dtype = dtype_of(state.mixed_precision);
   if (dtype && state.device.is_cpu() && state.process_index == 0) warn_if_slow(*dtype);
+  if (state.mixed_precision == PrecisionType::FP8 && state.process_index == 0 &&
+      !has_fp8_products(state.device))
+    warn("this device has no fp8 products. accel rounds as they would, but that gains no speed");
   runtime.earlier_opt_outs = count_autocast_opt_outs();
 
   const bool syncs = runtime.settings.sync_batch_norm && state.mesh.data_size() > 1;
@@ -90,6 +96,10 @@ void set_up_rewrites(Runtime& runtime) {
     if (state.mesh.size(Axis::Tensor) > 1)
       rewrites.push_back(make_slice_check(runtime.parallel->weights));
     if (syncs) rewrites.push_back(make_batch_norm_rewrite(group, is_inside_model));
+    if (auto format = make_number_format(runtime.parallel->weights, runtime.settings))
+      rewrites.push_back(std::move(format));
+    if (dtype && runtime.settings.casts.has_lists())
+      rewrites.push_back(make_cast_lists(runtime.settings.casts, runtime.parallel->weights));
     if (dtype) rewrites.push_back(make_operand_promotion());
     const KernelUse inside = dtype ? KernelUse::MixedPrecision : KernelUse::Float32;
     const KernelUse use = is_inside_model ? inside : KernelUse::Loss;
@@ -105,6 +115,7 @@ void require_mixed_precision(Runtime& runtime, const at::Tensor& loss) {
   constexpr uint64_t always_checked = 32;  // Enough for every model of a GAN to have had its turn.
   const auto asked = dtype_of(runtime.job.state.mixed_precision);
   if (!asked || !loss.defined() || count_autocast_opt_outs() > runtime.earlier_opt_outs) return;
+  if (runtime.settings.casts.has_lists() || runtime.settings.casts.needs_guard) return;
   ++runtime.losses;
   if (runtime.losses > always_checked && !std::has_single_bit(runtime.losses)) return;
 

@@ -84,10 +84,11 @@ struct Runtime {
   [[nodiscard]] TrainingState training_state() const;
   /// What is switched on while this model runs.
   [[nodiscard]] ForwardMode forward_mode(const ManagedModel& model) const {
-    return {.device = job.state.device.type(),
-            .autocast = dtype_of(job.state.mixed_precision),
-            .rewrites = model.rewrites,
-            .traced = model.traced};
+    return {
+        .device = job.state.device.type(),
+        .autocast = settings.casts.needs_guard ? std::nullopt : dtype_of(job.state.mixed_precision),
+        .rewrites = model.rewrites,
+        .traced = model.traced};
   }
 
   /// Takes the models and optimizers as they now are. Collective if one has changed.

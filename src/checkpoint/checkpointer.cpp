@@ -139,7 +139,8 @@ Path Checkpointer::save(const TrainingState& state, const Path& folder, SaveStat
   Path target = is_numbered ? numbered_folder(checkpoints_, number) : normal_folder(folder);
   const SaveLayout layout{.is_sharded = settings_.state_dict_type != StateDictType::FULL_STATE_DICT,
                           .serialization = serialization_of(options.safe_serialization),
-                          .next_number = is_numbered ? number + 1 : next_number_};
+                          .next_number = is_numbered ? number + 1 : next_number_,
+                          .left_out = choose_left_out(state, settings_.save_frozen_weights)};
   std::function<void()> claim;
   if (is_numbered) {
     claim = [&] {
@@ -155,7 +156,10 @@ Path Checkpointer::save(const TrainingState& state, const Path& folder, SaveStat
   auto discard = c10::make_scope_exit([&] {
     if (destination.commits()) destination.stage.discard();
   });
-  Manifest manifest{.id = destination.id, .is_sharded = layout.is_sharded, .ranks = ranks.size()};
+  Manifest manifest{.version = layout.leaves_weights_out() ? 2 : 1,
+                    .id = destination.id,
+                    .is_sharded = layout.is_sharded,
+                    .ranks = ranks.size()};
   if (is_numbered) {
     // If another job has saved here in the meantime, the inherited line is that job's.
     if (line_.empty() || highest > last_seen_) line_ = destination.id;

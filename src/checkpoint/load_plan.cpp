@@ -76,6 +76,13 @@ void LoadPlan::read_extras() {
     next_number_ = std::clamp<int64_t>(saved.at("next_number").integer(), 0, int64_t{1} << 60);
     for (const Datum& tensors : saved.at("loose_weights").items())
       loose_weights_.push_back(tensors_in(tensors));
+    if (const Datum* by_model = saved.find("frozen_weights")) {
+      for (const Datum& checksums : by_model->items()) {
+        FrozenChecksums& weights = left_out_.emplace_back();
+        for (const Datum& name : checksums.keys())
+          weights[name.text()] = checksums.at(name.text()).integer();
+      }
+    }
     RunPosition run;
     if (const Datum* name = saved.find("run_name")) run.name = name->text();
     if (const Datum* step = saved.find("last_logged_step"))
@@ -125,6 +132,7 @@ void LoadPlan::add_models() {
     fail("{} has {} model(s), but {} are prepared. Prepare them first, and keep their handles.",
          shown(folder), saved, state_->models.size());
   }
+  left_out_.resize(saved);
   for (const size_t index : require_saved("model", saved, state_->models.size(),
                                           model_file(saved, Serialization::Safetensors))) {
     StoredTensors stored = checkpoint_.model(index);
@@ -132,8 +140,9 @@ void LoadPlan::add_models() {
       for (const auto& [name, buffer] : reading(folder, [&] { return tensors_in(*buffers); }))
         stored[name] = buffer;
     }
-    add_weights(state_tensors(state_->models[index], &state_->parallel->weights), stored,
-                fmt::format("{} does not match model #{}", shown(folder), index));
+    add_weights(
+        without(state_tensors(state_->models[index], &state_->parallel->weights), left_out_[index]),
+        stored, fmt::format("{} does not match model #{}", shown(folder), index));
     if (needs_dividing(buffers_key(index))) add_mean_buffers(index, stored);
   }
 }
@@ -263,6 +272,8 @@ void LoadPlan::add_progress() {
 void LoadPlan::apply(std::string_view call) {
   TrainingStep& step = *state_->step;
   Communicator& ranks = *state_->job->world;
+  for (size_t index = 0; index < left_out_.size(); ++index)
+    require_same_base(state_->models[index], state_->parallel->weights, left_out_[index], folder());
   on_all_ranks(ranks, call, [&] {
     for (const Change& change : early_changes_) change();
   });

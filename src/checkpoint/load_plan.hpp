@@ -2,6 +2,7 @@
 
 #include <deque>
 
+#include "checkpoint/frozen_weights.hpp"
 #include "checkpoint/state/progress.hpp"
 #include "checkpoint/state/weights.hpp"
 #include "checkpoint/training_state.hpp"
@@ -86,6 +87,7 @@ class LoadPlan {
   Datum own_ = Datum::dict();
   std::set<std::string> differing_;
   std::vector<StoredTensors> loose_weights_;
+  std::vector<FrozenChecksums> left_out_;
   int64_t windows_ = 0;
   int64_t next_number_ = 0;
   std::vector<std::string> warnings_;

@@ -105,7 +105,8 @@ class SavePlanner {
   }
 
   void add_model(size_t index) {
-    auto tensors = state_tensors(state_.models[index], &state_.parallel->weights);
+    auto tensors = without(state_tensors(state_.models[index], &state_.parallel->weights),
+                           layout_.left_out.at(index));
     const NamedBytes held = hold_tensors(tensors, snapshot_);
     std::erase_if(tensors, [](const StateTensor& tensor) { return !tensor.is_buffer; });
     const NamedBytes held_buffers = hold_tensors(tensors, snapshot_);
@@ -235,6 +236,15 @@ class SavePlanner {
                                 {"next_number", layout_.next_number},
                                 {"loose_weights", loose_},
                                 {"differs_by_rank", different_}});
+    if (layout_.leaves_weights_out()) {
+      Datum by_model = Datum::list();
+      for (const FrozenChecksums& weights : layout_.left_out) {
+        Datum checksums = Datum::dict();
+        for (const auto& [name, sum] : weights) checksums.add(name, sum);
+        by_model.add(std::move(checksums));
+      }
+      extras.add("frozen_weights", std::move(by_model));
+    }
     if (!run_.name.empty()) extras.add("run_name", run_.name);
     if (run_.last_step) extras.add("last_logged_step", *run_.last_step);
     // The weights of a replaced module may be sharded.

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "checkpoint/commit.hpp"
+#include "checkpoint/frozen_weights.hpp"
 #include "checkpoint/snapshot.hpp"
 #include "checkpoint/training_state.hpp"
 
@@ -12,6 +13,12 @@ struct SaveLayout {
   Serialization serialization = Serialization::Safetensors;
   /// The least number for a later numbered checkpoint.
   int64_t next_number = 0;
+  /// For each model.
+  std::vector<FrozenChecksums> left_out{};
+
+  [[nodiscard]] bool leaves_weights_out() const {
+    return !std::ranges::all_of(left_out, [](const auto& weights) { return weights.empty(); });
+  }
 };
 
 /// Collective. The files that this rank writes or helps to gather. Their tensors are `snapshot`'s.

@@ -21,8 +21,8 @@ Prints the memory that each rank needs under each sharding strategy, without act
 count of parameters, such as 124M or 7B, or safetensors files, or a folder of them.
 
   --num_processes N         The ranks that the model is sharded over (2)
-  --mixed_precision TYPE    no, fp16 or bf16 (no)
-  --amp_level LEVEL         o1 or o2 (o1)
+  --mixed_precision TYPE    no, fp16, bf16 or fp8 (no)
+  --amp_level LEVEL         o1, o2 or o3 (o1)
   --optimizer NAME          adamw, adam, momentum or sgd (adamw)
   --gradient_accumulation_steps N
                             The micro-batches of one update (1)

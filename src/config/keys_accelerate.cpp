@@ -122,23 +122,27 @@ Section dynamo() {
 }
 
 Section fp8() {
-  return {.title = "fp8",
-          .path = "fp8_config",
-          .prefix = "fp8_",
-          .gate = "mixed_precision=fp8",
-          .rows = {
-              refusal(Choice, "backend", "fp8").among("AO TE MSAMP"),
-              refusal(Choice, "format=HYBRID", "fp8").among("HYBRID E4M3 E5M2"),
-              refusal(Whole, "margin=0 interval=1", "fp8"),
-              refusal(Whole, "amax_history_len=1024", "fp8").also("amax_history_length"),
-              refusal(Choice, "amax_compute_algo=most_recent", "fp8")
-                  .among("most_recent max")
-                  .also("amax_compute_algorithm"),
-              refusal(List, "override_linear_precision", "fp8"),
-              refusal(Switch, "use_autocast_during_eval=false", "fp8"),
-              refusal(Choice, "opt_level=O2", "fp8").among("O1 O2").also("optimization_level"),
-              refusal(Boolean, "enable_fsdp_float8_all_gather=true pad_inner_dim=true", "fp8"),
-          }};
+  return {
+      .title = "fp8",
+      .path = "fp8_config",
+      .prefix = "fp8_",
+      .gate = "mixed_precision=fp8",
+      .rows =
+          {
+              effect(Choice, "format=HYBRID", "`HYBRID` is E4M3, with E5M2 for gradients")
+                  .among("HYBRID E4M3 E5M2")
+                  .for_ranks(),
+              effect(Whole, "margin=0", "Scales are divided by 2 to this power").for_ranks(),
+              effect(
+                  List, "override_linear_precision",
+                  "Whether the output, the input's gradient and the weight's gradient stay in bf16")
+                  .for_ranks(),
+              effect(Switch, "use_autocast_during_eval=false", "Layers use fp8 after `eval()` too")
+                  .for_ranks(),
+          },
+      .ignores = {"backend interval=1 amax_* opt_level optimization_level "
+                  "enable_fsdp_float8_all_gather pad_inner_dim=true",
+                  "accel has one implementation, which scales each tensor by its present maximum"}};
 }
 
 Section ipex() {

@@ -89,8 +89,7 @@ std::vector<Section> deepspeed_sections() {
                effect(Count, "train_batch_size train_micro_batch_size_per_gpu",
                       "The training loader must agree")
                    .for_ranks(),
-               refusal(Choice, "gradient_allreduce_op=mean",
-                       "summing of gradients in place of averaging")
+               sets(Choice, "gradient_allreduce_op=mean", "sum_over_ranks", "mean: sum:true")
                    .among("mean sum"),
                refusal(Boolean, "managed_gradient_accumulation=true", "that feature of DeepSpeed"),
                sets(Count, "sequence_parallel_size=1", "sp_size"),

@@ -30,11 +30,25 @@ Section training() {
       effect(Positive, "timeout=1800", "Seconds that a rank waits for the others before it throws"),
       effect(Whole, "seed", "Seeds LibTorch when the `Accelerator` is made"),
       effect(Choice, "mixed_precision=no", "The type in which prepared models compute")
-          .among("no=false=off=none fp16=float16 bf16=bfloat16 fp8")
-          .refusing("fp8", "fp8"),
-      effect(Choice, "amp_level=o1", "`o2` keeps weights in low precision, with float32 masters")
-          .among("o1 o2 o3")
-          .refusing("o3", "optimizers in low precision"),
+          .among("no=false=off=none fp16=float16 bf16=bfloat16 fp8"),
+      effect(Choice, "amp_level=o1",
+             "`o2` keeps weights in low precision with float32 masters, and `o3` without them")
+          .among("o1 o2 o3"),
+      effect(List, "amp_white_list", "Operators that mixed precision always runs in 16 bits"),
+      effect(List, "amp_black_list", "Operators that it runs in float32"),
+      effect(List, "amp_black_weights", "Weights or modules whose products it runs in float32"),
+      effect(Boolean, "amp_guard=false", "It acts only inside `accelerator.autocast()`"),
+      effect(Boolean, "amp_promote=true",
+             "If false, arithmetic between 16-bit and float32 tensors runs in 16 bits"),
+      effect(Boolean, "sum_over_ranks=false sum_over_micro_batches=false",
+             "Gradients are summed in place of averaged"),
+      effect(Choice, "quantize_frozen=no", "Stores frozen linear layers in few bits")
+          .among("no=false=off=none nf4 int8"),
+      effect(Boolean, "qat=false", "Linear layers round their weights and inputs to integers"),
+      effect(Count, "qat_weight_bits=8 qat_activation_bits=8", "From 2 to 16"),
+      effect(Boolean, "qat_channel_wise=true", "If false, a weight has one scale for all outputs"),
+      effect(List, "qat_skip_modules=skip_quant",
+             "A layer whose path contains one of these is not rounded"),
       effect(Boolean, "scaler_enabled", "Scales the loss; by default only under `fp16`")
           .unset_by("auto"),
       effect(Positive, "scaler_init_scale=65536", "The first loss scale"),
@@ -82,6 +96,8 @@ Section training() {
       effect(Choice, "state_dict_type=FULL_STATE_DICT",
              "With the other values, each rank saves its own shards")
           .among("FULL_STATE_DICT LOCAL_STATE_DICT SHARDED_STATE_DICT"),
+      effect(Boolean, "save_frozen_weights",
+             "Whether checkpoints hold frozen weights; by default unless the model has an adapter"),
       effect(Boolean, "async_save=false", "Training goes on while a checkpoint is written"),
       effect(List, "log_with=tensorboard,jsonl",
              "The trackers that `init_trackers` starts: `tensorboard`, `jsonl`, `mlflow`, or `no`"),

@@ -16,12 +16,14 @@ MemoryEstimate estimate_memory(int64_t num_params, const MemoryOptions& options)
   require("optimizer_states", options.optimizer_states, 0, 100);
   require("a largest_unit", options.largest_unit, 0, num_params);
 
-  constexpr int64_t float_bytes = 4;
   constexpr int64_t half_bytes = 2;
+  const bool has_precision = options.mixed_precision != PrecisionType::NO;
+  const bool is_narrow = has_precision && options.amp_level == AmpLevel::O3;
+  const int64_t float_bytes = is_narrow ? half_bytes : 4;
   const int stage = options.dp_shard_size > 1 ? detail::zero_stage(options.sharding_strategy) : 0;
   const int64_t whole = num_params;
   const int64_t part = stage > 0 ? detail::divide_up(whole, options.dp_shard_size) : whole;
-  const bool is_mixed = options.mixed_precision != PrecisionType::NO;
+  const bool is_mixed = has_precision && !is_narrow;
 
   MemoryEstimate estimate{.gradients = float_bytes * (stage == 1 ? whole + part : part),
                           .optimizer_state = float_bytes * part * options.optimizer_states};

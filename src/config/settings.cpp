@@ -169,6 +169,22 @@ void for_each_field(const Options& options, Settings& settings, const auto& visi
   visit("cp_size", options.cp_size, settings.model_parallel.context_size);
   visit("cp_comm_strategy", options.cp_comm_strategy, settings.model_parallel.context_strategy);
   visit("sp_size", options.sp_size, settings.model_parallel.ulysses_size);
+  visit("quantize_frozen", options.quantize_frozen, settings.quantize_frozen);
+  visit("save_frozen_weights", options.save_frozen_weights,
+        settings.checkpoints.save_frozen_weights);
+  visit("qat", options.qat.enabled, settings.qat.enabled);
+  visit("qat_weight_bits", options.qat.weight_bits, settings.qat.weight_bits);
+  visit("qat_activation_bits", options.qat.activation_bits, settings.qat.activation_bits);
+  visit("qat_channel_wise", options.qat.channel_wise, settings.qat.is_channel_wise);
+  visit("qat_skip_modules", options.qat.skip_modules, settings.qat.skipped);
+  visit("fp8_config.format", options.fp8_format, settings.fp8.format);
+  visit("amp_white_list", options.amp_white_list, settings.casts.white_list);
+  visit("amp_black_list", options.amp_black_list, settings.casts.black_list);
+  visit("amp_black_weights", options.amp_black_weights, settings.casts.black_weights);
+  visit("amp_guard", options.amp_guard, settings.casts.needs_guard);
+  visit("amp_promote", options.amp_promote, settings.casts.promotes);
+  visit("sum_over_ranks", options.sum_over_ranks, settings.sum_over_ranks);
+  visit("sum_over_micro_batches", options.sum_over_micro_batches, settings.sum_over_micro_batches);
 }
 
 void check_model_plan(Config& config) {
@@ -195,9 +211,14 @@ void check_model_plan(Config& config) {
 // Only the ranks check keys against each other, since the program's `Options` may set one of them.
 void check_combinations(Config& config) {
   check_model_plan(config);
-  if (config.text("amp_level") == "o2" && config.text("mixed_precision") == "no") {
-    config.add_error(fmt::format("{} is o2, which needs mixed_precision fp16 or bf16",
-                                 config.find("amp_level")->origin.place));
+  if (config.text("amp_level") != "o1" && config.text("mixed_precision") == "no") {
+    config.add_error(fmt::format("{} is {}, which needs mixed_precision fp16 or bf16",
+                                 config.find("amp_level")->origin.place, config.text("amp_level")));
+  }
+  if (config.is_true("qat") && config.text("mixed_precision") == "fp8") {
+    config.add_error(
+        fmt::format("{} rounds linear layers to integers, so they cannot also run in fp8",
+                    config.find("qat")->origin.place));
   }
   if (const Value* size = config.find("dp_shard_size"); size != nullptr && size->text != "1") {
     const Key& strategy = key_named("sharding_strategy");
@@ -261,6 +282,11 @@ void derive_fields(const Config& config, const Options& options, Settings& setti
   if (!is_set("scaler_enabled")) settings.scaler.enabled = config.text("mixed_precision") == "fp16";
   if (!is_set("num_micro_batches"))
     settings.model_parallel.micro_batches = config.integer("pp_size");
+  read_field(config, "fp8_config.margin", settings.fp8.margin);
+  read_field(config, "fp8_config.use_autocast_during_eval", settings.fp8.acts_in_evaluation);
+  std::ranges::transform(split(config.text("fp8_config.override_linear_precision"), ','),
+                         settings.fp8.keeps_16_bits.begin(),
+                         [](const std::string& item) { return parse_boolean(item) == true; });
   settings.sharding.offloads =
       config.is_true("offload_params") || config.is_true("offload_optimizer");
   UnitSettings& units = settings.sharding.units;
@@ -298,6 +324,15 @@ void check_ranges(Config& config) {
   using Float = std::numeric_limits<float>;
   const double scale = config.number("scaler_init_scale");
   require("scaler_init_scale", scale >= Float::min() && scale <= Float::max(), "a float32");
+  for (const char* id : {"qat_weight_bits", "qat_activation_bits"})
+    require(id, config.integer(id) >= 2 && config.integer(id) <= 16, "from 2 to 16");
+  require("fp8_config.margin", config.integer("fp8_config.margin") <= 16, "at most 16");
+  const auto overrides = split(config.text("fp8_config.override_linear_precision"), ',');
+  const auto is_boolean = [](const std::string& item) { return parse_boolean(item).has_value(); };
+  require(
+      "fp8_config.override_linear_precision",
+      overrides.empty() || (overrides.size() == 3 && std::ranges::all_of(overrides, is_boolean)),
+      "three values, each true or false");
   require("vpp_size", config.integer("vpp_size") <= 1024, "at most 1024");
   require("scaler_min_scale", config.number("scaler_min_scale") <= Float::max(), "a float32");
   require("scaler_growth_factor", config.number("scaler_growth_factor") > 1, "above 1");

@@ -59,6 +59,37 @@ struct CheckpointSettings {
   bool save_on_each_node = false;
   StateDictType state_dict_type{};
   bool async_save = false;
+  std::optional<bool> save_frozen_weights{};
+};
+
+/// What overrides autocast's rules.
+struct CastSettings {
+  std::vector<std::string> white_list{};
+  std::vector<std::string> black_list{};
+  std::vector<std::string> black_weights{};
+  bool needs_guard = false;
+  bool promotes = true;
+
+  [[nodiscard]] bool has_lists() const {
+    return !white_list.empty() || !black_list.empty() || !black_weights.empty() || !promotes;
+  }
+};
+
+struct QatSettings {
+  bool enabled = false;
+  int64_t weight_bits = 0;
+  int64_t activation_bits = 0;
+  bool is_channel_wise = false;
+  std::vector<std::string> skipped{};
+};
+
+struct Fp8Settings {
+  Fp8Format format{};
+  /// Scales are divided by 2 to this power.
+  int64_t margin = 0;
+  /// For a layer's result, its input's gradient and its weight's gradient.
+  std::array<bool, 3> keeps_16_bits{};
+  bool acts_in_evaluation = false;
 };
 
 /// How tensor parallelism cuts a linear layer or an embedding.
@@ -120,6 +151,12 @@ struct Settings {
   PrecisionType mixed_precision{};
   AmpLevel amp_level{};
   ScalerSettings scaler{};
+  CastSettings casts{};
+  Fp8Settings fp8{};
+  QatSettings qat{};
+  Quantization quantize_frozen{};
+  bool sum_over_ranks = false;
+  bool sum_over_micro_batches = false;
   std::optional<bool> activation_checkpointing{};
   std::vector<int64_t> no_recompute_segments{};
   std::vector<std::string> recompute_modules{};

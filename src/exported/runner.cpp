@@ -200,7 +200,8 @@ std::vector<at::Tensor> ProgramRunner::run(std::span<const at::Tensor> inputs,
   const bool compiles = rewrites && rewrites->has(Rewrite::Phase::Kernel);
   const auto interpreter = interpreter_for(form, /*fuses=*/compiles && target.device.is_cpu());
   Values values = gather_inputs(inputs, form.stage);
-  if (compiles && interpreter == interpreter_) {
+  // An adapter's weights are no inputs of the graph, so a capture would lose their gradients.
+  if (compiles && interpreter == interpreter_ && !Rewrites::has_outermost()) {
     values = captured().run(std::move(values));
   } else {
     lock.unlock();

@@ -11,6 +11,7 @@
 #include <typeindex>
 #include <unordered_set>
 
+#include "optim/own_optimizers.hpp"
 #include "torch_internals/tensors.hpp"
 
 namespace accel::detail {
@@ -18,7 +19,6 @@ namespace accel::detail {
 namespace {
 
 using namespace torch::optim;
-using OptionFields = std::vector<std::pair<const char*, OptionField>>;
 
 // For each class that `prepare` has seen, whether it has members that it does not save.
 std::map<std::type_index, bool> optimizer_classes;
@@ -124,10 +124,11 @@ OptionFields fields_of(OptimizerOptions& options) {
             {"momentum", &rmsprop->momentum()},
             {"centered", &rmsprop->centered()}};
   }
-  return {};
+  return own_fields(options);
 }
 
 StateFields fields_of(OptimizerParamState& state) {
+  if (auto* own = dynamic_cast<OwnState*>(&state)) return own->fields();
   if (auto* adam = dynamic_cast<AdamParamState*>(&state)) return adam_state(*adam);
   if (auto* adamw = dynamic_cast<AdamWParamState*>(&state)) return adam_state(*adamw);
   if (auto* sparse = dynamic_cast<SparseAdamParamState*>(&state))
@@ -149,7 +150,7 @@ StateFields fields_of(OptimizerParamState& state) {
 std::vector<const char*> needed_fields(OptimizerOptions& options) {
   if (dynamic_cast<AdagradOptions*>(&options) != nullptr) return {"sum"};
   if (dynamic_cast<SparseAdamOptions*>(&options) != nullptr) return {"exp_avg", "exp_avg_sq"};
-  std::vector<const char*> needed;
+  std::vector<const char*> needed = own_needed_fields(options);
   if (const auto* rmsprop = dynamic_cast<RMSpropOptions*>(&options)) {
     needed = {"square_avg"};
     if (rmsprop->momentum() > 0) needed.push_back("momentum_buffer");
@@ -171,7 +172,7 @@ std::unique_ptr<OptimizerParamState> make_state(const Optimizer& optimizer) {
   if (type == typeid(SparseAdam)) return std::make_unique<SparseAdamParamState>();
   if (type == typeid(Adagrad)) return std::make_unique<AdagradParamState>();
   if (type == typeid(RMSprop)) return std::make_unique<RMSpropParamState>();
-  return nullptr;
+  return is_own_optimizer(optimizer) ? std::make_unique<OwnState>() : nullptr;
 }
 
 }  // namespace accel::detail

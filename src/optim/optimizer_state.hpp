@@ -10,7 +10,8 @@
 namespace accel::detail {
 
 /// Whether it derives from `ElementWiseOptimizer`, or is a *known* optimizer: exactly SGD, Adam,
-/// AdamW, SparseAdam, Adagrad or RMSprop. A subclass of these may step differently.
+/// AdamW, SparseAdam, Adagrad, RMSprop, or one in <accel/optimizers.hpp>, which gather what they
+/// need. A subclass of these may step differently.
 bool is_element_wise(const torch::optim::Optimizer& optimizer);
 
 /// Whether its class adds members but no `save()`. Nothing if `prepare` saw only its base class.
@@ -29,12 +30,16 @@ void load_archive(torch::optim::Optimizer& optimizer, torch::serialize::InputArc
 
 // What follows is for the known optimizers, and names their fields as Python does.
 
-using OptionField = std::variant<double*, bool*, std::tuple<double, double>*>;
-std::vector<std::pair<const char*, OptionField>> fields_of(torch::optim::OptimizerOptions& options);
+using OptionField = std::variant<double*, bool*, int64_t*, std::tuple<double, double>*>;
+using OptionFields = std::vector<std::pair<const char*, OptionField>>;
+OptionFields fields_of(torch::optim::OptimizerOptions& options);
 
 struct StateFields {
   int64_t* step = nullptr;  ///< SGD has none.
+  /// With one value for each element of the weight.
   std::vector<std::pair<const char*, at::Tensor*>> tensors{};
+  /// Small vectors, which each rank that has a part of the weight holds whole.
+  std::vector<std::pair<const char*, at::Tensor*>> vectors{};
 };
 StateFields fields_of(torch::optim::OptimizerParamState& state);
 /// The tensors without which a step with these options fails.

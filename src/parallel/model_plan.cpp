@@ -8,6 +8,7 @@
 #include "parallel/pipeline/stages.hpp"
 #include "parallel/tensor/tensor_plan.hpp"
 #include "torch_internals/tensors.hpp"
+#include "tuning/adapter.hpp"
 #include "weights/precision.hpp"
 
 namespace accel::detail {
@@ -41,7 +42,8 @@ ModelPlanner::ModelPlanner(const WeightStore& store, const Settings& settings)
 std::optional<at::ScalarType> ModelPlanner::low_precision(const Settings& settings) {
   const bool arranges =
       settings.amp_level == AmpLevel::O2 || zero_stage(settings.sharding.strategy) == 3;
-  return arranges ? dtype_of(settings.mixed_precision) : std::nullopt;
+  return arranges && settings.amp_level != AmpLevel::O3 ? dtype_of(settings.mixed_precision)
+                                                        : std::nullopt;
 }
 
 std::unordered_set<void*> find_uncuttable(const ModelTensors& model) {
@@ -61,7 +63,19 @@ ModelPlan ModelPlanner::plan(const ModelTensors& model, const Chooser& is_new, S
     for (const int stage : stages) users[tensor].insert(stage % pipeline_size);
   }
 
+  for (const auto& [path, layer] : find_lora_layers(model)) {
+    for (const at::Tensor& factor : layer->factors())
+      users[identity(factor)] = users[identity(layer->weight())];
+  }
+
   const auto aliased = find_aliased(model);
+  for (const LinearLayer& layer : settings_.quantize_frozen != Quantization::NO
+                                      ? find_linear_layers(model)
+                                      : std::vector<LinearLayer>()) {
+    if (!layer.weight.requires_grad() && !layer.is_output && !layer.is_tied &&
+        !aliased.contains(identity(layer.weight)))
+      plan.quantized[identity(layer.weight)] = layer.is_transposed;
+  }
   const auto low_precision =
       uses_low_precision_ ? find_low_precision_weights(model) : std::unordered_set<void*>();
   std::unordered_set<void*> seen;
@@ -76,8 +90,7 @@ ModelPlan ModelPlanner::plan(const ModelTensors& model, const Chooser& is_new, S
     if (layout.is_model_parallel() && (!is_new(weight) || aliased.contains(identity(weight)))) {
       fail(
           "{} shares memory with another tensor or belongs to another prepared model, so tp_size "
-          "or "
-          "pp_size cannot split it. To tie two weights, register one tensor under both names.",
+          "or pp_size cannot split it. To tie two weights, register one tensor under both names.",
           name);
     }
     if (is_new(weight)) plan.layouts.emplace_back(name, std::move(layout));
@@ -143,6 +156,7 @@ void ModelPlanner::plan_units(const ModelTensors& model, ModelPlan& plan) {
     const auto& [name, layout] = plan.layouts[index];
     const at::Tensor& weight = tensors.at(name);
     if (!layout.is_here() || weight.numel() == 0 || unsharded.contains(identity(weight))) continue;
+    if (plan.quantized.contains(identity(weight))) continue;
     if (!layout.is_model_parallel() && !is_dense(weight)) continue;
     candidates.push_back(index);
     outlines.push_back({.names = names.at(identity(weight)), .elements = layout.slice_elements()});

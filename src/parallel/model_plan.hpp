@@ -35,6 +35,9 @@ struct ModelPlan : Splits {
   std::vector<PlannedUnit> units;
   /// The weights that a forward uses in low precision, registered or not.
   std::set<std::string> low_precision;
+  /// The weights that `quantize_frozen` stores, and whether each is inputs x outputs. They are not
+  /// sharded.
+  std::unordered_map<void*, bool> quantized;
 
   [[nodiscard]] bool has_cuts() const;
 };

@@ -121,7 +121,7 @@ std::shared_ptr<ManagedModel> Models::prepare(const ModelTensors& tensors) {
   for (auto& known : all()) {
     if (known->tensors.identity == tensors.identity) return known;
   }
-  if (ModelPlanner::low_precision(settings_)) give_float32_masters(tensors);
+  set_dtypes(tensors);
   // A frozen model beside a pipeline is a teacher or a reference, which the program calls directly.
   const bool is_teacher =
       has_pipelined_a_model_ &&
@@ -187,15 +187,12 @@ void Models::apply(ManagedModel& model, const ModelTensors& tensors, const Model
   keep_slices(tensors, plan, weights, intake.buffers);
   keep_shards(tensors, plan, weights);
 
-  const bool is_o2 = settings_.amp_level == AmpLevel::O2;
-  const auto dtype = is_o2 ? dtype_of(settings_.mixed_precision) : std::nullopt;
-  for (const std::string& name : plan.low_precision) {
-    if (dtype) WeightStore::use_low_precision(*store_.find(by_name.at(name)), *dtype);
-  }
+  set_number_formats(tensors, plan);
   for (const at::Tensor& table : tensors.sparse_tables) {
     if (Weight* weight = store_.find(table)) weight->mark_as_sparse_table();
   }
-  if (!dtype && !store_.may_split() && !job_.state.device.is_cpu()) tensors.after_move();
+  if (settings_.amp_level != AmpLevel::O2 && !store_.may_split() && !job_.state.device.is_cpu())
+    tensors.after_move();
 
   if (!model.rewrites) model.rewrites = std::make_shared<Rewrites>(rewrites_);
   model.buffer_stages = plan.buffer_stages;
@@ -203,7 +200,8 @@ void Models::apply(ManagedModel& model, const ModelTensors& tensors, const Model
   model.tensors = tensors;
 }
 
-// Weights that are cut or sharded are made whole one at a time, so the model need not fit a rank.
+// Weights that are cut, quantised or sharded are made whole one at a time, so the model need not
+// fit a rank.
 void Models::keep_slices(const ModelTensors& tensors, const ModelPlan& plan, const Added& weights,
                          const NamedTensors& buffers) {
   const bool is_model_parallel = job_.groups.model->size() > 1;
@@ -214,15 +212,19 @@ void Models::keep_slices(const ModelTensors& tensors, const ModelPlan& plan, con
   std::vector<at::Tensor> whole;
   for (size_t index = 0; index < weights.size(); ++index) {
     const Layout& layout = plan.layouts[index].second;
-    if (layout.is_model_parallel()) {
-      synchronize({weights[index]->tensor()}, {}, nullptr);
-      store_.keep_slice(*weights[index], layout);
+    Weight& weight = *weights[index];
+    const auto quantized = plan.quantized.find(identity(weight.tensor()));
+    if (layout.is_model_parallel() || quantized != plan.quantized.end()) {
+      if (!weight.is_quantized()) synchronize({weight.tensor()}, {}, nullptr);
+      if (!weight.is_quantized() && quantized != plan.quantized.end())
+        WeightStore::quantize(weight, settings_.quantize_frozen, quantized->second);
+      if (layout.is_model_parallel()) store_.keep_slice(weight, layout);
     } else if (!left_to_sharding.contains(index)) {
-      whole.push_back(weights[index]->tensor());
+      whole.push_back(weight.tensor());
     }
   }
   synchronize(whole, buffers, &tensors);
-  if (is_model_parallel) return_free_memory();
+  if (is_model_parallel || !plan.quantized.empty()) return_free_memory();
   const auto group = plan.has_cuts() ? make_tensor_group(job_, plan.sequence_dim) : nullptr;
   if (group && tensors.module != nullptr) {
     for (auto* place : find_layer_groups(*tensors.module)) *place = group;
@@ -338,7 +340,7 @@ void Models::extend(ManagedModel& model, ModelTensors tensors, Arrival arrival) 
   Added added;
   if (!is_split && (!weights.empty() || !buffers.empty())) {
     if (arrival == Arrival::BeforeForward) {
-      if (ModelPlanner::low_precision(settings_)) give_float32_masters(tensors);
+      set_dtypes(tensors);
       const auto is_gained = [&](const at::Tensor& tensor) { return is_new(tensor); };
       return apply(model, tensors, planner_.plan(tensors, is_gained, {}), std::move(buffers));
     }

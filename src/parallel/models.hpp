@@ -112,6 +112,8 @@ class Models {
              NamedTensors buffers);
   void keep_slices(const ModelTensors& tensors, const ModelPlan& plan, const Added& weights,
                    const NamedTensors& buffers);
+  void set_dtypes(const ModelTensors& tensors) const;
+  void set_number_formats(const ModelTensors& tensors, const ModelPlan& plan);
   void keep_shards(const ModelTensors& tensors, const ModelPlan& plan, const Added& weights);
   void extend(ManagedModel& model, ModelTensors tensors, Arrival arrival);
   /// Checks the tensors, compares them across ranks, and registers the weights.
@@ -126,6 +128,7 @@ class Models {
   Settings settings_;
   ModelPlanner planner_;
   OneTimeWarning not_compiled_;
+  OneTimeWarning without_effect_;
   std::vector<std::shared_ptr<const Rewrite>> rewrites_;
   std::vector<std::weak_ptr<ManagedModel>> models_;
   int64_t serials_ = 0;

@@ -9,6 +9,7 @@
 #include "comm/operations.hpp"
 #include "parallel/data/bucket.hpp"
 #include "parallel/data/sparse_gradients.hpp"
+#include "torch_internals/interception.hpp"
 #include "torch_internals/tensors.hpp"
 
 namespace accel::detail {
@@ -106,6 +107,18 @@ void average_repeated_gradients(WeightStore& store) {
   if (Communicator& ranks = *store.job().groups.context; ranks.size() > 1)
     average_gradients(ranks, store.all());
   for_each_tie(store, average_gradients);
+}
+
+void average_at_once(const Groups& groups, Weight& weight) {
+  const WithoutInterceptors unseen;
+  for (const auto& ranks :
+       {groups.gradient, groups.context, weight.layout().cut ? nullptr : groups.tensor}) {
+    if (!ranks || ranks->size() == 1) continue;
+    ranks->require_same(
+        fmt::format("lomo_backward(), with the gradient of {}", weight.name()),
+        "All ranks must use the same weights. If they cannot, call backward() and step().");
+    if (!weight.tensor().grad().is_sparse()) average_in_place(*ranks, {weight.tensor().grad()});
+  }
 }
 
 }  // namespace accel::detail

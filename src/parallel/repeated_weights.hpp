@@ -20,4 +20,8 @@ enum class GradientKind : std::uint8_t { None, Sparse, Dense };
 /// Collective, after a `require_same`. For each weight, the kind of the ranks' gradients' sum.
 std::vector<GradientKind> agree_on_gradient_kinds(Communicator& ranks, const WeightList& weights);
 
+/// Collective, in a job without sharding or a pipeline. Averages one gradient over all ranks that
+/// hold the same elements.
+void average_at_once(const Groups& groups, Weight& weight);
+
 }  // namespace accel::detail

@@ -5,6 +5,7 @@
 #include "parallel/tensor/tensor_plan.hpp"
 #include "torch_internals/storage_guard.hpp"
 #include "torch_internals/tensors.hpp"
+#include "tuning/adapter.hpp"
 
 namespace accel::detail {
 namespace {
@@ -46,6 +47,10 @@ void TracedCall::show_whole() {
   const WithoutInterceptors unseen;
   const ModelTensors& tensors = model_->tensors();
   for (const auto& [name, tensor] : tensors.parameters) {
+    // The adapter acts only when the graph runs, but the layer's result must ask for a gradient
+    // now.
+    if (!tensor.requires_grad() && LoraLayer::of(tensor))
+      frozen_.push_back(tensor.set_requires_grad(true));
     const Weight* weight = model_->store().find(tensor);
     if (weight == nullptr || tensor.sizes() == weight->layout().sizes || !weight->layout().cut)
       continue;
@@ -65,6 +70,7 @@ void TracedCall::show_whole() {
 
 void TracedCall::show_slices() {
   disguises_.clear();
+  for (const at::Tensor& weight : std::exchange(frozen_, {})) weight.set_requires_grad(false);
   for (auto& [place, group] : std::exchange(groups_, {})) *place = std::move(group);
 }
 
@@ -72,7 +78,7 @@ Values TracedCall::run(Trace& trace) {
   if (use_ == Use::Stages) refuse_stages(trace);
   show_slices();
   Values outputs = model_->run(trace);
-  if (trace.interruption) show_whole();
+  if (trace.interruption && goes_on()) show_whole();
   return outputs;
 }
 

@@ -34,6 +34,7 @@ class TracedCall final : TraceClient {
   Use use_;
   StateNames state_;
   std::list<Disguise> disguises_;
+  std::vector<at::Tensor> frozen_;
   std::vector<std::pair<std::shared_ptr<const TensorGroup>*, std::shared_ptr<const TensorGroup>>>
       groups_;
   Recorder recorder_;

@@ -12,6 +12,7 @@
 #include "parallel/tensor/slice_guard.hpp"
 #include "torch_internals/tensors.hpp"
 #include "trace/tidying.hpp"
+#include "tuning/adapter.hpp"
 
 namespace accel::detail {
 namespace {
@@ -83,6 +84,14 @@ void TracedModel::place_rest() {
   place_(std::exchange(unplaced_, {}), std::move(splits));
 }
 
+void TracedModel::place_now(const NamedTensors& tensors) {
+  std::unordered_set<void*> weights;
+  for (const auto& [name, tensor] : tensors) {
+    if (unplaced_.erase(identity(tensor)) > 0) weights.insert(identity(tensor));
+  }
+  if (!weights.empty()) place_(weights, {});
+}
+
 bool TracedModel::only_recomputes() const {
   return !has_traced_cuts_ && context_group_->size == 1 && split_points_.empty() &&
          !awaits_layout();
@@ -139,8 +148,11 @@ void TracedModel::place_stages(const Graph& graph, const Trace& trace, Splits& s
   for (const Graph& stage : split_into_stages(with_local_inputs(graph), splits.split_points)) {
     const DataFlow flow(stage);
     for (size_t index = 0; index < trace.inputs.size(); ++index) {
-      if (trace.inputs[index].isTensor() && !flow.users[stage.inputs[index].index].empty())
-        splits.stages[identity(trace.inputs[index].toTensor())].insert(number);
+      if (!trace.inputs[index].isTensor() || flow.users[stage.inputs[index].index].empty())
+        continue;
+      const at::Tensor& tensor = trace.inputs[index].toTensor();
+      if (awaits(tensor) || store_.find(tensor) == nullptr)
+        splits.stages[identity(tensor)].insert(number);
     }
     ++number;
   }
@@ -151,7 +163,11 @@ void TracedModel::place_stages(const Graph& graph, const Trace& trace, Splits& s
 void TracedModel::place(const Graph& graph, const Trace& trace, bool with_stages) {
   std::unordered_set<void*> weights;
   for_each_state(trace, [&](ValueId /*value*/, const at::Tensor& tensor) {
-    if (awaits(tensor)) weights.insert(identity(tensor));
+    if (!awaits(tensor)) return;
+    weights.insert(identity(tensor));
+    if (const auto layer = LoraLayer::of(tensor)) {
+      for (const at::Tensor& factor : layer->factors()) weights.insert(identity(factor));
+    }
   });
   if (weights.empty()) return;
   if (!trace.interruption || !splits_.cuts.empty()) weights = unplaced_;

@@ -30,6 +30,8 @@ class TracedModel {
   void keep_whole(const NamedTensors& weights);
   /// Collective. Lays out the weights that no graph has used.
   void place_rest();
+  /// Collective. Lays out these weights without cuts or stages, if they still wait.
+  void place_now(const NamedTensors& tensors);
   void leave_rest() { unplaced_.clear(); }
 
   [[nodiscard]] const ModelTensors& tensors() const { return tensors_; }

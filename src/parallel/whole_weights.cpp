@@ -14,6 +14,7 @@
 #include "parallel/tensor/tensor_plan.hpp"
 #include "torch_internals/storage_guard.hpp"
 #include "torch_internals/tensors.hpp"
+#include "weights/quantized.hpp"
 
 namespace accel::detail {
 namespace {
@@ -98,6 +99,7 @@ class WholeWeights::Summoned {
   void keep_weight() const {
     bump_version(weight_->tensor());
     if (!whole_.defined() || !weight_->layout().is_here()) return;
+    if (weight_->is_quantized()) return assign_quantized(usual_data_, weight_->tensor());
     const at::Tensor slice = own_slice(weight_->tensor());
     is_gathered_on_use_ ? weight_->sharded()->overwrite(slice)
                         : static_cast<void>(usual_data_.copy_(slice));
@@ -147,7 +149,7 @@ struct WholeWeights::Edit {
   }
   // Collective.
   void keep_from(Communicator& ranks, int editor) const {
-    at::Tensor values = tensor();
+    at::Tensor values = guard_of(tensor()) ? tensor().detach().clone() : tensor();
     broadcast(ranks, leaves_of(values), editor);
     if (values.defined()) untracked(tensor()).copy_(values);
     is_gradient ? owner->keep_gradient() : owner->keep_weight();

@@ -51,7 +51,8 @@ void FootprintRecorder::note(const at::Tensor& tensor, bool is_written) {
     if (read_.contains(storage)) return;
     read_.emplace(storage, Footprint::Read{.watch = WriteWatch(tensor),
                                            .dtype = tensor.scalar_type(),
-                                           .sizes = at::DimVector(tensor.sizes())});
+                                           .sizes = at::DimVector(tensor.sizes()),
+                                           .storage = storage});
     return;
   }
   written_.insert(storage);

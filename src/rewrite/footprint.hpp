@@ -20,6 +20,7 @@ struct Footprint {
     WriteWatch watch;
     at::ScalarType dtype;
     at::DimVector sizes;
+    const void* storage;
   };
   struct Write {
     at::Tensor tensor;

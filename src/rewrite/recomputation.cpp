@@ -4,6 +4,7 @@
 #include <c10/util/ScopeExit.h>
 
 #include <algorithm>
+#include <atomic>
 #include <mutex>
 
 #include "base/report.hpp"
@@ -23,6 +24,12 @@ thread_local int64_t next_segment = 0;
   return c10::make_scope_exit(
       [outer = std::exchange(enclosing, recomputes)] { enclosing = outer; });
 }
+
+class Region;
+
+// The regions that may yet be recomputed.
+std::mutex live_regions_mutex;
+std::vector<std::weak_ptr<Region>> live_regions;
 
 // One saved tensor. It belongs to the graph's node, so its memory goes when that has run.
 struct Slot {
@@ -56,6 +63,11 @@ class Region : public std::enable_shared_from_this<Region> {
     for (const auto& known : slots_) {
       if (const auto slot = known.lock()) slot->value.reset();
     }
+  }
+
+  [[nodiscard]] bool will_read(const at::Tensor& tensor) const {
+    return !was_recomputed_ && std::ranges::count(footprint_.reads, storage_identity(tensor),
+                                                  &Footprint::Read::storage) > 0;
   }
 
  private:
@@ -152,6 +164,7 @@ class Region : public std::enable_shared_from_this<Region> {
       replay_(inputs);
     });
     fill_slots(saved);
+    was_recomputed_ = true;
   }
 
   void fill_slots(const std::vector<at::Tensor>& saved) const {
@@ -185,6 +198,7 @@ class Region : public std::enable_shared_from_this<Region> {
   std::vector<Input> inputs_;
   std::vector<std::weak_ptr<Slot>> slots_;
   std::mutex mutex_;
+  std::atomic<bool> was_recomputed_ = false;
 };
 
 }  // namespace
@@ -201,7 +215,19 @@ void run_region(const RecomputePolicy& policy, const std::vector<at::Tensor>& in
                 : policy.enabled && std::ranges::count(policy.kept_segments, next_segment++) == 0;
   const auto inside = enter_region(recomputes);
   if (!recomputes || !at::GradMode::is_enabled()) return run();
-  std::make_shared<Region>(policy.device, std::move(replay))->record(inputs, run);
+  const auto region = std::make_shared<Region>(policy.device, std::move(replay));
+  region->record(inputs, run);
+  const std::scoped_lock lock(live_regions_mutex);
+  std::erase_if(live_regions, [](const auto& known) { return known.expired(); });
+  live_regions.push_back(region);
+}
+
+bool is_needed_for_recomputation(const at::Tensor& tensor) {
+  const std::scoped_lock lock(live_regions_mutex);
+  return std::ranges::any_of(live_regions, [&](const auto& known) {
+    const auto region = known.lock();
+    return region && region->will_read(tensor);
+  });
 }
 
 void restart_segments() {

@@ -18,6 +18,9 @@ struct RecomputePolicy {
 void run_region(const RecomputePolicy& policy, const std::vector<at::Tensor>& inputs,
                 const std::function<void()>& run, Replay replay);
 
+/// Whether a region that has yet to be recomputed has read the tensor.
+bool is_needed_for_recomputation(const at::Tensor& tensor);
+
 /// Makes this thread's next outermost region number 0. Inside a region it does nothing.
 void restart_segments();
 

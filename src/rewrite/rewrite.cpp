@@ -3,7 +3,10 @@
 #include <c10/util/ScopeExit.h>
 
 #include <algorithm>
+#include <atomic>
 #include <mutex>
+
+#include "torch_internals/autograd.hpp"
 
 namespace accel::detail {
 namespace {
@@ -14,6 +17,11 @@ std::shared_ptr<const Rewrites> default_rewrites;
 thread_local std::shared_ptr<const Rewrites> scope_rewrites;
 // The index of the first rewrite that sees this thread's calls.
 thread_local size_t rewrite_position = 0;
+// The backward pass in which the innermost scope began.
+thread_local int scope_backward = -1;
+
+std::atomic<const Rewrite*> outermost_rewrite = nullptr;
+thread_local bool is_inside_outermost = false;
 
 }  // namespace
 
@@ -28,9 +36,23 @@ Rewrites::Rewrites(std::vector<std::shared_ptr<const Rewrite>> rewrites)
 }
 
 void Rewrites::set_default(std::shared_ptr<const Rewrites> rewrites) {
-  set_hooks_enabled(rewrites && !rewrites->rewrites_.empty());
+  set_hooks_enabled(has_outermost() || (rewrites && !rewrites->rewrites_.empty()));
   const std::scoped_lock lock(default_rewrites_mutex);
   default_rewrites = std::move(rewrites);
+}
+
+void Rewrites::set_outermost(const Rewrite& rewrite) {
+  for (const std::string& name : rewrite.operators()) hook_operator(name, handle);
+  outermost_rewrite = &rewrite;
+  set_hooks_enabled(true);
+}
+
+bool Rewrites::has_outermost() { return outermost_rewrite != nullptr; }
+
+const std::shared_ptr<const Rewrites>& Rewrites::none() {
+  static const auto empty =
+      std::make_shared<const Rewrites>(std::vector<std::shared_ptr<const Rewrite>>());
+  return empty;
 }
 
 bool Rewrites::has(Rewrite::Phase phase) const {
@@ -43,7 +65,14 @@ void Rewrites::handle(const HookedCall& call) {
     const std::scoped_lock lock(default_rewrites_mutex);
     rewrites = default_rewrites;
   }
-  rewrites ? rewrites->apply_from(rewrite_position, call, /*is_rewritten=*/false) : call.run();
+  const auto pass_on = [&] {
+    rewrites ? rewrites->apply_from(rewrite_position, call, /*is_rewritten=*/false) : call.run();
+  };
+  const Rewrite* first = outermost_rewrite;
+  if (first == nullptr || is_inside_outermost || rewrites == none()) return pass_on();
+  is_inside_outermost = true;
+  const auto leave = c10::make_scope_exit([] { is_inside_outermost = false; });
+  first->apply(call, pass_on);
 }
 
 void Rewrites::apply_from(size_t first, const HookedCall& call, bool is_rewritten) const {
@@ -60,14 +89,22 @@ void Rewrites::apply_from(size_t first, const HookedCall& call, bool is_rewritte
 RewriteScope::RewriteScope(std::shared_ptr<const Rewrites> rewrites)
     : outer_(std::exchange(scope_rewrites, std::move(rewrites))),
       outer_position_(std::exchange(rewrite_position, 0)),
+      was_inside_outermost_(std::exchange(is_inside_outermost, false)),
+      outer_backward_(std::exchange(scope_backward, current_backward())),
       had_hooks_(set_hooks_enabled(true)) {}
 
 RewriteScope::~RewriteScope() {
   scope_rewrites = std::move(outer_);
   rewrite_position = outer_position_;
-  set_hooks_enabled(had_hooks_);
+  is_inside_outermost = was_inside_outermost_;
+  scope_backward = outer_backward_;
+  set_hooks_enabled(had_hooks_ || Rewrites::has_outermost());
 }
 
 std::shared_ptr<const Rewrites> RewriteScope::active() { return scope_rewrites; }
+
+bool is_in_forward() {
+  return !is_in_backward() || current_backward() == scope_backward || is_in_programs_function();
+}
 
 }  // namespace accel::detail

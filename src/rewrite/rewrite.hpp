@@ -15,6 +15,7 @@ class Rewrite {
   /// A call passes through the phases in this order. After them come the recording for
   /// recomputation, the gathering of sharded weights, autocast and autograd.
   enum class Phase : std::uint8_t {
+    Adapter,       ///< Adds to a layer's result.
     Check,         ///< Refuses a call that would give a wrong result.
     Exchange,      ///< Communicates with other ranks.
     NumberFormat,  ///< Changes the operands' dtypes.
@@ -43,6 +44,13 @@ class Rewrites {
   /// hooks for it.
   static void set_default(std::shared_ptr<const Rewrites> rewrites);
 
+  /// Puts a rewrite before those of every list, for the rest of the process, and enables this
+  /// thread's hooks. It sees all hooked operators.
+  static void set_outermost(const Rewrite& rewrite);
+  static bool has_outermost();
+  /// The list under which not even that one acts.
+  static const std::shared_ptr<const Rewrites>& none();
+
   [[nodiscard]] bool has(Rewrite::Phase phase) const;
 
  private:
@@ -68,7 +76,13 @@ class RewriteScope {
  private:
   std::shared_ptr<const Rewrites> outer_;
   size_t outer_position_;
+  bool was_inside_outermost_;
+  int outer_backward_;
   bool had_hooks_;
 };
+
+/// False for the operators of LibTorch's own backward formulas. A forward that is recomputed during
+/// backward counts as forward.
+bool is_in_forward();
 
 }  // namespace accel::detail

@@ -154,7 +154,16 @@ AroundBackward::AroundBackward(Around around)
 
 AroundBackward::~AroundBackward() { around_backward = outer_; }
 
-bool is_in_backward() { return torch::autograd::get_current_graph_task_id() != -1; }
+int current_backward() { return torch::autograd::get_current_graph_task_id(); }
+
+bool is_in_backward() { return current_backward() != -1; }
+
+bool is_in_programs_function() {
+  const auto node = torch::autograd::get_current_node();
+  const std::string name = node ? node->name() : "";
+  return name.find("CppNode") != std::string::npos &&
+         name.find("accel::detail") == std::string::npos;
+}
 
 bool has_node(const at::Tensor& loss, std::string_view name) {
   return leads_to(root_of(loss), name);

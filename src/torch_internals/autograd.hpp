@@ -53,6 +53,10 @@ class AroundBackward {
 
 /// Whether this thread is running a node of autograd's graph.
 bool is_in_backward();
+/// A number for the backward pass that this thread is in, or -1.
+int current_backward();
+/// Whether this thread runs the backward of an autograd function of the program's own.
+bool is_in_programs_function();
 
 /// Whether the name of some node in the graph of `loss` contains `name`.
 bool has_node(const at::Tensor& loss, std::string_view name);

@@ -50,6 +50,10 @@ void set_intercepted(const at::Tensor& tensor, bool intercepted) {
   keys = intercepted ? keys.add(interception_key) : keys.remove(interception_key);
 }
 
+void add_dispatch_key(const at::Tensor& tensor, c10::DispatchKey key) {
+  KeySetOf::get(tensor) = tensor.key_set().add(key);
+}
+
 bool is_intercepted(const at::Tensor& tensor) { return tensor.key_set().has(interception_key); }
 
 std::span<c10::IValue> Operation::arguments() const {

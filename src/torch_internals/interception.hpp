@@ -42,6 +42,8 @@ class Operation {
   void answer_all(std::span<c10::IValue> results);
   /// Runs the call without opening any `StorageGuard`. The operations that it calls open their own.
   void pass_on();
+  /// Makes the call anew, from the top of the dispatcher.
+  void start_again() { handle_.callBoxed(stack_); }
 
  private:
   void run();
@@ -54,6 +56,7 @@ class Operation {
 /// Adds the dispatch key to a tensor, or removes it. Later views inherit the key, clones do not,
 /// and `set_data` drops it.
 void set_intercepted(const at::Tensor& tensor, bool intercepted);
+void add_dispatch_key(const at::Tensor& tensor, c10::DispatchKey key);
 bool is_intercepted(const at::Tensor& tensor);
 
 /// Calls `visit` on a tensor, or on each tensor of a list, if it is defined.

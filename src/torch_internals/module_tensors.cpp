@@ -32,6 +32,11 @@ void list_tensors(const torch::nn::Module& module, std::vector<void*>& found) {
 
 }  // namespace
 
+void unregister_parameter(torch::nn::Module& module, const std::string& name) {
+  const_cast<torch::OrderedDict<std::string, at::Tensor>*>(members_of(module).parameters)
+      ->erase(name);
+}
+
 std::vector<void*> tensor_identities(const torch::nn::Module& module) {
   std::vector<void*> found;
   list_tensors(module, found);

@@ -7,6 +7,8 @@
 #include <mutex>
 #include <set>
 
+#include "torch_internals/interception.hpp"
+
 namespace accel::detail {
 namespace {
 
@@ -72,6 +74,8 @@ c10::OperatorHandle hook_operator(const std::string& name, void (*handler)(const
   if (hooked.insert(name).second) register_hook(name);
   return handle;
 }
+
+void hook_on_all_threads(const at::Tensor& tensor) { add_dispatch_key(tensor, hook_key); }
 
 bool set_hooks_enabled(bool enabled) {
   const bool earlier = c10::impl::tls_is_dispatch_key_included(hook_key);

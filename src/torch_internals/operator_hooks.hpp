@@ -45,5 +45,7 @@ c10::OperatorHandle hook_operator(const std::string& name, void (*handler)(const
 
 /// For this thread. Returns the earlier setting.
 bool set_hooks_enabled(bool enabled);
+/// Has the hooks see calls on this tensor and its views on any thread, until its next `set_data`.
+void hook_on_all_threads(const at::Tensor& tensor);
 
 }  // namespace accel::detail

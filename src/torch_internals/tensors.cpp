@@ -75,7 +75,7 @@ bool is_cleared(const at::Tensor& gradient) {
 
 uint64_t digest(const at::Tensor& tensor) {
   const auto values = untracked(tensor).cpu();
-  const auto dense = is_dense(values) ? values : values.contiguous();
+  const auto dense = is_dense(values) && !guard_of(values) ? values : values.clone();
   return std::hash<std::string_view>()(
       {static_cast<const char*>(dense.const_data_ptr()), dense.nbytes()});
 }

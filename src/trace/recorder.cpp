@@ -64,9 +64,7 @@ Recorder::Recorder(TraceClient& client, Setup setup)
         backward();
       }),
       outer_(active_recorder) {
-  static const auto no_rewrites =
-      std::make_shared<const Rewrites>(std::vector<std::shared_ptr<const Rewrite>>());
-  without_rewrites_.emplace(no_rewrites);
+  without_rewrites_.emplace(Rewrites::none());
   start_graph();
   active_recorder = this;
 }
@@ -162,7 +160,7 @@ void Recorder::handle(Operation& operation) {
   auto obstacle = has_usual_mode ? builder_->add(operation) : "changes InferenceMode";
   if (!obstacle) return;
   const auto pause = interrupt(std::move(*obstacle));
-  operation.proceed();
+  operation.start_again();  // Now through the rewrites.
 }
 
 }  // namespace accel::detail

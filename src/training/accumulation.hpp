@@ -18,11 +18,11 @@ namespace accel::detail {
 /// stepped. A loop in which that is ambiguous is refused.
 class Accumulation {
  public:
-  Accumulation(Parallelism& parallel, int64_t length)
+  Accumulation(Parallelism& parallel, int64_t length, bool sums)
       : store_(parallel.weights),
         reducer_(parallel.data.reducer()),
         length_(length),
-        window_(length) {}
+        window_(length, sums) {}
 
   [[nodiscard]] const Window& window() const { return window_; }
   [[nodiscard]] bool has_used_scopes() const { return has_used_scopes_; }

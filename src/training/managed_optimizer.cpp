@@ -189,8 +189,7 @@ std::unique_ptr<WholeWeights> ManagedOptimizer::make_weights_whole() {
   about_whole_state_(fmt::format(
       "{} gets whole weights for its step, and every rank keeps all of its state. To save that "
       "memory, an optimizer must derive from accel::ElementWiseOptimizer, make its state in "
-      "step(), and "
-      "have a save() if it has members.",
+      "step(), and have a save() if it has members.",
       c10::demangle(typeid(optimizer_).name())));
   return std::make_unique<WholeWeights>(store, registered_, /*with_gradients=*/true,
                                         "optimizer.step()");
@@ -224,6 +223,8 @@ void ManagedOptimizer::step_unfused() {
 
 void ManagedOptimizer::update_local_elements() {
   const OnShards scope = on_shards();
+  std::optional<PartsOfWeights> parts;
+  if (is_own_optimizer(optimizer_)) parts.emplace(parallel_.weights);
   prepare_sparse_step(optimizer_);
   if (!can_fuse(optimizer_)) return step_unfused();
   step_sparse_weights(optimizer_);
@@ -295,6 +296,29 @@ at::Tensor ManagedOptimizer::step(const torch::optim::Optimizer::LossClosure& cl
   return first_loss;
 }
 
+void ManagedOptimizer::set_train_mode(bool trains) {
+  if (!is_schedule_free(optimizer_.defaults())) return;
+  constexpr std::string_view call = "the optimizer's train() or eval()";
+  WeightStore& store = parallel_.weights;
+  store.require_none_summoned(call);
+  lock_step(step_)->job().world->require_same(
+      fmt::format("optimizer.{}()", trains ? "train" : "eval"));
+  if (steps_on_shards_) {
+    {
+      const OnShards scope = on_shards();
+      detail::set_train_mode(optimizer_, trains);
+    }
+    WeightList sharded = store.find_all(registered_);
+    std::erase_if(sharded, [](const Weight* weight) { return weight->sharded() == nullptr; });
+    store.publish(sharded, call);
+  } else {
+    const auto whole = make_weights_whole();
+    detail::set_train_mode(optimizer_, trains);
+    if (whole) whole->keep_all();
+  }
+  forget_cast_weights();
+}
+
 void ManagedOptimizer::copy_state_from_first_rank() {
   if (std::exchange(local_updates_, 0) == 0) return;
   const Job& job = lock_step(step_)->job();
@@ -352,6 +376,16 @@ at::Tensor PreparedOptimizer::step(const torch::optim::Optimizer::LossClosure& c
 void PreparedOptimizer::zero_grad(bool set_to_none, detail::CallSite site) const {
   const detail::AtCallSite here(site);
   optimizer_->zero_grad(set_to_none);
+}
+
+void PreparedOptimizer::train(detail::CallSite site) const {
+  const detail::AtCallSite here(site);
+  optimizer_->set_train_mode(true);
+}
+
+void PreparedOptimizer::eval(detail::CallSite site) const {
+  const detail::AtCallSite here(site);
+  optimizer_->set_train_mode(false);
 }
 
 bool PreparedOptimizer::step_was_skipped() const { return optimizer_->step_was_skipped(); }

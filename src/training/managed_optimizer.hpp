@@ -45,6 +45,8 @@ class ManagedOptimizer {
   void step();
   at::Tensor step(const torch::optim::Optimizer::LossClosure& closure);
   void zero_grad(bool set_to_none);
+  /// Collective for a schedule-free optimizer. Does nothing for any other.
+  void set_train_mode(bool trains);
 
   [[nodiscard]] bool step_was_skipped() const;
 

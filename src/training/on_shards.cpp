@@ -135,4 +135,34 @@ OnShards::~OnShards() {
   }
 }
 
+PartsOfWeights::PartsOfWeights(WeightStore& store) : job_(store.job()) {
+  for (const Weight* weight : store.all()) {
+    const Layout& layout = weight->layout();
+    if (layout.cut || layout.is_sharded) layouts_[identity(weight->local())] = &layout;
+  }
+}
+
+at::Tensor PartsOfWeights::gather(const at::Tensor& weight, const at::Tensor& own) const {
+  const auto found = layouts_.find(identity(weight));
+  if (found == layouts_.end()) return own;
+  Layout layout = *found->second;
+  layout.stages.clear();
+  Groups groups = job_.groups;
+  groups.model = groups.tensor;
+  const c10::Device device = job_.state.device;
+  const at::Tensor whole =
+      at::empty_strided(layout.sizes, layout.strides, own.options().device(device));
+  gather_whole(groups, layout, layout.is_sharded ? untracked(own) : layout.flatten(own),
+               flat_memory(whole, {.end = whole.numel()}), device);
+  return whole;
+}
+
+at::Tensor PartsOfWeights::take(const at::Tensor& weight, const at::Tensor& whole) const {
+  const auto found = layouts_.find(identity(weight));
+  if (found == layouts_.end()) return whole;
+  const Layout& layout = *found->second;
+  const at::Tensor slice = layout.cut ? layout.slice_of(whole) : whole;
+  return (layout.is_sharded ? layout.shard_of(slice) : slice).to(weight.device());
+}
+
 }  // namespace accel::detail

@@ -2,6 +2,7 @@
 
 #include <torch/optim/optimizer.h>
 
+#include "optim/own_optimizers.hpp"
 #include "weights/weight_store.hpp"
 
 namespace accel::detail {
@@ -40,5 +41,19 @@ class OnShards {
 /// Gives state that was made before `prepare` its weight's device, and float32 if that is a master
 /// now.
 void move_state_to_weights(torch::optim::Optimizer& optimizer);
+
+/// Gathers within this pipeline stage, for an optimizer inside an `OnShards` scope.
+class PartsOfWeights final : public WeightParts {
+ public:
+  explicit PartsOfWeights(WeightStore& store);
+
+ private:
+  [[nodiscard]] at::Tensor gather(const at::Tensor& weight, const at::Tensor& own) const override;
+  [[nodiscard]] at::Tensor take(const at::Tensor& weight, const at::Tensor& whole) const override;
+
+  const Job& job_;
+  /// Of the weights that are cut or sharded, by the identity of what the optimizer holds.
+  std::unordered_map<void*, const Layout*> layouts_;
+};
 
 }  // namespace accel::detail

@@ -21,11 +21,9 @@ bool is_due(int64_t count) {
          count % most_updates_between_checks == 0;
 }
 
-// set_data() counts in no version, but gives the tensor another storage.
 uint64_t sum_of_versions(WeightStore& store) {
   uint64_t sum = 0;
-  for (const Weight* weight : store.all())
-    sum += version(weight->tensor()) + std::hash<const void*>()(storage_identity(weight->tensor()));
+  for (const Weight* weight : store.all()) sum += weight->edition();
   return sum;
 }
 
@@ -68,6 +66,7 @@ void require_identical_replicas(WeightStore& store, std::string_view call, bool 
   std::vector<WeightCopy> shards;
   std::vector<WeightCopy> uncut;
   for (const Weight* weight : store.all()) {
+    if (weight->is_quantized()) continue;
     ShardedWeight* sharded = weight->is_summoned() ? nullptr : weight->sharded();
     const bool is_shard = sharded != nullptr && !sharded->stays_whole();
     const WeightCopy copy{weight, untracked(is_shard ? sharded->current() : weight->tensor())};

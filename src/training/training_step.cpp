@@ -40,7 +40,8 @@ TrainingStep::TrainingStep(Parallelism& parallel, const Settings& settings)
       weights_(parallel.weights),
       data_(parallel.data),
       models_(parallel.models),
-      accumulation_(parallel, settings.gradient_accumulation_steps),
+      accumulation_(parallel, settings.gradient_accumulation_steps,
+                    settings.sum_over_micro_batches),
       scaling_(settings.scaler),
       batch_group_(std::make_shared<BatchGroup>(BatchGroup{.ranks = job().groups.statistics})) {
   data_.reducer().set_hook(make_comm_hook(settings, compression_));
@@ -133,7 +134,7 @@ void TrainingStep::enter_micro_batch(const BatchInHand& batch) {
 }
 
 void TrainingStep::backward(const at::Tensor& loss, std::optional<double> weight, bool retain_graph,
-                            const BatchInHand& batch) {
+                            const BatchInHand& batch, const WeightUpdate& update) {
   if (!loss.defined() || loss.numel() != 1) {
     fail("backward() needs a loss with one element, but was given {}. Take its mean.",
          describe(loss));
@@ -148,8 +149,47 @@ void TrainingStep::backward(const at::Tensor& loss, std::optional<double> weight
   const auto plain = suspend_autocast(job().state.device.type());
   const double factor = open_backward(loss, weight, batch);
   const auto run = [&] { guard([&] { run_backward(loss, factor, retain_graph); }); };
-  window().closes() && no_sync_depth_ == 0 ? reduce(run) : run_part(run);
+  if (update && can_update_in_backward(factor)) {
+    update_in_backward(run, update);
+  } else {
+    window().closes() && no_sync_depth_ == 0 ? reduce(run) : run_part(run);
+  }
   accumulation_.after_backward();
+}
+
+bool TrainingStep::can_update_in_backward(double factor) {
+  if (weights_.sharding() != nullptr || settings_.gradient_accumulation_steps > 1 ||
+      settings_.gradient_clipping > 0 || settings_.scaler.enabled || settings_.debug ||
+      settings_.comm_hook != DDPCommunicationHookType::NO || data_.is_local() || is_joining() ||
+      no_sync_depth_ > 0 || job().groups.pipeline->size() > 1)
+    return false;
+  // A rank without samples runs no backward.
+  const bool is_apart = factor == 0 || owes_reduction_;
+  return job().world->require_same("lomo_backward()", {}, {.flags = is_apart ? 1U : 0U}).flags == 0;
+}
+
+void TrainingStep::update_in_backward(const std::function<void()>& backward,
+                                      const WeightUpdate& update) {
+  // A bias can have its gradient before its region is recomputed, and must then wait.
+  WeightList waiting;
+  const auto update_waiting = [&](bool is_last) {
+    for (Weight* weight : std::exchange(waiting, {})) {
+      if (!is_last && is_needed_for_recomputation(weight->tensor())) {
+        waiting.push_back(weight);
+        continue;
+      }
+      update(weight->tensor());
+      weight->drop_gradient();
+    }
+  };
+  const auto diverted = weights_.divert_gradients([&](Weight& weight) {
+    average_at_once(job().groups, *waiting.emplace_back(&weight));
+    update_waiting(/*is_last=*/false);
+  });
+  backward();
+  update_waiting(/*is_last=*/true);
+  models_.average_buffers(std::exchange(buffer_sources_, {}));
+  ++reductions_;
 }
 
 void TrainingStep::backward_in_parts(std::optional<double> weight, const BatchInHand& batch,
@@ -245,6 +285,8 @@ void TrainingStep::warn_if_no_region_is_marked() {
 double TrainingStep::open_backward(const at::Tensor& loss, std::optional<double> weight,
                                    const BatchInHand& batch) {
   data_.settle_plain_gradients();
+  if (std::exchange(noted_weights_, weights_.count_added()) != weights_.count_added())
+    std::ranges::for_each(weights_.all(), &Weight::note_backward);
   begin_micro_batch_if_due(loss, batch);
   const LossWeight counted = weight_of(loss, weight, batch);
   if (batch_group_->may_have_mixed && !batch_group_->has_mixed && loss.defined())
@@ -262,7 +304,8 @@ double TrainingStep::open_backward(const at::Tensor& loss, std::optional<double>
   // In a closed window the scaler goes last. Its write to a shard that is empty or all zeros would
   // look like the program's clearing.
   if (!was_closed) scaling_.scale(weights_);
-  const double factor = accumulation_.before_backward(counted, exchanges(), scaling_.factor());
+  const double factor = accumulation_.before_backward(counted, exchanges(), scaling_.factor()) *
+                        (settings_.sum_over_ranks ? data_.ranks().size() : 1);
   scaling_.scale(weights_);
   if (!was_closed) count_window();
   if (closure_losses_ != nullptr && loss.defined())

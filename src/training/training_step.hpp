@@ -76,8 +76,11 @@ class TrainingStep {
   void enter_no_sync();
   void leave_no_sync() { --no_sync_depth_; }
 
+  /// Uses a weight's averaged gradient, which is then freed. It is called only if nothing else
+  /// needs the gradients.
+  using WeightUpdate = std::function<void(const at::Tensor&)>;
   void backward(const at::Tensor& loss, std::optional<double> weight, bool retain_graph,
-                const BatchInHand& batch);
+                const BatchInHand& batch, const WeightUpdate& update = nullptr);
 
   /// As `backward`, for a loss whose backward comes in micro-batches. `work` gets the loss's
   /// factor, and runs each part through `run_part`. With `has_stages`, each rank runs only its own
@@ -133,6 +136,9 @@ class TrainingStep {
   void guard(const std::function<void()>& backward);
   void warn_if_no_region_is_marked();
   void count_window();
+  /// Collective, unless the settings rule it out.
+  bool can_update_in_backward(double factor);
+  void update_in_backward(const std::function<void()>& backward, const WeightUpdate& update);
   void reduce(const std::function<void()>& backward);
 
   Settings settings_;
@@ -156,6 +162,7 @@ class TrainingStep {
   bool owes_reduction_ = false;
   bool awaits_update_ = false;
   bool any_rank_has_edits_ = false;
+  int64_t noted_weights_ = 0;
   int64_t reductions_ = 0;
   int64_t closed_windows_ = 0;
   int64_t own_windows_ = 0;

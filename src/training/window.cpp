@@ -1,5 +1,6 @@
 #include "training/window.hpp"
 
+#include <algorithm>
 #include <cmath>
 #include <utility>
 
@@ -99,6 +100,7 @@ Window::Factors Window::rescale(double scale, double weight) {
 }
 
 Window::Factors Window::close_with(double total, double weight) {
+  if (sums_) total /= static_cast<double>(std::max<int64_t>(micro_batches_, 1));
   Factors factors = rescale(total > 0 ? 1 / total : 0, weight);
   if (total > 0) factors.loss = weight / total;  // Exactly 1 where they are equal.
   scale_.reset();

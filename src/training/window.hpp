@@ -36,7 +36,8 @@ struct LossWeight {
 /// which is corrected before the last backward. A full window of equal weights needs no correction.
 class Window {
  public:
-  explicit Window(int64_t length) : length_(length) {}
+  /// With `sums`, the gradient is also multiplied by the window's number of micro-batches.
+  explicit Window(int64_t length, bool sums = false) : length_(length), sums_(sums) {}
 
   /// Starts a micro-batch, which closes the window if it fills it or if `force_close` is set.
   void begin_micro_batch(bool force_close);
@@ -89,6 +90,7 @@ class Window {
   Factors close_with(double total, double weight);
 
   int64_t length_;
+  bool sums_;
   int64_t position_ = 0;  // Micro-batches since the last one that was due to close a window.
   bool closes_ = true;
   bool closed_ = false;

@@ -63,14 +63,17 @@ std::vector<Range> Layout::runs(Range elements, std::optional<int> tensor_rank) 
   return found;
 }
 
+at::Tensor own_sections(const at::Tensor& whole, int64_t dim, at::IntArrayRef parts,
+                        const Mesh& mesh) {
+  auto shares = whole.split_with_sizes(parts, dim);
+  for (at::Tensor& share : shares)
+    share = share.chunk(mesh.size(Axis::Tensor), dim)[mesh.coordinate(Axis::Tensor)];
+  return at::cat(shares, dim);
+}
+
 at::Tensor Layout::slice_of(const at::Tensor& whole) const {
   at::Tensor values = untracked(whole);
-  if (cut) {
-    auto shares = values.split_with_sizes(cut->parts, cut->dim);
-    for (at::Tensor& share : shares)
-      share = share.chunk(mesh.size(Axis::Tensor), cut->dim)[mesh.coordinate(Axis::Tensor)];
-    values = at::cat(shares, cut->dim);
-  }
+  if (cut) values = own_sections(values, cut->dim, cut->parts, mesh);
   return at::empty_strided(slice_sizes(), strides, values.options()).copy_(values);
 }
 

@@ -65,6 +65,10 @@ struct Layout {
   [[nodiscard]] at::Tensor shard_of(const at::Tensor& slice) const;
 };
 
+/// This tensor-parallel rank's share of each of the consecutive parts of `dim`. It has a gradient.
+at::Tensor own_sections(const at::Tensor& whole, int64_t dim, at::IntArrayRef parts,
+                        const Mesh& mesh);
+
 /// Collective over `groups.shard` and `groups.model`, where the layout spans them. Assembles
 /// `whole` from the ranks' `local` elements. Both are vectors in memory order, and `whole` is
 /// undefined on a rank that only sends. The values travel through `device`, on which all ranks must

@@ -77,6 +77,17 @@ void give_float32_masters(const ModelTensors& model) {
   }
 }
 
+void narrow_weights(const ModelTensors& model, at::ScalarType dtype) {
+  auto narrowed = find_low_precision_weights(model);
+  for (const auto& [name, weight] : model.parameters) {
+    if (narrowed.erase(identity(weight)) == 0) continue;
+    std::optional<DeferredInitScope> stays_unallocated;
+    if (guard_of(weight)) stays_unallocated.emplace();
+    weight.mutable_grad().reset();
+    replace_data(weight, untracked(weight).to(dtype));
+  }
+}
+
 std::unordered_set<void*> find_low_precision_weights(const ModelTensors& model) {
   const auto norms = paths_of_norms(model);
   auto kept = find_aliased(model);

@@ -12,6 +12,9 @@
 
 namespace accel::detail {
 
+/// Converts the weights of `find_low_precision_weights`, as for `amp_level` o3.
+void narrow_weights(const ModelTensors& model, at::ScalarType dtype);
+
 /// Autocast's dtype, or nothing for `PrecisionType::NO`.
 std::optional<at::ScalarType> dtype_of(PrecisionType precision);
 

@@ -2,6 +2,7 @@
 
 #include <atomic>
 
+#include "torch_internals/tensors.hpp"
 #include "weights/sharding/sharded_weight.hpp"
 
 namespace accel::detail {
@@ -10,6 +11,15 @@ const at::Tensor& Weight::local() const { return sharded_ ? sharded_->shard() : 
 
 bool Weight::is_whole() const {
   return is_summoned_ || (!layout_.is_model_parallel() && (!sharded_ || sharded_->stays_whole()));
+}
+
+bool Weight::is_trained() const {
+  return is_trained_ || (first_edition_ && *first_edition_ != edition());
+}
+
+// set_data() counts in no version, but gives the tensor another storage.
+uint64_t Weight::edition() const {
+  return version(tensor_) + std::hash<const void*>()(storage_identity(tensor_));
 }
 
 void Weight::scale_gradient(double factor) const {

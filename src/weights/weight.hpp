@@ -50,6 +50,18 @@ class Weight : public std::enable_shared_from_this<Weight> {
   /// Whether `tensor()` is a whole copy for now, as in `summon_full_params`.
   [[nodiscard]] bool is_summoned() const { return is_summoned_; }
 
+  /// Whether `quantize_frozen` stores it in few bits.
+  [[nodiscard]] bool is_quantized() const { return is_quantized_; }
+  /// Whether this run has changed it, so that it is no part of a frozen base. Ranks may disagree.
+  [[nodiscard]] bool is_trained() const;
+  void mark_as_trained() { is_trained_ = true; }
+  /// From the first call on, a write by the program counts as training too.
+  void note_backward() {
+    if (!first_edition_) first_edition_ = edition();
+  }
+  /// Changes with each write or `set_data`.
+  [[nodiscard]] uint64_t edition() const;
+
   /// Whether backward or the program has added to the gradient since it was last averaged.
   [[nodiscard]] bool has_new_gradient() const { return has_new_gradient_; }
   void set_has_new_gradient(bool has_new) { has_new_gradient_ = has_new; }
@@ -82,6 +94,9 @@ class Weight : public std::enable_shared_from_this<Weight> {
   std::unique_ptr<LowPrecisionForm> low_precision_;
   std::shared_ptr<ShardedWeight> sharded_;
   bool is_summoned_ = false;
+  bool is_quantized_ = false;
+  bool is_trained_ = false;
+  std::optional<uint64_t> first_edition_;
   bool has_new_gradient_ = false;
   bool is_sparse_table_ = false;
   std::vector<std::unique_ptr<Attachment>> attachments_;

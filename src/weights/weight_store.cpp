@@ -7,6 +7,7 @@
 #include "base/report.hpp"
 #include "torch_internals/storage_guard.hpp"
 #include "torch_internals/tensors.hpp"
+#include "weights/quantized.hpp"
 
 namespace accel::detail {
 
@@ -63,16 +64,26 @@ at::Tensor WeightStore::local_values(const at::Tensor& tensor) const {
   const Weight* weight = find(tensor);
   if (weight == nullptr || weight->is_summoned()) return tensor.detach();
   if (!weight->layout().is_here()) return at::empty({0}, weight->layout().dtype);
+  if (weight->is_quantized()) return tensor.detach().clone();
   return weight->sharded() != nullptr ? untracked(weight->sharded()->current()) : tensor.detach();
 }
 
 std::shared_ptr<Weight> WeightStore::add(Weight::Origin origin, const at::Tensor& tensor) {
+  ++added_;
   if (Weight* known = find(tensor)) {
     known->origin_ = std::move(origin);
     return known->shared_from_this();
   }
   auto weight = std::make_shared<Weight>(std::move(origin), tensor, job_.state.mesh);
   weight->hook_ = std::make_unique<GradientHook>(tensor, [this, &own = *weight] {
+    if (own.is_quantized()) {
+      fail(
+          "{} cannot be trained, since it was frozen in prepare() and quantize_frozen has stored "
+          "it in few bits",
+          own.name());
+    }
+    own.mark_as_trained();
+    if (diversion_) return diversion_(own);
     for (const auto& listener : listeners_) listener(own);
   });
   by_identity_[identity(tensor)] = weights_.emplace_back(weight);
@@ -91,10 +102,16 @@ void WeightStore::keep_slice(Weight& weight, Layout layout) {
                     "pipeline_step(), and reach its weights inside summon_full_params().",
                     weight.name()));
     replace_data(tensor, absent->make_tensor(layout.sizes, layout.strides, tensor.options()));
+    weight.is_quantized_ = false;
+  } else if (weight.is_quantized_ && layout.cut) {
+    keep_quantized_slice(tensor, layout);
   } else if (layout.cut || !is_dense(tensor)) {
     replace_data(tensor, layout.slice_of(tensor));
   }
-  if (layout.cut || !layout.is_here()) tensor.mutable_grad().reset();
+  if (layout.cut || !layout.is_here()) {
+    tensor.mutable_grad().reset();
+    weight.low_precision_.reset();
+  }
   weight.layout_ = std::move(layout);
 }
 
@@ -111,13 +128,21 @@ void WeightStore::keep_shards(std::span<const Sharding::UnitPlan> units,
   });
 }
 
-void WeightStore::use_low_precision(Weight& weight, at::ScalarType dtype) {
+void WeightStore::quantize(Weight& weight, Quantization kind, bool is_transposed) {
+  detail::quantize(weight.tensor(), kind, is_transposed);
+  weight.is_quantized_ = true;
+}
+
+void WeightStore::use_low_precision(Weight& weight, at::ScalarType dtype,
+                                    LowPrecisionForm::Readers readers) {
   if (weight.sharded_ || weight.low_precision_ || !weight.layout().is_here()) return;
-  weight.low_precision_ =
-      std::make_unique<LowPrecisionForm>(weight.tensor(), dtype, LowPrecisionForm::Readers::Most);
+  weight.low_precision_ = std::make_unique<LowPrecisionForm>(
+      weight.tensor(), dtype, readers,
+      weight.is_quantized_ ? quantized_as(weight.tensor(), dtype) : at::Tensor());
 }
 
 at::Tensor WeightStore::gather(const Layout& layout, const at::Tensor& local) const {
+  if (!layout.is_partial()) return local.clone();
   const auto options = at::dtype(layout.dtype).device(job_.state.device);
   auto whole = at::empty_strided(layout.sizes, layout.strides, options);
   at::Tensor own = at::empty({0}, options);

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <accel/options.hpp>
+
 #include <c10/util/ScopeExit.h>
 
 #include <map>
@@ -37,11 +39,15 @@ class WeightStore {
   [[nodiscard]] WeightList find_all(std::span<const at::Tensor> tensors);
   /// The layout of any tensor as it is at present, so a summoned weight counts as whole.
   [[nodiscard]] Layout layout_of(const at::Tensor& tensor) const;
-  /// This rank's elements of any tensor in full precision: the tensor, its shard, or none.
+  /// This rank's elements of any tensor in full precision: the tensor, its shard, or none. For a
+  /// quantised weight it is a copy.
   [[nodiscard]] at::Tensor local_values(const at::Tensor& tensor) const;
   /// The groups of pipeline ranks that share tied weights, by `Layout::stages`. A group that this
   /// rank is not in is null.
   [[nodiscard]] const auto& tied_stages() const { return tied_stages_; }
+
+  /// The calls of `add` so far.
+  [[nodiscard]] int64_t count_added() const { return added_; }
 
   /// Registers a tensor as whole. If it is registered already, it only gets the new origin.
   std::shared_ptr<Weight> add(Weight::Origin origin, const at::Tensor& tensor);
@@ -49,8 +55,11 @@ class WeightStore {
   void keep_slice(Weight& weight, Layout layout);
   /// Collective. Frees all but this rank's shard of each weight, which gets rank 0's values.
   void keep_shards(std::span<const Sharding::UnitPlan> units, const ModelTensors& model);
+  /// Stores a frozen matrix in few bits. Its values must be equal on all ranks.
+  static void quantize(Weight& weight, Quantization kind, bool is_transposed);
   /// Has a forward use an unsharded weight in `dtype`. The tensor stays the float32 master.
-  static void use_low_precision(Weight& weight, at::ScalarType dtype);
+  static void use_low_precision(Weight& weight, at::ScalarType dtype,
+                                LowPrecisionForm::Readers readers);
 
   /// Collective, after a `require_same`. The whole of a weight, gradient or optimizer state, of
   /// which this rank has the `local` elements, in new memory.
@@ -70,6 +79,11 @@ class WeightStore {
   /// Calls `listener` each time that backward has added to a gradient. The newest listener is
   /// first.
   void on_gradient(std::function<void(Weight&)> listener);
+  /// While the result lives, `user` is called in place of the listeners.
+  [[nodiscard]] auto divert_gradients(std::function<void(Weight&)> user) {
+    diversion_ = std::move(user);
+    return c10::make_scope_exit([this] { diversion_ = nullptr; });
+  }
   /// A sharded weight's `grad()` is a placeholder for the program to use. This scope removes the
   /// placeholders, and must be open wherever accel reads or makes gradients.
   [[nodiscard]] auto hide_placeholders() const {
@@ -86,6 +100,8 @@ class WeightStore {
   std::unordered_map<void*, std::weak_ptr<Weight>> by_identity_;
   std::map<std::vector<int>, std::shared_ptr<Communicator>> tied_stages_;
   std::vector<std::function<void(Weight&)>> listeners_;
+  std::function<void(Weight&)> diversion_;
+  int64_t added_ = 0;
 };
 
 }  // namespace accel::detail

@@ -1,6 +1,7 @@
 """Python's side of hub_test.cpp. It works in the current folder."""
 
 import json
+import os
 import sys
 from pathlib import Path
 
@@ -50,6 +51,25 @@ def train(source, context, rate):
         ours, theirs = (one(batch, labels=batch).loss for one in (opened, net))
     assert abs(ours - theirs) < 1e-3, (ours, theirs)
     accelerator.end_training()
+
+
+def open_adapter(source, context, storage):
+    """Print the held-out loss of the base model, and of the example's adapter under PEFT."""
+    sys.path.append(os.environ["ACCEL_REFERENCES"])
+    import peft
+    from bitsandbytes.functional import dequantize_4bit, quantize_4bit
+
+    tokens = torch.tensor(json.loads(Path("data/text.json").read_text())["tokens"])
+    rows = tokens.unfold(0, int(context) + 1, int(context))
+    rows = rows[-min(len(rows) // 10, 8) :]
+    net = hf.AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
+    for layer in net.model.modules():
+        if storage == "nf4" and isinstance(layer, torch.nn.Linear):
+            packed = quantize_4bit(layer.weight.data, blocksize=64, quant_type="nf4")
+            layer.weight.data = dequantize_4bit(*packed)
+    print(f"loss={net(rows, labels=rows).loss.item():.5f}")
+    adapted = peft.PeftModel.from_pretrained(net, "run/adapter")
+    print(f"loss={adapted(rows, labels=rows).loss.item():.5f}")
 
 
 globals()[sys.argv[1]](*sys.argv[2:])

@@ -30,6 +30,8 @@ Datum describe_options(OptimizerOptions& options) {
   for (const auto& [name, field] : fields_of(options)) {
     if (const auto* pair = std::get_if<std::tuple<double, double>*>(&field)) {
       group.add(name, Datum::tuple({std::get<0>(**pair), std::get<1>(**pair)}));
+    } else if (const auto* count = std::get_if<int64_t*>(&field)) {
+      group.add(name, **count);
     } else {
       const auto* flag = std::get_if<bool*>(&field);
       group.add(name, flag != nullptr ? Datum(**flag) : Datum(*std::get<double*>(field)));
@@ -52,6 +54,8 @@ std::shared_ptr<OptimizerOptions> read_options(const OptimizerOptions& present, 
       **pair = {value->items()[0].number(), value->items()[1].number()};
     } else if (const auto* flag = std::get_if<bool*>(&field)) {
       **flag = value->integer() != 0;
+    } else if (const auto* count = std::get_if<int64_t*>(&field)) {
+      **count = value->integer();
     } else {
       *std::get<double*>(field) = value->number();
     }
@@ -89,11 +93,15 @@ Datum describe_state(OptimizerParamState& state, const StateTensor& weight, Snap
     if (apart != nullptr) apart->emplace_back(apart_name(name, weight.names[0]), held);
     described.add(name, apart != nullptr ? Datum() : Datum(held));
   }
+  for (const auto& [name, vector] : fields.vectors) {
+    if (vector->defined()) described.add(name, snapshot.hold(*vector));
+  }
   return described;
 }
 
-// A state's step, and the names of its tensors.
-using StateOutline = std::tuple<int64_t, std::vector<std::string>>;
+// A state's step, the names of its tensors, and its small vectors.
+using StateOutline =
+    std::tuple<int64_t, std::vector<std::string>, std::map<std::string, std::vector<double>>>;
 
 StateOutline outline_of(OptimizerParamState& state) {
   const StateFields fields = fields_of(state);
@@ -101,17 +109,27 @@ StateOutline outline_of(OptimizerParamState& state) {
   for (const auto& [name, tensor] : fields.tensors) {
     if (tensor->defined()) names.emplace_back(name);
   }
-  return {fields.step != nullptr ? *fields.step : 0, names};
+  std::map<std::string, std::vector<double>> vectors;
+  for (const auto& [name, vector] : fields.vectors) {
+    if (!vector->defined()) continue;
+    const at::Tensor values = vector->to(at::kCPU, at::kDouble).contiguous();
+    std::ranges::copy(std::span(values.const_data_ptr<double>(), values.numel()),
+                      std::back_inserter(vectors[name]));
+  }
+  return {fields.step != nullptr ? *fields.step : 0, names, vectors};
 }
 
 std::unique_ptr<OptimizerParamState> state_like(const Optimizer& optimizer,
                                                 const StateOutline& outline, at::ScalarType dtype) {
-  const auto& [step, names] = outline;
+  const auto& [step, names, vectors] = outline;
   auto state = make_state(optimizer);
   const StateFields fields = fields_of(*state);
   if (fields.step != nullptr) *fields.step = step;
   for (const auto& [name, tensor] : fields.tensors) {
     if (std::ranges::count(names, name) > 0) *tensor = at::empty({0}, dtype);
+  }
+  for (const auto& [name, vector] : fields.vectors) {
+    if (vectors.contains(name)) *vector = at::tensor(vectors.at(name), at::kDouble);
   }
   return state;
 }
@@ -291,6 +309,9 @@ void OptimizerLoad::add_entry(const StateTensor& weight, const std::string& name
     if (differences.compare(apart_name(field, name), *stored, weight))
       entry.tensors[field] = stored;
   }
+  for (const auto& [field, vector] : fields.vectors) {
+    if (const Datum* saved = state.find(field)) entry.tensors[field] = saved->stored();
+  }
   // Older versions of Python's SGD keep None without momentum.
   if (fields.step == nullptr && entry.tensors.empty()) return;
   for (const char* field : needed) {
@@ -304,7 +325,7 @@ void OptimizerLoad::add_entry(const StateTensor& weight, const std::string& name
 void OptimizerLoad::require_present(const StoredCheckpoint& checkpoint) const {
   for (const Entry& entry : entries_) {
     for (const auto& [field, stored] : entry.tensors) {
-      entry.weight.require_in(checkpoint, *stored);
+      if (stored->shape == entry.weight.layout.sizes) entry.weight.require_in(checkpoint, *stored);
     }
   }
 }
@@ -324,6 +345,9 @@ void OptimizerLoad::apply() const {
       if (tensor->is_cpu())
         prefer_huge_pages(tensor->data_ptr(), static_cast<int64_t>(tensor->nbytes()));
       weight.read(*tensor, *tensors.at(field));
+    }
+    for (const auto& [field, vector] : fields.vectors) {
+      if (tensors.contains(field)) *vector = read_tensor(*tensors.at(field));
     }
     optimizer_->state()[identity(weight.tensor)] = std::move(state);
   }

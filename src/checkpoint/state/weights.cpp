@@ -12,6 +12,7 @@
 #include "parallel/data/sparse_buffers.hpp"
 #include "torch_internals/storage_guard.hpp"
 #include "torch_internals/tensors.hpp"
+#include "weights/quantized.hpp"
 
 namespace accel::detail {
 namespace {
@@ -193,8 +194,11 @@ void WeightLoad::apply() const {
   const at::NoGradGuard no_grad;
   for (const auto& [live, stored] : pairs_) {
     if (!live.layout.is_here()) continue;
-    const at::Tensor exact = live.local();
-    if (live.layout.is_partial() || takes_raw_bytes(exact)) {
+    const Weight* weight = live.store != nullptr ? live.store->find(live.tensor) : nullptr;
+    if (weight != nullptr && weight->is_quantized() && guard_of(live.tensor)) {
+      assign_quantized(live.tensor, read_tensor(*stored));
+    } else if (const at::Tensor exact = live.local();
+               live.layout.is_partial() || takes_raw_bytes(exact)) {
       live.read(exact, *stored);
     } else {
       // A sparse tensor shares no memory with its detached self once it is given other indices.

@@ -7,7 +7,8 @@
 
 namespace accel::detail {
 
-inline constexpr int64_t checkpoint_version = 1;
+/// The newest version. Only a checkpoint that leaves frozen weights out has 2.
+inline constexpr int64_t checkpoint_version = 2;
 inline constexpr std::string_view manifest_name = "accel_manifest.json";
 
 /// A file has a checksum per block, so that ranks can divide its verification.
@@ -35,7 +36,7 @@ enum class Flaw : std::uint8_t {
 };
 
 struct Manifest {
-  int64_t version = checkpoint_version;
+  int64_t version = 1;
   /// Identifies one save. It is the same on all hosts' disks.
   std::string id{};
   /// The id of the first checkpoint of the run, which a resumed job carries on.

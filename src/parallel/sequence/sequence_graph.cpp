@@ -1,6 +1,7 @@
 #include "graph/functions.hpp"
 #include "graph/pattern.hpp"
 #include "parallel/sequence/sequence_plan.hpp"
+#include "tuning/adapter.hpp"
 
 namespace accel::detail {
 namespace {
@@ -145,6 +146,10 @@ class SequenceWriter {
       });
     }
     adapt_to_slices(node, aliases_, positions_->group()->rank);
+    if (LoraLayer::any_has_dropout() &&
+        std::ranges::count(LinearCall::operators(),
+                           node.target.substr(node.target.rfind(':') + 1)) > 0)
+      node.stream = mix_seed(0, positions_->group()->rank) | 1U;
     if (node.target == "accel::attention") bind_attention(node);
     result.nodes.push_back(std::move(node));
   }
