@@ -167,7 +167,11 @@ class Bench:
         print_header("LoRA step", "accel ms", "PEFT ms", "Speed-up", "MiB of weights")
         contenders = {
             flags: self.launch("benchmarks/exported_step", "lora", flags=tuple(flags.split()))
-            for flags in ("--compile=false", "--compile=true", "--compile=true --quantize_frozen=nf4")
+            for flags in (
+                "--compile=false",
+                "--compile=true",
+                "--compile=true --quantize_frozen=nf4",
+            )
         }
         contenders["peer"] = peer("exported_step.py", "smollm_lora", "eager")
         with tempfile.TemporaryDirectory(dir=self.build) as folder:
@@ -180,7 +184,9 @@ class Bench:
         rounds = [{name: figures["ms"] for name, figures in run.items()} for run in runs]
         for flags in list(contenders)[:-1]:
             times = median_of(rounds, flags), median_of(rounds, "peer")
-            print_row(flags, *times, ratio_of(rounds, "peer", flags), f"{runs[0][flags]['mib']:.0f}")
+            print_row(
+                flags, *times, ratio_of(rounds, "peer", flags), f"{runs[0][flags]['mib']:.0f}"
+            )
 
     def products(self) -> None:
         print_header("Rows x inner x columns", "BLAS GFLOP/s", "oneDNN GFLOP/s", "accel GFLOP/s")

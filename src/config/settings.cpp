@@ -55,6 +55,13 @@ std::vector<std::string> trackers_of(const Config& config) {
   return names;
 }
 
+// Accelerate's manual writes them as a Python tuple.
+std::vector<std::string> fp8_overrides(const Config& config) {
+  std::string text = config.text("fp8_config.override_linear_precision");
+  std::erase_if(text, [](char letter) { return letter == '(' || letter == ')'; });
+  return split(text, ',');
+}
+
 // An entry that is wrong has the style `Automatic`. The words are transformers'.
 std::vector<std::pair<std::string, CutStyle>> styles_of(const Config& config) {
   using enum CutStyle;
@@ -284,8 +291,7 @@ void derive_fields(const Config& config, const Options& options, Settings& setti
     settings.model_parallel.micro_batches = config.integer("pp_size");
   read_field(config, "fp8_config.margin", settings.fp8.margin);
   read_field(config, "fp8_config.use_autocast_during_eval", settings.fp8.acts_in_evaluation);
-  std::ranges::transform(split(config.text("fp8_config.override_linear_precision"), ','),
-                         settings.fp8.keeps_16_bits.begin(),
+  std::ranges::transform(fp8_overrides(config), settings.fp8.keeps_16_bits.begin(),
                          [](const std::string& item) { return parse_boolean(item) == true; });
   settings.sharding.offloads =
       config.is_true("offload_params") || config.is_true("offload_optimizer");
@@ -327,7 +333,7 @@ void check_ranges(Config& config) {
   for (const char* id : {"qat_weight_bits", "qat_activation_bits"})
     require(id, config.integer(id) >= 2 && config.integer(id) <= 16, "from 2 to 16");
   require("fp8_config.margin", config.integer("fp8_config.margin") <= 16, "at most 16");
-  const auto overrides = split(config.text("fp8_config.override_linear_precision"), ',');
+  const auto overrides = fp8_overrides(config);
   const auto is_boolean = [](const std::string& item) { return parse_boolean(item).has_value(); };
   require(
       "fp8_config.override_linear_precision",

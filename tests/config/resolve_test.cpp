@@ -315,6 +315,26 @@ TEST_F(Resolving, NamesBothSidesOfAContradiction) {
   EXPECT_TRUE(rejected(show("{}", {"--cpu", "--multi_gpu"}), {"--cpu contradicts --multi_gpu"}));
 }
 
+TEST_F(Resolving, TranslatesPaddlesPrecisionAndGradientKeys) {
+  EXPECT_TRUE(
+      shows(show("strategy: {gradient_scale: false, gradient_merge: {enable: true, avg: false},\n"
+                 "  qat: {enable: true, weight_bits: 4, not_quant_pattern: [head]},\n"
+                 "  amp: {enable: true, level: O3, use_fp16_guard: true, use_promote: false}}"),
+            {{"sum_over_ranks", "true"},
+             {"sum_over_micro_batches", "true"},
+             {"qat", "true"},
+             {"qat_weight_bits", "4"},
+             {"amp_level", "o3"},
+             {"amp_guard", "true"},
+             {"amp_promote", "false"}}));
+  const auto settings = detail::resolve_settings(
+      {.mixed_precision = PrecisionType::FP8},
+      {{"ACCEL_FP8_CONFIG_MARGIN", "2"},
+       {"ACCEL_FP8_CONFIG_OVERRIDE_LINEAR_PRECISION", "(false, False, true)"}});
+  EXPECT_EQ(settings.fp8.margin, 2);
+  EXPECT_EQ(settings.fp8.keeps_16_bits, (std::array{false, false, true}));
+}
+
 TEST_F(Resolving, ShowsWhatItRefusesToLaunch) {
   const Shown lacks{
       {"distributed_type: XLA", "distributed_type is XLA"},
@@ -322,9 +342,8 @@ TEST_F(Resolving, ShowsWhatItRefusesToLaunch) {
        "Choose that in the program"},
       {"{distributed_type: MEGATRON_LM, megatron_lm_config: {no_save_optim: true}}",
        "without the optimizer"},
-      {"mixed_precision: fp8", "mixed_precision is fp8"},
       {"compute_environment: AMAZON_SAGEMAKER\nec2_instance_type: x", "SageMaker"},
-      {"strategy: {qat: {enable: true}}", "strategy.qat.enable is true"},
+      {"strategy: {qat: {enable: true, algo: KL}}", "strategy.qat.algo is KL"},
       {"{distributed_type: MEGATRON_LM, megatron_lm_config: {expert_model_parallel_size: 2}}",
        "lacks expert"}};
   for (const auto& [file, words] : lacks) {

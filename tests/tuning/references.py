@@ -84,7 +84,9 @@ def record_formats():
 
     for name in ("first", "second"):
         weight = make_model().get_submodule(name).weight.data
-        found[f"nf4 {name}"] = dequantize_4bit(*quantize_4bit(weight, blocksize=64, quant_type="nf4"))
+        found[f"nf4 {name}"] = dequantize_4bit(
+            *quantize_4bit(weight, blocksize=64, quant_type="nf4")
+        )
         integers, scales, _ = int8_vectorwise_quant(weight)
         found[f"int8 {name}"] = integers * scales[:, None] / 127
 
