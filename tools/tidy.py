@@ -77,7 +77,7 @@ def run_tidy(*arguments: str) -> tuple[bool, str]:
 
 
 def check(unit: Unit) -> tuple[bool, str]:
-    text, places = paste(unit.sources)
+    text, places = paste(sorted(unit.sources))  # CMake's order changes with the set of folders.
     with tempfile.NamedTemporaryFile("w", suffix=".cpp") as file:
         file.write(text)
         file.flush()

@@ -84,9 +84,9 @@ void finetune(const example::Flags& flags) {
       accel::DataLoader(
           windows.slice(0, 0, -held_out),
           {.batch_size = flags.count("--batch_size"), .shuffle = flags.number("--shuffle") != 0}));
-  const auto report = [&](std::string_view when) {
+  const auto report = [&, &trained = model](std::string_view when) {
     const auto rows = windows.slice(0, -held_out).to(accelerator.device());
-    accelerator.print(fmt::format("held-out loss {}: {:.5f}", when, evaluate(model, rows)));
+    accelerator.print(fmt::format("held-out loss {}: {:.5f}", when, evaluate(trained, rows)));
   };
 
   report("before");

@@ -68,15 +68,19 @@ std::optional<PreparedLayer> find_prepared_layer(const Runtime& runtime,
   return std::nullopt;
 }
 
+void warn_of_slow_precision(const AcceleratorState& state) {
+  const auto dtype = dtype_of(state.mixed_precision);
+  if (dtype && state.device.is_cpu()) warn_if_slow(*dtype);
+  if (state.mixed_precision == PrecisionType::FP8 && !has_fp8_products(state.device))
+    warn("this device has no fp8 products. accel rounds as they would, but that gains no speed");
+}
+
 }  // namespace
 
 void set_up_rewrites(Runtime& runtime) {
   const AcceleratorState& state = runtime.job.state;
   const auto dtype = dtype_of(state.mixed_precision);
-  if (dtype && state.device.is_cpu() && state.process_index == 0) warn_if_slow(*dtype);
-  if (state.mixed_precision == PrecisionType::FP8 && state.process_index == 0 &&
-      !has_fp8_products(state.device))
-    warn("this device has no fp8 products. accel rounds as they would, but that gains no speed");
+  if (state.process_index == 0) warn_of_slow_precision(state);
   runtime.earlier_opt_outs = count_autocast_opt_outs();
 
   const bool syncs = runtime.settings.sync_batch_norm && state.mesh.data_size() > 1;

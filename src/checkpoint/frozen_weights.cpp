@@ -59,7 +59,7 @@ void require_same_base(const ModelTensors& model, const WeightStore& store,
     if (saved != left_out.end() && saved->second == checksum_of_whole(store, weight))
       unmatched.erase(saved->first);
   }
-  if (store.job().world->all_reduce_number(std::ssize(unmatched), ReduceOp::Max) > 0) {
+  if (store.job().world->all_reduce_number(unmatched.empty() ? 0 : 1, ReduceOp::Max) > 0) {
     fail(
         "{} leaves out the model's frozen weights, and was trained on other ones: {} differs. Load "
         "the same base model first, under the same quantize_frozen.",

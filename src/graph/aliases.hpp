@@ -26,6 +26,9 @@ struct Aliases {
   std::vector<std::optional<size_t>> last_writes;
   /// For each owner, the graph's inputs and outputs in its memory.
   std::vector<int> outside_holders;
+
+ private:
+  void add(const Node& node, size_t index);
 };
 
 }  // namespace accel::detail

@@ -44,11 +44,11 @@ void require_in_range(OptimizerOptions& options) {
   };
   for (const auto& [name, field] : own_fields(options)) {
     std::visit(
-        [&]<typename Value>(const Value* value) {
+        [&, key = name]<typename Value>(const Value* value) {
           if constexpr (std::is_arithmetic_v<Value>) {
-            check(name, static_cast<double>(*value));
+            check(key, static_cast<double>(*value));
           } else {
-            std::apply([&](auto... parts) { (check(name, parts), ...); }, *value);
+            std::apply([&](auto... parts) { (check(key, parts), ...); }, *value);
           }
         },
         field);
@@ -111,7 +111,7 @@ std::vector<const char*> own_needed_fields(const OptimizerOptions& options) {
 void write_options(const OptimizerOptions& options, torch::serialize::OutputArchive& archive) {
   const auto copy = options.clone();
   for (const auto& [name, field] : own_fields(*copy))
-    std::visit([&](const auto* value) { archive.write(name, c10::IValue(*value)); }, field);
+    archive.write(name, std::visit([](const auto* value) { return c10::IValue(*value); }, field));
 }
 
 void read_options(OptimizerOptions& options, torch::serialize::InputArchive& archive) {

@@ -20,6 +20,31 @@ void add_cut(Layout& layout, const Cut& cut) {
                                 : at::IntArrayRef(c10::contiguous_strides(layout.sizes)).vec();
 }
 
+// For each tensor, the pipeline ranks that use it.
+std::unordered_map<void*, std::set<int>> find_users(const ModelTensors& model, const Splits& splits,
+                                                    int pipeline_size) {
+  std::unordered_map<void*, std::set<int>> users;
+  for (const auto& [tensor, stages] : splits.stages) {
+    for (const int stage : stages) users[tensor].insert(stage % pipeline_size);
+  }
+  for (const auto& [path, layer] : find_lora_layers(model)) {
+    for (const at::Tensor& factor : layer->factors())
+      users[identity(factor)] = users[identity(layer->weight())];
+  }
+  return users;
+}
+
+std::unordered_map<void*, bool> find_quantized(const ModelTensors& model,
+                                               const std::unordered_set<void*>& aliased) {
+  std::unordered_map<void*, bool> quantized;
+  for (const LinearLayer& layer : find_linear_layers(model)) {
+    if (!layer.weight.requires_grad() && !layer.is_output && !layer.is_tied &&
+        !aliased.contains(identity(layer.weight)))
+      quantized[identity(layer.weight)] = layer.is_transposed;
+  }
+  return quantized;
+}
+
 }  // namespace
 
 bool ModelPlan::has_cuts() const {
@@ -58,24 +83,10 @@ ModelPlan ModelPlanner::plan(const ModelTensors& model, const Chooser& is_new, S
   ModelPlan plan;
   static_cast<Splits&>(plan) = std::move(splits);
   const auto& cuts = plan.cuts;
-  std::unordered_map<void*, std::set<int>> users;
-  for (const auto& [tensor, stages] : plan.stages) {
-    for (const int stage : stages) users[tensor].insert(stage % pipeline_size);
-  }
-
-  for (const auto& [path, layer] : find_lora_layers(model)) {
-    for (const at::Tensor& factor : layer->factors())
-      users[identity(factor)] = users[identity(layer->weight())];
-  }
-
+  auto users = find_users(model, plan, pipeline_size);
   const auto aliased = find_aliased(model);
-  for (const LinearLayer& layer : settings_.quantize_frozen != Quantization::NO
-                                      ? find_linear_layers(model)
-                                      : std::vector<LinearLayer>()) {
-    if (!layer.weight.requires_grad() && !layer.is_output && !layer.is_tied &&
-        !aliased.contains(identity(layer.weight)))
-      plan.quantized[identity(layer.weight)] = layer.is_transposed;
-  }
+  if (settings_.quantize_frozen != Quantization::NO)
+    plan.quantized = find_quantized(model, aliased);
   const auto low_precision =
       uses_low_precision_ ? find_low_precision_weights(model) : std::unordered_set<void*>();
   std::unordered_set<void*> seen;

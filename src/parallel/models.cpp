@@ -206,9 +206,8 @@ void Models::keep_slices(const ModelTensors& tensors, const ModelPlan& plan, con
                          const NamedTensors& buffers) {
   const bool is_model_parallel = job_.groups.model->size() > 1;
   std::set<size_t> left_to_sharding;
-  for (const PlannedUnit& unit : plan.units) {
-    if (!is_model_parallel) left_to_sharding.insert(unit.weights.begin(), unit.weights.end());
-  }
+  for (const PlannedUnit& unit : plan.units)
+    left_to_sharding.insert(unit.weights.begin(), unit.weights.end());
   std::vector<at::Tensor> whole;
   for (size_t index = 0; index < weights.size(); ++index) {
     const Layout& layout = plan.layouts[index].second;
@@ -219,7 +218,7 @@ void Models::keep_slices(const ModelTensors& tensors, const ModelPlan& plan, con
       if (!weight.is_quantized() && quantized != plan.quantized.end())
         WeightStore::quantize(weight, settings_.quantize_frozen, quantized->second);
       if (layout.is_model_parallel()) store_.keep_slice(weight, layout);
-    } else if (!left_to_sharding.contains(index)) {
+    } else if (is_model_parallel || !left_to_sharding.contains(index)) {
       whole.push_back(weight.tensor());
     }
   }

@@ -191,7 +191,7 @@ void TracedModel::place(const Graph& graph, const Trace& trace, bool with_stages
   for_each_state(trace, [&](ValueId /*value*/, const at::Tensor& tensor) {
     if (cuts.contains(identity(tensor))) guard_slice(*store_.find(tensor));
   });
-  for (void* weight : weights) unplaced_.erase(weight);
+  std::erase_if(unplaced_, [&](void* weight) { return weights.contains(weight); });
   has_traced_cuts_ = has_traced_cuts_ || !cuts.empty();
   split_points_ = std::move(split_points);
 }

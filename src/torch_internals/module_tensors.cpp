@@ -14,17 +14,17 @@ struct ModuleMembers {
 // An explicit instantiation may name private members. If one is renamed, this fails to compile.
 template <auto Parameters, auto Buffers, auto Children>
 struct ModuleOpener {
-  friend ModuleMembers members_of(const torch::nn::Module& module) {
+  friend ModuleMembers open_module(const torch::nn::Module& module) {
     return {&(module.*Parameters), &(module.*Buffers), &(module.*Children)};
   }
 };
-ModuleMembers members_of(const torch::nn::Module& module);
+ModuleMembers open_module(const torch::nn::Module& module);
 
 template struct ModuleOpener<&torch::nn::Module::parameters_, &torch::nn::Module::buffers_,
                              &torch::nn::Module::children_>;
 
 void list_tensors(const torch::nn::Module& module, std::vector<void*>& found) {
-  const ModuleMembers members = members_of(module);
+  const ModuleMembers members = open_module(module);
   for (const auto& item : *members.parameters) found.push_back(identity(item.value()));
   for (const auto& item : *members.buffers) found.push_back(identity(item.value()));
   for (const auto& item : *members.children) list_tensors(*item.value(), found);
@@ -33,7 +33,7 @@ void list_tensors(const torch::nn::Module& module, std::vector<void*>& found) {
 }  // namespace
 
 void unregister_parameter(torch::nn::Module& module, const std::string& name) {
-  const_cast<torch::OrderedDict<std::string, at::Tensor>*>(members_of(module).parameters)
+  const_cast<torch::OrderedDict<std::string, at::Tensor>*>(open_module(module).parameters)
       ->erase(name);
 }
 

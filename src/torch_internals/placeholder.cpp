@@ -92,6 +92,7 @@ struct PlaceholderBackward final : torch::autograd::Node {
     topological_nr_ = last += gap;
   }
 
+ protected:
   // NOLINTNEXTLINE(*-rvalue-reference-param-not-moved)
   torch::autograd::variable_list apply(torch::autograd::variable_list&& gradients) override {
     if (next_edges().empty())

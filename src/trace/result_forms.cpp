@@ -65,7 +65,7 @@ c10::IValue filled_like(const c10::IValue& value, int number) {
   const at::Tensor& like = value.toTensor();
   if (like.unsafeGetTensorImpl()->is_wrapped_number()) return value;
   const auto elements = at::detail::computeStorageNbytes(like.sizes(), like.strides(), 1);
-  at::Tensor memory = at::full({static_cast<int64_t>(elements)}, number, like.options());
+  const at::Tensor memory = at::full({static_cast<int64_t>(elements)}, number, like.options());
   const at::AutoGradMode as_given(true);
   // It must be no leaf, since the operator may write to it.
   if (like.requires_grad()) memory.add_(at::zeros({}, like.options()).requires_grad_());

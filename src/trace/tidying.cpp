@@ -62,7 +62,10 @@ class LinearFinder {
     product.target = "aten::linear";
     product.inputs = {{"input", has_bias ? product.inputs[1].second : first}, {"weight", weight}};
     turn->target.clear();
-    if (has_bias) return product.inputs.push_back({"bias", first});
+    if (has_bias) {
+      product.inputs.emplace_back("bias", first);
+      return;
+    }
 
     Node* sum = &product != &graph_.nodes.back() ? std::next(&product) : nullptr;
     if (sum == nullptr || sum->target != "aten::add_.Tensor" || sum->inputs.size() != 2 ||

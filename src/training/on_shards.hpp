@@ -47,10 +47,11 @@ class PartsOfWeights final : public WeightParts {
  public:
   explicit PartsOfWeights(WeightStore& store);
 
- private:
+ protected:
   [[nodiscard]] at::Tensor gather(const at::Tensor& weight, const at::Tensor& own) const override;
   [[nodiscard]] at::Tensor take(const at::Tensor& weight, const at::Tensor& whole) const override;
 
+ private:
   const Job& job_;
   /// Of the weights that are cut or sharded, by the identity of what the optimizer holds.
   std::unordered_map<void*, const Layout*> layouts_;

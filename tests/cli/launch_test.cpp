@@ -28,11 +28,6 @@ Words subject() {
           "--gtest_filter=LaunchedSubject.*"};
 }
 
-Words operator+(Words left, const Words& right) {
-  left.insert(left.end(), right.begin(), right.end());
-  return left;
-}
-
 Words sorted_lines(const std::string& text) {
   auto lines = detail::split(detail::trim(text), '\n');
   std::ranges::sort(lines);

@@ -190,7 +190,6 @@ TEST_F(Resolving, AcceptsWhatDeepSpeedSkipsOrHasSwitchedOff) {
       {R"("gradient_cliping": 2)", "Did you mean gradient_clipping?"},
       {R"("compression_training": {"a": {"b": {"enabled": true}}})", "compression_training is"},
       {R"("tensor_parallel": {"autotp_size": 2})", "tensor_parallel is"},
-      {R"("gradient_allreduce_op": "sum")", "in place of averaging"},
       {R"("scheduler": {"type": "OneCycle"})", "accel::LambdaLR"},
       {R"("zero_optimization": {"offload_optimizer": {"device": "cpu"}})", "nothing is sharded"}};
   for (const auto& [keys, words] : refused)

@@ -17,7 +17,7 @@ class ManyGpus : public RankTest {
  protected:
   void SetUp() override {
     if (device().type() != simulated_type || ranks != 4) GTEST_SKIP() << "needs 4 simulated GPUs";
-    on_launch = [this](const Launch& launch) { launches.push_back(launch); };
+    on_launch = [this](const LaunchedCall& launch) { launches.push_back(launch); };
   }
   void TearDown() override {
     on_launch = nullptr;
@@ -41,10 +41,10 @@ class ManyGpus : public RankTest {
   }
 
   [[nodiscard]] int64_t launched(std::string_view operation) const {
-    return std::ranges::count(launches, operation, &Launch::operation);
+    return std::ranges::count(launches, operation, &LaunchedCall::operation);
   }
 
-  std::vector<Launch> launches;
+  std::vector<LaunchedCall> launches;
   CopiedBytes copied_before;
 };
 
@@ -74,7 +74,7 @@ TEST_F(ManyGpus, TakeThreeCollectivesPerBlockOnTwoStreams) {
   train_llama(6);
   EXPECT_EQ(std::ssize(launches) - shallow, 3 * 3);
   std::map<std::string, std::set<int64_t>> streams;
-  for (const Launch& launch : launches) streams[launch.operation].insert(launch.stream);
+  for (const LaunchedCall& launch : launches) streams[launch.operation].insert(launch.stream);
   ASSERT_EQ(streams.size(), 2);
   EXPECT_NE(streams.at("all_gather"), streams.at("reduce_scatter AVG"));
 }
@@ -86,7 +86,7 @@ TEST_F(ManyGpus, AverageOverReplicasDuringBackwardAndLaunchInOneOrder) {
   EXPECT_GE(2 * during_backward, launched("all_reduce SUM"));
   EXPECT_GE(during_backward, 4);
   std::string order;
-  for (const Launch& launch : launches)
+  for (const LaunchedCall& launch : launches)
     order += fmt::format("{} {}\n", launch.backend, launch.operation);
   EXPECT_EQ(accelerator->gather_object(order), std::vector(ranks, order));
 }

@@ -31,7 +31,7 @@ class GpuJob : public CommandTest {
 };
 
 TEST(DISABLED_InJob, NcclNeverConnects) {
-  on_launch = [](const Launch&) { std::this_thread::sleep_for(std::chrono::minutes(10)); };
+  on_launch = [](const LaunchedCall&) { std::this_thread::sleep_for(std::chrono::minutes(10)); };
   const Accelerator accelerator;
 }
 

@@ -9,6 +9,11 @@ using Variables = decltype(testing::RunOptions::environment);
 /// Values by their path, such as "fsdp_config.fsdp_version".
 using Shown = std::map<std::string, std::string>;
 
+inline Words operator+(Words left, const Words& right) {
+  left.insert(left.end(), right.begin(), right.end());
+  return left;
+}
+
 /// Runs the `accel` command in a temporary folder, which is also its home.
 class CommandTest : public FileTest {
  protected:

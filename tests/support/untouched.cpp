@@ -55,7 +55,7 @@ at::Tensor DecoderBlock::forward(at::Tensor x) {
   if (shape.mask == Mask::Learned) mask = bias.narrow(1, 0, length).narrow(2, 0, length);
   const double dropout = is_training() ? shape.dropout : 0;
   const at::Tensor mixed =
-      shape.is_written_out ? (queries.matmul(keys.transpose(-2, -1)) / std::sqrt(head_width))
+      shape.is_written_out ? (queries.matmul(keys.transpose(-2, -1)) / std::sqrt(queries.size(-1)))
                                  .masked_fill(~causal, -INFINITY)
                                  .softmax(-1)
                                  .matmul(values)
@@ -120,9 +120,9 @@ AssertionResult UntouchedTest::trains_like_one_process(const Options& options,
   const auto compare = [&](const at::Tensor& actual, const at::Tensor& expected) {
     return close(actual.to(at::kDouble), expected, tolerance);
   };
-  const auto loss_on = [&](const Batch& own) {
-    if (options.pp_size > 1) return accelerator->pipeline_step(model, own, sequence_loss);
-    const at::Tensor loss = sequence_loss(model(own.data), own.target);
+  const auto loss_on = [&, &prepared = model](const Batch& own) {
+    if (options.pp_size > 1) return accelerator->pipeline_step(prepared, own, sequence_loss);
+    const at::Tensor loss = sequence_loss(prepared(own.data), own.target);
     if (loss.requires_grad()) accelerator->backward(loss);
     return loss;
   };

@@ -27,7 +27,7 @@ struct AttentionShape {
 
 /// An attention with grouped queries, and a gated MLP.
 struct DecoderBlock : torch::nn::Module {
-  explicit DecoderBlock(const AttentionShape& shape);
+  explicit DecoderBlock(const AttentionShape& own);
   at::Tensor forward(at::Tensor x);
 
   AttentionShape shape;

@@ -40,7 +40,7 @@ class MergedOracle {
       at::Tensor& a = values[layer + ".lora_A"];
       at::Tensor& b = values[layer + ".lora_B"];
       std::tie(a, b) =
-          std::pair(a - 0.15 * b.t().mm(weight->grad()), b - 0.15 * weight->grad().mm(a.t()));
+          std::pair(a - (0.15 * b.t().mm(weight->grad())), b - (0.15 * weight->grad().mm(a.t())));
     }
     return loss;
   }

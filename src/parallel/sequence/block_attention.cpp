@@ -34,7 +34,7 @@ struct AttentionBlock {
     return tensor.to(summing_dtype(query));
   }
   [[nodiscard]] at::Tensor scores() const {
-    const at::Tensor all = at::matmul(wide(query), wide(key).mT()).mul_(scale);
+    at::Tensor all = at::matmul(wide(query), wide(key).mT()).mul_(scale);
     if (!is_causal) return all;
     return all.masked_fill_(at::ones(all.sizes().slice(2), all.options().dtype(at::kBool)).triu_(1),
                             -std::numeric_limits<double>::infinity());

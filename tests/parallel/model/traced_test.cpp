@@ -181,7 +181,7 @@ TEST_F(Traced, KeepsWhatAModelDoesWithAutogradAndWithMemory) {
        }},
       {"write to a new tensor",
        [](const at::Tensor& x) {
-         at::Tensor shifted = at::zeros(x.sizes(), x.options());
+         const at::Tensor shifted = at::zeros(x.sizes(), x.options());
          shifted.slice(1, 1).copy_(x.slice(1, 0, -1));
          return x + shifted;
        }},
@@ -196,7 +196,7 @@ TEST_F(Traced, KeepsWhatAModelDoesWithAutogradAndWithMemory) {
        }}};
   for (const auto& [name, change] : cases) {
     const auto make =
-        decoder({}, [&](Decoder& /*model*/, const at::Tensor& x) { return change(x); });
+        decoder({}, [step = change](Decoder& /*model*/, const at::Tensor& x) { return step(x); });
     for (const Options& options : every_pass()) {
       try {
         EXPECT_TRUE(trains_like_one_process(options, make, {8, 8})) << name;

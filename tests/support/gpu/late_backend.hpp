@@ -7,7 +7,7 @@
 namespace accel::tests {
 
 /// What this process's backends have been asked to do, on its main or autograd thread.
-struct Launch {
+struct LaunchedCall {
   /// The job's ranks in the backend's group, and how many backends this process had made before.
   std::vector<int> group;
   int backend = 0;
@@ -18,7 +18,7 @@ struct Launch {
   int64_t stream = 0;
 };
 /// Called before each launch.
-inline std::function<void(const Launch&)> on_launch;
+inline std::function<void(const LaunchedCall&)> on_launch;
 
 /// Collective. A `c10d::Backend` that reads and writes its tensors only when its `Work` is waited
 /// for, so a missing wait gives a wrong value. It refuses what NCCL does, and on a simulated GPU
