@@ -3,6 +3,7 @@ project(accel VERSION 0.1.0 DESCRIPTION "Distributed training for LibTorch" LANG
 
 option(ACCEL_USE_CUDA "Train on GPUs, if LibTorch has CUDA and the toolkit is found" ON)
 option(ACCEL_USE_MPI "Connect ranks through MPI, if it is found" ON)
+option(ACCEL_USE_FORTRAN "Build the Fortran module, if a compiler is found" ${PROJECT_IS_TOP_LEVEL})
 option(ACCEL_BUILD_TESTS "Build the tests (needs GoogleTest)" ${PROJECT_IS_TOP_LEVEL})
 option(ACCEL_BUILD_EXAMPLES "Build the examples and benchmarks (needs zlib)" ${PROJECT_IS_TOP_LEVEL})
 

@@ -6,6 +6,9 @@ target_include_directories(divided_step_benchmark PRIVATE "${PROJECT_SOURCE_DIR}
 
 accel_add_program(exported_step_benchmark exported_step exported_step.cpp)
 
+accel_add_program(foreign_step_benchmark foreign_step foreign_step.cpp)
+target_link_libraries(foreign_step_benchmark PRIVATE accel::c)
+
 accel_add_program(products_benchmark products products.cpp)
 target_include_directories(products_benchmark PRIVATE "${PROJECT_SOURCE_DIR}/src")
 

@@ -188,6 +188,16 @@ class Bench:
                 flags, *times, ratio_of(rounds, "peer", flags), f"{runs[0][flags]['mib']:.0f}"
             )
 
+    def foreign_step(self) -> None:
+        print_header("Step", "From C ms", "From C++ ms", "Ratio")
+        with tempfile.TemporaryDirectory(dir=self.build) as folder:
+            script = str(PEERS / "exported_step.py")
+            measure([sys.executable, script, "vit_tiny", "export"], folder=folder)
+            launch = self.launch("benchmarks/foreign_step")
+            rounds = [measure(launch, folder=folder) for _ in range(self.rounds)]
+        times = median_of(rounds, "c"), median_of(rounds, "cpp")
+        print_row("vit_tiny", *times, ratio_of(rounds, "c", "cpp"))
+
     def products(self) -> None:
         print_header("Rows x inner x columns", "BLAS GFLOP/s", "oneDNN GFLOP/s", "accel GFLOP/s")
         for shape in ("64 784 512", "394 192 768", "256 576 1536"):
@@ -491,6 +501,7 @@ BENCHMARKS: dict[str, Callable[[Bench], None]] = {
     "step": Bench.step,
     "sharded_step": Bench.sharded_step,
     "exported_step": Bench.exported_step,
+    "foreign_step": Bench.foreign_step,
     "products": Bench.products,
     "compiled_mlp": Bench.compiled_mlp,
     "gpu_step": Bench.gpu_step,

@@ -18,6 +18,18 @@ install(FILES
   third_party/FindLibTorch.cmake
   DESTINATION "${package_dir}")
 
+function(accel_install_pkg_config name language libraries)
+  file(RELATIVE_PATH to_prefix "${CMAKE_INSTALL_FULL_LIBDIR}/pkgconfig" "${CMAKE_INSTALL_PREFIX}")
+  file(RELATIVE_PATH libdir "${CMAKE_INSTALL_PREFIX}" "${CMAKE_INSTALL_FULL_LIBDIR}")
+  file(RELATIVE_PATH includedir "${CMAKE_INSTALL_PREFIX}" "${CMAKE_INSTALL_FULL_INCLUDEDIR}")
+  configure_file(cmake/accel.pc.in ${name}.pc @ONLY)
+  install(FILES "${PROJECT_BINARY_DIR}/${name}.pc" DESTINATION "${CMAKE_INSTALL_LIBDIR}/pkgconfig")
+endfunction()
+accel_install_pkg_config(accel C -laccel_c)
+if(ACCEL_HAS_FORTRAN)
+  accel_install_pkg_config(accel-fortran Fortran "-laccel_fortran -laccel_c")
+endif()
+
 if(PROJECT_IS_TOP_LEVEL)
   set(CPACK_GENERATOR TGZ)
   set(CPACK_PACKAGE_VENDOR accel)

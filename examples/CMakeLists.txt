@@ -14,6 +14,12 @@ if(ACCEL_HAS_MPI)
   target_link_libraries(surrogate_example PRIVATE MPI::MPI_CXX)
 endif()
 
+if(MPI_Fortran_HAVE_F08_MODULE)
+  add_executable(burgers_example fortran/burgers.f90)
+  set_target_properties(burgers_example PROPERTIES OUTPUT_NAME burgers)
+  target_link_libraries(burgers_example PRIVATE accel::fortran MPI::MPI_Fortran)
+endif()
+
 accel_add_program(parallel_gpt_example parallel_gpt parallel_gpt.cpp)
 
 accel_add_program(contrastive_example contrastive contrastive.cpp)

@@ -82,3 +82,4 @@ set_target_properties(accel PROPERTIES LIBRARY_OUTPUT_DIRECTORY "${PROJECT_BINAR
   VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR})
 
 add_subdirectory(cli)
+add_subdirectory(foreign)

@@ -222,17 +222,22 @@ std::string explain(const YAML::Exception& error, const std::string& text) {
 
 DocumentNode read_document(const std::filesystem::path& path) {
   const std::string file = printable(path.string());
-  std::string text = read_small_file(path);
+  DocumentNode root = parse_document(read_small_file(path), file);
+  if (root.kind == Kind::Null) fail("{} is empty", file);
+  return root;
+}
+
+DocumentNode parse_document(std::string_view bytes, const std::string& name) {
   // Only UTF-16 and UTF-32 have a zero byte this early, and yaml-cpp decodes those itself.
-  if (text.find('\0') >= 4) text = normalize_text(text, file);
+  std::string text = bytes.find('\0') >= 4 ? normalize_text(bytes, name) : std::string(bytes);
   try {
-    DocumentNode root = parse(text, file);
-    if (root.kind == Kind::Null) fail("{} is empty", file);
-    if (root.kind != Kind::Map) fail("{}:{}: expected lines like `key: value`", file, root.line);
+    DocumentNode root = parse(text, name);
+    if (root.kind == Kind::Scalar || root.kind == Kind::List)
+      fail("{}:{}: expected lines like `key: value`", name, root.line);
     return root;
   } catch (const YAML::Exception& error) {
     std::erase(text, '\0');  // Makes ASCII in UTF-16 or UTF-32 readable.
-    fail("{}:{}: this is not valid YAML or JSON: {}", file, error.mark.line + 1,
+    fail("{}:{}: this is not valid YAML or JSON: {}", name, error.mark.line + 1,
          explain(error, text));
   }
 }

@@ -22,5 +22,7 @@ struct DocumentNode {
 /// The map at the top of the file, with aliases and merge keys expanded. Throws if there is none,
 /// or if it is too large or too deep.
 DocumentNode read_document(const std::filesystem::path& path);
+/// Likewise for a text, which messages call `name`. An empty one gives a node of the kind `Null`.
+DocumentNode parse_document(std::string_view bytes, const std::string& name);
 
 }  // namespace accel::detail
