@@ -12,6 +12,7 @@
 #include "base/process.hpp"
 #include "base/report.hpp"
 #include "base/text.hpp"
+#include "cli/built_in.hpp"
 #include "cli/commands.hpp"
 #include "cli/forwarding.hpp"
 #include "cli/gpu_list.hpp"
@@ -41,16 +42,17 @@ void print_machine(const Environment& environment) {
   };
   utsname system{};
   uname(&system);
-  const auto mpirun = lines_from({ACCEL_MPIEXEC, "--version"}, environment);
+  const std::string mpiexec = built_in_path(ACCEL_MPIEXEC);
+  const auto mpirun = lines_from({mpiexec, "--version"}, environment);
   const auto gpus = list_gpus(environment);
-  const bool has_mpi = !std::string_view(ACCEL_MPIEXEC).empty();
+  const bool has_mpi = !mpiexec.empty();
   const int64_t memory = sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
   row("accel", fmt::format("{}, built with {}", version(), ACCEL_COMPILER));
-  row("LibTorch", ACCEL_LIBTORCH);
+  row("LibTorch", built_in_path(ACCEL_LIBTORCH));
   row("CUDA", built_with_cuda() ? "built in, with NCCL" : "not built in");
-  row("MPI",
-      !has_mpi ? "not built in"
-               : fmt::format("{}: {}", ACCEL_MPIEXEC, mpirun.empty() ? "does not run" : mpirun[0]));
+  row("MPI", !has_mpi
+                 ? "not built in"
+                 : fmt::format("{}: {}", mpiexec, mpirun.empty() ? "does not run" : mpirun[0]));
   row("System", fmt::format("{} {} {}", system.sysname, system.release, system.machine));
   row("CPU", fmt::format("{}, {} usable core(s)", processor_name(), usable_cores()));
   row("Memory", fmt::format("{} MiB", memory >> 20));

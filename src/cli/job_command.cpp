@@ -12,6 +12,7 @@
 #include "base/sockets.hpp"
 #include "base/text.hpp"
 #include "base/variables.hpp"
+#include "cli/built_in.hpp"
 #include "cli/failure_mark.hpp"
 #include "cli/forwarding.hpp"
 #include "cli/standard_input.hpp"
@@ -50,8 +51,13 @@ void confine_to_loopback(Environment& environment) {
 void add_mpirun(Command& command, const Placement& placement) {
   command.environment[input_variable] = fmt::format("accel-{}", make_failure_token());
   auto& words = command.words;
-  words = {ACCEL_MPIEXEC, "--allow-run-as-root",          "--oversubscribe", "--bind-to", "none",
-           "-n",          std::to_string(placement.ranks)};
+  words = {built_in_path(ACCEL_MPIEXEC),
+           "--allow-run-as-root",
+           "--oversubscribe",
+           "--bind-to",
+           "none",
+           "-n",
+           std::to_string(placement.ranks)};
   const auto set_default = [&](const std::string& parameter, const char* value) {
     command.environment.emplace("OMPI_MCA_" + parameter, value);
   };

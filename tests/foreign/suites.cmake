@@ -1,5 +1,6 @@
 add_subdirectory(foreign)
 target_link_libraries(accel_tests PRIVATE accel::c)
 add_suite(foreign/trainer RANKS 1 2 SLOW_RANKS 3 ON_GPUS LABELS foreign)
+add_suite(foreign/splitting RANKS 2 LABELS foreign)
 add_suite(foreign/c_host LAUNCHES USES c_host LABELS foreign)
 add_suite(foreign/fortran LAUNCHES USES fortran_host burgers_example LABELS foreign)

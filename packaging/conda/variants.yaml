@@ -1,0 +1,6 @@
+c_stdlib: [sysroot]
+c_stdlib_version: ["2.28"]
+cxx_compiler: [gxx]
+cxx_compiler_version: ["15"]
+fortran_compiler: [gfortran]
+fortran_compiler_version: ["15"]
