@@ -1,7 +1,7 @@
 ! Solves the viscous Burgers equation on a ring, of which each rank holds a part. While it runs, it
 ! trains a surrogate that makes 8 of the solver's steps at once. Then it uses the surrogate.
 !
-!     python export.py
+!     python make_model.py
 !     accel launch --num_processes 2 ./burgers
 program burgers
   use, intrinsic :: iso_fortran_env, only: real64

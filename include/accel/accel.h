@@ -27,6 +27,7 @@ typedef enum accel_status {
 const char* accel_last_error(void);
 
 typedef enum accel_type {
+  ACCEL_NO_TYPE = 0, /* What an array has if you forget its type. It is refused. */
   ACCEL_FLOAT32 = 1,
   ACCEL_FLOAT64 = 2,
   ACCEL_FLOAT16 = 3,

@@ -16,7 +16,7 @@
 namespace accel::detail {
 namespace {
 
-// In the order of `accel_type`, which starts at 1.
+// In the order of `accel_type`, from `ACCEL_FLOAT32` on.
 constexpr std::array array_dtypes{at::kFloat, at::kDouble, at::kHalf, at::kBFloat16, at::kLong,
                                   at::kInt,   at::kShort,  at::kChar, at::kByte,     at::kBool};
 

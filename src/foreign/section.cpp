@@ -86,6 +86,7 @@ std::tuple<double, double> Section::betas(std::tuple<double, double> fallback) {
   const DocumentNode* node = find("betas");
   if (node == nullptr) return fallback;
   std::vector<double> values;
+  values.reserve(node->children.size());
   for (const DocumentNode& child : node->children)
     values.push_back(parse_number(child.text).value_or(-1));
   if (node->kind != DocumentNode::Kind::List || values.size() != 2 ||

@@ -45,6 +45,14 @@ at::Tensor first_tensor(const c10::IValue& value) {
   fail("the model must return a tensor, or a tuple or list that starts with one");
 }
 
+double mean_over_ranks(const at::Tensor& loss, double count) {
+  // A mean over no items is NaN.
+  const at::Tensor sums = at::tensor({count > 0 ? loss.item<double>() * count : 0, count});
+  live_runtime()->job.groups.batch->all_reduce(sums, ReduceOp::Sum);
+  const auto* values = sums.const_data_ptr<double>();
+  return values[0] / values[1];
+}
+
 }  // namespace
 
 void require_on_all_ranks(std::string_view call, c10::function_ref<void()> work) {
@@ -118,14 +126,6 @@ const ConfiguredLoss& Trainer::loss() const {
 void Trainer::require_optimizer() const {
   if (!optimizer_)
     fail("the trainer's config has no optimizer. Add a line like `optimizer: adam`.");
-}
-
-double Trainer::mean_over_ranks(const at::Tensor& loss, double count) const {
-  // A mean over no items is NaN.
-  const at::Tensor sums = at::tensor({count > 0 ? loss.item<double>() * count : 0, count});
-  live_runtime()->job.groups.batch->all_reduce(sums, ReduceOp::Sum);
-  const double* values = sums.const_data_ptr<double>();
-  return values[0] / values[1];
 }
 
 void Trainer::step() {

@@ -49,7 +49,6 @@ class Trainer {
   at::Tensor run_pipeline(const Batch& batch, const ConfiguredLoss& loss);
   at::Tensor predict_in_pipeline(const Inputs& inputs);
   [[nodiscard]] const ConfiguredLoss& loss() const;
-  [[nodiscard]] double mean_over_ranks(const at::Tensor& loss, double count) const;
   void require_optimizer() const;
   void step();
 

@@ -306,6 +306,7 @@ std::vector<PipelineStage> TracedModel::cut_into_stages(Trace trace) {
   }
   const auto inputs = std::make_shared<const Values>(std::move(trace.inputs));
   std::vector<PipelineStage> stages;
+  stages.reserve(divided->stages.size());
   for (int stage = 0; stage < std::ssize(divided->stages); ++stage) {
     stages.push_back({.run = [this, divided, inputs, stage](const StageValue& passed) {
       Values values = *inputs;

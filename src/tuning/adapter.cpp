@@ -109,8 +109,8 @@ at::Tensor LoraLayer::merged(const at::Tensor& weight, const at::Tensor& a,
 }
 
 at::Tensor LoraLayer::own_part(const at::Tensor& whole, int64_t dim) const {
-  const Layout& layout = layout_.value();
-  return own_sections(whole, dim, layout.cut.value().parts, layout.mesh);
+  if (!layout_ || !layout_->cut) return whole;
+  return own_sections(whole, dim, layout_->cut->parts, layout_->mesh);
 }
 
 at::Tensor LoraLayer::addition(const LinearCall& call) const {

@@ -17,12 +17,12 @@ namespace {
 constexpr std::string_view key_prefix = "base_model.model.";
 constexpr int64_t most_rank = 1 << 16;
 
-std::string key_of(std::string_view name) { return fmt::format("{}{}", key_prefix, name); }
+std::string peft_key(std::string_view name) { return fmt::format("{}{}", key_prefix, name); }
 
 void add_factors(NamedTensors& tensors, const std::string& path,
                  const std::array<at::Tensor, 2>& factors) {
-  tensors.emplace_back(key_of(path + ".lora_A.weight"), factors[0]);
-  tensors.emplace_back(key_of(path + ".lora_B.weight"), factors[1]);
+  tensors.emplace_back(peft_key(path + ".lora_A.weight"), factors[0]);
+  tensors.emplace_back(peft_key(path + ".lora_B.weight"), factors[1]);
 }
 
 bool matches_whole(const std::string& pattern, const std::string& path) {
@@ -150,7 +150,7 @@ NamedTensors AdapterPlan::by_key() const {
   NamedTensors tensors;
   for (const Target& target : targets_)
     add_factors(tensors, target.layer.path, {target.a, target.b});
-  for (const auto& [name, tensor] : saved_) tensors.emplace_back(key_of(name), tensor);
+  for (const auto& [name, tensor] : saved_) tensors.emplace_back(peft_key(name), tensor);
   return tensors;
 }
 
@@ -189,7 +189,7 @@ NamedTensors adapter_tensors(const ModelTensors& model, const Adapter& adapter) 
   for (const auto& [path, layer] : find_lora_layers(model))
     add_factors(tensors, path, layer->factors());
   for (const auto& [name, original] : adapter.originals)
-    tensors.emplace_back(key_of(name), tensor_named(model, name));
+    tensors.emplace_back(peft_key(name), tensor_named(model, name));
   for (const auto& [key, name] : adapter.loaded_base)
     tensors.emplace_back(key, tensor_named(model, name));
   for (const auto& [key, tensor] : tensors) {

@@ -171,9 +171,10 @@ void quantize(const at::Tensor& weight, Quantization kind, bool is_transposed) {
 }
 
 void keep_quantized_slice(const at::Tensor& weight, const Layout& layout) {
+  if (!layout.cut) return;
+  const Cut& cut = *layout.cut;
   const auto codes = std::make_shared<Codes>(*codes_of(weight));
   const at::Tensor whole = codes->decode();
-  const Cut& cut = layout.cut.value();
   const auto all = at::arange(layout.sizes[cut.dim], at::dtype(at::kLong).device(codes->device));
   codes->kept.at(codes->is_transposed ? 1 - cut.dim : cut.dim) =
       own_sections(all, 0, cut.parts, layout.mesh);

@@ -17,7 +17,7 @@ TEST_F(Fortran, SectionsOfArraysTrainAsInPlainLibTorch) {
 TEST_F(Fortran, TheSurrogateOfTheExampleLearnsToPredictUnseenStates) {
   const testing::RunOptions here{.directory = temp_dir()};
   ASSERT_TRUE(
-      succeeded(testing::run({"python3", PROJECT_FOLDER "/examples/fortran/export.py"}, here)));
+      succeeded(testing::run({"python3", PROJECT_FOLDER "/examples/fortran/make_model.py"}, here)));
   const auto result = testing::launch(2, {"--cpu", BURGERS_EXAMPLE}, here);
   ASSERT_TRUE(succeeded(result));
   const auto error = [&](const std::string& label) {

@@ -10,7 +10,7 @@ namespace {
 using CTrainerOnTwoRanks = FileTest;
 
 TEST_F(CTrainerOnTwoRanks, ASplitModelTrainsAndPredictsOnEveryRank) {
-  ASSERT_TRUE(succeeded(testing::run({"python3", PROJECT_FOLDER "/examples/fortran/export.py"},
+  ASSERT_TRUE(succeeded(testing::run({"python3", PROJECT_FOLDER "/examples/fortran/make_model.py"},
                                      {.directory = temp_dir()})));
   const std::string file = temp_dir() / "surrogate.pt2";
   const at::Tensor x = at::arange(85, at::kDouble).sin().view({5, 17});

@@ -80,7 +80,7 @@ class Adapters : public UntouchedTest {
   }
 
   template <typename Net>
-  AssertionResult trains_like_the_sum(Net adapted, Net plain, const LoraConfig& lora,
+  AssertionResult trains_like_the_sum(const Net& adapted, Net plain, const LoraConfig& lora,
                                       int64_t length, double tolerance = 1e-10) {
     add_lora(adapted, lora);
     std::vector<at::Tensor> trained = adapted->parameters();

@@ -60,9 +60,9 @@ TEST_F(OwnOptimizers, ResumeFromMeshToMeshAndKeepTheirStateSharded) {
       if (index > 0) accelerator->load_state(folder / "checkpoint");
       optimizer.train();
       const Batch all = sequences_at(index++, 8);
-      const std::string warnings = errors_of([&] {
-        accelerator->pipeline_step(model, own_rows(all), sequence_loss);
-        optimizer.step();
+      const std::string warnings = errors_of([&, trained = model, stepped = optimizer] {
+        accelerator->pipeline_step(trained, own_rows(all), sequence_loss);
+        stepped.step();
         net->zero_grad();
       });
       EXPECT_EQ(warnings.find("whole weights"), std::string::npos) << warnings;
@@ -136,12 +136,13 @@ TEST_F(OwnOptimizers, NameWhatTheyCannotDo) {
   const auto [model, optimizer] = accelerator->prepare(net, sgd);
   const Batch rows = own_rows(sequences_at(0, 8));
   EXPECT_TRUE(
-      refuses([&] { accelerator->lomo_backward(model(rows.data).sum()); }, {"accel::Lomo"}));
+      refuses([&, trained = model] { accelerator->lomo_backward(trained(rows.data).sum()); },
+              {"accel::Lomo"}));
   accelerator->pipeline_step(model, rows, sequence_loss);
   optimizer.step();
   EXPECT_TRUE(refuses([&] { sgd.eval(); }, {"the prepared optimizer"}));
   optimizer.eval();
-  EXPECT_TRUE(refuses([&] { optimizer.step(); }, {"train() first"}));
+  EXPECT_TRUE(refuses([stepped = optimizer] { stepped.step(); }, {"train() first"}));
 }
 
 }  // namespace

@@ -5,7 +5,7 @@ namespace accel::tests {
 namespace {
 
 namespace nn = torch::nn;
-using Tensors = std::map<std::string, at::Tensor>;
+using ByName = std::map<std::string, at::Tensor>;
 
 class References : public RankTest {
  protected:
@@ -28,9 +28,9 @@ class References : public RankTest {
     return succeeded(
         testing::run(words, {.timeout = std::chrono::minutes(5), .directory = work()}));
   }
-  static Tensors read(const std::string& name) {
+  static ByName read(const std::string& name) {
     const std::string bytes = read_file(work() / name);
-    Tensors tensors;
+    ByName tensors;
     for (const auto& entry : torch::pickle_load({bytes.begin(), bytes.end()}).toGenericDict())
       tensors[entry.key().toStringRef()] = entry.value().toTensor();
     return tensors;
@@ -59,7 +59,7 @@ class References : public RankTest {
     const auto model = accelerator->prepare(net);
     const at::Tensor given = inputs.clone().requires_grad_();
     // With more dims, LibTorch's Linear adds its bias in float32 where Python's rounds it first.
-    Tensors found{{"output", model(given.flatten(0, 1)).unflatten(0, {3, -1})}};
+    ByName found{{"output", model(given.flatten(0, 1)).unflatten(0, {3, -1})}};
     accelerator->backward(found.at("output").sin().sum());
     found["input gradient"] = given.grad();
     for (const auto& weight : net->named_parameters()) found[weight.key()] = weight->grad();
@@ -70,7 +70,7 @@ class References : public RankTest {
     }
   }
 
-  Tensors expected;
+  ByName expected;
   at::Tensor inputs;
 };
 

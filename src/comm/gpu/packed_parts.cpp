@@ -95,7 +95,7 @@ void for_each_block(const at::Tensor& whole, const at::Tensor& rows, int64_t fir
   block({.begin = longer_parts, .end = ranks}, shorter, longer_parts * (shorter + 1));
 }
 
-at::Tensor as_real(const at::Tensor& tensor) {
+at::Tensor real_view(const at::Tensor& tensor) {
   return tensor.is_complex() ? at::view_as_real(tensor).flatten(-2) : tensor;
 }
 
@@ -168,7 +168,7 @@ void reduce_packed(Communicator& ranks, std::span<const PartedTensor> tensors, c
       for_each_block(message.tensors[index]->whole, rows, message.offsets[index],
                      [](const at::Tensor& block, const at::Tensor& place) { place.copy_(block); });
     }
-    ranks.average_rows(as_real(own.view(message.dtype)), as_real(rows));
+    ranks.average_rows(real_view(own.view(message.dtype)), real_view(rows));
     for (size_t index = 0; index < message.tensors.size(); ++index) {
       const PartedTensor& tensor = *message.tensors[index];
       if (!tensor.part.defined()) continue;

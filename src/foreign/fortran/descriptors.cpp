@@ -11,15 +11,14 @@ namespace {
 
 using Descriptor = const CFI_cdesc_t*;
 
-// 0 is no type, which the C interface refuses.
-int type_of(Descriptor array) {
+accel_type type_of(Descriptor array) {
   if (array->type == CFI_type_float) return ACCEL_FLOAT32;
   if (array->type == CFI_type_double) return ACCEL_FLOAT64;
   if (array->type == CFI_type_int64_t) return ACCEL_INT64;
   if (array->type == CFI_type_int32_t) return ACCEL_INT32;
   if (array->type == CFI_type_int16_t) return ACCEL_INT16;
   if (array->type == CFI_type_int8_t) return ACCEL_INT8;
-  return array->type == CFI_type_Bool ? ACCEL_BOOL : 0;
+  return array->type == CFI_type_Bool ? ACCEL_BOOL : ACCEL_NO_TYPE;
 }
 
 // The arrays of one call. Fortran's first index runs fastest, so the dims are reversed.
@@ -41,15 +40,14 @@ class Arrays {
     auto& shape = shapes_[size_];
     auto& strides = strides_[size_];
     const auto element = static_cast<std::ptrdiff_t>(array->elem_len);
-    int type = type_of(array);
-    for (int dim = 0; dim < array->rank && type != 0; ++dim) {
+    accel_type type = type_of(array);
+    for (int dim = 0; dim < array->rank && type != ACCEL_NO_TYPE; ++dim) {
       const CFI_dim_t& bounds = array->dim[array->rank - 1 - dim];
       shape[dim] = bounds.extent;
       strides[dim] = bounds.sm / element;
-      if (bounds.sm % element != 0) type = 0;
+      if (bounds.sm % element != 0) type = ACCEL_NO_TYPE;
     }
-    arrays_[size_++] = {array->base_addr, static_cast<accel_type>(type), array->rank, shape.data(),
-                        strides.data()};
+    arrays_[size_++] = {array->base_addr, type, array->rank, shape.data(), strides.data()};
   }
 
   static constexpr int most = 4;
