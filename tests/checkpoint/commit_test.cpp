@@ -93,11 +93,11 @@ TEST_F(Commit, ANewerFormatIsRefusedAndNeitherSkippedNorRemoved) {
   on_first_rank([&] {
     auto manifest =
         detail::find_manifest(detail::FolderView(numbered(1))).value_or(detail::Manifest());
-    manifest.version += 1;
+    manifest.version = 3;  // The first that this release does not know.
     std::ofstream(numbered(1) / "accel_manifest.json") << detail::render_manifest(manifest);
   });
-  EXPECT_TRUE(refuses([&] { resumed(); }, {"format version 2", "newer accel"}));
-  EXPECT_TRUE(refuses([&] { save(2, numbered(1)); }, {"format version 2"}));
+  EXPECT_TRUE(refuses([&] { resumed(); }, {"format version 3", "newer accel"}));
+  EXPECT_TRUE(refuses([&] { save(2, numbered(1)); }, {"format version 3"}));
   for (const int number : {2, 3, 4}) save(number);
   EXPECT_EQ(listing(folder / "checkpoints"), "checkpoint_1 checkpoint_3 checkpoint_4");
 }
