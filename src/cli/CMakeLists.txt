@@ -5,7 +5,8 @@ add_executable(accel_cli ${sources})
 add_executable(accel::cli ALIAS accel_cli)
 accel_set_warnings(accel_cli)
 accel_group_by_folder(accel_cli)
-target_link_libraries(accel_cli PRIVATE accel_core accel_formats yaml-cpp::yaml-cpp util)
+# Before glibc 2.34, rt and util are libraries of their own.
+target_link_libraries(accel_cli PRIVATE accel_core accel_formats yaml-cpp::yaml-cpp rt util)
 set_target_properties(accel_cli PROPERTIES
   OUTPUT_NAME accel EXPORT_NAME cli RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/bin")
 
