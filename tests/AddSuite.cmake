@@ -29,11 +29,12 @@ endfunction()
 #   SLOW_RANKS n...  Likewise, with the label `slow`, which `./dev test` runs only under RUN_SLOW=1.
 #   LAUNCHES         It starts jobs itself, so it takes two cores.
 #   ON_GPUS          Run it also on GPUs, real and simulated.
+#   ON_REAL_GPUS     Likewise, but not on simulated ones, which lack its kernels or are too slow.
 #   NEEDS_MPI        Show it as skipped in a build without MPI.
 #   USES target...   Programs that it starts. The macro TARGET, in capitals, is each one's path.
 #   LABELS label...
 function(add_suite name)
-  cmake_parse_arguments(PARSE_ARGV 1 arg "LAUNCHES;ON_GPUS;NEEDS_MPI" "" "RANKS;SLOW_RANKS;USES;LABELS")
+  cmake_parse_arguments(PARSE_ARGV 1 arg "LAUNCHES;ON_GPUS;ON_REAL_GPUS;NEEDS_MPI" "" "RANKS;SLOW_RANKS;USES;LABELS")
   if(NOT name MATCHES "${ACCEL_SUITES}")
     return()
   elseif(arg_NEEDS_MPI AND NOT ACCEL_HAS_MPI)
@@ -58,7 +59,7 @@ function(add_suite name)
   if(arg_RANKS OR arg_SLOW_RANKS)
     add_runs(${name} COMMAND ${file}
       RANKS ${arg_RANKS} SLOW_RANKS ${arg_SLOW_RANKS} LABELS ${arg_LABELS})
-  elseif(NOT arg_ON_GPUS)
+  elseif(NOT arg_ON_GPUS AND NOT arg_ON_REAL_GPUS)
     add_test(NAME ${name} COMMAND accel_tests ${file})
     set_tests_properties(${name} PROPERTIES TIMEOUT 600 SKIP_RETURN_CODE 77 LABELS "${arg_LABELS}")
     if(arg_LAUNCHES)
@@ -66,10 +67,11 @@ function(add_suite name)
     endif()
   endif()
 
-  if(NOT arg_ON_GPUS)
+  if(arg_ON_GPUS)
+    add_runs(simulated_gpus/${name} COMMAND ${file} --on=simulated_gpus RANKS 2 LABELS simulated_gpu)
+  elseif(NOT arg_ON_REAL_GPUS)
     return()
   endif()
-  add_runs(simulated_gpus/${name} COMMAND ${file} --on=simulated_gpus RANKS 2 LABELS simulated_gpu)
   if(ACCEL_HAS_CUDA)
     add_runs(one_gpu/${name} COMMAND ${file} --on=one_gpu RANKS 1 2 LABELS gpu)
     add_runs(one_gpu_with_nccl/${name} COMMAND ${file} --on=one_gpu_with_nccl RANKS 2 LABELS gpu)

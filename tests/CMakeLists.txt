@@ -20,7 +20,7 @@ target_link_libraries(accel_test_support PUBLIC accel::accel GTest::gmock)
 accel_add_program(accel_tests accel_tests main.cpp
   support/command.cpp support/divided.cpp support/hosts.cpp support/untouched.cpp
   support/gpu/host_memory.cpp support/gpu/kernels.cpp support/gpu/late_backend.cpp support/gpu/simulated_gpu.cpp
-  support/gpu/recording.cpp support/gpu/separate_hosts.cpp support/gpu/timeline.cpp)
+  support/gpu/recording.cpp support/gpu/timeline.cpp)
 target_link_libraries(accel_tests PRIVATE accel_test_support nlohmann_json::nlohmann_json
   $<TARGET_NAME_IF_EXISTS:MPI::MPI_CXX>)
 add_dependencies(accel_tests accel_cli accel_self_test)

@@ -7,7 +7,6 @@
 
 #include <fmt/format.h>
 
-#include "support/gpu/separate_hosts.hpp"
 #include "support/gpu/simulated_gpu.hpp"
 
 namespace {
@@ -27,14 +26,23 @@ std::string filter_for(std::string_view source) {
   return filter;
 }
 
+// Lets ranks that share a GPU use NCCL, which refuses that only within a host. Their kernels then
+// wait for each other's turns on the GPU, which is slow.
+void pose_as_separate_hosts() {
+  setenv("NCCL_HOSTID", fmt::format("host{}", accel::detail::launched_rank()).c_str(), 1);
+  setenv("NCCL_NET", "Socket", 1);
+  setenv("NCCL_SOCKET_IFNAME", "=lo", 1);
+}
+
 // Returns false if this machine lacks it.
 bool choose_device(std::string_view name) {
   const int ranks = accel::detail::launched_ranks();
   setenv("ACCEL_DEVICE", name == "cpu" ? "cpu" : "cuda", 1);
   if (name.starts_with("one_")) setenv("ACCEL_GPU_IDS", "0", 1);
+  at::globalContext().setAllowTF32CuDNN(false);  // The oracles have all of float32's bits.
   if (name == "one_gpu" || name == "one_gpu_with_nccl") {
     if (!accel::is_cuda_available()) return false;
-    if (name != "one_gpu") accel::tests::pose_as_separate_hosts();
+    if (name != "one_gpu") pose_as_separate_hosts();
     return true;
   }
   if (name == "gpus") return accel::is_cuda_available() && accel::detail::gpus()->count() >= ranks;

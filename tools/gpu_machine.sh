@@ -59,7 +59,7 @@ configure() {
   # Debian's link to zlib is absolute.
   ln -sf "$build"/kit/lib/*/libz.so.1 "$build"/kit/usr/lib/*/libz.so
   torch=$(python3 -c 'import importlib.util as u; print(u.find_spec("torch").origin)')
-  suites=$(sed -n 's/^add_suite(\([^ ]*\) .*ON_GPUS.*/\1/p' tests/*/suites.cmake | paste -sd '|')
+  suites=$(sed -n 's/^add_suite(\([^ ]*\) .*ON_[A-Z_]*GPUS.*/\1/p' tests/*/suites.cmake | paste -sd '|')
   cmake -S . -B "$build" -G Ninja -DCMAKE_BUILD_TYPE=Release -DACCEL_USE_MPI=OFF \
     -DCMAKE_DISABLE_FIND_PACKAGE_CURL=ON -DACCEL_TEST_SECONDS=90 \
     "-DACCEL_SUITES=^($suites|scale/jobs)$" \

@@ -1,7 +1,8 @@
-"""Usage: exported_step.py MODEL export|eager|compile
+"""Usage: exported_step.py MODEL export|eager|compile|graphs [DEVICE [PRECISION]]
 
 Exports a model of transformers for ../exported_step.cpp, or times its AdamW step under Accelerate.
-The model `smollm_lora` has all of SmolLM2-135M's layers, and trains an adapter of PEFT's.
+The model `smollm_lora` has all of SmolLM2-135M's layers, and trains an adapter of PEFT's. The mode
+`graphs` is torch.compile with CUDA graphs.
 """
 
 import os
@@ -43,7 +44,7 @@ def make_workload(name: str) -> tuple[nn.Module, Tensor, Tensor]:
     return model, torch.randn(images, 3, 224, 224), torch.randint(5, (images,))
 
 
-def main(name: str, mode: str) -> None:
+def main(name: str, mode: str, device: str = "cpu", precision: str = "no") -> None:
     net, inputs, targets = make_workload(name)
     if mode == "export":
         torch.export.save(
@@ -57,12 +58,14 @@ def main(name: str, mode: str) -> None:
         import peft
 
         net = peft.get_peft_model(net, peft.LoraConfig(target_modules=["q_proj", "v_proj"]))
-    accelerator = make_accelerator()
+    accelerator = make_accelerator(device, precision)
+    net.to(accelerator.device)
+    inputs, targets = inputs.to(accelerator.device), targets.to(accelerator.device)
     model, optimizer = accelerator.prepare(
         net, torch.optim.AdamW(net.parameters(), 1e-4, fused=True)
     )
-    if mode == "compile":
-        model = torch.compile(model)
+    if mode != "eager":
+        model = torch.compile(model, mode="reduce-overhead" if mode == "graphs" else "default")
     durations = []
 
     def step() -> None:
@@ -72,9 +75,11 @@ def main(name: str, mode: str) -> None:
         )
         optimizer.step()
         optimizer.zero_grad()
+        if device == "cuda":
+            torch.cuda.synchronize()
         durations.append(time.perf_counter() - start)
 
-    report(ms=median_milliseconds(5, step), first_seconds=durations[0])
+    report(ms=median_milliseconds(30 if device == "cuda" else 5, step), first_seconds=durations[0])
     accelerator.end_training()
 
 

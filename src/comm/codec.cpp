@@ -13,7 +13,7 @@ void Encoder::put_tensor(const at::Tensor& tensor) {
   const auto dense = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous();
   put(dense.scalar_type());
   put(dense.sizes().vec());
-  if (dense.nbytes() > 0) bytes.append(static_cast<const char*>(dense.data_ptr()), dense.nbytes());
+  if (dense.nbytes() > 0) bytes_.append(static_cast<const char*>(dense.data_ptr()), dense.nbytes());
 }
 
 std::string_view Decoder::take(size_t count) {

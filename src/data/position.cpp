@@ -61,7 +61,8 @@ uint64_t LoaderPosition::reset_seed() const {
 }
 
 std::string encode_position(const LoaderPosition& position) {
-  Encoder encoder;
+  std::string encoded;
+  Encoder encoder(encoded);
   visit_position(position, [&]<typename Field>(const Field& field) {
     if constexpr (std::same_as<Field, c10::IValue>) {
       const auto bytes = field.isNone() ? std::vector<char>() : torch::jit::pickle_save(field);
@@ -70,7 +71,7 @@ std::string encode_position(const LoaderPosition& position) {
       encoder.put(field);
     }
   });
-  return std::move(encoder.bytes);
+  return encoded;
 }
 
 LoaderPosition decode_position(std::string_view bytes) {

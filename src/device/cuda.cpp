@@ -2,6 +2,7 @@
 #include <ATen/cuda/CUDAContext.h>
 #include <ATen/cuda/CUDAGraph.h>
 #include <c10/cuda/CUDAFunctions.h>
+#include <c10/util/env.h>
 #include <dlfcn.h>
 #include <torch/csrc/cuda/nccl.h>
 
@@ -57,10 +58,12 @@ class CudaGpus final : public Gpus {
   [[nodiscard]] c10::DeviceType type() const override { return c10::kCUDA; }
   [[nodiscard]] int count() const override { return c10::cuda::device_count(); }
 
-  // An index says nothing, since Slurm can show each rank its own GPU as number 0.
+  // An index says nothing, since Slurm can show each rank its own GPU as number 0. To NCCL, ranks
+  // whose NCCL_HOSTID differs are on different hosts.
   [[nodiscard]] std::string identity(c10::Device device) const override {
     const auto& uuid = at::cuda::getDeviceProperties(device.index())->uuid.bytes;
-    return {std::begin(uuid), std::end(uuid)};
+    return std::string(std::begin(uuid), std::end(uuid)) +
+           c10::utils::get_env("NCCL_HOSTID").value_or("");
   }
 
   [[nodiscard]] c10::intrusive_ptr<c10d::Backend> connect(

@@ -16,6 +16,7 @@ class Splitting : public RankTest {
   using Inputs = torch::data::Example<std::vector<at::Tensor>, at::Tensor>;
 
   void SetUp() override {
+    ACCEL_REQUIRE_RANKS(2);
     const std::string finds = "import importlib.util as u; assert u.find_spec('transformers')";
     if (testing::run({"sh", "-c", "python3 -c \"$0\"", finds}).exit_code != 0)
       GTEST_SKIP() << "needs transformers";
@@ -44,9 +45,9 @@ class Splitting : public RankTest {
     for (const auto& entry :
          torch::pickle_load({bytes.begin(), bytes.end()}).toListRef()[0].toGenericDict())
       expected[entry.key().toStringRef()] = entry.value().toTensor();
-    batch = {{}, at::zeros({4})};
+    batch = {{}, on_device(at::zeros({4}))};
     for (const std::string& input : net->input_names())
-      batch.data.push_back(expected.at("input " + input));
+      batch.data.push_back(on_device(expected.at("input " + input)));
   }
 
   // The mean over micro-batches of this is the sum over the batch.

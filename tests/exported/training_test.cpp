@@ -107,14 +107,14 @@ TEST_F(ExportedTraining, ResumesOnAnotherStrategyAndIsSavedUnderOtherNames) {
     const auto head_alone = [](const std::string& name) {
       return name.starts_with("head.") ? std::optional(name.substr(5)) : std::nullopt;
     };
-    const auto folder = accelerator->project_dir() / "head";
-    accelerator->save_model(model, folder, {.rename = head_alone});
+    const auto place = accelerator->project_dir() / "head";
+    accelerator->save_model(model, place, {.rename = head_alone});
     const torch::nn::Linear head(6, 3);
-    load_checkpoint_in_model(head, folder);
+    load_checkpoint_in_model(head, place);
     EXPECT_TRUE(close(head->weight, saved.at("head.weight"), 0));
     const auto one_name = [](const std::string&) { return std::optional<std::string>("same"); };
     EXPECT_TRUE(refuses(
-        [&, &prepared = model] { accelerator->save_model(prepared, folder, {.rename = one_name}); },
+        [&, &prepared = model] { accelerator->save_model(prepared, place, {.rename = one_name}); },
         {"rename gives the name same"}));
   }
 }

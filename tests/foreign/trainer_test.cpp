@@ -162,6 +162,23 @@ TEST_F(CTrainer, ArraysMayRunBackwardsOrComeThroughDlpack) {
   EXPECT_EQ(outputs[0].count_nonzero().item<int64_t>(), 0);
 }
 
+TEST_F(CTrainer, DlpackReadsAndWritesGpuMemory) {
+  ACCEL_REQUIRE_CUDA();
+  accel_trainer* trainer = create("loss: mse\noptimizer: {type: sgd, lr: 0.1}");
+  const at::Tensor outputs = at::zeros({4, 7}, at::dtype(at::kDouble).device(at::kCUDA)).t();
+  std::vector<std::shared_ptr<DLManagedTensor>> packed;
+  const auto pack = [&](const at::Tensor& tensor) {
+    packed.emplace_back(at::toDLPack(tensor.cuda()), [](auto* own) { own->deleter(own); });
+    return accel_array{&packed.back()->dl_tensor, ACCEL_DLPACK, 0, nullptr, nullptr};
+  };
+  const std::array arrays{pack(own(x)), pack(own(y)), pack(x), pack(outputs)};
+  ASSERT_TRUE(is_ok(accel_trainer_train(trainer, arrays.data(), 1, &arrays[1], nullptr)));
+  ASSERT_TRUE(is_ok(accel_trainer_predict(trainer, &arrays[2], 1, &arrays[3])));
+  torch::optim::SGD sgd(plain.weights, 0.1);
+  Plain::step(sgd, at::mse_loss(plain(x), y));
+  EXPECT_TRUE(close(outputs, plain(x), 1e-10));
+}
+
 TEST_F(CTrainer, BadConfigsGiveAStatusAndNameTheCause) {
   const std::vector<std::pair<const char*, std::string_view>> cases{
       {"loss: [mse", "not valid YAML"},

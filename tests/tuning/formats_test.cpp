@@ -11,6 +11,8 @@ using Names = std::vector<std::string>;
 
 class NumberFormats : public UntouchedTest {
  protected:
+  void SetUp() override { ACCEL_REQUIRE_RANKS(2); }
+
   // The gradient of the first weight, which every layer affects.
   at::Tensor gradient_under(const Options& options, at::ScalarType dtype = at::kDouble) {
     restart(options);
@@ -99,13 +101,15 @@ TEST_F(NumberFormats, Fp8IsCoarserThanBf16AndCloseToFloat32OnEveryMesh) {
             error_under({.fp8_format = Fp8Format::E4M3}, PrecisionType::FP8));
   EXPECT_TRUE(is_fp8_available());
   const std::string notice = errors_of([&] { restart({.mixed_precision = PrecisionType::FP8}); });
-  EXPECT_TRUE(rank > 0 || contains(notice, {"gains no speed"}));
+  EXPECT_EQ(contains(notice, {"gains no speed"}),
+            rank == 0 && (device().is_cpu() || !check_cuda_fp8_capability()));
 }
 
 TEST_F(NumberFormats, ListsAndGuardsOverrideAutocast) {
   constexpr auto low = at::kBFloat16;
   constexpr auto full = at::kFloat;
   using Dtypes = std::vector<at::ScalarType>;
+  if (!device().is_cpu()) GTEST_SKIP() << "CUDA's autocast has other lists";
   EXPECT_EQ(dtypes_under({}), (Dtypes{low, low, full, full}));
   EXPECT_EQ(dtypes_under({.amp_white_list = Names{"exp", "elementwise_add"},
                           .amp_black_list = Names{"softmax"}}),

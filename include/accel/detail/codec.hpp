@@ -33,6 +33,8 @@ consteval bool is_encodable() {
 
 class Encoder {
  public:
+  explicit Encoder(std::string& bytes) : bytes_(bytes) {}
+
   template <typename T>
   void put(const T& value) {
     if constexpr (TensorType<T>) {
@@ -44,19 +46,19 @@ class Encoder {
       if (value) put(*value);
     } else if constexpr (std::same_as<T, std::string>) {
       put(value.size());
-      bytes += value;
+      bytes_ += value;
     } else if constexpr (VectorType<T> || MapType<T>) {
       put(value.size());
       for (const typename T::value_type& item : value) put(item);
     } else {
-      bytes.append(reinterpret_cast<const char*>(&value), sizeof value);
+      bytes_.append(reinterpret_cast<const char*>(&value), sizeof value);
     }
   }
 
-  std::string bytes;
-
  private:
   void put_tensor(const at::Tensor& tensor);
+
+  std::string& bytes_;
 };
 
 class Decoder {
@@ -102,9 +104,9 @@ std::string encode(const T& value) {
       is_encodable<T>(),
       "accel sends numbers, std::string and tensors between ranks, alone or in vectors, maps, "
       "tuples, optionals, Examples and structs of up to 8 public fields");
-  Encoder encoder;
-  encoder.put(value);
-  return std::move(encoder.bytes);
+  std::string bytes;
+  Encoder(bytes).put(value);
+  return bytes;
 }
 
 template <typename T>

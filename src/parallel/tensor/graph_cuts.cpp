@@ -192,11 +192,9 @@ class CutPlanner {
       product.inputs = {{"self", {call.input}}, {"other", {call.weight}}};
     }
     const Cut features{call.last_dim, {call.inputs}};
-    trial.found.steps[call.node] = {
-        .call = {.node = product,
-                 .sliced = {{call.input.index, features}, {call.weight.index, rows}}},
-        .ending = Ending::Sum,
-        .bias = call.bias};
+    const SplitCall split{.node = product,
+                          .sliced = {{call.input.index, features}, {call.weight.index, rows}}};
+    trial.found.steps[call.node] = {.call = split, .ending = Ending::Sum, .bias = call.bias};
     want(trial, call.node, call.input.index, features);
     if (follow_all(trial) && (trial.has_columns || call.style == CutStyle::Rows))
       take(std::move(trial.found));
