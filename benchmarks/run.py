@@ -75,6 +75,8 @@ def count_gpus() -> int:
 
 
 def peer(script: str, *arguments: str, ranks: int = 2) -> Command:
+    if ranks == 1 and "FULL_SHARD" not in arguments:  # Under torchrun, it would pay for DDP.
+        return [sys.executable, str(PEERS / script), *arguments]
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--rdzv-backend=c10d"]
     torchrun.append(f"--nproc-per-node={ranks}")
     loopback = ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
@@ -212,11 +214,37 @@ class Bench:
         self.compare("mlp", ours, peer("step.py", "mlp", "NO_SHARD"))
         self.fashion_mnist("--compile=true")
 
+    def launch_on(self, device: str, ranks: int) -> Command:
+        launch = [str(self.build / "bin/accel"), "launch", "--no_default_config"]
+        return [*launch, f"--device={device}", f"--num_processes={ranks}"]
+
+    def gpu_exported_step(self) -> None:
+        if not count_gpus():
+            sys.exit("gpu_exported_step needs a GPU")
+        modes = "eager", "compile", "graphs"
+        columns = "accel ms", "With compile ms", *(f"{mode} ms" for mode in modes)
+        print_header("Step in bf16", *columns, *(f"Over {mode}" for mode in modes))
+        launch = [*self.launch_on("cuda", 1), "--mixed_precision=bf16"]
+        program = str(self.build / "benchmarks/exported_step")
+        for model in ("smollm", "vit_tiny", "resnet18"):
+            script = [sys.executable, str(PEERS / "exported_step.py"), model]
+            contenders = {
+                "plain": [*launch, program],
+                "captured": [*launch, "--compile=true", program],
+            } | {mode: [*script, mode, "cuda", "bf16"] for mode in modes}
+            with tempfile.TemporaryDirectory(dir=self.build) as folder:
+                measure([*script, "export"], folder=folder)
+                rounds = [
+                    {name: measure(one, folder=folder)["ms"] for name, one in contenders.items()}
+                    for _ in range(self.rounds)
+                ]
+            ratios = (ratio_of(rounds, mode, "captured") for mode in modes)
+            print_row(model, *(median_of(rounds, name) for name in contenders), *ratios)
+
     def gpu_step(self) -> None:
         if not (gpus := count_gpus()):
             sys.exit("gpu_step needs a GPU")
-        launch = [str(self.build / "bin/accel"), "launch", "--no_default_config", "--device=cuda"]
-        launch += [f"--num_processes={gpus}"]
+        launch = self.launch_on("cuda", gpus)
         print_header(f"Step on {gpus} GPU(s)", "accel ms", "Accelerate or FSDP2 ms", "Speed-up")
         for strategy in ("NO_SHARD", "FULL_SHARD")[:gpus]:
             for workload in ("mlp", "gpt", "big"):
@@ -230,8 +258,7 @@ class Bench:
         if not (ranks := 2 if rehearses else count_gpus()):
             sys.exit("billion_step needs a GPU")
         device, workload = ("cpu", "gpt") if rehearses else ("cuda", "billion")
-        launch = [str(self.build / "bin/accel"), "launch", "--no_default_config"]
-        launch += [f"--device={device}", f"--num_processes={ranks}", "--mixed_precision=bf16"]
+        launch = [*self.launch_on(device, ranks), "--mixed_precision=bf16"]
         threads = ["env", f"OMP_NUM_THREADS={max(1, len(os.sched_getaffinity(0)) // ranks)}"]
         program = [str(self.build / "benchmarks/step"), workload, "accel"]
         columns = "accel ms", "Peer ms", "Speed-up", "accel GPU MiB", "Peer GPU MiB"
@@ -505,6 +532,7 @@ BENCHMARKS: dict[str, Callable[[Bench], None]] = {
     "products": Bench.products,
     "compiled_mlp": Bench.compiled_mlp,
     "gpu_step": Bench.gpu_step,
+    "gpu_exported_step": Bench.gpu_exported_step,
     "billion_step": Bench.billion_step,
     "billion_rehearsal": partial(Bench.billion_step, rehearses=True),
     "step_between_hosts": Bench.step_between_hosts,
@@ -539,7 +567,8 @@ def main() -> None:
     bench = Bench(arguments.build.resolve(), arguments.rounds, data, arguments.traces)
     names = arguments.names
     if not names:
-        left_out = {"billion_rehearsal"} | (set() if count_gpus() else {"gpu_step", "billion_step"})
+        on_gpus = {"gpu_step", "gpu_exported_step", "billion_step"}
+        left_out = {"billion_rehearsal"} | (set() if count_gpus() else on_gpus)
         names = [name for name in BENCHMARKS if name not in left_out]
     for name in names:
         BENCHMARKS[name](bench)

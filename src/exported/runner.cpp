@@ -101,17 +101,9 @@ Retargeting ProgramRunner::find_target(std::span<const at::Tensor> inputs) const
   return target;
 }
 
-GpuCapture& ProgramRunner::captured() {
-  if (capture_) return *capture_;
-  std::vector<bool> is_state;
-  is_state.reserve(inputs_.size());
-  for (const auto& [kind, tensor] : inputs_) is_state.push_back(tensor.defined());
-  return capture_.emplace(*graph_, interpreter_, std::move(is_state));
-}
-
 void ProgramRunner::retarget(const Retargeting& target) {
   forms_.clear();
-  capture_.reset();
+  capture_ = {};
   const c10::InferenceMode outlives_inference(false);
   for (auto& [kind, tensor] : inputs_) {
     const bool moves =
@@ -200,9 +192,8 @@ std::vector<at::Tensor> ProgramRunner::run(std::span<const at::Tensor> inputs,
   const bool compiles = rewrites && rewrites->has(Rewrite::Phase::Kernel);
   const auto interpreter = interpreter_for(form, /*fuses=*/compiles && target.device.is_cpu());
   Values values = gather_inputs(inputs, form.stage);
-  // An adapter's weights are no inputs of the graph, so a capture would lose their gradients.
-  if (compiles && interpreter == interpreter_ && !Rewrites::has_outermost()) {
-    values = captured().run(std::move(values));
+  if (compiles && interpreter == interpreter_) {
+    values = capture_.run(interpreter, std::move(values));
   } else {
     lock.unlock();
     values = interpreter->run(std::move(values));

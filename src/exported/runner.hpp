@@ -52,7 +52,6 @@ class ProgramRunner {
  private:
   [[nodiscard]] Retargeting find_target(std::span<const at::Tensor> inputs) const;
   void retarget(const Retargeting& target);
-  GpuCapture& captured();
   std::shared_ptr<const Interpreter> interpreter_for(const GraphForm& form, bool fuses);
   [[nodiscard]] Values gather_inputs(std::span<const at::Tensor> inputs, size_t stage) const;
 
@@ -71,7 +70,7 @@ class ProgramRunner {
   GraphChanges changes_;
   /// The other forms, each with and without the passes of `compile`. Made at their first call.
   std::map<std::pair<GraphForm, bool>, std::shared_ptr<const Interpreter>> forms_;
-  std::optional<GpuCapture> capture_;
+  GpuCapture capture_;
   std::optional<KeepFreedMemory> kept_memory_;
 };
 

@@ -6,6 +6,7 @@
 #include <torch/csrc/autograd/autograd.h>
 #include <torch/csrc/autograd/custom_function.h>
 
+#include "base/report.hpp"
 #include "base/text.hpp"
 #include "device/gpus.hpp"
 #include "rewrite/rewrite.hpp"
@@ -73,6 +74,13 @@ namespace {
 constexpr int calls_before_capture = 2;
 // Shapes that change in runs, as in length buckets, would otherwise be captured without end.
 constexpr int most_captures = 4;
+// A kernel that writes this much takes longer than its launch. A capture then gains nothing, but
+// still costs memory and the overlap of reductions.
+constexpr size_t bytes_that_hide_a_launch = size_t{8} << 20;
+
+bool is_state(const Graph& graph, size_t input) {
+  return graph.values[graph.inputs[input].index].is_state;
+}
 
 variable_list copies_of(variable_list tensors) {
   for (at::Tensor& tensor : tensors) tensor = tensor.defined() ? tensor.detach().clone() : tensor;
@@ -144,27 +152,26 @@ struct ReplayedProductKernelNode : torch::autograd::Function<ReplayedProductKern
 };
 
 // Throws LibTorch's error if the call cannot be captured.
-std::shared_ptr<CapturedCall> capture(const Interpreter& interpreter, Values inputs,
-                                      const std::vector<bool>& is_state) {
+std::shared_ptr<CapturedCall> capture(const Interpreter& interpreter, Values inputs) {
   const c10::Device device = interpreter.target().device;
   auto call = std::make_shared<CapturedCall>(device);
   std::vector<WriteWatch> copies;
   for (size_t index = 0; index < inputs.size(); ++index) {
     if (!inputs[index].isTensor() || !inputs[index].toTensor().defined()) continue;
     const at::Tensor given = inputs[index].toTensor();
-    const at::Tensor own = is_state[index] ? untracked(given) : untracked(given).clone();
-    if (!is_state[index]) copies.emplace_back(own);
+    const bool stays = is_state(interpreter.graph(), index);
+    const at::Tensor own = stays ? untracked(given) : untracked(given).clone();
+    if (!stays) copies.emplace_back(own);
     inputs[index] = call->inputs.emplace_back(own.set_requires_grad(given.requires_grad()));
   }
-  AutocastState autocast = AutocastState::current(device.type());
-  autocast.caches = false;
   const c10::Stream main = call->main;
   const c10::Stream side = call->side;
   mark(main).block(side);
   const auto join = c10::make_scope_exit([&] { mark(side).block(main); });
   const c10::StreamGuard on_side(side);
   call->forward = gpus()->record(nullptr, [&] {
-    const AutocastScope uncached(autocast);
+    // A scope empties autocast's cache at both ends, so each cast of a weight is recorded once.
+    const AutocastScope own_casts(AutocastState::current(device.type()));
     for (const c10::IValue& output : interpreter.run(std::move(inputs))) {
       TORCH_CHECK(output.isTensor() && output.toTensor().device() == device,
                   "an output is not a tensor on the GPU");
@@ -172,6 +179,13 @@ std::shared_ptr<CapturedCall> capture(const Interpreter& interpreter, Values inp
     }
   });
   TORCH_CHECK(std::ranges::none_of(copies, &WriteWatch::was_written), "it writes to an input");
+  // A replay returns copies, so a write to one would not reach the other.
+  std::unordered_set<const void*> storages;
+  for (const at::Tensor& input : call->inputs) storages.insert(storage_identity(input));
+  for (const at::Tensor& output : call->outputs) {
+    TORCH_CHECK(storages.insert(storage_identity(output)).second,
+                "an output shares its memory with another, or with an input");
+  }
   call->root =
       std::ranges::find_if(call->outputs, &at::Tensor::requires_grad) - call->outputs.begin();
   TORCH_CHECK(call->root < call->outputs.size(), "no output needs a gradient");
@@ -202,82 +216,110 @@ bool makes_host_wait(const Node& node) {
          (handle->hasTag(at::Tag::dynamic_output_shape) && node.target != "aten::index.Tensor");
 }
 
-}  // namespace
-
-GpuCapture::GpuCapture(const Graph& graph, std::shared_ptr<const Interpreter> interpreter,
-                       std::vector<bool> is_state)
-    : interpreter_(std::move(interpreter)), is_state_(std::move(is_state)) {
+std::optional<std::string> find_obstacle_in(const Graph& graph) {
+  const auto rewrites = RewriteScope::active();
+  std::optional<std::string> obstacle;
   for_each_node(graph, [&](const Node& node) {
-    if (makes_host_wait(node)) waiting_call_ = printable(node.target);
-    has_batch_norm_ = has_batch_norm_ || node.target == "aten::batch_norm";
+    if (makes_host_wait(node))
+      obstacle = fmt::format("its call of {} waits for the GPU", printable(node.target));
+    if (node.target == "aten::batch_norm" && rewrites && rewrites->has(Rewrite::Phase::Exchange))
+      obstacle = "its BatchNorm is synchronised";
   });
+  return obstacle;
 }
 
-std::optional<std::string> GpuCapture::find_obstacle(const Values& inputs) const {
-  if (waiting_call_) return fmt::format("its call of {} waits for the GPU", *waiting_call_);
-  const auto rewrites = RewriteScope::active();
-  if (has_batch_norm_ && rewrites && rewrites->has(Rewrite::Phase::Exchange))
-    return "its BatchNorm is synchronised";
+std::optional<std::string> find_obstacle_in(const Values& inputs, c10::Device device) {
   if (SavedTensorScope::is_active()) return "it is recomputed";
+  if (const auto rewrites = RewriteScope::active(); rewrites && rewrites->looks_up_weights())
+    return "the process uses an adapter, qat, fp8 or amp_black_weights";
   for (const c10::IValue& input : inputs) {
+    if (input.isGenerator()) return "it draws from a generator of its own";
     if (!input.isTensor() || !input.toTensor().defined()) continue;
     const at::Tensor& tensor = input.toTensor();
     if (is_intercepted(tensor)) return "its weights are sharded, or kept in low precision";
-    if (tensor.device() != interpreter_->target().device || tensor.layout() != at::kStrided)
+    if (tensor.device() != device || tensor.layout() != at::kStrided)
       return "one of its tensors is sparse, or not on the GPU";
   }
   return std::nullopt;
 }
 
-GpuCapture::Signature GpuCapture::signature_of(const Values& inputs) const {
-  const auto autocast = AutocastState::current(interpreter_->target().device.type());
-  Signature signature{current_stream(interpreter_->target().device).id(),
-                      autocast.enabled ? static_cast<int64_t>(autocast.dtype) : -1};
+}  // namespace
+
+GpuCapture::Signature GpuCapture::signature_of(
+    const std::shared_ptr<const Interpreter>& interpreter, const Values& inputs) {
+  const c10::Device device = interpreter->target().device;
+  const auto autocast = AutocastState::current(device.type());
+  std::vector<int64_t> numbers{current_stream(device).id(),
+                               autocast.enabled ? static_cast<int64_t>(autocast.dtype) : -1};
   for (size_t index = 0; index < inputs.size(); ++index) {
-    if (inputs[index].isInt()) signature.push_back(inputs[index].toInt());
+    if (inputs[index].isInt()) numbers.push_back(inputs[index].toInt());
     if (!inputs[index].isTensor() || !inputs[index].toTensor().defined()) continue;
     const at::Tensor& tensor = inputs[index].toTensor();
-    signature.insert(signature.end(),
-                     {static_cast<int64_t>(tensor.scalar_type()), tensor.requires_grad() ? 1 : 0,
-                      is_state_[index] ? std::bit_cast<intptr_t>(tensor.const_data_ptr()) : 0});
-    for (const auto numbers : {tensor.sizes(), tensor.strides()})
-      signature.insert(signature.end(), numbers.begin(), numbers.end());
+    const bool stays = is_state(interpreter->graph(), index);
+    numbers.insert(numbers.end(),
+                   {static_cast<int64_t>(tensor.scalar_type()), tensor.requires_grad() ? 1 : 0,
+                    stays ? std::bit_cast<intptr_t>(tensor.const_data_ptr()) : 0});
+    for (const auto sizes : {tensor.sizes(), tensor.strides()})
+      numbers.insert(numbers.end(), sizes.begin(), sizes.end());
   }
-  return signature;
+  return {.interpreter = interpreter, .numbers = std::move(numbers)};
 }
 
 void GpuCapture::give_up(std::string_view reason) {
-  has_given_up_ = true;
-  warning_(fmt::format(
-      "compile cannot capture an exported model on the GPU, so it runs as it is: {}", reason));
+  if (std::exchange(has_given_up_, true)) return;
+  OneTimeWarning()(fmt::format("compile makes no CUDA graph of a model, since {}", reason));
 }
 
-Values GpuCapture::run(Values inputs) {
+Values GpuCapture::rehearse(const Interpreter& interpreter, Values inputs) {
+  size_t bytes = 0;
+  const auto note = [&](const at::Tensor& result) {
+    if (result.device() != interpreter.target().device || result.layout() != at::kStrided) {
+      give_up("it computes a tensor that is sparse, or not on the GPU");
+    } else if (!result.is_view()) {
+      bytes += result.nbytes();
+    }
+  };
+  Values outputs = interpreter.run(std::move(inputs), [&](const Values& results) {
+    for (const c10::IValue& result : results) for_each_tensor(result, note);
+  });
+  if (bytes >= bytes_that_hide_a_launch * interpreter.graph().nodes.size())
+    give_up("its kernels are so large that it would gain nothing");
+  return outputs;
+}
+
+void GpuCapture::replace_capture(const Values& inputs) try {
+  ++captures_;
+  captured_.reset();
+  captured_ = capture(*last_.interpreter, inputs);
+  captured_signature_ = last_;
+} catch (const c10::Error& error) {
+  give_up(printable(split(error.what_without_backtrace(), '\n').at(0)));
+}
+
+Values GpuCapture::run(const std::shared_ptr<const Interpreter>& interpreter, Values inputs) {
   variable_list tensors;
   for (const c10::IValue& input : inputs) {
     if (input.isTensor() && input.toTensor().defined()) tensors.push_back(input.toTensor());
   }
   const bool trains =
       at::GradMode::is_enabled() && std::ranges::any_of(tensors, &at::Tensor::requires_grad);
-  if (!trains || has_given_up_) return interpreter_->run(std::move(inputs));
-  if (const auto obstacle = find_obstacle(inputs)) {
+  if (!trains || has_given_up_) return interpreter->run(std::move(inputs));
+  auto obstacle = find_obstacle_in(inputs, interpreter->target().device);
+  if (!obstacle && interpreter != last_.interpreter)
+    obstacle = find_obstacle_in(interpreter->graph());
+  if (obstacle) {
     give_up(*obstacle);
-    return interpreter_->run(std::move(inputs));
+    return interpreter->run(std::move(inputs));
   }
-  Signature signature = signature_of(inputs);
+  Signature signature = signature_of(interpreter, inputs);
   repeats_ = signature == last_ ? repeats_ + 1 : 0;
   last_ = std::move(signature);
-  if (last_ != captured_signature_ && repeats_ >= calls_before_capture && captures_ < most_captures)
-    try {
-      ++captures_;
-      captured_.reset();
-      captured_ = capture(*interpreter_, inputs, is_state_);
-      captured_signature_ = last_;
-    } catch (const c10::Error& error) {
-      give_up(printable(split(error.what_without_backtrace(), '\n').at(0)));
-    }
+  if (last_ != captured_signature_ && captures_ < most_captures) {
+    if (repeats_ == calls_before_capture - 1) return rehearse(*interpreter, std::move(inputs));
+    if (repeats_ == calls_before_capture) replace_capture(inputs);
+  }
   if (!captured_ || last_ != captured_signature_ || captured_->claim.use_count() > 1)
-    return interpreter_->run(std::move(inputs));
+    return interpreter->run(std::move(inputs));
   const variable_list outputs =
       ReplayedProductKernelNode::apply(at::TensorList(tensors), captured_);
   return {outputs.begin(), outputs.end()};

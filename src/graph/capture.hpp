@@ -1,39 +1,37 @@
 #pragma once
 
-#include "base/report.hpp"
 #include "graph/interpreter.hpp"
 
 namespace accel::detail {
 
 struct CapturedCall;
 
-/// What `compile` does on a GPU. Once a graph is called a few times in a row with the same shapes,
-/// its forward and backward become CUDA graphs, as in `torch.cuda.make_graphed_callables`. A call
-/// that the capture does not fit runs through the interpreter. Not thread-safe.
+/// What `compile` does on a GPU. Once a model runs one graph a few times in a row with the same
+/// shapes, its forward and backward become CUDA graphs, as in `torch.cuda.make_graphed_callables`.
+/// A call that the capture does not fit runs through the interpreter. Not thread-safe.
 class GpuCapture {
  public:
-  /// `is_state` marks the inputs that stay where they are from call to call, such as weights.
-  GpuCapture(const Graph& graph, std::shared_ptr<const Interpreter> interpreter,
-             std::vector<bool> is_state);
-
-  Values run(Values inputs);
+  /// The graph's state must stay where it is from call to call.
+  Values run(const std::shared_ptr<const Interpreter>& interpreter, Values inputs);
+  /// Makes no more captures, and warns once. `reason` follows the word "since".
+  void give_up(std::string_view reason);
 
  private:
   /// All that a capture builds in, apart from the values of tensors.
-  using Signature = std::vector<int64_t>;
+  struct Signature {
+    bool operator==(const Signature&) const = default;
 
-  [[nodiscard]] std::optional<std::string> find_obstacle(const Values& inputs) const;
-  [[nodiscard]] Signature signature_of(const Values& inputs) const;
-  void give_up(std::string_view reason);
+    std::shared_ptr<const Interpreter> interpreter;
+    std::vector<int64_t> numbers;
+  };
 
-  std::shared_ptr<const Interpreter> interpreter_;
-  std::vector<bool> is_state_;
-  /// A call that makes the host wait for the GPU.
-  std::optional<std::string> waiting_call_;
-  bool has_batch_norm_ = false;
+  static Signature signature_of(const std::shared_ptr<const Interpreter>& interpreter,
+                                const Values& inputs);
+  /// Runs the call before a capture, and gives up if it shows that a capture is wrong or useless.
+  Values rehearse(const Interpreter& interpreter, Values inputs);
+  void replace_capture(const Values& inputs);
+
   bool has_given_up_ = false;
-  OneTimeWarning warning_;
-
   Signature last_;
   int repeats_ = 0;
   int captures_ = 0;

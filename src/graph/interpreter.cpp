@@ -186,7 +186,7 @@ Interpreter::Interpreter(std::shared_ptr<const Graph> graph, Retargeting target,
   }
 }
 
-Values Interpreter::run(Values inputs) const {
+Values Interpreter::run(Values inputs, c10::function_ref<void(const Values&)> observe) const {
   TORCH_CHECK(inputs.size() == graph_->inputs.size(), "a graph of ", graph_->inputs.size(),
               " inputs is given ", inputs.size());
   Values values(graph_->values.size());
@@ -196,6 +196,7 @@ Values Interpreter::run(Values inputs) const {
     const Node& node = graph_->nodes[index];
     try {
       const Values results = steps_[index].call(values);
+      if (observe) observe(results);
       for (size_t result = 0; result < std::min(results.size(), node.outputs.size()); ++result)
         store(node.outputs[result], results[result], values);
     } catch (c10::Error& error) {

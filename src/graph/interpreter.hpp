@@ -1,5 +1,7 @@
 #pragma once
 
+#include <c10/util/FunctionRef.h>
+
 #include <functional>
 #include <span>
 
@@ -19,7 +21,10 @@ class Interpreter {
               std::span<const std::string> trusted_namespaces);
 
   [[nodiscard]] const Retargeting& target() const { return target_; }
-  [[nodiscard]] Values run(Values inputs) const;
+  [[nodiscard]] const Graph& graph() const { return *graph_; }
+  /// Shows each node's results to `observe`, if that is given.
+  [[nodiscard]] Values run(Values inputs,
+                           c10::function_ref<void(const Values&)> observe = {}) const;
 
   /// Makes a node's results out of its graph's values.
   using Call = std::function<Values(std::span<const c10::IValue>)>;

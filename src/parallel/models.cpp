@@ -15,6 +15,7 @@
 #include "parallel/tensor/exchanges.hpp"
 #include "parallel/tensor/slice_guard.hpp"
 #include "parallel/tensor/tensor_plan.hpp"
+#include "torch_internals/autograd.hpp"
 #include "torch_internals/tensors.hpp"
 #include "weights/device_move.hpp"
 #include "weights/precision.hpp"
@@ -64,8 +65,9 @@ NamedTensors new_among(NamedTensors tensors, const NamedTensors& known) {
 }
 
 // Null if the option `compile` acts on the model.
-const char* why_not_compiled(const ModelTensors& model, const ModelPlan& plan, c10::Device device) {
-  if (device.is_cpu()) {
+const char* why_not_compiled(const ModelTensors& model, const ModelPlan& plan,
+                             const AcceleratorState& state) {
+  if (state.device.is_cpu()) {
     const auto is_float32 = [](const auto& entry) {
       return entry.second.scalar_type() == at::kFloat;
     };
@@ -73,11 +75,13 @@ const char* why_not_compiled(const ModelTensors& model, const ModelPlan& plan, c
                ? nullptr
                : "has kernels only for float32";
   }
-  if (plan.graphs.empty() || plan.graphs.back().state == nullptr)
-    return "captures only an ExportedModel on a GPU";
-  return std::ranges::any_of(plan.graphs, &GraphPlan::changes_graph)
-             ? "captures no model that is split or recomputed"
-             : nullptr;
+  const bool is_exported = !plan.graphs.empty() && plan.graphs.back().state != nullptr;
+  if (std::ranges::any_of(plan.graphs, &GraphPlan::changes_graph) ||
+      (!is_exported && state.mesh.data_size() < state.num_processes))
+    return "captures no model that is split or recomputed";
+  return is_exported || can_replace_engine()
+             ? nullptr
+             : "cannot trace a model in a process that has loaded Python's torch";
 }
 
 }  // namespace
@@ -138,7 +142,8 @@ std::shared_ptr<ManagedModel> Models::prepare(const ModelTensors& tensors) {
   const bool waits = !is_exported && !is_teacher && needs_traced_splits(splits);
   const bool recomputes =
       settings_.activation_checkpointing.value_or(!settings_.recompute_modules.empty());
-  if (waits || job_.groups.context->size() > 1 || (recomputes && !is_exported)) {
+  if (waits || job_.groups.context->size() > 1 ||
+      (!is_exported && (recomputes || traces_to_capture(settings_, job_.state)))) {
     model->traced = std::make_shared<TracedModel>(model->tensors, store_, settings_,
                                                   planner_.graph_planner(tensors));
   }
@@ -161,7 +166,7 @@ std::shared_ptr<ManagedModel> Models::prepare(const ModelTensors& tensors) {
 void Models::lay_out(ManagedModel& model, const ModelTensors& tensors, const ModelPlan& plan,
                      NamedTensors buffers) {
   if (const char* reason =
-          settings_.compile ? why_not_compiled(tensors, plan, job_.state.device) : nullptr)
+          settings_.compile ? why_not_compiled(tensors, plan, job_.state) : nullptr)
     not_compiled_(fmt::format("a model runs as it is, since compile {}", reason));
   if (settings_.print_plan && job_.state.process_index == 0)
     write_line(stdout, describe_plan(plan, job_.state.mesh));

@@ -10,6 +10,7 @@
 #include "graph/pattern.hpp"
 #include "parallel/sequence/sequence_plan.hpp"
 #include "parallel/tensor/slice_guard.hpp"
+#include "torch_internals/autograd.hpp"
 #include "torch_internals/tensors.hpp"
 #include "trace/tidying.hpp"
 #include "tuning/adapter.hpp"
@@ -31,10 +32,6 @@ void for_each_state(const Trace& trace,
   }
 }
 
-bool compiles_on_cpu(const Settings& settings, const WeightStore& store) {
-  return settings.compile && store.job().state.device.is_cpu();
-}
-
 void require_same_graph(Communicator& ranks, const Trace& trace) {
   if (ranks.size() == 1) return;
   const WithoutInterceptors unseen;
@@ -47,6 +44,11 @@ void require_same_graph(Communicator& ranks, const Trace& trace) {
 
 }  // namespace
 
+bool traces_to_capture(const Settings& settings, const AcceleratorState& state) {
+  return settings.compile && !state.device.is_cpu() &&
+         state.mesh.data_size() == state.num_processes && can_replace_engine();
+}
+
 TracedModel::TracedModel(const ModelTensors& tensors, WeightStore& store, const Settings& settings,
                          GraphPlanner planner)
     : tensors_(tensors),
@@ -58,6 +60,7 @@ TracedModel::TracedModel(const ModelTensors& tensors, WeightStore& store, const 
       tensor_group_(make_tensor_group(store.job())) {
   const auto& ranks = store.job().groups.context;
   context_group_ = std::make_shared<TensorGroup>(TensorGroup{ranks, ranks->rank(), ranks->size()});
+  if (recomputed_.empty() && traces_to_capture(settings, store.job().state)) capture_.emplace();
 }
 
 void TracedModel::await_layout(std::unordered_set<void*> weights, std::unordered_set<void*> may_cut,
@@ -92,7 +95,7 @@ void TracedModel::place_now(const NamedTensors& tensors) {
   if (!weights.empty()) place_(weights, {});
 }
 
-bool TracedModel::only_recomputes() const {
+bool TracedModel::is_optional() const {
   return !has_traced_cuts_ && context_group_->size == 1 && split_points_.empty() &&
          !awaits_layout();
 }
@@ -110,13 +113,16 @@ bool TracedModel::traces_call() const {
   }
   // It may still go into `pipeline_step`.
   if (has_traced_stages() && awaits_layout() && !at::GradMode::is_enabled()) return false;
-  if (!only_recomputes()) return true;
-  return !recomputed_.empty() && !has_given_up_ && !has_cuts && at::GradMode::is_enabled();
+  if (!is_optional()) return true;
+  return (!recomputed_.empty() || capture_) && !has_given_up_ && !has_cuts &&
+         at::GradMode::is_enabled();
 }
 
 bool TracedModel::takes_region() {
-  if (only_recomputes() && settings_.recompute_modules.empty()) recomputed_.clear();
-  return !only_recomputes() || !recomputed_.empty();
+  if (capture_) capture_->give_up("it is recomputed");
+  capture_.reset();
+  if (is_optional() && settings_.recompute_modules.empty()) recomputed_.clear();
+  return !is_optional() || !recomputed_.empty();
 }
 
 CutRequest TracedModel::request_for(const Trace& trace) const {
@@ -229,7 +235,7 @@ std::shared_ptr<TracedModel::Divided> TracedModel::divide(const Trace& trace, bo
   if (trace.regions.empty() || !settings_.recompute_modules.empty())
     divided->recomputed.insert(recomputed_.begin(), recomputed_.end());
   // Under autocast the two forms of a linear layer round differently.
-  if (tensor_group_->size > 1 || context_group_->size > 1 || compiles_on_cpu(settings_, store_))
+  if (tensor_group_->size > 1 || context_group_->size > 1 || settings_.compile)
     graph = without_unused_calls(with_python_operators(std::move(graph)));
   if (awaits_layout()) place(graph, trace, with_stages);
 
@@ -259,8 +265,8 @@ Values TracedModel::run_part(Divided& divided, int stage, Values inputs) {
       return_free_memory();
     }
     Graph graph = stage < 0 ? divided.graph : divided.stages.at(stage);
-    if (compiles_on_cpu(settings_, store_)) graph = compiled(graph);
     const c10::Device device = store_.job().state.device;
+    if (settings_.compile && device.is_cpu()) graph = compiled(graph);
     interpreter = std::make_shared<const Interpreter>(
         std::make_shared<const Graph>(recompute_modules(graph, divided.recomputed)),
         Retargeting{.recorded_device = c10::DeviceTypeName(device.type(), /*lower_case=*/true),
@@ -268,7 +274,24 @@ Values TracedModel::run_part(Divided& divided, int stage, Values inputs) {
         std::span<const std::string>());
   }
   const UsingSlices allowed;
-  return interpreter->run(std::move(inputs));
+  return capture_ ? capture_->run(interpreter, std::move(inputs))
+                  : interpreter->run(std::move(inputs));
+}
+
+void TracedModel::give_up(std::string_view interruption) {
+  if (capture_) {
+    capture_->give_up(fmt::format("its forward() {}", interruption));
+  } else if (store_.job().state.process_index == 0) {
+    warn(
+        fmt::format("the model runs without activation_checkpointing, since it cannot be traced: "
+                    "its forward() {}. To recompute a block all the same, call it as "
+                    "accel::checkpoint(block, x).",
+                    interruption));
+  }
+  has_given_up_ = true;
+  recomputed_.clear();
+  graphs_.clear();
+  capture_.reset();
 }
 
 Values TracedModel::run(Trace& trace) {
@@ -276,18 +299,7 @@ Values TracedModel::run(Trace& trace) {
   for_each_state(trace, [&](ValueId /*value*/, const at::Tensor& tensor) {
     has_weights = has_weights || store_.find(tensor) != nullptr;
   });
-  if (trace.interruption && has_weights && only_recomputes()) {
-    has_given_up_ = true;
-    if (store_.job().state.process_index == 0) {
-      warn(
-          fmt::format("the model runs without activation_checkpointing, since it cannot be traced: "
-                      "its forward() {}. To recompute a block all the same, call it as "
-                      "accel::checkpoint(block, x).",
-                      *trace.interruption));
-    }
-    recomputed_.clear();
-    graphs_.clear();
-  }
+  if (trace.interruption && has_weights && is_optional()) give_up(*trace.interruption);
   if (trace.graph.nodes.empty()) return {};
   const auto divided = divide(trace, /*with_stages=*/false);
   if (divided->has_cuts) require_same_graph(*store_.job().groups.tensor, trace);

@@ -3,12 +3,16 @@
 
 #include <list>
 
+#include "graph/capture.hpp"
 #include "parallel/model_plan.hpp"
 #include "parallel/pipeline/stages.hpp"
 #include "torch_internals/allocator.hpp"
 #include "trace/trace.hpp"
 
 namespace accel::detail {
+
+/// Whether `compile` traces each C++ model, to capture it. That is for GPUs and whole models.
+bool traces_to_capture(const Settings& settings, const AcceleratorState& state);
 
 /// A model's passes, and the results for its latest graphs.
 class TracedModel {
@@ -39,8 +43,6 @@ class TracedModel {
   [[nodiscard]] ResultFormCache& forms() { return forms_; }
   /// Whether a call on this thread, in its present modes, is to be traced.
   [[nodiscard]] bool traces_call() const;
-  /// Whether only recomputation needs the trace, so that the result is the same without it.
-  [[nodiscard]] bool only_recomputes() const;
   /// Whether `pipeline_step` gets the stages from `cut_into_stages`.
   [[nodiscard]] bool has_traced_stages() const;
   [[nodiscard]] bool has_divided_sequence() const { return has_divided_sequence_; }
@@ -67,6 +69,9 @@ class TracedModel {
     std::map<int, std::shared_ptr<const Interpreter>> interpreters{};
   };
 
+  /// Whether only recomputation or `compile` needs the trace, so that the model can run without it.
+  [[nodiscard]] bool is_optional() const;
+  void give_up(std::string_view interruption);
   void place(const Graph& graph, const Trace& trace, bool with_stages);
   void place_stages(const Graph& graph, const Trace& trace, Splits& splits);
   [[nodiscard]] CutRequest request_for(const Trace& trace) const;
@@ -96,6 +101,7 @@ class TracedModel {
   /// The latest first.
   std::list<std::shared_ptr<Divided>> graphs_;
   std::optional<KeepFreedMemory> kept_memory_;
+  std::optional<GpuCapture> capture_;
 };
 
 }  // namespace accel::detail

@@ -83,6 +83,7 @@ class CastLists final : public Rewrite {
 
   [[nodiscard]] Phase phase() const override { return Phase::NumberFormat; }
   [[nodiscard]] std::vector<std::string> operators() const override { return overloads_; }
+  [[nodiscard]] bool looks_up_weights() const override { return !black_weights_.empty(); }
 
   void apply(const HookedCall& call, c10::function_ref<void()> next) const override {
     const c10::DeviceType device = store_.job().state.device.type();

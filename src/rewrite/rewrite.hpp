@@ -30,6 +30,8 @@ class Rewrite {
   [[nodiscard]] virtual Phase phase() const = 0;
   /// Names as `hook_operator` takes them.
   [[nodiscard]] virtual std::vector<std::string> operators() const = 0;
+  /// Whether it looks up the tensors of a call among the weights, and so misses an alias of one.
+  [[nodiscard]] virtual bool looks_up_weights() const { return false; }
   /// Must call either `next`, which passes the call on, or `call.answer`. Operators that it calls
   /// itself pass through the later rewrites only, and those inside LibTorch's kernel through none.
   virtual void apply(const HookedCall& call, c10::function_ref<void()> next) const = 0;
@@ -52,6 +54,8 @@ class Rewrites {
   static const std::shared_ptr<const Rewrites>& none();
 
   [[nodiscard]] bool has(Rewrite::Phase phase) const;
+  /// Whether one of these or the outermost one does.
+  [[nodiscard]] bool looks_up_weights() const;
 
  private:
   static void handle(const HookedCall& call);

@@ -59,15 +59,13 @@ struct EngineWithHooks final : Engine {
 };
 
 void install_engine() {
-  const Engine* current = &Engine::get_default_engine();
-  if (current == &Engine::get_base_engine()) {
-    torch::autograd::set_default_engine_stub(EngineWithHooks::instance);
-  } else if (current != &EngineWithHooks::instance()) {
+  if (!can_replace_engine()) {
     fail(
         "accel cannot recompute or trace a model in a process where Python's torch, or another "
         "library, has replaced autograd's engine. Set activation_checkpointing to false, and "
         "split only an ExportedModel.");
   }
+  torch::autograd::set_default_engine_stub(EngineWithHooks::instance);
 }
 
 enum class Walk : std::uint8_t { Descend, Prune, Stop };
@@ -124,6 +122,11 @@ at::Tensor leaf_behind(const torch::autograd::Node* node) {
 }
 
 }  // namespace
+
+bool can_replace_engine() {
+  const Engine* current = &Engine::get_default_engine();
+  return current == &Engine::get_base_engine() || current == &EngineWithHooks::instance();
+}
 
 SavedTensorScope::SavedTensorScope(Pack pack) : pack_(std::move(pack)), outer_(newest) {
   install_engine();

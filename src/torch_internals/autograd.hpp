@@ -9,6 +9,10 @@
 
 namespace accel::detail {
 
+/// False if another library, such as Python's torch, has replaced autograd's engine. Recomputation
+/// and tracing need accel's own.
+bool can_replace_engine();
+
 /// The C++ form of `torch.autograd.graph.saved_tensors_hooks`: the newest scope of a thread packs
 /// the tensors that its operations save for backward. Autograd no longer checks them for writes.
 class SavedTensorScope {

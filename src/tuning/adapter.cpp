@@ -26,6 +26,7 @@ LoraTable& lora_table() {
 class LoraRewrite final : public Rewrite {
  public:
   [[nodiscard]] Phase phase() const override { return Phase::Adapter; }
+  [[nodiscard]] bool looks_up_weights() const override { return true; }
   [[nodiscard]] std::vector<std::string> operators() const override {
     return LinearCall::operators();
   }

@@ -18,6 +18,7 @@ class NumberFormat final : public Rewrite {
       : store_(store), qat_(settings.qat), fp8_(settings.fp8) {}
 
   [[nodiscard]] Phase phase() const override { return Phase::NumberFormat; }
+  [[nodiscard]] bool looks_up_weights() const override { return true; }
   [[nodiscard]] std::vector<std::string> operators() const override {
     return LinearCall::operators();
   }

@@ -109,9 +109,13 @@ TEST_F(Capturing, SaysOnceWhyAModelRunsAsItIs) {
                             std::string_view reason) {
     EXPECT_EQ(replays(name, options), "........");
     EXPECT_EQ(warnings.find(reason) != std::string::npos, rank == 0) << warnings;
-    EXPECT_EQ(warnings.find("cannot capture"), warnings.rfind("cannot capture"));
+    EXPECT_EQ(warnings.find("no CUDA graph"), warnings.rfind("no CUDA graph"));
   };
   gives_up("choosing", {}, "higher_order::cond waits");
+  gives_up("net", {.qat = {.enabled = true}}, "qat");
+  gives_up("net", {.mixed_precision = PrecisionType::FP8}, "fp8");
+  gives_up("net", {.mixed_precision = PrecisionType::BF16, .amp_black_weights = {{"head"}}},
+           "amp_black_weights");
   if (ranks == 1) return;
   gives_up("net", {.sync_batch_norm = true}, "BatchNorm is synchronised");
   gives_up("net", {.sharding_strategy = ShardingStrategy::FULL_SHARD}, "sharded");

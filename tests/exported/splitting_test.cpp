@@ -16,7 +16,6 @@ class Splitting : public RankTest {
   using Inputs = torch::data::Example<std::vector<at::Tensor>, at::Tensor>;
 
   void SetUp() override {
-    ACCEL_REQUIRE_RANKS(2);
     const std::string finds = "import importlib.util as u; assert u.find_spec('transformers')";
     if (testing::run({"sh", "-c", "python3 -c \"$0\"", finds}).exit_code != 0)
       GTEST_SKIP() << "needs transformers";

@@ -1,1 +1,2 @@
+add_suite(graph/capture ON_GPUS LABELS compile)
 add_suite(graph/fusion LABELS compile)

@@ -11,8 +11,6 @@ using Names = std::vector<std::string>;
 
 class NumberFormats : public UntouchedTest {
  protected:
-  void SetUp() override { ACCEL_REQUIRE_RANKS(2); }
-
   // The gradient of the first weight, which every layer affects.
   at::Tensor gradient_under(const Options& options, at::ScalarType dtype = at::kDouble) {
     restart(options);

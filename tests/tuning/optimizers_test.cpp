@@ -47,6 +47,8 @@ TEST_F(OwnOptimizers, ResumeFromMeshToMeshAndKeepTheirStateSharded) {
   const std::filesystem::path folder = accelerator->broadcast_object(own.path().string());
   for (const MakeOptimizer& make : every_kind()) {
     const auto plain = make_model();
+    plain->to(
+        device());  // Muon multiplies in bf16, which each kind of device rounds in its own way.
     const auto plain_optimizer = make(plain->parameters());
     int64_t index = 0;
     for (Options options : {Options{.sharding_strategy = FULL_SHARD},
@@ -69,7 +71,7 @@ TEST_F(OwnOptimizers, ResumeFromMeshToMeshAndKeepTheirStateSharded) {
       optimizer.eval();
       accelerator->save_state(folder / "checkpoint");
       detail::set_train_mode(*plain_optimizer, true);
-      step_plainly(*plain, *plain_optimizer, all);
+      step_plainly(*plain, *plain_optimizer, {on_device(all.data), on_device(all.target)});
       detail::set_train_mode(*plain_optimizer, false);
       ASSERT_TRUE(has_weights_of(model, *plain)) << index;
     }

@@ -162,29 +162,21 @@ class BackendCommunicator final : public StagingCommunicator {
 
   // NCCL has no tags. It matches the messages of a pair by their order.
   void send(const at::Tensor& tensor, int destination) override {
-    const auto start = [&](const at::Tensor& input) {
-      std::vector tensors{as_bytes(input)};
-      return backend_->send(tensors, destination, /*tag=*/0);
-    };
-    if (relays(tensor)) {
-      return relay({}, as_rows(tensor, 1),
-                   [&](auto&, auto& input) { launch_in_group([&] { start(input); }); });
-    }
+    if (relays(tensor))
+      return relay({}, as_rows(tensor, 1), [&](auto&, auto& input) { send(input, destination); });
     if (!carries(tensor)) return host().send(tensor, destination);
-    if (tensor.numel() > 0) launch([&] { return start(tensor); });
+    if (tensor.numel() == 0) return;
+    std::vector tensors{as_bytes(tensor)};
+    launch_in_group([&] { backend_->send(tensors, destination, /*tag=*/0); });
   }
 
   void receive(const at::Tensor& tensor, int source) override {
-    const auto start = [&](const at::Tensor& output) {
-      std::vector tensors{as_bytes(output)};
-      return backend_->recv(tensors, source, /*tag=*/0);
-    };
-    if (relays(tensor)) {
-      return relay(as_rows(tensor, 1), {},
-                   [&](auto& output, auto&) { launch_in_group([&] { start(output); }); });
-    }
+    if (relays(tensor))
+      return relay(as_rows(tensor, 1), {}, [&](auto& output, auto&) { receive(output, source); });
     if (!carries(tensor)) return host().receive(tensor, source);
-    if (tensor.numel() > 0) launch([&] { return start(tensor); });
+    if (tensor.numel() == 0) return;
+    std::vector tensors{as_bytes(tensor)};
+    launch_in_group([&] { backend_->recv(tensors, source, /*tag=*/0); });
   }
 
   // Backend::split needs NCCL's communicator to exist already, so each group makes its own.
@@ -244,8 +236,8 @@ class BackendCommunicator final : public StagingCommunicator {
     if (!device_.is_cpu()) last_.emplace(mark(current_stream(device_)));
   }
 
-  // Outside a group, each pair of ranks gets an NCCL communicator of its own, with its memory. A
-  // rank that sends batches to all others would have hundreds.
+  // Outside a group, each pair of ranks gets an NCCL communicator of its own, with its memory and a
+  // warning. A rank that sends batches to all others would have hundreds.
   void launch_in_group(c10::function_ref<void()> start) {
     launch([&] {
       backend_->startCoalescing();

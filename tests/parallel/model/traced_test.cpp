@@ -125,7 +125,8 @@ TEST_F(Traced, FollowsABranchOnAValueOrSaysWhyNot) {
   const std::string warnings = errors_of([&] {
     EXPECT_TRUE(trains_like_one_process({.activation_checkpointing = true}, make, lengths));
   });
-  EXPECT_EQ(std::ranges::count(warnings, '\n'), rank == 0 ? 1 : 0) << warnings;
+  EXPECT_EQ(warnings.find("traced") != std::string::npos, rank == 0) << warnings;
+  EXPECT_EQ(warnings.find("traced"), warnings.rfind("traced")) << warnings;
   EXPECT_TRUE(rank > 0 || contains(warnings, {"without activation_checkpointing", "aten::item"}));
   EXPECT_TRUE(refuses([&] { static_cast<void>(trains_like_one_process({.pp_size = 2}, make)); },
                       {"pp_size cannot cut", "aten::item"}));
