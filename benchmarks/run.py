@@ -218,28 +218,32 @@ class Bench:
         launch = [str(self.build / "bin/accel"), "launch", "--no_default_config"]
         return [*launch, f"--device={device}", f"--num_processes={ranks}"]
 
-    def gpu_exported_step(self) -> None:
+    def gpu_compile(self) -> None:
         if not count_gpus():
-            sys.exit("gpu_exported_step needs a GPU")
+            sys.exit("gpu_compile needs a GPU")
         modes = "eager", "compile", "graphs"
         columns = "accel ms", "With compile ms", *(f"{mode} ms" for mode in modes)
         print_header("Step in bf16", *columns, *(f"Over {mode}" for mode in modes))
         launch = [*self.launch_on("cuda", 1), "--mixed_precision=bf16"]
-        program = str(self.build / "benchmarks/exported_step")
-        for model in ("smollm", "vit_tiny", "resnet18"):
-            script = [sys.executable, str(PEERS / "exported_step.py"), model]
-            contenders = {
-                "plain": [*launch, program],
-                "captured": [*launch, "--compile=true", program],
-            } | {mode: [*script, mode, "cuda", "bf16"] for mode in modes}
+        for model in ("mlp", "gpt", "smollm", "vit_tiny", "resnet18"):
             with tempfile.TemporaryDirectory(dir=self.build) as folder:
-                measure([*script, "export"], folder=folder)
+                if model in ("mlp", "gpt"):
+                    ours = [str(self.build / "benchmarks/step"), model, "accel"]
+                    script = peer("step.py", model, "NO_SHARD", "cuda", "bf16", ranks=1)
+                    contenders = {mode: [*script, mode] for mode in modes}
+                else:
+                    ours = [str(self.build / "benchmarks/exported_step")]
+                    script = peer("exported_step.py", model, ranks=1)
+                    contenders = {mode: [*script, mode, "cuda", "bf16"] for mode in modes}
+                    measure([*script, "export"], folder=folder)
+                contenders["plain"] = [*launch, *ours]
+                contenders["captured"] = [*launch, "--compile=true", *ours]
                 rounds = [
                     {name: measure(one, folder=folder)["ms"] for name, one in contenders.items()}
                     for _ in range(self.rounds)
                 ]
-            ratios = (ratio_of(rounds, mode, "captured") for mode in modes)
-            print_row(model, *(median_of(rounds, name) for name in contenders), *ratios)
+            times = (median_of(rounds, name) for name in ("plain", "captured", *modes))
+            print_row(model, *times, *(ratio_of(rounds, mode, "captured") for mode in modes))
 
     def gpu_step(self) -> None:
         if not (gpus := count_gpus()):
@@ -270,6 +274,7 @@ class Bench:
             ("Accelerate with torch.compile", "NO_SHARD", ["compile"]),
         ):
             flags = [f"--sharding_strategy={strategy}", f"--offload_params={'offload' in features}"]
+            flags.append(f"--compile={'compile' in features}")
             trace = [str(self.traces / strategy)] if self.traces else []
             ours = [*threads, *launch, *flags, *program, *trace]
             theirs = [
@@ -532,7 +537,7 @@ BENCHMARKS: dict[str, Callable[[Bench], None]] = {
     "products": Bench.products,
     "compiled_mlp": Bench.compiled_mlp,
     "gpu_step": Bench.gpu_step,
-    "gpu_exported_step": Bench.gpu_exported_step,
+    "gpu_compile": Bench.gpu_compile,
     "billion_step": Bench.billion_step,
     "billion_rehearsal": partial(Bench.billion_step, rehearses=True),
     "step_between_hosts": Bench.step_between_hosts,
@@ -567,7 +572,7 @@ def main() -> None:
     bench = Bench(arguments.build.resolve(), arguments.rounds, data, arguments.traces)
     names = arguments.names
     if not names:
-        on_gpus = {"gpu_step", "gpu_exported_step", "billion_step"}
+        on_gpus = {"gpu_step", "gpu_compile", "billion_step"}
         left_out = {"billion_rehearsal"} | (set() if count_gpus() else on_gpus)
         names = [name for name in BENCHMARKS if name not in left_out]
     for name in names:

@@ -75,15 +75,15 @@ def make_workload(name: str) -> tuple[nn.Module, Tensor, Tensor, int]:
 
 
 def main(workload: str, strategy: str = "NO_SHARD", device: str = "cpu", *features: str) -> None:
-    """The features are `bf16`, `offload` and `compile`."""
+    """The features are `bf16`, `offload`, and `compile` or `graphs`, which adds CUDA graphs."""
     accelerator = make_accelerator(device, "bf16" if "bf16" in features else "no")
     if workload == "billion":
         torch.set_num_threads(int(os.environ["OMP_NUM_THREADS"]))
     model, inputs, targets, repeats = make_workload(workload)
     model.to(accelerator.device)
     inputs, targets = inputs.to(accelerator.device), targets.to(accelerator.device)
-    if "compile" in features:
-        model.compile()
+    if "compile" in features or "graphs" in features:
+        model.compile(mode="reduce-overhead" if "graphs" in features else "default")
     if strategy == "FULL_SHARD":
         shard(model, accelerator.num_processes, device, "bf16" in features, "offload" in features)
     optimizer = torch.optim.AdamW(model.parameters(), 1e-3, fused=True)

@@ -59,6 +59,11 @@ bool Rewrites::has(Rewrite::Phase phase) const {
   return std::ranges::count(rewrites_, phase, &Rewrite::phase) > 0;
 }
 
+bool Rewrites::acts_on(const c10::OperatorHandle& handle) const {
+  return std::ranges::any_of(operators_,
+                             [&](const auto& own) { return std::ranges::count(own, handle) > 0; });
+}
+
 bool Rewrites::looks_up_weights() const {
   return (has_outermost() && (*outermost_rewrite).looks_up_weights()) ||
          std::ranges::any_of(rewrites_, &Rewrite::looks_up_weights);

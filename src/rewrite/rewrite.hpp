@@ -54,6 +54,7 @@ class Rewrites {
   static const std::shared_ptr<const Rewrites>& none();
 
   [[nodiscard]] bool has(Rewrite::Phase phase) const;
+  [[nodiscard]] bool acts_on(const c10::OperatorHandle& handle) const;
   /// Whether one of these or the outermost one does.
   [[nodiscard]] bool looks_up_weights() const;
 

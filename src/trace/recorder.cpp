@@ -155,7 +155,11 @@ void Recorder::handle(Operation& operation) {
       is_traced = is_traced || builder_->is_traced(tensor);
     });
   }
-  if (!is_traced && !builder_->must_follow(operation)) return operation.proceed();
+  if (!is_traced && !builder_->must_follow(operation)) {
+    if (!rewrites_ || !rewrites_->acts_on(operation.handle())) return operation.proceed();
+    const Pause pause(*this);  // As for a BatchNorm of the input, which needs the other ranks.
+    return operation.start_again();
+  }
   const bool has_usual_mode = c10::InferenceMode::is_enabled() == autograd_.get_inference_mode();
   auto obstacle = has_usual_mode ? builder_->add(operation) : "changes InferenceMode";
   if (!obstacle) return;

@@ -258,6 +258,21 @@ TEST_F(Traced, SplitsLibTorchsOwnTransformer) {
   EXPECT_EQ(sizes_of("encoder.layers.1.self_attn.in_proj_weight"), (Numbers{18, 12}));
 }
 
+struct WithStandardisedInput : Decoder {
+  at::Tensor forward(const at::Tensor& tokens) override {
+    if (!is_training()) return Decoder::forward(tokens);
+    const at::Tensor scale = nn::functional::batch_norm(
+        tokens.to(at::kDouble), {}, {}, nn::functional::BatchNormFuncOptions().training(true));
+    return Decoder::forward(tokens) * scale.unsqueeze(-1);
+  }
+};
+
+TEST_F(Traced, SynchronisesABatchNormThatComesFromNoWeight) {
+  const auto make = [] { return std::make_shared<WithStandardisedInput>(); };
+  for (const Options& options : {Options{.activation_checkpointing = true}, Options{.tp_size = 2}})
+    EXPECT_TRUE(trains_like_one_process(options, make));
+}
+
 torch::jit::Module make_script() {
   torch::manual_seed(0);
   torch::jit::Module script("Mlp");
