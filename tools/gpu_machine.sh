@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Checks accel on a GPU machine that is offline, or lent for half an hour. It needs Python with torch,
-# accelerate and psutil, the CUDA toolkit, g++, CMake and ninja.
+# accelerate, transformers and psutil, the CUDA toolkit, g++, CMake and ninja.
 #
 #     tools/gpu_machine.sh pack              Beforehand, on Debian 12: fills .gpu-kit/
 #     tools/gpu_machine.sh STAGE [FOLDER]    On the GPU machine, with that folder, in this order:
@@ -9,6 +9,7 @@
 #   nccl      The GPU suites on two ranks over NCCL
 #   one_gpu   The GPU suites without NCCL, and NCCL's failures
 #   speed     A step of a billion weights in bf16 beside Accelerate, with memory and profiles
+#   compile   Small models with and without CUDA graphs, beside torch.compile
 #
 # A stage ends after 9 minutes. Run it again to go on with its build. Its log goes to FOLDER, by
 # default $OUT or build/gpu-logs. With REHEARSE=1, CPUs and simulated GPUs stand in for the GPU.
@@ -61,7 +62,7 @@ configure() {
   torch=$(python3 -c 'import importlib.util as u; print(u.find_spec("torch").origin)')
   suites=$(sed -n 's/^add_suite(\([^ ]*\) .*ON_[A-Z_]*GPUS.*/\1/p' tests/*/suites.cmake | paste -sd '|')
   cmake -S . -B "$build" -G Ninja -DCMAKE_BUILD_TYPE=Release -DACCEL_USE_MPI=OFF \
-    -DCMAKE_DISABLE_FIND_PACKAGE_CURL=ON -DACCEL_TEST_SECONDS=90 \
+    -DCMAKE_DISABLE_FIND_PACKAGE_CURL=ON -DACCEL_TEST_SECONDS=300 \
     "-DACCEL_SUITES=^($suites|scale/jobs)$" \
     "-DCMAKE_PREFIX_PATH=$(dirname "$torch");$build/kit/usr"
 }
@@ -80,12 +81,15 @@ require_gpu() {
   }
 }
 
-# suites PLACE FIRST: runs the suites on that device, starting with those that match FIRST.
+# suites PLACE PARTS: runs the suites on that device, each divided into parts that run side by side.
 suites() {
-  local jobs=$(($(nproc) < 8 ? $(nproc) : 8)) # Four jobs of two ranks.
-  local run=(ctest --test-dir "$build" --parallel "$jobs" --output-on-failure)
-  check "${run[@]}" --no-tests=error --tests-regex "^$1/($2)/"
-  check "${run[@]}" --tests-regex "^$1/" --exclude-regex "^$1/($2)/"
+  local part job jobs=()
+  for ((part = 0; part < $2; ++part)); do
+    GTEST_TOTAL_SHARDS=$2 GTEST_SHARD_INDEX=$part ctest --test-dir "$build" --output-on-failure \
+      --no-tests=error --parallel "$(($(nproc) < 6 ? $(nproc) : 6))" --tests-regex "^$1/" &
+    jobs+=($!)
+  done
+  for job in "${jobs[@]}"; do check wait "$job"; done
 }
 
 smoke() {
@@ -107,7 +111,8 @@ smoke() {
 
 nccl() {
   compile accel_tests
-  NCCL_DEBUG=INFO suites "$with_nccl" 'comm/communicator|device/device|parallel/parity|parallel/sharded_training'
+  # Most of the time goes into waiting for NCCL to connect and to close.
+  NCCL_DEBUG=WARN suites "$with_nccl" $((($(nproc) + 3) / 4))
 }
 
 ends_at_deadline() {
@@ -118,7 +123,7 @@ ends_at_deadline() {
 one_gpu() {
   compile accel_tests
   local job=("$build/tests/accel_tests" "--on=$with_nccl" --gtest_also_run_disabled_tests)
-  suites "$without_nccl" 'training/precision|training/scaler|checkpoint/resume|device/device'
+  suites "$without_nccl" $((($(nproc) + 7) / 8))
   check ends_at_deadline "${job[@]}" --gtest_filter=DISABLED_InJob.OneRankStaysAwayFromNccl
   check env ACCEL_TIMEOUT=15 TORCH_NCCL_HEARTBEAT_TIMEOUT_SEC=20 timeout 180 \
     python3 -m torch.distributed.run --no-python --nproc-per-node=2 --max-restarts=1 \
@@ -133,9 +138,14 @@ speed() {
   check python3 benchmarks/run.py "$build" "$benchmark" --rounds 1 --traces "$build/traces"
 }
 
+compiled_speed() {
+  compile accel_cli step_benchmark exported_step_benchmark
+  check python3 benchmarks/run.py "$build" gpu_compile --rounds 1
+}
+
 case ${1:-} in
   pack) pack ;;
-  smoke | nccl | one_gpu | speed)
+  smoke | nccl | one_gpu | speed | compile)
     logs=$(realpath -m "${2:-${OUT:-$root/build/gpu-logs}}")
     mkdir -p "$logs"
     timeout --kill-after 5 "$stage_seconds" bash "$script" --inside "$1" "$logs" 2>&1 |
@@ -149,8 +159,14 @@ case ${1:-} in
     export PATH=$build/bin:$PATH PYTHONUNBUFFERED=1
     cd "$root"
     require_gpu
-    case $2 in smoke) smoke ;; nccl) nccl ;; one_gpu) one_gpu ;; speed) speed ;; esac
+    case $2 in
+      smoke) smoke ;;
+      nccl) nccl ;;
+      one_gpu) one_gpu ;;
+      speed) speed ;;
+      compile) compiled_speed ;;
+    esac
     exit "$failed"
     ;;
-  *) sed -n '2,14s/^# \?//p' "$0" >&2 && exit 2 ;;
+  *) sed -n '2,15s/^# \?//p' "$0" >&2 && exit 2 ;;
 esac

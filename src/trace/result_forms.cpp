@@ -25,8 +25,9 @@ bool has_shape_from_values(const Operation& operation) {
     });
     return has_mask;
   }
-  // These lack a tag.
+  // These lack a tag. cuDNN's recurrent layers take their sizes as plain numbers.
   for (const c10::Argument& declared : handle.schema().arguments()) {
+    if (declared.type()->kind() == c10::TypeKind::ListType) continue;
     const std::string& name = declared.name();
     if (name == "batch_sizes" || name.ends_with("lengths") || name.starts_with("tensor_indices"))
       return true;

@@ -4,6 +4,7 @@
 #include "rewrite/recomputation.hpp"
 #include "state/random_streams.hpp"
 #include "torch_internals/autocast.hpp"
+#include "torch_internals/warnings.hpp"
 
 namespace accel::detail {
 namespace {
@@ -39,6 +40,7 @@ c10::IValue widened(const c10::IValue& value) {
 }  // namespace
 
 struct ForwardScope::Active {
+  WithoutRepeatedWarnings warnings;
   /// Of the model whose forward() has called this one.
   std::shared_ptr<void> pause = Recorder::active() != nullptr
                                     ? Recorder::active()->interrupt("calls another prepared model")

@@ -3,6 +3,7 @@
 
 #include "device/gpus.hpp"
 #include "support/training.hpp"
+#include "torch_internals/autograd.hpp"
 #include "tuning/fp8.hpp"
 
 namespace accel::tests {
@@ -31,6 +32,34 @@ TEST_F(Cuda, MultipliesInFp8AsCpusEmulateIt) {
     const double one_bf16_step = expected[index].abs().max().item<double>() / 128;
     EXPECT_TRUE(close(actual[index], expected[index], one_bf16_step)) << index;
   }
+}
+
+TEST_F(Cuda, CapturesCudnnsLayers) {
+  namespace nn = torch::nn;
+  struct Net : nn::Module {
+    at::Tensor forward(const at::Tensor& x) { return std::get<0>(lstm(norm(filter(x)))); }
+
+    nn::Conv1d filter = register_module("filter", nn::Conv1d(3, 4, 3));
+    nn::BatchNorm1d norm = register_module("norm", nn::BatchNorm1d(4));
+    nn::LSTM lstm = register_module("lstm", nn::LSTM(nn::LSTMOptions(6, 5).num_layers(2)));
+  };
+  const auto train = [&](bool compile) {
+    restart({.sync_batch_norm = false, .compile = compile});
+    set_seed(0);
+    const auto net = std::make_shared<Net>();
+    const auto sgd = make_sgd(net->parameters());
+    const auto [model, optimizer] = accelerator->prepare(net, *sgd);
+    for (int step = 0; step < 6; ++step) {
+      const at::Tensor loss = model(on_device(at::randn({7, 3, 8}))).sin().mean();
+      EXPECT_EQ(detail::has_node(loss, "Replayed"), compile && step >= 2);
+      accelerator->backward(loss);
+      optimizer.step();
+      optimizer.zero_grad();
+    }
+    return accelerator->get_state_dict(model).values();
+  };
+  const Weights plain = train(false);
+  EXPECT_TRUE(match(train(true), plain, 1e-5));
 }
 
 TEST_F(Cuda, PinsHostMemory) {

@@ -120,6 +120,16 @@ TEST_F(Gpu, ExchangesCheckpointsWithCpuRanks) {
   }
 }
 
+TEST_F(Gpu, ShowsLibTorchsWarningInAModelOnce) {
+  const auto model = accelerator->prepare(torch::nn::Functional([](const at::Tensor& x) {
+    TORCH_WARN("the weights are scattered");
+    return x;
+  }));
+  const auto call = [&] { model(at::ones({1})); };
+  EXPECT_TRUE(contains(errors_of(call), {"the weights are scattered"}));
+  EXPECT_EQ(errors_of(call), "");
+}
+
 // Without this, the other tests would pass whatever the streams did.
 TEST_F(Gpu, IsSimulatedSoThatAMissingEventOrRecordFails) {
   if (device().type() != simulated_type) GTEST_SKIP() << "needs the simulation";
