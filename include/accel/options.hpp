@@ -240,8 +240,8 @@ struct Options {
   std::optional<PipelineSchedule> pipeline_schedule{};
   /// The number of micro-batches into which `pipeline_step` splits a batch. Default `pp_size`.
   std::optional<int64_t> num_micro_batches{};
-  /// Whether prepared models run with accel's fused kernels, which round differently. Default
-  /// false.
+  /// Whether prepared models run with accel's fused kernels on CPUs, and as CUDA graphs on GPUs.
+  /// That changes rounding. Default false.
   std::optional<bool> compile{};
   /// Overrides how `tp_size` cuts a model, by entries such as "layers.*.mlp.up=colwise".
   std::optional<std::vector<std::string>> tp_plan{};

@@ -25,6 +25,8 @@ struct SparseAdamOptions : torch::optim::OptimizerCloneableOptions<SparseAdamOpt
   TORCH_ARG(bool, maximize) = false;
 };
 
+namespace detail {
+
 /// The moments are dense, and have the weight's shape.
 struct SparseAdamParamState : torch::optim::OptimizerCloneableParamState<SparseAdamParamState> {
   void serialize(torch::serialize::InputArchive& archive) override;
@@ -34,6 +36,8 @@ struct SparseAdamParamState : torch::optim::OptimizerCloneableParamState<SparseA
   TORCH_ARG(at::Tensor, exp_avg);
   TORCH_ARG(at::Tensor, exp_avg_sq);
 };
+
+}  // namespace detail
 
 /// Adam for weights with sparse gradients, such as those of `Embedding` and `EmbeddingBag` with
 /// `sparse(true)`. A step changes only the rows that occur in the gradient, and only their moments.

@@ -65,7 +65,8 @@ Section training() {
       effect(List, "no_recompute_segments", "Outermost regions, from 0, that are not recomputed"),
       effect(Boolean, "sync_batch_norm=true",
              "BatchNorm uses the statistics of the global batch. If false, each rank's own"),
-      effect(Boolean, "compile=false", "Prepared models run with fused kernels"),
+      effect(Boolean, "compile=false",
+             "Prepared models run with fused kernels on CPUs, and as CUDA graphs on GPUs"),
       effect(Choice, "comm_hook=no", "Compresses gradients on their way between ranks")
           .among("no=false=off=none fp16=float16 bf16=bfloat16 power_sgd=powersgd"),
       effect(Count, "power_sgd_rank=4", "The width of PowerSGD's factors"),

@@ -9,6 +9,9 @@
 #include "torch_internals/tensors.hpp"
 
 namespace accel {
+
+using detail::SparseAdamParamState;
+
 namespace {
 
 using detail::describe;

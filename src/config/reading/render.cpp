@@ -117,6 +117,10 @@ std::string render_settings(const Config& config) {
 std::string render_reference() {
   std::string page = R"(# Config keys
 
+    accel launch --gradient_accumulation_steps 4 ./train  # As a flag.
+    ACCEL_GRADIENT_ACCUMULATION_STEPS=4 ./train           # As a variable.
+    accel config show --config_file run.yaml              # What a file's keys come to.
+
 `accel config keys` prints this page. [Launching](launching.md) says how files and flags combine.
 
 Each key takes effect, gets a *notice*, or is *refused*. A key with a notice is ignored, and its value
