@@ -9,6 +9,9 @@ if(CMAKE_BUILD_TYPE STREQUAL Release)
   accel_add_precompiled_header(accel_tests_precompiled_header)
 endif()
 
+# g++ takes `if (...) EXPECT_TRUE(...);` for a dangling else. clang still finds real ones.
+add_compile_options($<$<COMPILE_LANG_AND_ID:CXX,GNU>:-Wno-dangling-else>)
+
 add_library(accel_test_support OBJECT
   support/checks.cpp support/faulty_disk.cpp support/trainer.cpp support/training.cpp)
 accel_compile_with_libtorch(accel_test_support)
